@@ -1,0 +1,215 @@
+"""The user's proof, on their own data: Stoker against the plain path and against torch's loader."""
+
+import copy
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from itertools import count, islice
+from time import perf_counter
+from typing import Any
+
+from torch.utils import data
+
+from stoker.kernels.native import kernels
+from stoker.loader import Auto, DataLoader
+from stoker.order.generators import Generators
+from stoker.plan.compare import difference
+from stoker.plan.reach import reach
+from stoker.plan.steps import printable
+
+_END = object()
+
+
+@dataclass(frozen=True, repr=False)
+class Verdict:
+    """True if nothing differs."""
+
+    batches: int
+    difference: str | None  # the first one
+    against_torch: str  # what could be compared with torch's loader
+    stoker_seconds: float
+    torch_seconds: float
+
+    @property
+    def ok(self) -> bool:
+        return self.difference is None
+
+    def __bool__(self) -> bool:
+        return self.ok
+
+    def __str__(self) -> str:
+        ratio = self.torch_seconds / self.stoker_seconds
+        found = (
+            f"DIFFERENT: {self.difference}."
+            if self.difference
+            else (
+                f"OK: {self.batches:,} batches equal the plain path's bit for bit. {self.against_torch}"
+            )
+        )
+        return (
+            f"{printable(found)}\nStoker {self.stoker_seconds * 1e3:,.1f} ms, "
+            f"torch {self.torch_seconds * 1e3:,.1f} ms ({ratio:.3g}x)"
+        )
+
+    __repr__ = __str__
+
+
+def verify(loader: DataLoader[Any], *, batches: int | None = None) -> Verdict:
+    """Compare the loader's next epoch, or its first `batches`, and time it beside torch's loader.
+
+    The loader, its epoch count and all generators are left as they were. The Dataset is read
+    several times, so one that keeps state between calls is reported as different.
+    """
+    if not isinstance(loader, DataLoader):
+        raise TypeError(f"verify takes a stoker.DataLoader, but got a {type(loader).__qualname__}")
+    if batches is not None and batches < 1:
+        raise ValueError(f"batches should be at least 1, but got {batches}")
+    if any(step.how.startswith("compiled") for step in loader.explain().steps):
+        kernels.wait()
+    trial = _Trial(loader)
+    fast, plain, stock = trial.stoker(), trial.stoker(plain=True), trial.torch()
+    try:
+        compared, found = trial.compare(fast, plain, batches, "the plain path")
+        found = found or fast._engine.guard.failure
+        against_torch = ""
+        if found is None:
+            found, against_torch = trial.compare_with_torch(batches)
+        seconds = [trial.time(each, batches) for each in (fast, stock)]
+    finally:
+        fast.close()
+    return Verdict(compared, found, against_torch, *seconds)
+
+
+class _Trial:
+    """Runs copies of a loader, each from the same state of every generator."""
+
+    def __init__(self, loader: DataLoader[Any]) -> None:
+        self._loader = loader
+        self._stream = isinstance(loader.dataset, data.IterableDataset)
+        roots = {"dataset": loader.dataset, "collate_fn": loader.collate_fn}
+        self._dataset_generators = reach(**roots).generators
+        found = reach(**roots, sampler=loader._index_sampler, generator=loader.generator)
+        self._generators = Generators(found.generators)
+
+    def stoker(self, plain: bool = False, **changes: Any) -> DataLoader[Any]:
+        twin = copy.copy(self._loader)
+        vars(twin).update(batch_transform=None, progress=False, overlap_epochs=False, in_order=True)
+        if plain:
+            twin.compile = False
+            if twin.executor:
+                vars(twin).update(executor=None, num_workers=twin.num_workers or Auto())
+        vars(twin).update(changes)
+        return twin
+
+    def torch(self, **changes: Any) -> data.DataLoader[Any]:
+        twin: data.DataLoader[Any] = object.__new__(data.DataLoader)
+        workers = self._loader.num_workers
+        vars(twin).update(vars(self._loader), _iterator=None, in_order=True, **changes)
+        vars(twin).update(num_workers=0 if self._loader.executor else int(workers))
+        if not twin.num_workers:
+            twin.timeout = 0
+        return twin
+
+    def compare(self, got: Any, want: Any, limit: int | None, name: str) -> tuple[int, str | None]:
+        """Step through both, each with generators of its own, holding one batch of each."""
+        with self._rewound(got), self._rewound(want):
+            sides = [_Side(loader, self._generators) for loader in (got, want)]
+            for number in count() if limit is None else range(limit):
+                first, second = (side.next() for side in sides)
+                if first is _END and second is _END:
+                    return number, None
+                if first is _END or second is _END:
+                    return number, f"only one of Stoker and {name} has a batch {number}"
+                if found := difference(first, second):
+                    return number, f"in batch {number}, against {name}: {found}"
+            return limit or 0, None
+
+    def compare_with_torch(self, limit: int | None) -> tuple[str | None, str]:
+        loader = self._loader
+        if loader.seed is not None:
+            return None, "With seed=, the order is Stoker's own, so torch's loader was only timed."
+        same = {"persistent_workers": False}
+        if loader.on_error == "raise":
+            found = self.compare(self.stoker(**same), self.torch(**same), limit, "torch")[1]
+            if found is None:
+                return None, "They equal torch's too."
+            if self._stream or not self._is_random(limit):
+                return found, ""
+        indices = {**same, "dataset": _Indices(), "collate_fn": _unchanged, "worker_init_fn": None}
+        found = self.compare(self.stoker(**indices), self.torch(**indices), limit, "torch's order")[
+            1
+        ]
+        why = (
+            "the samples are random" if loader.on_error == "raise" else "torch cannot skip samples"
+        )
+        return found, f"The order equals torch's; {why}, so their values were not compared with it."
+
+    def time(self, loader: Any, limit: int | None) -> float:
+        with self._rewound(loader):
+            began = perf_counter()
+            batches = iter(loader)
+            for _ in count() if limit is None else range(limit):
+                try:
+                    next(batches)
+                except StopIteration:
+                    break
+                except Exception:
+                    # torch's loader goes on to the next batch, which is as near as it gets.
+                    if self._loader.on_error == "raise":
+                        raise
+            return perf_counter() - began
+
+    def _is_random(self, limit: int | None) -> bool:
+        """Whether loading draws from any generator."""
+        loader, generators = self._loader, Generators(self._dataset_generators)
+        with self._generators:
+            order = list(islice(loader._index_sampler, limit))
+            fetcher = data._DatasetKind.create_fetcher(
+                data._DatasetKind.Map,
+                loader.dataset,
+                loader._auto_collation,
+                loader.collate_fn,
+                False,
+            )
+            before = generators.states()
+            for indices in order:
+                fetcher.fetch(indices)
+                if difference(generators.states(), before):
+                    return True
+        return False
+
+    @contextmanager
+    def _rewound(self, loader: Any) -> Iterator[None]:
+        with self._generators:
+            try:
+                yield
+            finally:
+                if isinstance(loader, DataLoader):
+                    loader._iterator = None
+                    loader._schedule = copy.copy(self._loader._schedule)
+
+
+class _Side:
+    """A loader that sees the generators as if it ran alone."""
+
+    def __init__(self, loader: Iterable[Any], generators: Generators) -> None:
+        self._generators = generators
+        with generators:
+            self._batches = iter(loader)
+            self._resume = generators.snapshot()
+
+    def next(self) -> Any:
+        with self._generators:
+            self._resume()
+            batch = next(self._batches, _END)
+            self._resume = self._generators.snapshot()
+        return batch
+
+
+class _Indices:
+    def __getitem__(self, index: Any) -> Any:
+        return index
+
+
+def _unchanged(indices: Any) -> Any:
+    return indices

@@ -1,0 +1,54 @@
+"""The compiler's process: `python -m stoker.kernels.build FOLDER` writes the kernels' object code.
+
+Numba holds the GIL for seconds while it compiles, and takes half a second to load even a cached
+function. Machine code that stands alone loads in a tenth of that, and without Numba.
+"""
+
+import os
+import sys
+import threading
+from importlib import import_module
+from pathlib import Path
+
+from filelock import FileLock
+
+from stoker.kernels import store
+from stoker.kernels.layout import ARITY
+
+_C_LIBRARY = {"malloc", "free", "memcpy", "memmove", "memset"}
+
+
+def object_code(name: str) -> bytes:
+    import llvmlite.binding as llvm
+    import numba
+
+    function = getattr(import_module(f"stoker.kernels.loops.{name}"), name)
+    signature = numba.int64(*[numba.int64] * ARITY[name])
+    compiled = numba.cfunc(signature, error_model="numpy", forceinline=True, _nrt=False)(function)
+    module = llvm.parse_assembly(compiled.inspect_llvm())
+    for symbol in module.functions:
+        if symbol.name == compiled.native_name:
+            symbol.name = store.symbol(name)
+        elif not symbol.is_declaration:
+            symbol.linkage = "internal"
+        elif not symbol.name.startswith("llvm.") and symbol.name not in _C_LIBRARY:
+            raise RuntimeError(f"kernel {name} would need {symbol.name} from Numba's runtime")
+    return bytes(store.target_machine().emit_object(module))
+
+
+def _end_with_parent() -> None:
+    os.read(0, 1)
+    os._exit(1)
+
+
+def main(folder: Path) -> None:
+    threading.Thread(target=_end_with_parent, daemon=True).start()
+    # Ranks start together; one compiles and the others find its work done.
+    with FileLock(folder / "lock"):
+        for name in ARITY:
+            if store.read(folder, name) is None:
+                store.write(folder, name, object_code(name))
+
+
+if __name__ == "__main__":
+    main(Path(sys.argv[1]))

@@ -1,0 +1,41 @@
+"""The numbers that the kernels and their callers agree on."""
+
+# Each kernel's count of arguments. All are addresses or int64, the last two `start` and `stop`.
+ARITY = {"gather": 11, "draws": 6, "pixels": 11}
+
+# The words that `draws` can replay before the Mersenne Twister needs its whole state.
+MAX_WORDS = 227
+
+# `pixels` reads a header of int64 fields, then MOVE_FIELDS of them for each move.
+(
+    COUNT,
+    STEP_IMAGE,
+    STEP_CHANNEL,
+    STEP_Y,
+    STEP_X,
+    CHANNELS,
+    HEIGHT,
+    WIDTH,
+    OUT_CHANNEL,
+    OUT_Y,
+    OUT_X,
+    ITEM_BYTES,
+    TABLE_WIDTH,
+    USE_FORMULA,
+    MOVES,
+    HEADER_FIELDS,
+) = range(16)
+
+# A move is (kind, axis, a, b, c), and maps an output coordinate to an input coordinate.
+MOVE_FIELDS = 5
+Y, X = 0, 1
+SHIFT = 0  # by a
+RANDOM_SHIFT = 1  # by word[a] % b
+RANDOM_FLIP = 2  # of an axis of length c, if word[a] % 2**24 < b
+PAD_CONSTANT = 3  # a before an axis of length b, with fill number c
+PAD_EDGE = 4
+PAD_REFLECT = 5
+PAD_SYMMETRIC = 6
+
+# The formula's float32 constants for each channel: scale (high, low), mean, std, 1 / std.
+FORMULA_FIELDS = 5

@@ -1,0 +1,1 @@
+"""The Numba sources. Only the compiler's process imports them."""

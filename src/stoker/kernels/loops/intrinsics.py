@@ -1,0 +1,114 @@
+"""Raw memory and vector operations that Numba has no spelling for. Addresses are int64."""
+
+from typing import Any
+
+from llvmlite import ir
+from numba import njit, types
+from numba.core import cgutils
+from numba.extending import intrinsic
+
+helper = njit(nogil=True, error_model="numpy", forceinline=True, _nrt=False)
+
+LANES = 8
+_I8, _I32, _I64, _F32 = ir.IntType(8), ir.IntType(32), ir.IntType(64), ir.FloatType()
+_FLOATS = ir.VectorType(_F32, LANES)
+
+
+def _pointer(builder: Any, address: Any, kind: Any = _I8) -> Any:
+    return builder.inttoptr(address, kind.as_pointer())
+
+
+def _call(builder: Any, name: str, returns: Any, *arguments: Any) -> Any:
+    signature = ir.FunctionType(returns, [argument.type for argument in arguments])
+    return builder.call(cgutils.get_or_insert_function(builder.module, signature, name), arguments)
+
+
+def _shuffle(builder: Any, first: Any, second: Any, picks: list[int]) -> Any:
+    return builder.shuffle_vector(first, second, ir.Constant(ir.VectorType(_I32, LANES), picks))
+
+
+@intrinsic
+def pointer(_: Any, address: Any, kind: Any) -> Any:
+    """View an address as an array of `kind`, a NumPy scalar type."""
+    result = types.CPointer(kind.instance_type)
+
+    def emit(context: Any, builder: Any, _: Any, arguments: Any) -> Any:
+        return builder.inttoptr(arguments[0], context.get_value_type(result))
+
+    return result(types.int64, kind), emit
+
+
+@intrinsic
+def allocate(_: Any, size: Any) -> Any:
+    def emit(_: Any, builder: Any, __: Any, arguments: Any) -> Any:
+        return builder.ptrtoint(_call(builder, "malloc", _I8.as_pointer(), *arguments), _I64)
+
+    return types.int64(types.int64), emit
+
+
+@intrinsic
+def release(_: Any, address: Any) -> Any:
+    def emit(_: Any, builder: Any, __: Any, arguments: Any) -> None:
+        _call(builder, "free", ir.VoidType(), _pointer(builder, arguments[0]))
+
+    return types.void(types.int64), emit
+
+
+@intrinsic
+def copy(_: Any, target: Any, source: Any, size: Any) -> Any:
+    def emit(_: Any, builder: Any, __: Any, arguments: Any) -> None:
+        target, source = (_pointer(builder, address) for address in arguments[:2])
+        cgutils.raw_memcpy(builder, target, source, arguments[2], 1)
+
+    return types.void(types.int64, types.int64, types.int64), emit
+
+
+@intrinsic
+def prefetch(_: Any, address: Any) -> Any:
+    def emit(_: Any, builder: Any, __: Any, arguments: Any) -> None:
+        read, every_level, data = _I32(0), _I32(3), _I32(1)
+        address = _pointer(builder, arguments[0])
+        _call(builder, "llvm.prefetch.p0", ir.VoidType(), address, read, every_level, data)
+
+    return types.void(types.int64), emit
+
+
+def vector_converter(step: int) -> Any:
+    """An intrinsic that turns 8 bytes, `step` apart, into 8 normalised floats.
+
+    Both divisions are done by multiplying and correcting with a fused multiply-add. That nearly
+    always rounds as a division does, and the caller checks it on all 256 inputs.
+    """
+    span = (LANES - 1) * abs(step) + 1
+    width = min(span, 16)
+    offsets = [lane * abs(step) for lane in range(LANES)][:: 1 if step > 0 else -1]
+    # Two overlapping loads cover the span without reading past its end.
+    picks = [offset if offset < width else offset + 2 * width - span for offset in offsets]
+
+    @intrinsic
+    def convert(_: Any, target: Any, source: Any, constants: Any) -> Any:
+        def emit(_: Any, builder: Any, __: Any, arguments: Any) -> None:
+            target, source, constants = arguments
+
+            def load(offset: int) -> Any:
+                address = builder.add(source, _I64(offset + (0 if step > 0 else 1 - span)))
+                return builder.load(_pointer(builder, address, ir.VectorType(_I8, width)), align=1)
+
+            def spread(number: int) -> Any:
+                value = builder.extract_value(constants, number)
+                single = builder.insert_element(ir.Constant(_FLOATS, None), value, _I32(0))
+                return _shuffle(builder, single, single, [0] * LANES)
+
+            def fma(*factors: Any) -> Any:
+                return _call(builder, f"llvm.fma.v{LANES}f32", _FLOATS, *factors)
+
+            high, low, mean, std, inverse = map(spread, range(5))
+            value = builder.uitofp(_shuffle(builder, load(0), load(span - width), picks), _FLOATS)
+            value = builder.fsub(fma(value, high, builder.fmul(value, low)), mean)
+            quotient = builder.fmul(value, inverse)
+            value = fma(fma(builder.fneg(quotient), std, value), inverse, quotient)
+            builder.store(value, _pointer(builder, target, _FLOATS), align=4)
+
+        return types.void(types.int64, types.int64, constants), emit
+
+    return convert

@@ -1,0 +1,124 @@
+"""Loads compiled kernels as C functions, and has the missing ones compiled in the background."""
+
+import atexit
+import ctypes
+import os
+import platform
+import subprocess
+import sys
+import tempfile
+import threading
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import IO, Any
+
+from stoker.kernels import store
+from stoker.kernels.layout import ARITY
+
+_RECHECK_SECONDS = 0.05
+
+
+class Kernels:
+    """Kernels take addresses (ints or `bytes`) and int64s, and release the GIL."""
+
+    gather: Callable[..., int]
+    draws: Callable[..., int]
+    pixels: Callable[..., int]
+
+    def __init__(self) -> None:
+        self.loaded = False
+        self.failure: str | None = None
+        self.may_compile = True
+        self._engine: Any = None
+        self._compiler: tuple[subprocess.Popen[bytes], IO[bytes]] | None = None
+        self._checked = -_RECHECK_SECONDS
+        self._lock = threading.Lock()
+
+    def ready(self) -> bool:
+        """Whether the kernels can be called. If not, they are on their way or `failure` is set."""
+        if self.loaded or self.failure or time.monotonic() - self._checked < _RECHECK_SECONDS:
+            return self.loaded
+        with self._lock:
+            try:
+                self._advance()
+            except (OSError, ImportError, RuntimeError) as error:
+                self.failure = f"{type(error).__name__}: {error}"
+            self._checked = time.monotonic()
+        return self.loaded
+
+    def wait(self) -> bool:
+        """Block until the kernels are ready or have failed."""
+        if not self.ready() and self._compiler:
+            self._compiler[0].wait()
+        self._checked = -_RECHECK_SECONDS
+        return self.ready()
+
+    @property
+    def has_fma(self) -> bool:
+        on_arm = platform.machine().lower() in ("aarch64", "arm64")
+        return on_arm or "+fma" in store.processor()[1].split(",")
+
+    def _advance(self) -> None:
+        if self.loaded or (self._compiler and self._compiler[0].poll() is None):
+            return
+        codes = {name: store.read(store.folder(), name) for name in ARITY}
+        log = self._end_compiler()
+        if None not in codes.values():
+            self._load(codes)
+        elif log is not None:
+            raise RuntimeError(f"the compiler stopped: {log}")
+        elif self.may_compile:
+            self._start_compiler()
+
+    def _load(self, codes: dict[str, Any]) -> None:
+        import llvmlite.binding as llvm
+
+        self._engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), store.target_machine())
+        for code in codes.values():
+            self._engine.add_object_file(llvm.ObjectFileRef.from_data(code))
+        self._engine.finalize_object()
+        for name, arity in ARITY.items():
+            address = self._engine.get_function_address(store.symbol(name))
+            if not address:
+                raise RuntimeError(f"kernel {name} did not link")
+            prototype = ctypes.CFUNCTYPE(ctypes.c_int64, *[ctypes.c_void_p] * arity)
+            setattr(self, name, prototype(address))
+        self.loaded = True
+
+    def _start_compiler(self) -> None:
+        # The user's Numba settings, such as NUMBA_DISABLE_JIT, are meant for the user's code.
+        environment = {k: v for k, v in os.environ.items() if not k.startswith("NUMBA_")}
+        home = str(Path(__file__).parents[2])
+        environment["PYTHONPATH"] = os.pathsep.join(filter(None, [*sys.path[1:], home]))
+        log = tempfile.TemporaryFile()  # noqa: SIM115
+        process = subprocess.Popen(
+            [sys.executable, "-m", "stoker.kernels.build", str(store.folder())],
+            stdin=subprocess.PIPE,
+            stdout=log,
+            stderr=log,
+            cwd=store.folder(),
+            env=environment,
+            start_new_session=True,
+        )
+        self._compiler = (process, log)
+        atexit.register(self._end_compiler)
+
+    def _end_compiler(self) -> str | None:
+        """Stop the compiler if one was started, and return its last line."""
+        if self._compiler is None:
+            return None
+        (process, log), self._compiler = self._compiler, None
+        with process, log:
+            process.kill()
+            log.seek(0)
+            return log.read().decode(errors="replace").strip().rpartition("\n")[2]
+
+    def _after_fork(self) -> None:
+        self._compiler, self._lock = None, threading.Lock()
+
+
+kernels = Kernels()
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=kernels._after_fork)

@@ -1,0 +1,284 @@
+"""`stoker.DataLoader`: arguments in, the parts wired together."""
+
+import copy
+import operator
+import os
+import warnings
+from collections.abc import Callable, Iterable
+from contextlib import suppress
+from functools import partial
+from typing import Any, Literal, TypeVar
+
+import torch
+from torch.utils import data
+
+from stoker.order.samplers import stock_inner
+from stoker.order.schedule import Sampling, Schedule
+from stoker.plan.errors import Skipped
+from stoker.plan.plain import Work
+from stoker.plan.steps import Explanation
+from stoker.run.batches import Batches, StreamHere
+from stoker.run.engine import Engine
+from stoker.run.explain import explain
+from stoker.run.iterator import LoaderIterator, Run, Source, TorchSource
+from stoker.run.options import Options
+from stoker.run.stats import Stats
+
+T_co = TypeVar("T_co", covariant=True)
+
+
+class Auto(int):
+    """`num_workers="auto"`. It is the int 0 to frameworks that read the attribute."""
+
+    def __repr__(self) -> str:
+        return "auto"
+
+
+class DataLoader(data.DataLoader[T_co]):
+    """torch's `DataLoader`, with the same batches, faster. It takes all of torch's arguments, and:
+
+    Args:
+        num_workers: `"auto"` measures the work and starts as many workers as help. A number is
+            that many for code that is not compiled; 0 is the calling thread.
+        seed: makes order and samples depend on `(seed, epoch)` alone.
+        compile: `False` takes the plain path only, as does `STOKER_COMPILE=0`.
+        overlap_epochs: `True` starts on the next epoch early, and declares the data frozen.
+        batch_transform: called on each batch, in the calling thread.
+        on_error: `"skip"` drops a sample that raises, warns, and lists it in `skipped`.
+        executor: `"threads"` declares the code thread-safe and not random, and runs it on threads.
+        progress: draws a progress bar on standard error.
+    """
+
+    def __init__(
+        self,
+        dataset: Any,
+        batch_size: int | None = 1,
+        shuffle: bool | None = None,
+        sampler: Iterable[Any] | None = None,
+        batch_sampler: Iterable[Any] | None = None,
+        num_workers: int | Literal["auto"] = "auto",
+        collate_fn: Callable[[Any], Any] | None = None,
+        pin_memory: bool = False,
+        drop_last: bool = False,
+        timeout: float = 0,
+        worker_init_fn: Callable[[int], None] | None = None,
+        multiprocessing_context: Any = None,
+        generator: torch.Generator | None = None,
+        *,
+        prefetch_factor: int | None = None,
+        persistent_workers: bool = False,
+        pin_memory_device: str = "",
+        in_order: bool = True,
+        seed: int | None = None,
+        compile: bool = True,
+        overlap_epochs: bool | Literal["auto"] = "auto",
+        batch_transform: Callable[[Any], Any] | None = None,
+        on_error: Literal["raise", "skip"] = "raise",
+        executor: Literal["threads"] | None = None,
+        progress: bool = False,
+    ) -> None:
+        self._schedule, self._engine = Schedule(), Engine()
+        self._persistent: LoaderIterator | None = None
+        auto = _is_auto(num_workers)
+        super().__init__(
+            dataset,
+            batch_size,
+            shuffle,
+            sampler,
+            batch_sampler,
+            # "auto" may start workers, so it takes the arguments that torch allows only with them.
+            1 if auto else num_workers,  # type: ignore[arg-type]
+            collate_fn,
+            pin_memory,
+            drop_last,
+            timeout,
+            worker_init_fn,
+            multiprocessing_context,
+            generator,
+            prefetch_factor=prefetch_factor,
+            persistent_workers=persistent_workers,
+            pin_memory_device=pin_memory_device,
+            in_order=in_order,
+        )
+        if auto:
+            self.num_workers, self.prefetch_factor = Auto(), prefetch_factor
+        self.seed = seed
+        self.compile = compile
+        self.overlap_epochs = overlap_epochs
+        self.batch_transform = batch_transform
+        self.on_error = on_error
+        self.executor = executor
+        self.progress = progress
+        self._check_extras()
+
+    def __iter__(self) -> LoaderIterator:  # type: ignore[override]
+        self._check_extras()
+        options, engine = self._options(), self._engine
+        if options.workers == 0 and options.timeout:
+            raise AssertionError(
+                'timeout needs workers: pass num_workers="auto" or a number above 0'
+            )
+        if options.workers != 0 and options.prefetch <= 0:
+            raise AssertionError("prefetch_factor must be greater than 0")
+        if self._persistent is not None:
+            self._persistent.close()
+        engine.stats, engine.skipped = Stats(epoch=self._schedule.next_epoch), []
+        length = None
+        if not options.stream and (
+            self.progress or stock_inner(*self._sampling_basis()) is not None
+        ):
+            with suppress(TypeError):
+                length = len(self)
+        promised = None if self._is_pipe else self._IterableDataset_len_called
+        run = Run(engine, options, partial(self._open, options, length), length, promised)
+        if self._persistent is not None:
+            # As in torch, a loader with persistent workers has one iterator, which starts over.
+            self._persistent.follow(run)
+            return self._persistent
+        iterator = LoaderIterator(run, self._index_sampler)
+        if options.persistent:
+            self._persistent = iterator
+        return iterator
+
+    def set_epoch(self, epoch: int) -> None:
+        """Give the next epoch this number, and pass it to a sampler that has `set_epoch`."""
+        self._schedule.next_epoch = operator.index(epoch)
+        samplers = (self.sampler, self.batch_sampler, getattr(self.batch_sampler, "sampler", None))
+        for sampler in {id(sampler): sampler for sampler in samplers}.values():
+            if hasattr(sampler, "set_epoch"):
+                sampler.set_epoch(epoch)  # type: ignore[union-attr]
+
+    def explain(self) -> Explanation:
+        """Each step, how it runs, and why not faster. It runs none of the Dataset's code."""
+        ordered = stock_inner(*self._sampling_basis()) is not None
+        return explain(self._engine, self._work(), self._options(quiet=True), ordered)
+
+    def stats(self) -> Stats:
+        """Waits, rates and workers of the current or last epoch."""
+        return copy.copy(self._engine.stats)
+
+    @property
+    def skipped(self) -> list[Skipped]:
+        """The samples that `on_error="skip"` dropped in the current or last epoch."""
+        return list(self._engine.skipped)
+
+    def close(self) -> None:
+        """End all iterators and workers, and free spare memory. The loader can be used again."""
+        self._iterator = None
+        self._engine.close()
+
+    def check_worker_number_rationality(self) -> None:
+        """More workers than cores is right for slow storage, so it draws no warning."""
+
+    @property  # type: ignore[override]
+    def _iterator(self) -> LoaderIterator | None:
+        return self._persistent
+
+    @_iterator.setter
+    def _iterator(self, _: None) -> None:
+        """Lightning ends persistent workers by setting this to None."""
+        if self._persistent is not None:
+            self._persistent.close()
+        self._persistent = self._schedule.persistent_seed = None
+        self._engine.keep(None)
+
+    def __getstate__(self) -> dict[str, Any]:
+        schedule = copy.copy(self._schedule)
+        return {**vars(self), "_schedule": schedule, "_engine": None, "_persistent": None}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state, _engine=Engine())
+
+    @property
+    def _is_pipe(self) -> bool:
+        return isinstance(self.dataset, (data.IterDataPipe, data.MapDataPipe))
+
+    def _open(self, options: Options, length: int | None) -> Source:
+        if self._is_pipe:
+            # DataPipes shard and seed themselves through torch's iterators.
+            self._schedule.next_epoch += 1
+            return TorchSource(self._get_iterator())
+        sampling = self._sampling(options)
+        epoch, work = self._schedule.begin(sampling), self._work()
+        if options.stream and (options.threads or not options.workers):
+            return StreamHere(self._engine, work, options, epoch)
+        guess_next = partial(self._schedule.guess_next, sampling)
+        return Batches(self._engine, work, options, epoch, length, guess_next)
+
+    def _sampling_basis(self) -> tuple[Any, bool]:
+        return self._index_sampler, self._auto_collation
+
+    def _sampling(self, options: Options) -> Sampling:
+        seed = None if self.seed is None else int(self.seed)
+        prefetch = (options.workers or 0) * options.prefetch
+        basis = self._sampling_basis()
+        return Sampling(*basis, self.generator, seed, options.persistent, prefetch, options.stream)
+
+    def _work(self) -> Work:
+        compiles = bool(self.compile) and os.environ.get("STOKER_COMPILE") != "0"
+        skips = self.on_error == "skip"
+        return Work(self.dataset, self.collate_fn, self._auto_collation, compiles, skips)
+
+    def _options(self, quiet: bool = False) -> Options:
+        workers = None if _is_auto(self.num_workers) else self.num_workers
+        return Options(
+            workers=workers,
+            threads=self.executor == "threads",
+            stream=isinstance(self.dataset, data.IterableDataset),
+            drop_last=self.drop_last,
+            prefetch=2 if self.prefetch_factor is None else self.prefetch_factor,
+            in_order=self.in_order,
+            timeout=self.timeout,
+            persistent=self.persistent_workers and workers != 0,
+            overlap=self.overlap_epochs is True,
+            init=self.worker_init_fn,
+            context=self.multiprocessing_context,
+            pin=self.pin_memory and not (quiet or self._is_pipe) and _can_pin(),
+            batch_transform=self.batch_transform,
+            progress=self.progress,
+        )
+
+    def _check_extras(self) -> None:
+        if self.seed is not None and (
+            isinstance(self.seed, bool) or not hasattr(self.seed, "__index__")
+        ):
+            raise TypeError(f"seed should be an int or None, but got {self.seed!r}")
+        if self.batch_transform is not None and not callable(self.batch_transform):
+            raise TypeError(f"batch_transform should be callable, but got {self.batch_transform!r}")
+        for name, choices in _CHOICES.items():
+            if (value := getattr(self, name)) not in choices:
+                raise ValueError(f"{name} should be one of {choices}, but got {value!r}")
+        if self.on_error == "skip" and (
+            self._is_pipe or isinstance(self.dataset, data.IterableDataset)
+        ):
+            raise ValueError(
+                'on_error="skip" needs a map-style Dataset: a stream cannot go on after it raises. '
+                "Catch the error inside its __iter__."
+            )
+        if self.executor == "threads" and self._options(quiet=True).custom_init:
+            raise ValueError('worker_init_fn is for processes; leave out executor="threads"')
+
+
+_CHOICES = {
+    "on_error": ("raise", "skip"),
+    "executor": (None, "threads"),
+    "overlap_epochs": ("auto", True, False),
+}
+
+
+def _is_auto(num_workers: Any) -> bool:
+    if isinstance(num_workers, str) and num_workers != "auto":
+        raise TypeError(f'num_workers should be an int or "auto", but got {num_workers!r}')
+    return isinstance(num_workers, (str, Auto))
+
+
+def _can_pin() -> bool:
+    if not torch.accelerator.is_available():
+        problem = "no accelerator is found"
+    elif getattr(torch.accelerator.current_accelerator(), "type", None) == "mps":
+        problem = "not supported on MPS"
+    else:
+        return True
+    message = f"'pin_memory' argument is set as true but {problem}, so memory won't be pinned."
+    warnings.warn(message, stacklevel=4)
+    return False

@@ -1,0 +1,1 @@
+"""Buffer leases, shared memory and this process's share of the machine."""

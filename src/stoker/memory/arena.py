@@ -1,0 +1,154 @@
+"""Shared memory for workers' results: one sparse mapping, cut into blocks that are reused.
+
+One mapping costs two descriptors however many batches the user keeps. It has no name, so it is
+not bound by the size of /dev/shm, and it goes with the last process that has it.
+"""
+
+import mmap
+import os
+import sys
+import uuid
+import weakref
+from contextlib import suppress
+from multiprocessing import reduction
+from typing import Any, NamedTuple
+
+import numpy as np
+import psutil
+from numpy.typing import NDArray
+
+from stoker.memory.leases import on_release
+
+_GRAIN = 1 << 20
+_BOARD_BYTES = 1 << 16
+# Past this many batches in the user's hands, the next ones are copied out to private memory.
+_MAX_LEASES = 32
+
+
+class Block(NamedTuple):
+    start: int
+    size: int
+
+
+class Mapping:
+    """The memory itself. It can be pickled while a process is being started."""
+
+    def __init__(self, size: int, handle: Any = None) -> None:
+        self.size = size
+        if sys.platform == "win32":
+            self._handle = handle or f"stoker-{uuid.uuid4().hex}"
+            self.memory = mmap.mmap(-1, size, self._handle)
+        else:
+            self._handle = _nameless_file() if handle is None else handle.detach()
+            weakref.finalize(self, os.close, self._handle).atexit = False
+            if handle is None:
+                os.ftruncate(self._handle, size)
+            self.memory = mmap.mmap(self._handle, size)
+            with suppress(AttributeError, OSError):
+                self.memory.madvise(mmap.MADV_DONTDUMP)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        windows = sys.platform == "win32"
+        return Mapping, (self.size, self._handle if windows else reduction.DupFd(self._handle))
+
+    def view(self, block: Block) -> NDArray[np.uint8]:
+        return np.frombuffer(self.memory, np.uint8, block.size, block.start)
+
+    def map_pages(self, start: int, size: int) -> None:
+        """Set up the page tables in one call; fault by fault takes several times as long."""
+        if sys.platform == "linux":
+            populate_read, skew = 22, start % mmap.PAGESIZE
+            with suppress(OSError):
+                self.memory.madvise(populate_read, start - skew, size + skew)
+
+
+class Arena:
+    def __init__(self) -> None:
+        self.mapping = _largest_mapping()
+        self.leases = 0
+        self._owner = os.getpid()
+        self._end = 0
+        self._spare: list[Block] = []
+        self._open = True
+        self.boards: list[Block] = []
+
+    @property
+    def is_crowded(self) -> bool:
+        return self.leases >= _MAX_LEASES
+
+    def take(self, expected: int | None) -> Block | None:
+        """A block for about `expected` bytes. Pages that are never written cost nothing."""
+        while self._spare:
+            block = self._spare.pop()
+            if block.size >= (expected or 0):
+                return block
+            self._empty(block)
+        size = self.mapping.size // 128 if expected is None else 4 * expected
+        size = min(-(-size // _GRAIN) * _GRAIN + _GRAIN, self.mapping.size - _GRAIN - self._end)
+        if size < (expected or 1):
+            return None
+        self._end += size
+        return Block(self._end - size, size)
+
+    def take_board(self) -> Block:
+        """A small block for a pool's status words. It goes back into `boards`."""
+        if not self.boards:
+            self.boards.append(Block(self._end, _BOARD_BYTES))
+            self._end += _BOARD_BYTES
+        return self.boards.pop()
+
+    def give_back(self, block: Block) -> None:
+        if self._open:
+            self._spare.append(block)
+        else:
+            self._empty(block)
+
+    def lease(self, block: Block) -> NDArray[np.uint8]:
+        """The block's bytes. It is given back when nothing refers to them."""
+        view = self.mapping.view(block)
+        self.leases += 1
+        on_release(view, self._end_lease, block)
+        return view
+
+    def trim(self, keep: int) -> None:
+        """Return the pages of all but the most recently used spare blocks to the system."""
+        for block in self._spare[: max(len(self._spare) - keep, 0)]:
+            self._empty(block)
+
+    def close(self) -> None:
+        self._open = False
+        self.trim(0)
+
+    def _end_lease(self, block: Block) -> None:
+        self.leases -= 1
+        self.give_back(block)
+
+    def _empty(self, block: Block) -> None:
+        # A forked child has this object too, and the pages are not its to drop.
+        if os.getpid() == self._owner:
+            with suppress(AttributeError, OSError):
+                self.mapping.memory.madvise(mmap.MADV_REMOVE, block.start, block.size)
+
+
+def _largest_mapping() -> Mapping:
+    memory = psutil.virtual_memory().total
+    # Only Linux is sure to charge nothing for pages that are not used.
+    size = (8 * memory if sys.platform == "linux" else memory // 8) // _GRAIN * _GRAIN
+    while True:
+        try:
+            return Mapping(size)
+        except (OSError, OverflowError):
+            size = size // 16 // _GRAIN * _GRAIN
+            if size < 16 * _GRAIN:
+                raise
+
+
+def _nameless_file() -> int:
+    if hasattr(os, "memfd_create"):
+        return os.memfd_create("stoker")
+    import _posixshmem
+
+    name = f"/stoker-{uuid.uuid4().hex[:16]}"
+    descriptor = _posixshmem.shm_open(name, os.O_CREAT | os.O_EXCL | os.O_RDWR, mode=0o600)
+    _posixshmem.shm_unlink(name)
+    return descriptor

@@ -1,0 +1,40 @@
+"""Where an array's bytes lie, and write protection for the whole pages among them."""
+
+import ctypes
+import mmap
+import os
+from typing import Any
+
+import numpy as np
+import torch
+
+CAN_PROTECT = os.name == "posix"
+
+if CAN_PROTECT:
+    _mprotect = ctypes.CDLL(None).mprotect
+    _mprotect.argtypes = (ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int)
+
+
+def extent(array: Any) -> tuple[int, int]:
+    """The lowest address of a tensor's or array's elements, and the bytes up to the highest."""
+    if isinstance(array, torch.Tensor):
+        address, size = array.data_ptr(), array.element_size()
+        steps = [step * size for step in array.stride()]
+    else:
+        array = array if isinstance(array, np.ndarray) else np.frombuffer(array, np.uint8)
+        address, size, steps = array.ctypes.data, array.itemsize, list(array.strides)
+    if not address or 0 in array.shape:
+        return 0, 0
+    reaches = [(length - 1) * step for length, step in zip(array.shape, steps, strict=True)]
+    return address + sum(min(each, 0) for each in reaches), sum(map(abs, reaches)) + size
+
+
+def whole_pages(address: int, size: int) -> tuple[int, int]:
+    start = address + -address % mmap.PAGESIZE
+    return start, max(address + size - start, 0) // mmap.PAGESIZE * mmap.PAGESIZE
+
+
+def set_writable(address: int, size: int, writable: bool) -> bool:
+    """Returns whether it worked. Only this process is affected, even for shared memory."""
+    access = mmap.PROT_READ | (mmap.PROT_WRITE if writable else 0)
+    return CAN_PROTECT and _mprotect(address, size, access) == 0

@@ -1,0 +1,1 @@
+"""Which indices, with which seeds."""

@@ -1,0 +1,1 @@
+"""What a Dataset does, as steps: recognise, fuse, guard, explain."""

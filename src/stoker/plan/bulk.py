@@ -1,0 +1,201 @@
+"""Lists and dicts too long to walk: what is in them, and stand-ins for them in a worker.
+
+Reading an entry of a list writes to its reference count, so a forked worker ends up with its own
+copy of every page. A packed stand-in makes equal entries from one shared string instead. A watched
+stand-in notices writes, to itself and to the entries that it has handed out.
+"""
+
+import gc
+import types
+from array import array
+from collections.abc import Callable, Iterator
+from itertools import accumulate
+from operator import itemgetter
+from typing import Any
+
+import numpy as np
+import torch
+
+from stoker.order.generators import KINDS
+from stoker.plan.kinds import ATOMS, Kind, kind_of
+from stoker.plan.reach import Hazard, Reach, hazard_of, reach
+from stoker.plan.watch import Watch
+
+_PACK_FROM = 50_000
+_CHUNK = 1 << 16
+_LEAVES = (type, types.ModuleType, types.FunctionType, types.BuiltinFunctionType, np.ndarray)
+
+Reader = Callable[[int], Any]
+
+
+def hazard_in_bulk(found: Reach) -> Hazard | None:
+    """Go through the long containers a level at a time, looking at types alone."""
+    objects = [(path, a) for path, a in found.arrays if getattr(a, "dtype", None) == np.dtype("O")]
+    for path, container in [*found.bulk, *((path, a.ravel().tolist()) for path, a in objects)]:
+        if type(container) in (list, tuple) and ATOMS.issuperset(map(type, container)):
+            continue
+        entries = gc.get_referents(container)
+        for start in range(0, len(entries), _CHUNK):
+            level, seen = entries[start : start + _CHUNK], {id(container)}
+            while level:
+                inner = set()
+                for cls in set(map(type, level)) - ATOMS:
+                    if hazard := _hazard_among(f"an entry of {path}", cls, level):
+                        return hazard
+                    if not issubclass(cls, _LEAVES) and kind_of(cls) is Kind.PYTHON:
+                        inner.add(cls)
+                fresh = {id(e): e for e in level if type(e) in inner and id(e) not in seen}
+                seen.update(fresh)
+                level = gc.get_referents(*fresh.values())
+    return None
+
+
+def _hazard_among(path: str, cls: type, entries: list[Any]) -> Hazard | None:
+    if issubclass(cls, torch.Tensor):
+        devices = (each.device for each in entries if type(each) is cls and not each.is_cpu)
+        return next((Hazard(path, f"a tensor on {device}") for device in devices), None)
+    if issubclass(cls, (*KINDS, np.random.Generator)):
+        return Hazard(path, "a random generator, one of too many to seed")
+    return None if issubclass(cls, (*_LEAVES, bytearray)) else hazard_of(path, cls)
+
+
+class Ledger:
+    """What the stand-ins have seen since the last task."""
+
+    def __init__(self) -> None:
+        self.written: str | None = None
+        self.protects = True
+        self._flat: list[tuple[str, Any, list[Any]]] = []
+        self._deep: dict[int, tuple[str, Watch]] = {}
+
+    def hand_out(self, path: str, entry: Any) -> None:
+        if type(entry) in (dict, list, tuple):
+            parts = gc.get_referents(entry)
+            if ATOMS.issuperset(map(type, parts)):
+                self._flat.append((path, entry, parts))
+                return
+        if id(entry) not in self._deep:
+            found = reach(entry=entry)
+            found.holders += found.bulk
+            watch = Watch(found)
+            watch.protect(self.protects)
+            self._deep[id(entry)] = (path, watch)
+
+    def change(self) -> str | None:
+        flat, deep, self._flat, self._deep = self._flat, self._deep, [], {}
+        for path, watch in deep.values():
+            watch.protect(False)
+            if watch.change():
+                self.written = path
+        for path, entry, parts in flat:
+            if list(map(id, gc.get_referents(entry))) != list(map(id, parts)):
+                self.written = path
+        return self.written
+
+
+def _noting(base: type, names: str) -> type:
+    """A subclass whose writing methods tell the ledger, and end the use of a packed copy."""
+
+    def noted(method: Callable[..., Any]) -> Callable[..., Any]:
+        def write(self: Any, *arguments: Any, **options: Any) -> Any:
+            self.reader = None
+            if self.ledger:
+                self.ledger.written = self.path
+            return method(self, *arguments, **options)
+
+        return write
+
+    members: dict[str, Any] = {name: noted(getattr(base, name)) for name in names.split()}
+    members["__reduce_ex__"] = lambda self, _: (base, (base(self),))
+    return type(base.__name__, (base,), {**members, "path": "", "ledger": None, "reader": None})
+
+
+class _List(  # type: ignore[misc]
+    _noting(
+        list,
+        "__setitem__ __delitem__ __iadd__ __imul__ append clear extend insert pop remove reverse sort",
+    )
+):
+    def __getitem__(self, index: Any) -> Any:
+        if self.reader and type(index) is int and 0 <= index < len(self):
+            return self.reader(index)
+        entry = list.__getitem__(self, index)
+        if self.ledger and type(entry) not in ATOMS:
+            self.ledger.hand_out(self.path, entry)
+        return entry
+
+
+class _Dict(_noting(dict, "__setitem__ __delitem__ __ior__ clear pop popitem update")):  # type: ignore[misc]
+    def __getitem__(self, key: Any) -> Any:
+        entry = dict.__getitem__(self, key)
+        if type(entry) not in ATOMS:
+            self.ledger.hand_out(self.path, entry)
+        return entry
+
+    def get(self, key: Any, default: Any = None) -> Any:
+        return self[key] if key in self else default  # noqa: SIM401
+
+    def setdefault(self, key: Any, default: Any = None) -> Any:
+        dict.setdefault(self, key, default)
+        return self[key]
+
+
+class StandIns:
+    """Made before a fork, so that the workers share it; installed after."""
+
+    def __init__(self, found: Reach, watching: bool, packing: bool) -> None:
+        self.ledger = Ledger()
+        self._found = found
+        self._twins: dict[int, Any] = {}
+        # Code that asks for an exact type would notice a subclass.
+        if found.names & {"type", "__class__"}:
+            return
+        for path, container in found.bulk:
+            is_list = type(container) is list
+            reader = _pack(container) if packing and is_list else None
+            if reader or (watching and type(container) in (list, dict)):
+                twin = self._twins[id(container)] = (_List if is_list else _Dict)(container)
+                twin.path, twin.reader = path, reader
+                twin.ledger = self.ledger if watching else None
+
+    def install(self) -> None:
+        for holder, key, value in list(self._places()) if self._twins else ():
+            if (twin := self._twins.get(id(value))) is not None:
+                if isinstance(holder, type):
+                    setattr(holder, key, twin)
+                else:
+                    holder[key] = twin
+
+    def _places(self) -> Iterator[tuple[Any, Any, Any]]:
+        for _, holder in self._found.holders:
+            if type(holder) in (dict, list):
+                pairs = holder.items() if type(holder) is dict else enumerate(holder)
+                yield from ((holder, key, value) for key, value in pairs)
+        for _, namespace, name, owner in self._found.slots:
+            yield (owner if isinstance(owner, type) else namespace), name, namespace.get(name)
+
+
+def _pack(entries: list[Any]) -> Reader | None:
+    """A reader for a long list of strings, or of equal tuples of strings and ints."""
+    if len(entries) < _PACK_FROM or type(entries[0]) not in (str, tuple):
+        return None
+    if type(entries[0]) is str:
+        return _pack_column(entries)
+    if set(map(type, entries)) != {tuple} or len(widths := set(map(len, entries))) != 1:
+        return None
+    readers = []
+    for column in range(widths.pop()):
+        if (reader := _pack_column(list(map(itemgetter(column), entries)))) is None:
+            return None
+        readers.append(reader)
+    return lambda index: tuple([reader(index) for reader in readers])
+
+
+def _pack_column(values: list[Any]) -> Reader | None:
+    kinds = set(map(type, values))
+    if kinds == {int} and min(values) >= -(1 << 63) and max(values) < 1 << 63:
+        return array("q", values).__getitem__
+    if kinds != {str}:
+        return None
+    text, ends = "".join(values), array("q", accumulate(map(len, values), initial=0))
+    return lambda index: text[ends[index] : ends[index + 1]]

@@ -1,0 +1,126 @@
+"""Recognises library Datasets, by the class whose unpatched `__getitem__` they use."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import torch
+
+from stoker.plan.images import Images
+from stoker.plan.nodes import Node
+from stoker.plan.rows import Rows, int_array, python_ints
+from stoker.plan.steps import Unsupported
+from stoker.plan.wrappers import Concatenation, Fields, Selection
+from stoker.stock import patch_on
+
+_TORCH, _VISION = "torch.utils.data.dataset", "torchvision.datasets"
+# What the library's `__getitem__` methods read. A subclass that defines one has code of its own.
+_READ = {
+    *("data", "targets", "labels", "transform", "target_transform", "compat"),
+    *("tensors", "dataset", "datasets", "indices", "cumulative_sizes"),
+    *("__getitems__", "__getattribute__", "__getattr__", "__len__", "__slots__"),
+}
+_BUILT_IN = (tuple, list, dict, str, int, float, torch.Tensor, np.ndarray)
+
+
+def recognise(dataset: Any) -> Node:
+    """The plan for a Dataset. It runs none of the user's code."""
+    cls = type(dataset)
+    if cls in (torch.Tensor, np.ndarray, np.memmap):
+        return _rows(dataset)
+    if cls is range or (cls in (list, tuple) and dataset and type(dataset[0]) in _BUILT_IN):
+        return _known(dataset, f"a {cls.__name__}'s items are collated one by one")
+    owner = next((base for base in cls.__mro__ if "__getitem__" in vars(base)), cls)
+    rule = _RULES.get(f"{owner.__module__}.{owner.__qualname__}")
+    if rule is None:
+        return Node(dataset, f"no rule covers {owner.__name__}.__getitem__")
+    if patch := patch_on(dataset, owner):
+        return Node(dataset, f"{patch} is patched")
+    for base in cls.__mro__:
+        if base not in owner.__mro__ and (names := _READ.intersection(vars(base))):
+            return Node(dataset, f"{base.__name__} defines {min(names)}")
+    if "__getitems__" in vars(dataset) or (
+        owner.__name__ not in _FORWARDING and hasattr(cls, "__getitems__")
+    ):
+        return Node(dataset, "it has a __getitems__ of its own")
+    try:
+        return rule(dataset)
+    except (Unsupported, AttributeError) as reason:
+        return Node(dataset, str(reason))
+
+
+def _known(dataset: Any, why: str) -> Node:
+    node = Node(dataset, why)
+    node.unknown = False
+    return node
+
+
+def _rows(data: Any) -> Node:
+    try:
+        return Rows(data)
+    except Unsupported as reason:
+        return _known(data, str(reason))
+
+
+def _parts(datasets: Any) -> list[Node]:
+    if type(datasets) not in (list, tuple, dict) or not datasets:
+        raise Unsupported("its parts are not in a list, tuple or dict")
+    return [recognise(part) for part in (datasets.values() if type(datasets) is dict else datasets)]
+
+
+def _int_labels(labels: Any) -> Rows:
+    """Rows for `int(labels[i])`."""
+    live = getattr(labels, "dtype", None) in (torch.int64, np.int64) and labels.ndim == 1
+    try:
+        if type(labels) is torch.Tensor and labels.dtype in (torch.uint8, torch.int8, torch.int16):
+            labels = labels.long()
+        return Rows(labels if live else int_array(labels), "int")
+    except Unsupported:
+        raise Unsupported("the labels are not plain integers") from None
+
+
+def _labels(labels: Any) -> Rows:
+    """Rows for `labels[i]`."""
+    return Rows(python_ints(labels), "int") if type(labels) in (list, tuple) else Rows(labels)
+
+
+def _images(dataset: Any, holder: type, axes: str, labels: Callable[[], Rows]) -> Node:
+    if type(dataset.data) is not holder:
+        raise Unsupported(f"its data is not a {holder.__name__}")
+    if type(vars(dataset).get("targets", vars(dataset).get("labels"))) not in _BUILT_IN:
+        raise Unsupported("its labels are not in a list, tensor or array")
+    return Images(dataset, axes, labels)
+
+
+def _qmnist(dataset: Any) -> Node:
+    def labels() -> Rows:
+        targets = dataset.targets
+        if type(targets) is not torch.Tensor or targets.ndim != 2 or not targets.numel():
+            raise Unsupported("the labels are not a table")
+        return _int_labels(targets[:, 0]) if dataset.compat else Rows(targets)
+
+    return _images(dataset, torch.Tensor, "hw", labels)
+
+
+def _tensors(dataset: Any) -> Node:
+    if type(dataset.tensors) not in (list, tuple):
+        raise Unsupported("its tensors are not in a list or tuple")
+    parts = _parts(dataset.tensors)
+    if any(not isinstance(part.dataset, (torch.Tensor, np.ndarray)) for part in parts):
+        raise Unsupported("it holds something other than tensors")
+    return Fields(dataset, parts)
+
+
+_FORWARDING = ("Subset", "StackDataset")
+_RULES: dict[str, Callable[[Any], Node]] = {
+    f"{_TORCH}.TensorDataset": _tensors,
+    f"{_TORCH}.StackDataset": lambda d: Fields(d, _parts(d.datasets)),
+    f"{_TORCH}.ConcatDataset": lambda d: Concatenation(d, _parts(d.datasets)),
+    f"{_TORCH}.Subset": lambda d: Selection(d, [recognise(d.dataset)]),
+    f"{_VISION}.mnist.MNIST": lambda d: _images(
+        d, torch.Tensor, "hw", lambda: _int_labels(d.targets)
+    ),
+    f"{_VISION}.mnist.QMNIST": _qmnist,
+    f"{_VISION}.cifar.CIFAR10": lambda d: _images(d, np.ndarray, "hwc", lambda: _labels(d.targets)),
+    f"{_VISION}.svhn.SVHN": lambda d: _images(d, np.ndarray, "chw", lambda: _int_labels(d.labels)),
+}

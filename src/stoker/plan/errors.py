@@ -1,0 +1,127 @@
+"""Adds to an error what torch leaves out: which sample, which file, which field."""
+
+import os
+import reprlib
+import sys
+import traceback
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+import torch
+
+
+@dataclass(frozen=True)
+class Skipped:
+    """A sample that `on_error="skip"` dropped."""
+
+    index: Any
+    error: str
+    file: str | None = None
+    position: int = field(default=-1, repr=False)
+    crashed: bool = field(default=False, repr=False)
+
+    def __str__(self) -> str:
+        return f"{sample_name(self.index, self.file)}: {self.error!r}"
+
+
+def sample_name(index: Any, file: str | None = None) -> str:
+    return f"sample {reprlib.repr(index)}" + (f" (file {file!r})" if file else "")
+
+
+def add_note(error: BaseException, note: str) -> None:
+    if sys.version_info >= (3, 11):
+        error.add_note(note)
+    elif len(error.args) == 1 and type(error).__str__ is BaseException.__str__:
+        error.args = (f"{error.args[0]}\n{note}",)
+    else:
+        # Python 3.10 prints no notes, but it prints a cause.
+        cause = RuntimeError(note)
+        cause.__cause__ = error.__cause__ or error.__context__
+        error.__cause__ = cause
+
+
+def name_sample(error: Exception, index: Any, batched: bool) -> None:
+    add_note(error, f"Stoker: raised by {sample_name(index, file_behind(error))}.")
+    if not batched and isinstance(index, list):
+        add_note(
+            error,
+            "With batch_size=None the Dataset is given each of the sampler's lists as one index. "
+            "If it takes one index at a time, pass the sampler as batch_sampler= instead.",
+        )
+
+
+def skipped(error: Exception, index: Any, position: int) -> Skipped:
+    return Skipped(index, f"{type(error).__name__}: {error}", file_behind(error), position)
+
+
+def file_behind(error: BaseException) -> str | None:
+    """The file that the failing code was working on, going by its innermost variables."""
+    if isinstance(error, OSError) and isinstance(error.filename, (str, os.PathLike)):
+        return str(error.filename)
+    frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
+    for frame in reversed(frames):
+        for value in list(frame.f_locals.values()):
+            is_path = isinstance(value, (str, os.PathLike)) and len(str(value)) < 4096
+            if is_path and os.path.isfile(value):
+                return str(value)
+    return None
+
+
+def collation_error(error: Exception, samples: Sequence[Any], indices: Sequence[Any]) -> Exception:
+    """The same kind of error, naming the samples and the field that do not stack."""
+    for sample, index in zip(samples, indices, strict=False):
+        if (place := _find_none(sample, "sample")) is not None:
+            fix = 'Return a value, or raise and pass on_error="skip" to drop the sample.'
+            return _reworded(error, f"{place} is None in {sample_name(index)}. {fix}")
+    for sample, index in zip(samples, indices, strict=False):
+        if (found := _mismatch(samples[0], sample, "sample")) is not None:
+            place, first, other = found
+            return _reworded(
+                error,
+                f"{place} is {first} in {sample_name(indices[0])} but {other} in "
+                f"{sample_name(index)}. Make them alike (resize, crop or pad), or pass a "
+                "collate_fn that takes both.",
+            )
+    return error
+
+
+def _reworded(error: Exception, message: str) -> Exception:
+    if type(error) in (RuntimeError, TypeError, ValueError, KeyError, AttributeError):
+        return type(error)(f"{message} ({error})")
+    add_note(error, message)
+    return error
+
+
+def _fields(sample: Any, place: str) -> dict[str, Any] | None:
+    if isinstance(sample, Mapping):
+        return {f"{place}[{key!r}]": value for key, value in sample.items()}
+    if isinstance(sample, (tuple, list)):
+        return {f"{place}[{number}]": value for number, value in enumerate(sample)}
+    return None
+
+
+def _find_none(sample: Any, place: str) -> str | None:
+    if sample is None:
+        return "The result" if place == "sample" else place
+    found = (_find_none(value, name) for name, value in (_fields(sample, place) or {}).items())
+    return next(filter(None, found), None)
+
+
+def _mismatch(first: Any, other: Any, place: str) -> tuple[str, str, str] | None:
+    if _outline(first) != _outline(other):
+        return place, _outline(first), _outline(other)
+    others = _fields(other, place) or {}
+    found = (_mismatch(v, others[n], n) for n, v in (_fields(first, place) or {}).items())
+    return next(filter(None, found), None)
+
+
+def _outline(value: Any) -> str:
+    if isinstance(value, (torch.Tensor, np.ndarray)):
+        return f"a {type(value).__name__} of shape {tuple(value.shape)}"
+    if isinstance(value, Mapping):
+        return f"a mapping with the keys {sorted(map(repr, value))}".replace('"', "")
+    if isinstance(value, (tuple, list)):
+        return f"a sequence of {len(value)} items"
+    return "a number" if isinstance(value, (int, float, np.number)) else f"a {type(value).__name__}"

@@ -1,0 +1,48 @@
+"""Decides when compiled steps are checked against the library's code, and remembers a failure."""
+
+import warnings
+from collections.abc import Callable, Hashable
+from time import perf_counter
+
+# The share of the compiled steps' time that goes to checking them.
+_SHARE = 0.015
+_KEPT_SIGNATURES = 256
+
+
+class Guard:
+    """One for each loader. It is a net for library versions that Stoker has not seen."""
+
+    def __init__(self) -> None:
+        self.failure: str | None = None
+        self.checks = 0
+        self._seen: set[Hashable] = set()
+        self._credit = 0.0
+
+    def is_new(self, signature: Hashable) -> bool:
+        return signature not in self._seen
+
+    def is_due(self, compiled_seconds: float) -> bool:
+        self._credit += compiled_seconds * _SHARE
+        return self._credit > 0
+
+    def check(self, signature: Hashable, find_difference: Callable[[], str | None]) -> str | None:
+        began = perf_counter()
+        found = find_difference()
+        self.checks += 1
+        self._credit = min(self._credit, 0) - (perf_counter() - began)
+        if found is None:
+            if len(self._seen) >= _KEPT_SIGNATURES:
+                self._seen.clear()
+            self._seen.add(signature)
+        return found
+
+    def fail(self, difference: str) -> None:
+        if self.failure is None:
+            self.failure = f"a spot check failed: {difference}"
+            warnings.warn(
+                f"Stoker's compiled steps disagree with the library's own code ({difference}). "
+                "This loader now takes the plain path. Please report this, with your versions of "
+                "torch, torchvision and Pillow.",
+                RuntimeWarning,
+                stacklevel=2,
+            )

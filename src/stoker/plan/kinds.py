@@ -1,0 +1,133 @@
+"""Sorts types and code: whose they are, and whether they are safe to use in another process."""
+
+import collections
+import datetime
+import decimal
+import dis
+import enum
+import fractions
+import io
+import logging
+import operator
+import pathlib
+import re
+import struct
+import sys
+import types
+import uuid
+from functools import lru_cache
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+
+from stoker.stock import in_stdlib
+
+ATOMS = frozenset({type(None), bool, int, float, complex, str, bytes})
+CONTAINERS = (dict, list, tuple, set, frozenset, collections.deque, types.MappingProxyType)
+
+# Safe after a fork, and with nothing inside that a sample could change to any effect.
+_INERT: tuple[type, ...] = (
+    *ATOMS,
+    *(range, slice, type(...), type(NotImplemented), re.Pattern, struct.Struct, enum.Enum),
+    *(datetime.date, datetime.time, datetime.timedelta, datetime.tzinfo, uuid.UUID),
+    *(decimal.Decimal, fractions.Fraction, pathlib.PurePath, logging.Logger, types.CodeType),
+    *(operator.itemgetter, operator.attrgetter, operator.methodcaller),
+    *(types.MemberDescriptorType, types.GetSetDescriptorType, types.MethodDescriptorType),
+    *(types.WrapperDescriptorType, types.GenericAlias, types.UnionType),
+    *(np.generic, np.dtype, np.ufunc, type(np.concatenate), np.random.SeedSequence),
+    *(torch.dtype, torch.device, torch.layout, torch.memory_format, torch.finfo, torch.iinfo),
+    torch.utils.data.DataLoader,
+)
+_INERT_NAMES = {
+    "_collections._tuplegetter",
+    "collections._tuplegetter",
+    "builtins.ImagingCore",
+    "pandas.Index",
+    "pandas.core.indexes.base.Index",
+    "pandas.api.typing.NAType",
+    "pyarrow.lib._Weakrefable",
+    "sentencepiece.SentencePieceProcessor",
+    "tokenizers.Tokenizer",
+    "tokenizers.AddedToken",
+    "tokenizers.Encoding",
+}
+_FRAME_NAMES = {"pandas.core.generic.NDFrame"}
+# Handles whose copies in forked processes all move one offset in one file.
+_OFFSET_NAMES = {
+    "cv2.VideoCapture",
+    "av.container.core.Container",
+    "decord.video_reader.VideoReader",
+}
+_LIBRARIES = {"stoker", "torch", "torchvision", "numpy", "PIL", "datasets"}
+
+
+class Kind(enum.Enum):
+    INERT = enum.auto()
+    PYTHON = enum.auto()  # all of its state is in attributes
+    FRAME = enum.auto()
+    OPEN_FILE = enum.auto()
+    NATIVE = enum.auto()
+
+
+@lru_cache(maxsize=4096)
+def kind_of(cls: type) -> Kind:
+    names = {f"{base.__module__}.{base.__qualname__}" for base in cls.__mro__}
+    if names & _OFFSET_NAMES or issubclass(cls, io.FileIO | io.BufferedReader | io.TextIOWrapper):
+        return Kind.OPEN_FILE
+    if issubclass(cls, io.BufferedRandom | io.BufferedWriter):
+        return Kind.OPEN_FILE
+    if issubclass(cls, _INERT) or names & _INERT_NAMES or cls.__module__ == "typing":
+        return Kind.INERT
+    if names & _FRAME_NAMES:
+        return Kind.FRAME
+    if issubclass(cls, (*CONTAINERS, types.SimpleNamespace)):
+        return Kind.PYTHON
+    # A class written in Python is as large as its slots, dict and weak references need.
+    pointers = len(slot_names(cls)) + (cls.__dictoffset__ > 0) + (cls.__weakrefoffset__ > 0)
+    plain_size = object.__basicsize__ + pointers * struct.calcsize("P")
+    heap_type = cls is object or cls.__flags__ & (1 << 9)
+    return Kind.PYTHON if heap_type and cls.__basicsize__ <= plain_size else Kind.NATIVE
+
+
+@lru_cache(maxsize=4096)
+def slot_names(cls: type) -> tuple[str, ...]:
+    return tuple(
+        name
+        for base in cls.__mro__
+        if "__slots__" in vars(base)
+        for name, value in vars(base).items()
+        if type(value) is types.MemberDescriptorType
+    )
+
+
+def is_users(module_name: Any, filename: str | None, own_package: str) -> bool:
+    """Whether code is the user's: not installed, or installed with the Dataset's own class."""
+    package = str(module_name).partition(".")[0]
+    if package in _LIBRARIES or package in sys.builtin_module_names:
+        return False
+    if filename is None:
+        return package not in sys.stdlib_module_names
+    return not in_stdlib(filename) and (package == own_package or "-packages" not in filename)
+
+
+class Names(NamedTuple):
+    globals: tuple[str, ...]
+    imports: tuple[str, ...]
+    all: frozenset[str]
+
+
+@lru_cache(maxsize=4096)
+def names_in(code: types.CodeType) -> Names:
+    """The names that a function uses, those of the functions inside it included."""
+    used = [(each.opname, each.argval) for each in dis.get_instructions(code)]
+    global_names = {name for operation, name in used if operation.endswith("_GLOBAL")}
+    imports = {name for operation, name in used if operation == "IMPORT_NAME"}
+    every = set(code.co_names)
+    for constant in code.co_consts:
+        if isinstance(constant, types.CodeType):
+            inner = names_in(constant)
+            global_names.update(inner.globals)
+            imports.update(inner.imports)
+            every.update(inner.all)
+    return Names(tuple(sorted(global_names)), tuple(sorted(imports)), frozenset(every))

@@ -1,0 +1,88 @@
+"""A plan's graph: what each part of a Dataset gives, and how to write a whole batch of it."""
+
+from collections.abc import Hashable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from stoker.plan.guard import Guard
+from stoker.plan.steps import AS_IS, COMPILED, Step
+
+Indices = NDArray[np.int64]
+
+
+class GiveUp(Exception):
+    """This batch must take the plain path: an index is out of range, or the data has moved."""
+
+
+@dataclass(frozen=True)
+class Column:
+    """One tensor of a batch. `origin` is the samples' own type, which collation goes by."""
+
+    origin: str
+    shape: tuple[int, ...]
+    dtype: torch.dtype
+
+
+def columns_of(outline: Any) -> list[Column]:
+    if isinstance(outline, Column):
+        return [outline]
+    parts = outline.values() if isinstance(outline, dict) else outline
+    return [column for part in parts for column in columns_of(part)]
+
+
+def assemble(outline: Any, tensors: Iterator[torch.Tensor]) -> Any:
+    if isinstance(outline, list):
+        return [next(tensors) if type(p) is Column else assemble(p, tensors) for p in outline]
+    if isinstance(outline, dict):
+        return {name: assemble(part, tensors) for name, part in outline.items()}
+    return next(tensors)
+
+
+@dataclass(slots=True)
+class Fill:
+    """A request to write samples into a batch."""
+
+    indices: Indices
+    rows: Indices | None  # where each goes; None for 0, 1, 2 and so on
+    outs: list[torch.Tensor]  # one for each column
+    words: int  # the address of the replayed draws: uint32 [word, row]
+    size: int  # of the whole batch
+    threads: int
+
+
+class Node:
+    """A Dataset that is called as it is. Subclasses are those that Stoker knows more about."""
+
+    outline: Any = None  # columns in lists and dicts; None if whole batches cannot be written
+    unknown = True  # it runs code that Stoker knows nothing of
+    random = False  # its known code draws
+    words = 0  # the most that one sample draws
+    uneven = False  # some samples draw fewer
+    on_disk = False
+
+    def __init__(self, dataset: Any, why: str = "") -> None:
+        self.dataset = dataset
+        self.why = why  # why there is no outline
+
+    def signature(self) -> Hashable:
+        """Equal for two nodes that run the same kernels in the same way."""
+        return None
+
+    def fill(self, fill: Fill) -> None:
+        raise GiveUp
+
+    def stand_in(self, guard: Guard) -> Any:
+        """A Dataset that gives the same samples, with what can be compiled per sample."""
+        return self.dataset
+
+    def steps(self, why: str | None) -> list[Step]:
+        """`why` says what keeps the whole plan from batches; None if nothing does."""
+        name = f"{type(self.dataset).__name__}[i]"
+        kind = "opaque" if self.unknown else "pure"
+        if why is None:
+            return [Step(name, kind, COMPILED)]  # type: ignore[arg-type]
+        return [Step(name, kind, AS_IS, self.why or why)]  # type: ignore[arg-type]

@@ -1,0 +1,148 @@
+"""One epoch's plan: whole batches where that is proven, else the plain path with what fuses."""
+
+from dataclasses import replace
+from functools import cached_property
+from time import perf_counter
+from typing import Any
+
+import torch
+from torch.utils.data import default_collate, default_convert
+
+from stoker.kernels.layout import MAX_WORDS
+from stoker.kernels.native import kernels
+from stoker.memory.leases import Allocator
+from stoker.order.tasks import Task
+from stoker.plan.batches import Batches, spot_check
+from stoker.plan.collate import Collator, why_not_stock
+from stoker.plan.datasets import recognise
+from stoker.plan.errors import Skipped
+from stoker.plan.guard import Guard
+from stoker.plan.nodes import GiveUp, Node
+from stoker.plan.plain import PlainPath, Work
+from stoker.plan.reach import Reach, reach
+from stoker.plan.steps import AS_IS, COMPILED, FUSED, Step
+
+_FIRST_CHECK_ROWS, _LATER_CHECK_ROWS = 8, 1
+
+
+class Plan:
+    """Made anew for each epoch, so it holds nothing stale."""
+
+    def __init__(self, work: Work, guard: Guard, allocator: Allocator, threads: int) -> None:
+        self.work = work
+        self._guard = guard
+        self._allocator = allocator
+        self._threads = threads
+        self._recognise()
+
+    def _recognise(self) -> None:
+        work = self.work
+        self._veto = None if work.compile else "compile is off"
+        self.ambient = _ambient_change()
+        self._veto = self._veto or self._guard.failure or self.ambient
+        self.root = Node(work.dataset, self._veto) if self._veto else recognise(work.dataset)
+        self._collate_why = why_not_stock(work.collate_fn) if work.batched else "batch_size is None"
+        self._why = self._veto or self.root.why or self._collate_why
+        if not self._why and self.root.words > MAX_WORDS:
+            self._why = "a sample draws too many numbers"
+        self._batches = None if self._why else Batches(self.root, self._allocator, self._threads)
+
+    @property
+    def compiled(self) -> bool:
+        """Whether whole batches are written by kernels, now or once those are built."""
+        return self._batches is not None and not kernels.failure
+
+    @property
+    def unknown(self) -> bool:
+        """Whether it runs code that Stoker knows nothing of."""
+        converts = not self.work.batched and self.work.collate_fn is default_convert
+        return self.root.unknown or not (converts or self._collate_why is None)
+
+    @cached_property
+    def reach(self) -> Reach:
+        return reach(dataset=self.work.dataset, collate_fn=self.work.collate_fn)
+
+    @cached_property
+    def plain(self) -> PlainPath:
+        """The per-sample path. It leaves out only seeding that nothing could see."""
+        work, root = self.work, self.root
+        if self._batches is None and work.seeded:
+            work = replace(work, dataset=root.stand_in(self._guard))
+        return PlainPath(
+            work,
+            self.reach.generators if self.unknown else {},
+            collate=None if self._veto or self._collate_why else Collator(self._allocator),
+            samples_draw=root.unknown or root.random,
+            collate_draws=self.unknown,
+        )
+
+    def run(self, task: Task) -> Any:
+        batches = self._batches
+        if batches is None or not (kernels.loaded or kernels.ready()):
+            return self.plain.run(task)
+        guard, began = self._guard, perf_counter()
+        try:
+            batch = batches.run(task)
+        except GiveUp:
+            return self.plain.run(task)
+        if guard.is_new(batches.signature) or guard.is_due(perf_counter() - began):
+            return self._checked(batches, task, batch)
+        return batch
+
+    def take_skipped(self) -> list[Skipped]:
+        if "plain" not in vars(self) or not self.plain.skipped:
+            return []
+        skipped, self.plain.skipped = self.plain.skipped, []
+        return skipped
+
+    def _checked(self, batches: Batches, task: Task, batch: Any, again: bool = False) -> Any:
+        guard = self._guard
+        rows = _FIRST_CHECK_ROWS if guard.is_new(batches.signature) else _LATER_CHECK_ROWS
+        if again:
+            rows = len(task.positions)
+        reference = self._reference
+        found = guard.check(
+            batches.signature, lambda: spot_check(reference, task, batch, rows, guard.checks)
+        )
+        if found is None:
+            return batch
+        if again:
+            guard.fail(found)
+        # The user may have changed the Dataset in mid-epoch: only a fresh plan can be at fault.
+        self._recognise()
+        for stale in ("plain", "reach", "_reference"):
+            vars(self).pop(stale, None)
+        try:
+            if self._batches is not None:
+                return self._checked(self._batches, task, self._batches.run(task), again=True)
+        except GiveUp:
+            pass
+        return self.plain.run(task)
+
+    @cached_property
+    def _reference(self) -> PlainPath:
+        work = replace(self.work, skip_errors=False, seeded=True)
+        collate = Collator(self._allocator)
+        return PlainPath(work, {}, collate, samples_draw=self.root.random, collate_draws=False)
+
+    def steps(self, fuses: bool) -> list[Step]:
+        failure = kernels.failure and f"the kernels could not be built ({kernels.failure})"
+        why = self._why or failure
+        steps = self.root.steps(why)
+        if failure or not fuses:
+            status = failure or "threads run the library's own code"
+            steps = [replace(s, how=AS_IS, why=status) if s.how == FUSED else s for s in steps]
+        name = getattr(self.work.collate_fn, "__name__", type(self.work.collate_fn).__name__)
+        if why is None:
+            return [*steps, Step(name, "pure", COMPILED)]
+        if self._collate_why is None and not self._veto:
+            return [*steps, Step(name, "pure", "stacked into reused memory")]
+        stock = self.work.collate_fn in (default_collate, default_convert)
+        return [*steps, Step(name, "pure" if stock else "opaque", "as it is, per batch")]
+
+
+def _ambient_change() -> str | None:
+    """A setting of this thread that changes what torch's functions do."""
+    if torch._C._len_torch_function_stack() or torch._C._len_torch_dispatch_stack():
+        return "a default device or another torch mode is active"
+    return "CPU autocast is on" if torch.is_autocast_enabled("cpu") else None

@@ -1,0 +1,175 @@
+"""Tensors, arrays and lists of ints, read in place and indexed on their first axis."""
+
+import marshal
+from collections.abc import Hashable
+from functools import cache, lru_cache
+from typing import Any
+
+import numpy as np
+import torch
+
+from stoker.kernels.native import kernels
+from stoker.kernels.threads import Spreader
+from stoker.memory.leases import NUMPY_DTYPES
+from stoker.plan.collate import TORCH_DTYPES, stacks_contiguously
+from stoker.plan.nodes import Column, Fill, GiveUp, Indices, Node
+from stoker.plan.steps import Unsupported
+
+_MARSHALLED_INT = np.dtype([("tag", "u1"), ("value", "<i4")])
+
+
+class View:
+    """Where an array's elements lie. It is read by address: `.numpy()` would lock a tensor's size."""
+
+    def __init__(self, data: Any) -> None:
+        self._data = data
+        if type(data) is torch.Tensor:
+            if not data.is_cpu or data.layout != torch.strided or data.is_nested:
+                raise Unsupported("the tensor is not a dense one on the CPU")
+            if data.requires_grad or data.is_conj() or data.is_neg():
+                raise Unsupported("the tensor needs gradients or is a lazy view")
+            if data.dtype not in NUMPY_DTYPES and data.dtype != torch.bfloat16:
+                raise Unsupported(f"{data.dtype} is not compiled")
+            self.dtype, self.address = data.dtype, data.data_ptr()
+            self.steps = tuple(step * data.itemsize for step in data.stride())
+            if not self.address:
+                raise Unsupported("the tensor has no memory")
+        elif type(data) in (np.ndarray, np.memmap):
+            if data.dtype not in TORCH_DTYPES:
+                raise Unsupported(f"{data.dtype} arrays are not compiled")
+            self.dtype, self.address = TORCH_DTYPES[data.dtype], data.ctypes.data
+            self.steps = data.strides
+        else:
+            raise Unsupported(f"a {type(data).__name__} is not a plain tensor or array")
+        self.shape = tuple(data.shape)
+        if not self.shape or 0 in self.shape:
+            raise Unsupported("the data is empty")
+        self._form = self._read_form()
+
+    def check(self) -> None:
+        if self._read_form() != self._form:
+            raise GiveUp
+
+    def _read_form(self) -> tuple[Any, ...]:
+        data = self._data
+        if type(data) is torch.Tensor:
+            return data.data_ptr(), data.shape, data.stride(), data.dtype, data.requires_grad
+        # An array's memory moves only when its size changes.
+        return data.shape, data.strides, data.dtype
+
+
+class Rows(Node):
+    unknown = False
+
+    def __init__(self, data: Any, origin: str | None = None) -> None:
+        super().__init__(data)
+        view = self._view = View(data)
+        self.on_disk = type(data) is np.memmap
+        self.outline = Column(origin or _origin(data, view), view.shape[1:], view.dtype)
+        offsets, size = _pieces(view.shape[1:], view.steps[1:], view.dtype.itemsize)
+        pieces = len(offsets) // 8
+        self._arguments = (view.address, view.shape[0], view.steps[0], offsets, pieces, size)
+        self._spreader = Spreader(pieces * size)
+
+    def signature(self) -> Hashable:
+        return self.outline, self._view.steps
+
+    def fill(self, fill: Fill) -> None:
+        self.write(fill, fill.outs[0])
+
+    def write(self, fill: Fill, out: torch.Tensor) -> None:
+        self._view.check()
+        rows = 0 if fill.rows is None else fill.rows.tobytes()
+        arguments = (*self._arguments, fill.indices.tobytes(), rows, out.data_ptr())
+        if self._spreader.run(kernels.gather, arguments, len(fill.indices), fill.threads):
+            raise GiveUp
+
+
+def _origin(data: Any, view: View) -> str:
+    """What a row is to torch's collation, where that gives a plain stack of the rows."""
+    if type(data) is torch.Tensor:
+        origin = "tensor"
+    elif data.ndim == 1:
+        if not _scalars_collate(data.dtype):
+            raise Unsupported(f"torch does not collate {data.dtype} scalars as they are")
+        return "scalar"
+    elif any(step < 0 or step % data.itemsize for step in view.steps[1:]):
+        raise Unsupported("torch takes no arrays with these strides")
+    else:
+        origin = "array"
+    steps = [step // view.dtype.itemsize for step in view.steps[1:]]
+    if len(steps) > 3 and not stacks_contiguously(
+        torch.empty_strided(view.shape[1:], steps, device="meta")
+    ):
+        raise Unsupported("the samples may stack channels-last")
+    return origin
+
+
+@cache
+def _scalars_collate(dtype: np.dtype[Any]) -> bool:
+    try:
+        return torch.as_tensor([dtype.type(0)]).dtype == TORCH_DTYPES[dtype]
+    except (TypeError, RuntimeError):
+        return False
+
+
+@lru_cache(maxsize=32)
+def _pieces(shape: tuple[int, ...], steps: tuple[int, ...], size: int) -> tuple[bytes, int]:
+    """Cut a row into contiguous runs: their offsets as int64, and their size."""
+    axes = [(length, step) for length, step in zip(shape, steps, strict=True) if length > 1]
+    while axes and axes[-1][1] == size:
+        size *= axes.pop()[0]
+    offsets = np.zeros((), np.int64)
+    for length, step in axes:
+        offsets = np.add.outer(offsets, np.arange(length, dtype=np.int64) * step)
+    return offsets.tobytes(), size
+
+
+def int_array(values: Any) -> Indices:
+    """A copy of a sequence of integers. Bools, masks and floats index differently, and fail."""
+    if type(values) is range:
+        return np.arange(values.start, values.stop, values.step, dtype=np.int64)
+    if (
+        type(values) is torch.Tensor
+        and values.is_cpu
+        and values.dtype in (torch.int64, torch.int32)
+    ):
+        values = values.clone().numpy()
+    if type(values) is np.ndarray and values.ndim == 1 and values.dtype.char in "bhilqBHI":
+        return values.astype(np.int64)
+    if type(values) in (list, tuple):
+        if (quick := _small_ints(values)) is not None:
+            return quick
+        kinds = set(map(type, values))
+        if kinds <= {int, np.int64, np.int32}:
+            try:
+                return np.array(values, np.int64)
+            except OverflowError:
+                pass
+        elif kinds == {torch.Tensor} and all(
+            v.ndim == 0 and v.dtype == torch.int64 for v in values
+        ):
+            return int_array(torch.stack(values))
+    raise Unsupported("they are not plain integers")
+
+
+def python_ints(values: Any) -> Indices:
+    """A copy of a list that holds nothing but Python's ints."""
+    found = _small_ints(values) if type(values) in (list, tuple) else None
+    if found is None:
+        raise Unsupported("the labels are not plain integers")
+    return found
+
+
+def _small_ints(values: Any) -> Indices | None:
+    # marshal checks and converts a list of ints five times as fast as NumPy: a tag and 4 bytes each.
+    if not values or type(values[0]) is not int:
+        return None
+    try:
+        packed = marshal.dumps(values, 2)
+    except ValueError:
+        return None
+    if len(packed) != 5 + 5 * len(values):
+        return None
+    items = np.frombuffer(packed, _MARSHALLED_INT, offset=5)
+    return items["value"].astype(np.int64) if (items["tag"] == ord("i")).all() else None

@@ -1,0 +1,132 @@
+"""torch's Datasets that are made of other Datasets."""
+
+from collections.abc import Hashable, Sequence
+from itertools import accumulate
+from typing import Any
+
+import numpy as np
+
+from stoker.plan.guard import Guard
+from stoker.plan.nodes import Fill, GiveUp, Node, columns_of
+from stoker.plan.rows import int_array
+from stoker.plan.steps import Step, Unsupported
+
+
+class Wrapper(Node):
+    def __init__(self, dataset: Any, parts: Sequence[Node]) -> None:
+        super().__init__(dataset)
+        self.parts = parts
+        self.unknown = any(part.unknown for part in parts)
+        self.random = any(part.random for part in parts)
+        self.on_disk = any(part.on_disk for part in parts)
+        self.uneven = any(part.uneven for part in parts)
+        self.words = max(part.words for part in parts)
+        try:
+            for part in parts:
+                if part.outline is None:
+                    raise Unsupported(part.why)
+            self.outline = self._plan_batches()
+        except Unsupported as reason:
+            self.why = str(reason)
+
+    def _plan_batches(self) -> Any:
+        raise NotImplementedError
+
+    def signature(self) -> Hashable:
+        return type(self), *(part.signature() for part in self.parts)
+
+    def stand_in(self, guard: Guard) -> Any:
+        parts = [part.stand_in(guard) for part in self.parts]
+        if all(new is old.dataset for new, old in zip(parts, self.parts, strict=True)):
+            return self.dataset
+        twin = object.__new__(type(self.dataset))
+        vars(twin).update(vars(self.dataset), **self._holding(parts))
+        return twin
+
+    def _holding(self, parts: list[Any]) -> dict[str, Any]:
+        old = self.dataset.datasets
+        return {"datasets": dict(zip(old, parts, strict=True)) if isinstance(old, dict) else parts}
+
+    def steps(self, why: str | None) -> list[Step]:
+        why = why and (self.why or why)
+        own = Node(self.dataset)
+        own.unknown = False
+        # Many like parts are listed once.
+        inner = dict.fromkeys(tuple(part.steps(why)) for part in self.parts)
+        return [*own.steps(why), *(step for steps in inner for step in steps)]
+
+
+class Selection(Wrapper):
+    """`Subset`, and so `random_split`."""
+
+    def _plan_batches(self) -> Any:
+        try:
+            self._indices = int_array(self.dataset.indices)
+        except Unsupported:
+            raise Unsupported("the Subset's indices are not plain integers") from None
+        return self.parts[0].outline
+
+    def fill(self, fill: Fill) -> None:
+        try:
+            indices = self._indices.take(fill.indices)
+        except IndexError:
+            raise GiveUp from None
+        self.parts[0].fill(Fill(indices, fill.rows, fill.outs, fill.words, fill.size, fill.threads))
+
+    def _holding(self, parts: list[Any]) -> dict[str, Any]:
+        return {"dataset": parts[0]}
+
+
+class Fields(Wrapper):
+    """`TensorDataset` and `StackDataset`: every part gives one field of each sample."""
+
+    def _plan_batches(self) -> Any:
+        drawing = [part for part in self.parts if part.words]
+        if any(part.uneven for part in drawing[:-1]):
+            raise Unsupported("where a field's draws begin depends on the sample")
+        self.words = sum(part.words for part in drawing)
+        edges = list(accumulate((len(columns_of(p.outline)) for p in self.parts), initial=0))
+        self._columns = list(map(slice, edges, edges[1:]))
+        outlines = [part.outline for part in self.parts]
+        names = vars(self.dataset).get("datasets")
+        return dict(zip(names, outlines, strict=True)) if isinstance(names, dict) else outlines
+
+    def fill(self, fill: Fill) -> None:
+        words, size = fill.words, fill.size
+        for part, columns in zip(self.parts, self._columns, strict=True):
+            part.fill(Fill(fill.indices, fill.rows, fill.outs[columns], words, size, fill.threads))
+            words += 4 * size * part.words
+
+
+class Concatenation(Wrapper):
+    def _plan_batches(self) -> Any:
+        outline = self.parts[0].outline
+        if any(repr(part.outline) != repr(outline) for part in self.parts):
+            raise Unsupported("the parts' samples differ in shape or type")
+        self._ends = int_array(self.dataset.cumulative_sizes)
+        self._starts = np.append(0, self._ends[:-1])
+        if len(self._ends) != len(self.parts) or (self._ends < self._starts).any():
+            raise Unsupported("cumulative_sizes does not match the parts")
+        self.uneven |= any(part.words != self.words for part in self.parts)
+        return outline
+
+    def fill(self, fill: Fill) -> None:
+        indices, total = fill.indices, self._ends[-1]
+        if indices.min() < 0:
+            indices = np.where(indices < 0, indices + total, indices)
+            if indices.min() < 0:
+                raise GiveUp
+        owners = self._ends.searchsorted(indices, side="right")
+        counts = np.bincount(owners).tolist()
+        if len(counts) > len(self.parts):
+            raise GiveUp
+        order = owners.argsort(kind="stable")
+        local = (indices - self._starts[owners])[order]
+        rows = order if fill.rows is None else fill.rows[order]
+        start = 0
+        for part, count in zip(self.parts, counts, strict=False):
+            if count:
+                own = slice(start, start := start + count)
+                part.fill(
+                    Fill(local[own], rows[own], fill.outs, fill.words, fill.size, fill.threads)
+                )

@@ -1,0 +1,1 @@
+"""The window of tasks in flight, and the executors behind it."""

@@ -1,0 +1,161 @@
+"""`num_workers="auto"` during one epoch: times the work, and watches that workers change nothing."""
+
+from dataclasses import replace
+from time import perf_counter, thread_time
+from typing import Any
+
+import torch
+
+from stoker.memory.limits import cores
+from stoker.order.tasks import Task
+from stoker.plan.bulk import hazard_in_bulk
+from stoker.plan.plan import Plan
+from stoker.plan.watch import Watch
+from stoker.run.crew import Crew, forks, most_workers
+from stoker.run.jobs import Stopwatch
+from stoker.run.options import Options
+from stoker.run.tuner import Situation, Tuner
+
+_RETUNE_SECONDS = 0.1
+_PACE_SECONDS = 0.5
+# Guesses at the cost of starting workers: each one, and the first on top of that.
+_THREAD_START, _FORK_START, _SPAWN_START = (1e-3, 2e-3), (0.012, 0.02), (0.1, 3.0)
+# Workers that are kept serve many epochs.
+_EPOCHS_KEPT = 10
+# The watch on the calling thread's own Dataset gets a twentieth of the time at most.
+_WATCH_SHARE = 20
+
+
+class Autopilot:
+    def __init__(
+        self, tuner: Tuner, options: Options, batches: int | None, reads_ahead: bool
+    ) -> None:
+        self.blocked: str | None = None  # why the rest of the epoch stays in the calling thread
+        self.batch_size = 1
+        self._tuner, self._options = tuner, options
+        self._batches, self._reads_ahead = batches, reads_ahead
+        self._done = self._changes = 0
+        self._stopwatch = Stopwatch()
+        self._left_at: tuple[float, float] | None = None
+        self._tuned_at = self._held_until = self._watch_due = 0.0
+        self._pace: tuple[float, int, int] | None = None  # since when, from which batch, workers
+        self._limits: tuple[int, int] | None = None
+        self._scanned = False
+
+    def arrive(self, now: float) -> None:
+        if self._left_at:
+            self._tuner.saw_step(now - self._left_at[0], thread_time() - self._left_at[1])
+
+    def leave(self, task: Task) -> None:
+        self._done += 1
+        self.batch_size = max(self.batch_size, len(task.positions))
+        self._left_at = (perf_counter(), thread_time())
+
+    def run_here(self, plan: Plan, task: Task) -> Any:
+        tuner = self._tuner
+        probing = not (tuner.trusted or self.blocked or self._options.threads)
+        watch, device_use = (Watch(plan.reach), _device_use()) if probing else (None, None)
+        self._stopwatch.start()
+        batch = plan.run(task)
+        tuner.saw_load(self._stopwatch.stop(), len(task.positions), workers=0)
+        if watch and (path := watch.change()):
+            self.block(f"the first samples changed {path}")
+        elif watch and _device_use() != device_use:
+            self.block("the first samples used CUDA")
+        elif watch:
+            tuner.trusted = True
+        return batch
+
+    def block(self, reason: str) -> None:
+        self.blocked = reason
+        self._tuner.trusted = False
+
+    def dataset_changed(self, crew: Crew, now: float) -> bool:
+        """Whether the training loop has changed the Dataset since the workers took their copy."""
+        if now < self._watch_due or crew.watch is None or self._options.threads:
+            return False
+        changed = crew.watch.change() is not None
+        self._watch_due = now + (perf_counter() - now) * _WATCH_SHARE
+        if changed:
+            # Restarts get ever rarer, in case it changes at every step.
+            self._held_until = now + self._start_costs()[1] * (4**self._changes - 1)
+            self._changes += 1
+            self._tuned_at = 0.0
+        return changed
+
+    def wanted(self, plan: Plan, current: int, now: float) -> int:
+        """How many workers there should be."""
+        tuner, options = self._tuner, self._options
+        # Only a worker can be timed out, and work can only go ahead in one.
+        least = 1 if options.timeout or (options.overlap and tuner.has_measured) else 0
+        if self.blocked or now < self._held_until:
+            return 0
+        if now < self._tuned_at + _RETUNE_SECONDS and self._done > 2:
+            return current
+        self._tuned_at = now
+        count = 0
+        if tuner.has_measured and (tuner.trusted or options.threads or current):
+            self.batch_size = max(self.batch_size, tuner.batch_size)
+            count = self._choose(plan, current, now)
+        count = max(count, least)
+        if count and not (self._scanned or options.threads):
+            self._scanned = True
+            if hazard := hazard_in_bulk(plan.reach):
+                self.block(str(hazard))
+                return 0
+        return count
+
+    def finish(self, current: int, complete: bool) -> None:
+        self._tuner.usual_batches = None if complete else self._done
+        if self._pace and complete and self._done >= self._pace[1] + 2 * current > self._pace[1]:
+            self._report_pace(self._situation(current, 0), perf_counter())
+
+    def _choose(self, plan: Plan, current: int, now: float) -> int:
+        left = 1000 if self._batches is None else max(self._batches - self._done, 1)
+        if (usual := self._tuner.usual_batches) is not None:
+            # The last epoch was cut short, as by `next(iter(loader))`.
+            left = min(left, max(usual - self._done, self._done))
+        # Reading the machine's limits takes longer than a small epoch.
+        load = self._tuner.sample_seconds * self.batch_size
+        if not current and left * load < self._start_costs()[1]:
+            return 0
+        situation = self._situation(current, left)
+        if not (self._reads_ahead or not plan.plain.whole):
+            situation = replace(situation, most=0)
+        if (
+            self._pace
+            and now > self._pace[0] + _PACE_SECONDS
+            and self._done > self._pace[1] + 4 * current
+        ):
+            self._report_pace(situation, now)
+        count = self._tuner.choose(situation)
+        if not self._pace or self._pace[2] != count:
+            self._pace = (now, self._done, count) if count else None
+        return count
+
+    def _report_pace(self, situation: Situation, now: float) -> None:
+        if self._pace and situation.current == self._pace[2]:
+            self._tuner.saw_pace((now - self._pace[0]) / (self._done - self._pace[1]), situation)
+        self._pace = None
+
+    def _situation(self, current: int, left: int) -> Situation:
+        if self._limits is None:
+            self._limits = (cores(), max(most_workers(self._options), current))
+        costs = self._start_costs()
+        return Situation(*self._limits, current, left, self.batch_size, *costs, self._reads_ahead)
+
+    def _start_costs(self) -> tuple[float, float]:
+        options = self._options
+        each, first = (
+            _THREAD_START if options.threads else _FORK_START if forks(options) else _SPAWN_START
+        )
+        each = max(each, self._tuner.start_seconds)
+        return (
+            (each / _EPOCHS_KEPT, first / _EPOCHS_KEPT) if options.keeps_workers else (each, first)
+        )
+
+
+def _device_use() -> int | None:
+    if not torch.cuda.is_initialized():
+        return None
+    return int(torch.cuda.memory_stats().get("allocation.all.allocated", 0))

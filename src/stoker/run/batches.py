@@ -1,0 +1,283 @@
+"""One epoch's batches, from the calling thread or from workers, in order."""
+
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
+from time import perf_counter
+from typing import Any
+
+from torch.utils.data import _DatasetKind
+
+from stoker.order.schedule import Epoch
+from stoker.order.tasks import Cursor, Task
+from stoker.plan.errors import Skipped
+from stoker.plan.intraop import OneThread
+from stoker.plan.plain import Nothing, Work
+from stoker.run.autopilot import Autopilot
+from stoker.run.crew import Crew
+from stoker.run.engine import Engine
+from stoker.run.jobs import Job, Status
+from stoker.run.options import Options
+from stoker.run.placement import Placement, place
+from stoker.run.window import Tasks, Window
+
+# After this many samples that fail in a worker and not here, it is no passing fault.
+_MAX_DISAGREEMENTS = 3
+
+
+class StreamHere:
+    """An `IterableDataset` in the calling thread, exactly as torch reads it."""
+
+    def __init__(self, engine: Engine, work: Work, options: Options, epoch: Epoch) -> None:
+        self._stats, self._cursor = engine.stats, epoch.cursor
+        self._fetcher = _DatasetKind.create_fetcher(
+            _DatasetKind.Iterable, work.dataset, work.batched, work.collate_fn, options.drop_last
+        )
+
+    def next(self) -> Any:
+        self._cursor.pull()
+        task = self._cursor.take()
+        assert task is not None
+        batch = self._fetcher.fetch(task.indices if self._fetcher.auto_collation else None)
+        self._stats.samples += len(task.positions)
+        return batch
+
+    def close(self) -> None:
+        del self._fetcher
+
+
+class Batches:
+    def __init__(
+        self,
+        engine: Engine,
+        work: Work,
+        options: Options,
+        epoch: Epoch,
+        length: int | None,
+        guess_next: Callable[[], Cursor | None],
+    ) -> None:
+        self._engine, self._work, self._options, self._epoch = engine, work, options, epoch
+        self._stats, self._skipped = engine.stats, engine.skipped
+        self._length, self._guess_next = length, guess_next
+        self._cursor, self._tasks = epoch.cursor, Tasks(epoch.cursor)
+        self._window: Window | None = None
+        self._autopilot: Autopilot | None = None
+        self._limit: AbstractContextManager[None] | None = None
+        self._started = self._guessed = self._complete = self._lost = False
+        self._workers = self._disagreements = self._restarts = 0
+        # torch starts workers at iter(), and without them reads nothing before the first next().
+        if options.workers:
+            self._start()
+
+    def next(self) -> Any:
+        if not self._started:
+            self._start()
+        autopilot = self._autopilot
+        if autopilot:
+            autopilot.arrive(perf_counter())
+        while True:
+            self._cursor.pull()
+            if autopilot:
+                self._steer(autopilot)
+            task, batch = self._from_workers() if self._window or self._workers else self._here()
+            if task is None:
+                self._complete = True
+                raise StopIteration
+            if batch is not Nothing:
+                self._stats.samples += len(task.positions)
+                if autopilot:
+                    autopilot.leave(task)
+                return batch
+            self._stats.samples += len(task.positions)
+
+    def close(self) -> None:
+        window, self._window = self._window, None
+        if self._autopilot:
+            self._autopilot.finish(self._workers, self._complete)
+        if window is None:
+            return
+        if not self._options.keeps_workers:
+            window.recall()
+            window.crew.close()
+            return
+        if not self._complete:
+            window.recall()
+            window.crew.drop_ahead()
+        elif self._options.overlap and not self._options.stream:
+            # Without a seed, the guess is better now than it was before the last steps.
+            window.look_ahead(self._guess_next())
+        self._engine.keep(window.crew)
+
+    def _start(self) -> None:
+        engine, options = self._engine, self._options
+        self._started = True
+        self._plan = plan = engine.plan(self._work)
+        placement = place(plan, options)
+        engine.tuned = None
+        if plan.unknown and options.workers != 0:
+            self._limit = OneThread()
+        if placement.workers is None:
+            self._autopilot = Autopilot(
+                engine.tuner, options, self._length, self._cursor.reads_ahead
+            )
+        self._workers = placement.workers or 0
+        if placement.workers == 0:
+            engine.keep(None)
+        elif crew := engine.kept_crew(plan, options):
+            self._workers = crew.pool.count
+            self._open_window(crew)
+        elif self._workers:
+            self._open_window()
+
+    def _open_window(self, crew: Crew | None = None) -> Window:
+        engine, options, base_seed = self._engine, self._options, self._epoch.base_seed
+        if self._lost:
+            raise RuntimeError("The workers' streams were lost. Start the epoch again.")
+        crew = crew or Crew(
+            self._plan, options, self._workers, base_seed, engine.arena, engine.guard
+        )
+        tuner = engine.tuner
+        crew.pool.begin_epoch(base_seed)
+        crew.pool.batch_bytes = crew.pool.batch_bytes or tuner.batch_bytes
+        self._restarts, self._guessed = crew.pool.restarts, False
+        batch_seconds = tuner.sample_seconds * tuner.batch_size if tuner.has_measured else None
+        window = self._window = Window(crew, self._tasks, options, batch_seconds)
+        self._stats.workers = self._workers
+        if not options.auto:
+            try:
+                window.fill()
+                crew.pool.start_all()
+            except BaseException:
+                self._dismiss()
+                raise
+        return window
+
+    def _dismiss(self) -> None:
+        """End the workers. What they had is run again, here or by new ones."""
+        window, self._window = self._window, None
+        if window:
+            self._lost = self._options.stream
+            window.recall()
+            window.crew.close()
+        if self._autopilot:
+            self._workers = self._stats.workers = 0
+
+    def _fall_back(self, autopilot: Autopilot, reason: str) -> None:
+        autopilot.block(reason)
+        self._dismiss()
+        self._engine.tuned = Placement(0, reason)
+
+    def _steer(self, autopilot: Autopilot) -> None:
+        now = perf_counter()
+        if self._window and autopilot.dataset_changed(self._window.crew, now):
+            self._dismiss()
+            self._plan = self._engine.plan(self._work)
+        if self._tasks.finished:
+            return
+        wanted = autopilot.wanted(self._plan, self._workers, now)
+        if wanted != self._workers:
+            self._workers = self._stats.workers = wanted
+            if self._window and wanted:
+                self._window.crew.pool.count = wanted
+            elif self._window:
+                self._dismiss()
+            self._engine.tuned = None
+        if self._engine.tuned is None or autopilot.blocked:
+            self._engine.tuned = Placement(wanted, autopilot.blocked or "")
+
+    def _here(self) -> tuple[Task | None, Any]:
+        task = self._tasks.take()
+        return task, None if task is None else self._run_here(task)
+
+    def _run_here(self, task: Task) -> Any:
+        plan, autopilot = self._plan, self._autopilot
+        if autopilot is None and self._limit is None:
+            batch = plan.run(task)
+        else:
+            with self._limit or nullcontext():
+                batch = autopilot.run_here(plan, task) if autopilot else plan.run(task)
+            if autopilot and autopilot.blocked:
+                self._engine.tuned = Placement(0, autopilot.blocked)
+        if self._work.skip_errors:
+            self._note_skipped(plan.take_skipped())
+        return batch
+
+    def _from_workers(self) -> tuple[Task | None, Any]:
+        autopilot = self._autopilot
+        try:
+            window = self._window or self._open_window()
+            job = window.next_job()
+            if job and job.status is not Status.HUNG:
+                self._refill(window)
+        except BaseException as error:
+            # Ctrl-C may have cut a message in half, so these workers are of no more use.
+            self._dismiss()
+            if autopilot is None or not isinstance(error, Exception):
+                raise
+            self._fall_back(autopilot, f"workers could not be started ({error!r})")
+            return self._here()
+        if job is None:
+            return None, None
+        return job.task, self._receive(window, job)
+
+    def _refill(self, window: Window) -> None:
+        window.fill()
+        options, stats, pool = self._options, self._stats, window.crew.pool
+        if options.overlap and self._tasks.finished and not (self._guessed or options.stream):
+            self._guessed = True
+            window.look_ahead(self._guess_next())
+        stats.batches_ahead = max(stats.batches_ahead, window.adopted)
+        stats.peak_bytes_in_flight = max(stats.peak_bytes_in_flight, window.peak_bytes)
+        stats.restarts += pool.restarts - self._restarts
+        self._restarts = pool.restarts
+        self._engine.tuner.batch_bytes = pool.batch_bytes
+        self._engine.tuner.start_seconds = pool.start_seconds
+
+    def _receive(self, window: Window, job: Job) -> Any:
+        pool, autopilot = window.crew.pool, self._autopilot
+        in_process = autopilot if not self._options.threads else None
+        if job.status is Status.HUNG:
+            self._dismiss()
+        if job.status in (Status.HUNG, Status.FAILED):
+            raise job.value
+        if job.status is Status.UNFIT:
+            if in_process is None:
+                raise RuntimeError(f'DataLoader: {job.value}. Try num_workers=0 or "auto".')
+            self._fall_back(in_process, job.value.splitlines()[0] + _last_line(job.value))
+            return self._run_here(job.task)
+        if in_process and (job.status is Status.RAISED or not self._fail_here_too(job)):
+            # The error is the calling thread's to raise, if it happens there too.
+            pool.cancel(job)
+            batch = self._run_here(job.task)
+            self._disagreements += 1
+            if self._disagreements >= _MAX_DISAGREEMENTS:
+                self._fall_back(in_process, "samples fail in workers but not in the calling thread")
+            return batch
+        if job.status is Status.RAISED:
+            raise pool.open(job)
+        self._engine.tuner.saw_load(job.cost, len(job.task.positions), pool.count)
+        self._note_skipped(job.skipped)
+        return pool.open(job)
+
+    def _fail_here_too(self, job: Job) -> bool:
+        """Under "auto", no sample may be dropped for a fault that only a worker has."""
+        plain = self._plan.plain
+        for skipped in job.skipped:
+            if not skipped.crashed:
+                row = job.task.positions.index(skipped.position)
+                with plain.isolation:
+                    plain.load(job.task.part(row, row + 1))
+                if not self._plan.take_skipped():
+                    return False
+        return True
+
+    def _note_skipped(self, skipped: list[Skipped]) -> None:
+        for each in sorted(skipped, key=lambda each: each.position):
+            self._skipped.append(each)
+            self._stats.skipped += 1
+            self._stats.samples -= 1
+            self._engine.warn_of(each)
+
+
+def _last_line(text: str) -> str:
+    lines = text.strip().splitlines()
+    return f" {lines[-1]}" if len(lines) > 1 else ""

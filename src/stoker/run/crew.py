@@ -1,0 +1,120 @@
+"""A pool of workers, with what is needed to tell whether it may serve another epoch."""
+
+import warnings
+from collections import deque
+from collections.abc import Callable
+from dataclasses import replace
+from operator import attrgetter
+
+from stoker.memory.arena import Arena
+from stoker.memory.leases import Buffers
+from stoker.memory.limits import available_bytes, cores, spare_descriptors
+from stoker.plan.bulk import StandIns
+from stoker.plan.guard import Guard
+from stoker.plan.plan import Plan
+from stoker.plan.watch import Watch
+from stoker.run.jobs import Job
+from stoker.run.launch import Ambient, Setup, context_for
+from stoker.run.options import Options
+from stoker.run.processes import Processes
+from stoker.run.threads import Threads
+
+# The share of the available memory that batches in flight may take.
+_MEMORY_SHARE = 4
+_DESCRIPTORS_A_WORKER, _DESCRIPTORS_LEFT_FREE = 4, 48
+_FORKED_BYTES, _SPAWNED_BYTES = 64 << 20, 512 << 20
+
+_worker_options = attrgetter("workers", "threads", "drop_last", "in_order", "init", "context")
+
+
+def most_workers(options: Options) -> int:
+    """The tuner's upper bound."""
+    most = min(max(32, 4 * cores()), 128)
+    if options.threads:
+        return most
+    each = _FORKED_BYTES if forks(options) else _SPAWNED_BYTES
+    by_descriptors = (spare_descriptors() - _DESCRIPTORS_LEFT_FREE) // _DESCRIPTORS_A_WORKER
+    return max(min(most, by_descriptors, available_bytes() // 2 // each), 0)
+
+
+def forks(options: Options) -> bool:
+    return bool(context_for(options.context).get_start_method() == "fork")
+
+
+class Crew:
+    def __init__(
+        self,
+        plan: Plan,
+        options: Options,
+        count: int,
+        base_seed: int,
+        arena: Callable[[], Arena],
+        guard: Guard,
+    ) -> None:
+        self.ahead: deque[Job] = deque()  # begun for the next epoch
+        self.budget = available_bytes() // _MEMORY_SHARE
+        self._work, self._options = plan.work, options
+        self.watch = Watch(plan.reach) if options.auto or options.keeps_workers else None
+        self.pool: Processes | Threads
+        if options.threads:
+            work, buffers = replace(plan.work, seeded=False, compile=False), Buffers()
+            self.pool = Threads(lambda: Plan(work, guard, buffers, threads=1), count)
+        else:
+            self.pool = _processes(plan, options, count, base_seed, arena(), guard)
+
+    def fits(self, plan: Plan, options: Options) -> bool:
+        """Whether the workers still have what the loader has."""
+        old, new = self._work, plan.work
+        return (
+            (old.dataset is new.dataset and old.collate_fn is new.collate_fn)
+            and (old.compile, old.skip_errors) == (new.compile, new.skip_errors)
+            and _worker_options(options) == _worker_options(self._options)
+            and not (self.watch is None or self.watch.change())
+        )
+
+    def drop_ahead(self) -> None:
+        while self.ahead:
+            self.pool.cancel(self.ahead.pop())
+        self.pool.abandon()
+
+    def close(self) -> None:
+        self.drop_ahead()
+        self.pool.close()
+
+
+def _processes(
+    plan: Plan, options: Options, count: int, base_seed: int, arena: Arena, guard: Guard
+) -> Processes:
+    found, auto = plan.reach, options.auto
+    setup = Setup(
+        work=plan.work,
+        mapping=arena.mapping,
+        board=arena.take_board(),
+        count=count,
+        base_seed=base_seed,
+        init=None if auto else options.init,
+        auto=auto,
+        stream=options.stream,
+        drop_last=options.drop_last,
+        guard_failure=guard.failure,
+    )
+    if forks(options):
+        setup.classes = found.classes
+        setup.stand_ins = StandIns(found, watching=auto, packing=not options.stream)
+        shared = next((hazard for hazard in found.hazards if hazard.shares_offset), None)
+        if shared and not options.custom_init and (count > 1 or not options.persistent):
+            warnings.warn(
+                f"{shared}. Forked workers share its file offset, so they can read each other's "
+                'data. Open it in __getitem__ or in worker_init_fn, or use num_workers="auto".',
+                RuntimeWarning,
+                stacklevel=2,
+            )
+    else:
+        setup.ambient = Ambient(found)
+    # Code that knows which worker it is in gets the same batches there as under torch.
+    personal = options.stream or options.custom_init or "get_worker_info" in found.names
+    pool = Processes(
+        context_for(options.context), setup, arena, personal and not auto and options.in_order
+    )
+    pool.splits &= not plan.plain.whole and (auto or not personal)
+    return pool

@@ -1,0 +1,77 @@
+"""What a loader keeps from one epoch to the next."""
+
+import warnings
+import weakref
+from functools import cached_property
+from typing import Any
+
+from stoker.memory.arena import Arena
+from stoker.memory.leases import Buffers
+from stoker.memory.limits import cores
+from stoker.plan.errors import Skipped
+from stoker.plan.guard import Guard
+from stoker.plan.plain import Work
+from stoker.plan.plan import Plan
+from stoker.run.crew import Crew
+from stoker.run.options import Options
+from stoker.run.placement import Placement
+from stoker.run.stats import Stats
+from stoker.run.tuner import Tuner
+
+_MAX_SKIP_WARNINGS = 20
+
+
+class Engine:
+    def __init__(self) -> None:
+        self.guard = Guard()
+        self.tuner = Tuner()
+        self.stats = Stats()
+        self.skipped: list[Skipped] = []
+        self.tuned: Placement | None = None  # where "auto" last put the work
+        self.runs: weakref.WeakSet[Any] = weakref.WeakSet()
+        self._buffers = Buffers()
+        self._arena: Arena | None = None
+        self._crew: Crew | None = None
+        self._warned: set[str] = set()
+
+    @cached_property
+    def threads(self) -> int:
+        return cores()
+
+    def plan(self, work: Work) -> Plan:
+        return Plan(work, self.guard, self._buffers, self.threads)
+
+    def arena(self) -> Arena:
+        if self._arena is None:
+            self._arena = Arena()
+            weakref.finalize(self, self._arena.close).atexit = False
+        return self._arena
+
+    def kept_crew(self, plan: Plan, options: Options) -> Crew | None:
+        """Take the last epoch's workers, if nothing that they copied has changed."""
+        crew, self._crew = self._crew, None
+        if crew and not (options.keeps_workers and crew.fits(plan, options)):
+            crew.close()
+            return None
+        return crew
+
+    def keep(self, crew: Crew | None) -> None:
+        old, self._crew = self._crew, crew
+        if old:
+            old.close()
+
+    def warn_of(self, skipped: Skipped) -> None:
+        message = f"Skipped {skipped}."
+        if message not in self._warned and len(self._warned) < _MAX_SKIP_WARNINGS:
+            self._warned.add(message)
+            last = len(self._warned) == _MAX_SKIP_WARNINGS
+            where = "Further ones are listed only in" if last else "It is listed in"
+            warnings.warn(f"{message} {where} loader.skipped.", RuntimeWarning, stacklevel=2)
+
+    def close(self) -> None:
+        for run in list(self.runs):
+            run.close()
+        self.keep(None)
+        self._buffers = Buffers()
+        if self._arena:
+            self._arena.trim(keep=0)

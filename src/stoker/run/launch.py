@@ -1,0 +1,216 @@
+"""Starts worker processes by any method, without running the user's script again."""
+
+import io
+import multiprocessing
+import os
+import pickle
+import sys
+import types
+import weakref
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from multiprocessing.reduction import ForkingPickler
+from typing import Any
+
+import cloudpickle
+import numpy as np
+import torch
+
+from stoker import stock
+from stoker.memory.arena import Block, Mapping
+from stoker.order.generators import GLOBALS
+from stoker.plan.bulk import StandIns
+from stoker.plan.plain import Work
+from stoker.plan.reach import Reach
+from stoker.run import entry
+
+# Settings that a script makes at its top, which a worker that is not forked would miss.
+_SETTINGS = (
+    ("PIL.Image", "MAX_IMAGE_PIXELS"),
+    ("PIL.ImageFile", "LOAD_TRUNCATED_IMAGES"),
+    ("PIL.PngImagePlugin", "MAX_TEXT_CHUNK"),
+    ("torchvision", "_image_backend"),
+    ("torchvision.tv_tensors._torch_function_helpers", "_TORCHFUNCTION_SUBCLASS"),
+)
+_PILLOW_REGISTRY = ("ID", "OPEN", "EXTENSION", "MIME", "DECODERS")
+
+# A worker must see its pipes close when the parent dies, so no child may keep the parent's ends.
+_parent_ends: "weakref.WeakSet[Any]" = weakref.WeakSet()
+
+
+def _close_parent_ends() -> None:
+    for end in list(_parent_ends):
+        end.close()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_close_parent_ends)
+
+
+@dataclass
+class Setup:
+    """All that a worker is told at its start."""
+
+    work: Work
+    mapping: Mapping
+    board: Block  # one int64 for each worker: the position that it is loading
+    count: int
+    base_seed: int
+    init: Callable[[int], None] | None
+    auto: bool  # the user did not ask for workers, so they must make no difference
+    stream: bool
+    drop_last: bool
+    guard_failure: str | None
+    classes: list[type] = field(default_factory=list)
+    stand_ins: StandIns | None = None
+    ambient: "Ambient | None" = None
+
+
+class Ambient:
+    """What a fork would inherit: the environment, settings, and globals that the code uses."""
+
+    def __init__(self, found: Reach) -> None:
+        self._environment = dict(os.environ)
+        self._torch = (torch.get_default_dtype(), torch.is_grad_enabled())
+        self._leaves = dict(torch.utils.data._utils.collate.default_collate_fn_map)
+        settings = [(sys.modules[name], key) for name, key in _SETTINGS if name in sys.modules]
+        pillow = sys.modules.get("PIL.Image")
+        if pillow and any(not f.__module__.startswith("PIL.") for f, _ in pillow.OPEN.values()):
+            settings += [(pillow, name) for name in _PILLOW_REGISTRY]
+        # What lies in `__main__` or in a local scope is pickled by value, and needs none of this.
+        slots = [(s.owner, s.name) for s in found.slots if s.owner and _is_imported(s.owner)]
+        self._values = [
+            (owner, name, vars(owner)[name])
+            for owner, name in (*settings, *slots, *stock.patches_seen())
+            if name in vars(owner) and not _is_definition(owner, name)
+        ]
+
+    def apply(self) -> None:
+        os.environ.clear()
+        os.environ.update(self._environment)
+        torch.set_default_dtype(self._torch[0])
+        torch.set_grad_enabled(self._torch[1])
+        torch.utils.data._utils.collate.default_collate_fn_map.update(self._leaves)
+        for owner, name, value in self._values:
+            setattr(owner, name, value)
+
+
+def _is_imported(owner: Any) -> bool:
+    if isinstance(owner, type):
+        return owner.__module__ != "__main__" and "<locals>" not in owner.__qualname__
+    return bool(owner.__name__ != "__main__")
+
+
+def _is_definition(owner: Any, name: str) -> bool:
+    """Whether importing makes this value anyway, or it is a handle that each process opens."""
+    value = vars(owner)[name]
+    if isinstance(value, (property, staticmethod, classmethod)) or hasattr(type(value), "__set__"):
+        return not isinstance(value, (staticmethod, classmethod)) or value.__qualname__.endswith(
+            f"{owner.__name__}.{name}"
+        )
+    qualified = f"{owner.__qualname__}.{name}" if isinstance(owner, type) else name
+    return (
+        callable(value)
+        and getattr(value, "__qualname__", None) == qualified
+        and (getattr(value, "__module__", None) == getattr(owner, "__module__", owner.__name__))
+    )
+
+
+def context_for(chosen: Any) -> Any:
+    method = multiprocessing.get_start_method(allow_none=True)
+    return chosen or multiprocessing.get_context(
+        method or multiprocessing.get_all_start_methods()[0]
+    )
+
+
+def start(context: Any, number: int, setup: Setup) -> tuple[Any, Any, Any]:
+    """Returns the process, the connection to it, and the lifeline to keep open while it may live."""
+    ours, theirs = context.Pipe()
+    their_lifeline, lifeline = context.Pipe(duplex=False)
+    _parent_ends.update((ours, lifeline))
+    forks = context.get_start_method() == "fork"
+    arguments = (number, theirs, their_lifeline, setup if forks else _Pickled(setup))
+    process = context.Process(
+        target=entry.main, args=arguments, name=f"stoker-{number}", daemon=True
+    )
+    with theirs, their_lifeline:
+        if forks:
+            process.start()
+        else:
+            _preload(context)
+            with _script_hidden():
+                process.start()
+    return process, ours, lifeline
+
+
+def _preload(context: Any) -> None:
+    """Have a fork server that is not yet running import torch once, for all workers."""
+    if context.get_start_method() == "forkserver":
+        from multiprocessing import forkserver
+
+        modules = forkserver._forkserver._preload_modules  # type: ignore[attr-defined]
+        wanted = ["stoker.run.worker", *({"torchvision"} & sys.modules.keys())]
+        context.set_forkserver_preload(list(dict.fromkeys([*modules, *wanted])))
+
+
+@contextmanager
+def _script_hidden() -> Iterator[None]:
+    """multiprocessing has a new process run the script that `__main__` names."""
+    main = vars(sys.modules["__main__"])
+    hidden = {name: main[name] for name in ("__file__", "__spec__") if name in main}
+    main.update(__file__=None, __spec__=None)
+    try:
+        yield
+    finally:
+        del main["__file__"]
+        main.update(hidden)
+
+
+class _Pickled:
+    """Becomes the set-up's bytes. Pickling waits until here, where locks and pipes may be sent."""
+
+    def __init__(self, setup: Setup) -> None:
+        self._setup = setup
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        file = io.BytesIO()
+        pickler = _SetupPickler(file, pickle.HIGHEST_PROTOCOL)
+        pickler.classes = self._setup.classes
+        pickler.dump(self._setup)
+        pickler.dump(list(pickler.classes))
+        return bytes, (file.getvalue(),)
+
+
+class _SetupPickler(cloudpickle.Pickler):  # type: ignore[misc]
+    classes: list[type]
+
+    def reducer_override(self, value: Any) -> Any:
+        for number, generator in enumerate(GLOBALS):
+            if value is generator:
+                return _global_generator, (number,)
+        if isinstance(value, type) and not _is_imported(value) and value not in self.classes:
+            self.classes.append(value)
+        if type(value) is torch.Generator:
+            return _generator, (value.get_state(),)
+        if type(value) is np.memmap and type(value.base).__name__ == "mmap" and value.mode != "c":
+            mode, order = (
+                "r" if value.mode == "r" else "r+",
+                "C" if value.flags.c_contiguous else "F",
+            )
+            return np.memmap, (value.filename, value.dtype, mode, value.offset, value.shape, order)
+        # torch's own reducers would move every tensor into /dev/shm.
+        reducer = ForkingPickler._extra_reducers.get(type(value))  # type: ignore[attr-defined]
+        if isinstance(value, (torch.Tensor, torch.UntypedStorage, torch.TypedStorage)):
+            return reducer(value) if reducer and value.is_shared() else NotImplemented
+        if reducer and type(value).__module__.startswith(("multiprocessing", "socket", "ctypes")):
+            return reducer(value)
+        return super().reducer_override(value)
+
+
+def _global_generator(number: int) -> Any:
+    return GLOBALS[number]
+
+
+def _generator(state: torch.Tensor) -> torch.Generator:
+    return torch.Generator().set_state(state)

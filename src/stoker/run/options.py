@@ -1,0 +1,40 @@
+"""The loader's arguments that decide how an epoch runs, read afresh at each `iter()`."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+
+@dataclass(frozen=True)
+class Options:
+    workers: int | None  # None for "auto"
+    threads: bool
+    stream: bool
+    drop_last: bool
+    prefetch: int
+    in_order: bool
+    timeout: float
+    persistent: bool
+    overlap: bool
+    init: Callable[[int], None] | None
+    context: Any
+    pin: bool
+    batch_transform: Callable[[Any], Any] | None
+    progress: bool
+
+    @property
+    def auto(self) -> bool:
+        return self.workers is None
+
+    @property
+    def keeps_workers(self) -> bool:
+        """The user has declared the data frozen."""
+        return self.persistent or self.overlap
+
+    @property
+    def custom_init(self) -> bool:
+        """Whether there is a `worker_init_fn` other than Lightning's, which only seeds."""
+        function = getattr(self.init, "func", self.init)
+        package = str(getattr(function, "__module__", "")).partition(".")[0]
+        seeds_only = getattr(function, "__name__", "") == "pl_worker_init_function"
+        return self.init is not None and not (seeds_only and "lightning" in package)

@@ -1,0 +1,406 @@
+"""The process executor: hands parts to workers, takes their replies, and replaces the dead.
+
+It has no thread of its own. Each worker holds a short queue, so all stay busy during the step.
+"""
+
+import os
+import pickle
+import signal
+import time
+from collections import Counter, deque
+from contextlib import suppress
+from dataclasses import dataclass, field
+from multiprocessing.connection import wait
+from typing import Any
+
+import cloudpickle
+import numpy as np
+from numpy.typing import NDArray
+
+from stoker.memory.arena import Arena
+from stoker.plan.errors import Skipped, sample_name
+from stoker.plan.intraop import OneThread
+from stoker.run import launch
+from stoker.run.jobs import Job, Mode, Part, Status, split
+from stoker.run.launch import Setup
+from stoker.run.transport import Parcel, unpack
+from stoker.run.worker import ABANDONED, IDLE, STACK_SIGNAL, Order, Reply, rebuild_error
+
+_MAX_CRASHES = 3
+# A longer order could fill the pipe of a busy worker while that worker waits to reply.
+_MAX_QUEUED_BYTES = 48 * 1024
+_GRACE_SECONDS = 1.0
+_FAULTS = (signal.SIGSEGV, getattr(signal, "SIGBUS", signal.SIGSEGV))
+
+
+@dataclass(eq=False)
+class _Child:
+    number: int
+    process: Any
+    connection: Any
+    lifeline: Any
+    queue: deque[tuple[Part, int]] = field(default_factory=deque)  # with each order's bytes
+    kept_for: Job | None = None  # it stays free to collate this job
+
+
+class Processes:
+    name = "processes"
+
+    def __init__(self, context: Any, setup: Setup, arena: Arena, pinned: bool) -> None:
+        """With `pinned`, batches go round the workers whole and in turn, as in torch."""
+        self.count = setup.count
+        self.restarts = 0
+        self.start_seconds = 0.0
+        self.batch_bytes: int | None = None
+        self.splits = not (pinned or setup.stream)
+        self._context, self._setup, self._arena, self._pinned = context, setup, arena, pinned
+        self._owner = os.getpid()
+        self._board = setup.mapping.view(setup.board).view(np.int64)
+        self._children: dict[int, _Child] = {}
+        self._backlog: deque[Part] = deque()
+        self._crashes: Counter[tuple[Job, int]] = Counter()
+        self._faulted: set[Job] = set()
+        self._ended: set[int] = set()
+        self._turn = self._passes = self._serial = 0
+        self._board[ABANDONED] = 0
+        self._stream = (0, setup.base_seed)
+        self._closed = False
+
+    def begin_epoch(self, base_seed: int) -> None:
+        self._passes += 1
+        self._stream = (self._passes, base_seed)
+        self._ended.clear()
+
+    def restart_turns(self, after: int = 0) -> None:
+        self._turn = after
+
+    def abandon(self) -> None:
+        """Have the workers break off all that they have been given, at the next sample."""
+        if not self._closed:
+            self._board[ABANDONED] = self._serial
+
+    @property
+    def exhausted(self) -> bool:
+        """Whether every worker's stream has run out."""
+        return len(self._ended) == self.count
+
+    @property
+    def idle(self) -> int:
+        busy = sum(1 for child in self._children.values() if child.queue or child.kept_for)
+        return 0 if self._backlog else max(self.count - busy, 0)
+
+    def submit(self, job: Job, ways: int) -> None:
+        job.parts = split(job, ways if self.splits else 1)
+        if self._setup.stream:
+            job.parts[0].mode = Mode.STREAM
+        if self._pinned:
+            while self._turn % self.count in self._ended:
+                self._turn += 1
+            job.parts[0].worker, self._turn = self._turn % self.count, self._turn + 1
+        self._backlog.extend(job.parts)
+        self._dispatch()
+
+    def start_all(self) -> None:
+        for number in range(self.count):
+            if number not in self._children:
+                self._start(number)
+
+    def poll(self, timeout: float | None) -> None:
+        """Take the replies that are there, waiting up to `timeout` for the first."""
+        by_connection = {child.connection: child for child in self._children.values()}
+        for connection in wait(list(by_connection), timeout):
+            child = by_connection[connection]
+            try:
+                reply = pickle.loads(child.connection.recv_bytes())
+            except (EOFError, OSError):
+                self._bury(child)
+            else:
+                self._accept(child, child.queue.popleft()[0], reply)
+        for child in [c for c in self._children.values() if c.number >= self.count]:
+            if not child.queue and not child.kept_for:
+                self._stop([child])
+        self._dispatch()
+
+    def open(self, job: Job) -> Any:
+        """The batch or the exception of a job that is DONE or RAISED."""
+        parcel: Parcel = job.value
+        arena, lease = self._arena, list[NDArray[np.uint8]]()
+        job.value, copies = None, arena.is_crowded
+
+        def fetch(place: slice) -> NDArray[np.uint8]:
+            assert parcel.block
+            if copies:
+                return arena.mapping.view(parcel.block)[place].copy()
+            if not lease:
+                lease.append(arena.lease(parcel.block))
+            return lease[0][place]
+
+        try:
+            value = unpack(parcel, arena.mapping, self._setup.classes, fetch)
+        finally:
+            if parcel.block and not lease:
+                arena.give_back(parcel.block)
+        return rebuild_error(*value) if job.status is Status.RAISED else value
+
+    def cancel(self, job: Job) -> None:
+        job.status = Status.FAILED
+        if isinstance(job.value, Parcel) and job.value.block:
+            self._arena.give_back(job.value.block)
+        job.value = None
+        self._retire(job)
+
+    def describe(self, job: Job) -> str:
+        """Say which sample keeps a job waiting, and where. The worker is of no use afterwards."""
+        for child in self._children.values():
+            if any(part.job is job for part, _ in child.queue):
+                what = _what(child.queue[0][0], int(self._board[child.number]))
+                return f"Worker {child.number} is in {what}.\n{_stack_of(child)}".rstrip()
+        return ""
+
+    def close(self) -> None:
+        if self._closed or os.getpid() != self._owner:
+            return
+        self._closed = True
+        children = list(self._children.values())
+        self._stop(children)
+        unfinished = [*self._backlog, *(part for child in children for part, _ in child.queue)]
+        for job in {part.job for part in unfinished}:
+            self.cancel(job)
+        self._arena.boards.append(self._setup.board)
+        self._arena.trim(keep=2 * self.count + 4)
+
+    def __del__(self) -> None:
+        self.close()
+
+    def _dispatch(self) -> None:
+        while self._backlog:
+            part = self._backlog[0]
+            child = self._choose(part)
+            if child is None:
+                return
+            if part.block is None:
+                part.block = self._arena.take(self.batch_bytes)
+            message = self._order(part)
+            queued = len(message) + sum(size for _, size in child.queue)
+            if child.queue and queued > _MAX_QUEUED_BYTES:
+                return
+            self._backlog.popleft()
+            if not child.queue:
+                self._board[child.number] = IDLE
+            child.queue.append((part, len(message)))
+            if part.mode is Mode.JOIN:
+                self._free_worker(part.job)
+            elif part.mode is Mode.LOAD and part is part.job.parts[0]:
+                child.kept_for = child.kept_for or part.job
+            # If it has died, the next poll finds that out.
+            with suppress(OSError):
+                child.connection.send_bytes(message)
+
+    def _choose(self, part: Part) -> _Child | None:
+        children = self._children
+        if part.worker is not None:
+            return children.get(part.worker) or self._start(part.worker)
+        if self.exhausted:
+            return next(iter(children.values()))
+        usable = [
+            child
+            for number, child in children.items()
+            if number < self.count
+            and number not in self._ended
+            and child.kept_for in (None, part.job)
+            and (child.kept_for is None or part.mode is Mode.JOIN or not child.queue)
+        ]
+        best = min(usable, key=lambda child: len(child.queue), default=None)
+        if best is None or best.queue:
+            unused = next((n for n in range(self.count) if n not in children), None)
+            if unused is not None:
+                return self._start(unused)
+        return best
+
+    def _start(self, number: int) -> _Child:
+        began = time.perf_counter()
+        self._board[number] = IDLE
+        # A fork then has one thread in every library, without starting their pools anew.
+        with OneThread():
+            child = _Child(number, *launch.start(self._context, number, self._setup))
+        self._children[number] = child
+        self.start_seconds = time.perf_counter() - began
+        return child
+
+    def _order(self, part: Part) -> bytes:
+        job = part.job
+        loaded = tuple(p.result for p in job.parts[:-1]) if part.mode is Mode.JOIN else ()
+        omit = frozenset(each.position for each in job.skipped if each.crashed)
+        faulted = job in self._faulted
+        self._serial += 1
+        order = Order(
+            self._serial, part.mode, part.task, part.block, loaded, omit, faulted, self._stream
+        )
+        try:
+            return pickle.dumps(order, pickle.HIGHEST_PROTOCOL)
+        except (pickle.PicklingError, AttributeError):
+            return bytes(cloudpickle.dumps(order))
+
+    def _accept(self, child: _Child, part: Part, reply: Reply) -> None:
+        job = part.job
+        if part not in job.parts:
+            return self._release(part)
+        job.add_cost(reply.cost)
+        if reply.status is Status.DONE:
+            share = len(job.task.positions) / max(len(part.task.positions), 1)
+            self.batch_bytes = max(self.batch_bytes or 0, int(reply.content.size * share))
+            job.skipped += reply.skipped
+        elif reply.status is Status.ENDED:
+            self._ended.add(child.number)
+        if part.mode is Mode.LOAD and reply.status is Status.DONE:
+            part.result = reply.content
+            if all(each.result for each in job.parts):
+                job.parts.append(Part(job, Mode.JOIN, job.task))
+                self._backlog.appendleft(job.parts[-1])
+        elif part.mode is Mode.LOAD and reply.status is Status.UNFIT:
+            # Samples that cannot be sent may still collate into a batch that can.
+            self.splits = False
+            self._redo_whole(job)
+        elif part.mode is Mode.LOAD and any(
+            not p.result for p in job.parts[: job.parts.index(part)]
+        ):
+            # An earlier sample may fail too, and its error is the one to raise.
+            self._redo_whole(job)
+        else:
+            if isinstance(reply.content, Parcel):
+                part.block = None
+            self._finish(job, reply.status, reply.content)
+
+    def _redo_whole(self, job: Job) -> None:
+        self._retire(job)
+        job.skipped = [each for each in job.skipped if each.crashed]
+        job.parts = split(job, 1)
+        self._backlog.appendleft(job.parts[0])
+
+    def _finish(self, job: Job, status: Status, value: Any) -> None:
+        job.status, job.value = status, value
+        self._retire(job)
+
+    def _retire(self, job: Job) -> None:
+        """Drop a job's parts. One that a worker still has keeps its block until the reply."""
+        parts, job.parts = job.parts, []
+        running = [part for child in self._children.values() for part, _ in child.queue]
+        joining = any(part.mode is Mode.JOIN and part in running for part in parts)
+        for part in parts:
+            if part in self._backlog:
+                self._backlog.remove(part)
+            if joining:
+                parts[-1].result = parts[:-1]
+            elif part not in running:
+                self._release(part)
+        self._free_worker(job)
+        self._faulted.discard(job)
+        for key in [key for key in self._crashes if key[0] is job]:
+            del self._crashes[key]
+
+    def _release(self, part: Part) -> None:
+        if part.block:
+            self._arena.give_back(part.block)
+        if part.mode is Mode.JOIN:
+            for loaded in part.result or ():
+                self._release(loaded)
+        part.block = part.result = None
+
+    def _free_worker(self, job: Job) -> None:
+        for child in self._children.values():
+            if child.kept_for is job:
+                child.kept_for = None
+
+    def _bury(self, child: _Child) -> None:
+        position = int(self._board[child.number])
+        child.process.join(_GRACE_SECONDS)
+        code = child.process.exitcode
+        self._stop([child])
+        self.restarts += 1
+        parts = [part for part, _ in child.queue]
+        for part in reversed(parts):
+            if part in part.job.parts:
+                self._backlog.appendleft(part)
+            else:
+                self._release(part)
+        if self._setup.auto and code in _FAULTS:
+            code = -code
+            self._faulted.update(part.job for part in parts[:1] if part in part.job.parts)
+        how = signal.Signals(-code).name if code and code < 0 else f"exit code {code}"
+        if self._setup.stream and child.number not in self._ended:
+            self._stream_lost(child.number, how)
+        elif parts and parts[0] in parts[0].job.parts:
+            self._count_crash(parts[0], position, how)
+
+    def _stream_lost(self, number: int, how: str) -> None:
+        raise RuntimeError(
+            f"DataLoader worker {number} died ({how}), and its place in the IterableDataset with "
+            "it. A stream cannot be replayed safely: start the epoch again."
+        )
+
+    def _count_crash(self, part: Part, position: int, how: str) -> None:
+        job = part.job
+        self._crashes[job, position] += 1
+        # Deaths outside any sample are the machine's doing, unless they never stop.
+        if self._crashes[job, position] < _MAX_CRASHES * (4 if position == IDLE else 1):
+            return
+        if self._setup.work.skip_errors and position in part.task.positions:
+            index = _index_at(part, position)
+            job.skipped.append(
+                Skipped(index, f"it crashed its worker ({how})", None, position, True)
+            )
+            self._faulted.discard(job)
+        else:
+            error = RuntimeError(
+                f"A DataLoader worker died {self._crashes[job, position]} times ({how}) in "
+                f"{_what(part, position)}. SIGKILL usually means too little memory. To debug it, "
+                'load it with num_workers=0; to drop such samples, pass on_error="skip".'
+            )
+            self._finish(job, Status.FAILED, error)
+
+    def _stop(self, children: list[_Child]) -> None:
+        """Idle workers exit by themselves, and so flush their files. Busy ones are killed."""
+        for child in children:
+            del self._children[child.number]
+            if child.queue:
+                child.process.kill()
+            with suppress(OSError):
+                child.connection.send_bytes(b"")
+        deadline = time.monotonic() + _GRACE_SECONDS
+        for child in children:
+            child.process.join(max(deadline - time.monotonic(), 0))
+            if child.process.exitcode is None:
+                child.process.kill()
+                child.process.join(_GRACE_SECONDS)
+            child.connection.close()
+            child.lifeline.close()
+            with suppress(ValueError):
+                child.process.close()
+        if self._closed:
+            for part in (part for child in children for part, _ in child.queue):
+                self._release(part)
+
+
+def _index_at(part: Part, position: int) -> Any:
+    return list(part.task.index_list())[part.task.positions.index(position)]
+
+
+def _what(part: Part, position: int) -> str:
+    if position == IDLE:
+        return "its start-up"
+    if part.mode is Mode.STREAM:
+        return "the IterableDataset"
+    if position in part.task.positions:
+        return sample_name(_index_at(part, position))
+    return f"the batch of samples {part.task.index_list()!r:.200}"
+
+
+def _stack_of(child: _Child) -> str:
+    if STACK_SIGNAL is None:
+        return ""
+    os.kill(child.process.pid, STACK_SIGNAL)
+    dumped = b""
+    with suppress(OSError):
+        while child.connection.poll(0.1) and (more := os.read(child.connection.fileno(), 1 << 16)):
+            dumped += more
+    return dumped[max(dumped.rfind(b"Stack ("), 0) :].decode(errors="replace")

@@ -1,0 +1,68 @@
+"""What `stats()` returns, and the progress bar."""
+
+from dataclasses import dataclass
+from time import perf_counter
+
+
+@dataclass(slots=True)
+class Stats:
+    """One epoch, so far. Times are in seconds."""
+
+    epoch: int = 0
+    batches: int = 0
+    samples: int = 0
+    seconds: float = 0.0  # from `iter()` to the latest `next()`
+    wait_seconds: float = 0.0  # of those, inside the loader
+    first_wait_seconds: float = 0.0  # for the first batch, `iter()` included
+    longest_wait_seconds: float = 0.0
+    workers: int = 0
+    restarts: int = 0  # workers that died and were replaced
+    skipped: int = 0
+    batches_ahead: int = 0  # begun during the epoch before, and used
+    peak_bytes_in_flight: int = 0
+
+    @property
+    def samples_per_second(self) -> float:
+        return self.samples / self.seconds if self.seconds else 0.0
+
+    @property
+    def wait_share(self) -> float:
+        return self.wait_seconds / self.seconds if self.seconds else 0.0
+
+    def __str__(self) -> str:
+        return (
+            f"Epoch {self.epoch}: {self.batches:,} batches in {self.seconds:.3g} s, "
+            f"{self.samples_per_second:,.0f} samples/s, {self.wait_share:.0%} of the time waiting "
+            f"({self.first_wait_seconds * 1e3:.3g} ms for the first batch), {self.workers} workers, "
+            f"{self.restarts} restarts, {self.skipped} skipped"
+        )
+
+
+class Bar:
+    """Drawn on standard error by the calling thread: a thread of its own is unsafe at a fork."""
+
+    def __init__(self, epoch: int, total: int | None) -> None:
+        from rich import progress
+        from rich.console import Console
+
+        self._progress = progress.Progress(
+            progress.TextColumn(f"Epoch {epoch}"),
+            progress.BarColumn(),
+            progress.MofNCompleteColumn(),
+            progress.TimeRemainingColumn(elapsed_when_finished=True),
+            progress.TextColumn("{task.description}"),
+            console=Console(stderr=True),
+            auto_refresh=False,
+            redirect_stdout=False,
+            redirect_stderr=False,
+        )
+        self._task = self._progress.add_task("", total=total)
+        self._drawn = 0.0
+        self._progress.start()
+
+    def show(self, stats: Stats, last: bool = False) -> None:
+        if last or perf_counter() - self._drawn > 0.1:
+            text = f"{stats.samples_per_second:,.0f} samples/s, waiting {stats.wait_share:.0%}"
+            self._progress.update(self._task, completed=stats.batches, description=text)
+            (self._progress.stop if last else self._progress.refresh)()
+            self._drawn = perf_counter()

@@ -1,0 +1,193 @@
+"""Moves a result between processes with its strides: large arrays in shared memory, the rest pickled."""
+
+import ctypes
+import io
+import pickle
+import sys
+from collections.abc import Callable, Sequence
+from math import prod
+from typing import Any, NamedTuple
+
+import cloudpickle
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from stoker.memory.arena import Block, Mapping
+from stoker.memory.leases import ALIGNMENT, MIN_LEASE_BYTES, as_tensor, stand_in_dtype
+from stoker.memory.pages import extent
+
+# Longer pickles go through shared memory, so that a worker never waits on a full pipe.
+_MAX_PIPE_BYTES = 32 * 1024
+_MAP_AHEAD_BYTES = 256 * 1024
+
+
+class Parcel(NamedTuple):
+    block: Block | None
+    pickled: bytes | slice  # a slice of the block
+    size: int  # the room that all of it needs
+
+
+class Unsendable(pickle.PicklingError):
+    """The result would not be the same in another process."""
+
+
+class Space:
+    """A worker's allocator over the block of its current task."""
+
+    def __init__(self, mapping: Mapping) -> None:
+        self._mapping = mapping
+        self._mapped: dict[int, int] = {}
+        self.open(None)
+
+    def open(self, block: Block | None) -> None:
+        self.block, self.needed = block, 0
+        self._used = 0
+        self.bytes = self._mapping.view(block or Block(0, 0))
+        self._address = self.bytes.ctypes.data
+
+    def empty(self, shape: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
+        size = prod(shape) * dtype.itemsize
+        start = self.reserve(size) if size >= MIN_LEASE_BYTES and self._fits(size) else None
+        if start is None:
+            return torch.empty(shape, dtype=dtype, device="cpu")
+        return as_tensor(np.ndarray(shape, stand_in_dtype(dtype), self.bytes, start), dtype)
+
+    def reserve(self, size: int) -> int | None:
+        padded = size + -size % ALIGNMENT
+        self.needed += padded
+        if self.block is None or not self._fits(size):
+            return None
+        start, self._used = self._used, self._used + padded
+        if size >= _MAP_AHEAD_BYTES and self._mapped.get(self.block.start, 0) < self._used:
+            self._mapping.map_pages(self.block.start + start, size)
+            self._mapped[self.block.start] = self._used
+        return start
+
+    def place(self, address: int, size: int) -> slice | bytearray:
+        """Where in the block these bytes are, after a copy if need be; else the bytes."""
+        start: int | None = address - self._address
+        if start is None or not 0 <= start <= self._used - size or not size:
+            start = self.reserve(size) if size >= MIN_LEASE_BYTES else None
+            if start is None:
+                return (
+                    bytearray((ctypes.c_char * size).from_address(address)) if size else bytearray()
+                )
+            ctypes.memmove(self._address + start, address, size)
+        return slice(start, start + size)
+
+    def _fits(self, size: int) -> bool:
+        return self._used + size + ALIGNMENT <= len(self.bytes)
+
+
+class Packer(cloudpickle.Pickler):  # type: ignore[misc]
+    """`classes` are those that the other process has under the same numbers."""
+
+    def __init__(self, space: Space, classes: Sequence[type], strict: bool) -> None:
+        self._file = io.BytesIO()
+        super().__init__(self._file, pickle.HIGHEST_PROTOCOL)
+        self._space = space
+        self._numbers = {id(cls): number for number, cls in enumerate(classes)}
+        self._strict = strict
+        self.compact_only = False
+
+    def pack(self, value: Any) -> Parcel:
+        self._file.seek(0)
+        self._file.truncate()
+        try:
+            self.dump(value)
+        finally:
+            self.clear_memo()
+        pickled, space = self._file.getvalue(), self._space
+        start = space.reserve(len(pickled)) if len(pickled) > _MAX_PIPE_BYTES else None
+        if start is None:
+            return Parcel(space.block, pickled, space.needed)
+        space.bytes[start : start + len(pickled)] = np.frombuffer(pickled, np.uint8)
+        return Parcel(space.block, slice(start, start + len(pickled)), space.needed)
+
+    def reducer_override(self, value: Any) -> Any:
+        if isinstance(value, torch.Tensor):
+            return self._reduce_tensor(value)
+        if type(value) is np.ndarray and value.size and value.dtype.kind in "biufcmMSU":
+            address, size = extent(value)
+            offset = value.ctypes.data - address
+            place = self._place(address, size, value.nbytes)
+            return _array, (place, value.shape, value.dtype, offset, value.strides)
+        if isinstance(value, type):
+            if id(value) in self._numbers:
+                return _class, (self._numbers[id(value)],)
+            if getattr(sys.modules["__main__"], value.__qualname__, None) is value:
+                return NotImplemented
+        return super().reducer_override(value)
+
+    def _reduce_tensor(self, tensor: torch.Tensor) -> Any:
+        if tensor.grad_fn is not None or (self._strict and tensor.requires_grad):
+            raise Unsendable("a tensor needs gradients, which do not cross processes")
+        if self._strict and not tensor.is_cpu:
+            raise Unsendable(f"a tensor is on {tensor.device}")
+        cls = type(tensor)
+        usual = cls.__reduce_ex__ is torch.Tensor.__reduce_ex__ and tensor.is_cpu
+        if not usual or tensor.layout != torch.strided or tensor.is_nested or tensor.is_quantized:
+            return NotImplemented
+        address, size = extent(tensor)
+        if not size or tensor.is_conj() or tensor.is_neg() or tensor.requires_grad:
+            return NotImplemented
+        place = self._place(address, size, tensor.nbytes)
+        subclass = None if cls is torch.Tensor else cls
+        form = (tuple(tensor.shape), tensor.stride(), str(tensor.dtype), subclass, vars(tensor))
+        return _tensor, (place, *form)
+
+    def _place(self, address: int, size: int, content: int) -> slice | bytearray:
+        if self.compact_only and size > 8 * content + MIN_LEASE_BYTES:
+            raise Unsendable("a sample is a thin view of a large array")
+        return self._space.place(address, size)
+
+
+def unpack(
+    parcel: Parcel,
+    mapping: Mapping,
+    classes: Sequence[type],
+    fetch: Callable[[slice], NDArray[np.uint8]],
+) -> Any:
+    """`fetch` gives a part of the parcel's block, as a lease or as a copy."""
+    pickled: Any = parcel.pickled
+    if isinstance(pickled, slice) and parcel.block:
+        pickled = mapping.view(parcel.block)[pickled]
+    unpickler = _Unpacker(io.BytesIO(pickled))
+    unpickler.classes, unpickler.fetch = classes, fetch
+    return unpickler.load()
+
+
+class _Unpacker(pickle.Unpickler):
+    classes: Sequence[type]
+    fetch: Callable[[slice], NDArray[np.uint8]]
+
+    def find_class(self, module: str, name: str) -> Any:
+        found = super().find_class(module, name)
+        if found is _class:
+            return self.classes.__getitem__
+        if found not in (_tensor, _array):
+            return found
+        # No reference to `self`: a cycle would keep the lease until the next collection.
+        fetch = self.fetch
+        return lambda place, *form: found(fetch(place) if type(place) is slice else place, *form)
+
+
+def _class(number: int) -> type:
+    raise pickle.UnpicklingError(f"class number {number} means something only to `unpack`")
+
+
+def _array(memory: Any, shape: Any, dtype: Any, offset: int, strides: Any) -> NDArray[Any]:
+    return np.ndarray(shape, dtype, memory, offset, strides)
+
+
+def _tensor(
+    memory: Any, shape: Any, strides: Any, dtype_name: str, subclass: Any, attributes: Any
+) -> torch.Tensor:
+    dtype = getattr(torch, dtype_name.removeprefix("torch."))
+    steps = [stride * dtype.itemsize for stride in strides]
+    tensor = as_tensor(np.ndarray(shape, stand_in_dtype(dtype), memory, 0, steps), dtype)
+    tensor = tensor.as_subclass(subclass) if subclass else tensor
+    if attributes:
+        vars(tensor).update(attributes)
+    return tensor

@@ -1,0 +1,128 @@
+"""Chooses the fewest workers that hide the wait, from the measured costs of loading and stepping."""
+
+import math
+from dataclasses import dataclass
+
+from stoker.run.jobs import Cost
+
+# Each side's cost of handing one batch between a worker and the calling thread.
+_HANDOVER = 150e-6
+# Workers beyond the exact need, as costs vary from batch to batch.
+_HEADROOM = 1.25
+# Fewer workers win unless more are faster by this much.
+_TOLERANCE = 1.03
+_SMOOTHING_SECONDS = 0.4
+
+
+@dataclass(frozen=True)
+class Situation:
+    cores: int
+    most: int
+    current: int
+    batches_left: int
+    batch_size: int
+    start_seconds: float  # for one more worker
+    first_start_seconds: float  # on top of that, for going from none to some
+    reads_ahead: bool
+
+
+class _Average:
+    """A mean that forgets by the second of measured work, not by the observation."""
+
+    def __init__(self) -> None:
+        self.value = self._weight = 0.0
+
+    def add(self, value: float, seconds: float) -> None:
+        self._weight = self._weight * math.exp(-seconds / _SMOOTHING_SECONDS) + 1
+        self.value += (value - self.value) / min(self._weight, 32)
+
+
+class Tuner:
+    """One for each loader, so that later epochs start at the right count."""
+
+    def __init__(self) -> None:
+        self.has_measured = False
+        self.trusted = False  # a batch in the calling thread changed no state
+        self.batch_size = 1
+        self.batch_bytes: int | None = None
+        self.start_seconds = 0.0
+        self.usual_batches: int | None = None  # how many the last epoch took, if it was cut short
+        self._busy, self._blocked = _Average(), _Average()  # for one sample
+        self._step, self._step_busy = _Average(), _Average()
+        # What the model misses, such as memory bandwidth: measured against predicted time.
+        self._drag = 1.0
+        self._load_at_drag = 0.0
+        self._inline_load = 0.0
+
+    @property
+    def sample_seconds(self) -> float:
+        return self._busy.value + self._blocked.value
+
+    def saw_load(self, cost: Cost, samples: int, workers: int) -> None:
+        self.has_measured = True
+        self.batch_size = max(samples, self.batch_size - 1)
+        seconds = (cost.busy + cost.blocked) / max(workers, 1)
+        self._busy.add(cost.busy / max(samples, 1), seconds)
+        self._blocked.add(cost.blocked / max(samples, 1), seconds)
+        if not workers:
+            self._inline_load = self.sample_seconds
+
+    def saw_step(self, seconds: float, busy: float) -> None:
+        self._step.add(seconds, seconds)
+        self._step_busy.add(busy, seconds)
+
+    def saw_pace(self, seconds_a_batch: float, situation: Situation) -> None:
+        """Take in the pace that `situation.current` workers have really kept."""
+        # Workers that get in each other's way make each sample look dearer than it is here.
+        crowding = min(max(self.sample_seconds / (self._inline_load or math.inf), 1), 4)
+        ratio = seconds_a_batch / self._period(situation.current, situation)
+        inline = self._step.value + self.sample_seconds / crowding * situation.batch_size
+        slower = seconds_a_batch > inline * 1.05 and self._busy.value > self._blocked.value
+        self._drag = max(ratio * crowding, 1) if slower else 1.0
+        self._load_at_drag = self._inline_load if slower else 0.0
+
+    def choose(self, situation: Situation) -> int:
+        if self._load_at_drag and not 0.5 < self._inline_load / self._load_at_drag < 2:
+            self._drag, self._load_at_drag = 1.0, 0.0
+        busy, blocked = max(self._busy.value, 1e-9), self._blocked.value
+        # Beyond this many, workers would only queue for a core.
+        useful = round(situation.cores * (1 + _HEADROOM * blocked / busy))
+        counts = range(min(situation.most, max(useful, 1)) + 1)
+        totals = [self._total(count, situation) for count in counts]
+        good_enough = min(totals) * _TOLERANCE
+        chosen = next(count for count in counts if totals[count] <= good_enough)
+        # Ending a worker saves little, and may have to be undone.
+        slightly_fewer = 0.75 * situation.current <= chosen < situation.current
+        return situation.current if slightly_fewer else chosen
+
+    def reason(self, workers: int) -> str:
+        if not self.has_measured:
+            return "the first batch is timed there, and workers start if they would help"
+        load = self.sample_seconds * self.batch_size
+        share = self._busy.value / (self.sample_seconds or 1)
+        measured = (
+            f"a batch takes {load * 1e3:.3g} ms to load, {share:.0%} of it on a core, and the "
+            f"step takes {self._step.value * 1e3:.3g} ms"
+        )
+        verdict = "more would not be faster" if workers else "workers would not be faster"
+        return f"{measured}, so {verdict}"
+
+    def _total(self, count: int, situation: Situation) -> float:
+        period = self._period(count, situation) * (self._drag if count else 1)
+        starting = max(count - situation.current, 0) * situation.start_seconds
+        if count and not situation.current:
+            starting += situation.first_start_seconds
+        return situation.batches_left * period + starting
+
+    def _period(self, count: int, situation: Situation) -> float:
+        step, size = self._step.value, situation.batch_size
+        load, busy = self.sample_seconds * size, self._busy.value * size
+        if count == 0:
+            return step + load
+        if not situation.reads_ahead:
+            ways = min(count, size)
+            return step + max(load / ways, busy / situation.cores) + (4 + ways) * _HANDOVER
+        spare = _HEADROOM if count < situation.cores or busy < load / 2 else 1
+        by_workers = (load * spare + _HANDOVER) / count
+        by_cores = (busy + 2 * _HANDOVER + self._step_busy.value) / situation.cores
+        return max(step + _HANDOVER, by_workers, by_cores)

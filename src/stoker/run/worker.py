@@ -1,0 +1,280 @@
+"""What a worker process does: set itself up as torch's would, then answer orders."""
+
+import ctypes
+import faulthandler
+import os
+import pickle
+import random
+import signal
+import sys
+import traceback
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch.utils.data import _DatasetKind
+from torch.utils.data._utils import collate as torch_collate
+from torch.utils.data._utils import worker as torch_worker
+
+from stoker.kernels.native import kernels
+from stoker.memory.arena import Block
+from stoker.memory.leases import Buffers
+from stoker.memory.pages import CAN_PROTECT
+from stoker.order.tasks import Task
+from stoker.plan import intraop
+from stoker.plan.bulk import StandIns
+from stoker.plan.collate import Collator, why_not_stock
+from stoker.plan.errors import Skipped, add_note
+from stoker.plan.guard import Guard
+from stoker.plan.plain import Abandoned
+from stoker.plan.plan import Plan
+from stoker.plan.reach import reach
+from stoker.plan.watch import Watch
+from stoker.run.jobs import Cost, Mode, Status, Stopwatch, perform
+from stoker.run.launch import Setup
+from stoker.run.transport import Packer, Parcel, Space, unpack
+
+# Sent to a worker that hangs, it prints its stack to its connection.
+STACK_SIGNAL = getattr(signal, "SIGURG", None)
+# On the board, in place of a position.
+IDLE = -2
+# The board's last entry: orders up to this serial number are not wanted any more.
+ABANDONED = -1
+
+
+class Order(NamedTuple):
+    serial: int
+    mode: Mode
+    task: Task
+    block: Block | None
+    loaded: tuple[Parcel, ...] = ()  # for JOIN
+    omit: frozenset[int] = frozenset()  # positions that crash
+    unprotected: bool = False
+    stream: tuple[int, int] = (0, 0)  # which pass over the stream, and its base seed
+
+
+class Reply(NamedTuple):
+    status: Status
+    content: Any  # a Parcel for DONE and RAISED
+    cost: Cost = Cost()
+    skipped: tuple[Skipped, ...] = ()
+
+
+def serve(number: int, connection: Any, load_setup: Callable[[], Setup]) -> None:
+    faulthandler.disable()
+    if STACK_SIGNAL:
+        faulthandler.register(STACK_SIGNAL, connection, all_threads=False)
+    answer: Callable[[Order], Reply]
+    try:
+        answer = _Worker(number, load_setup()).answer
+    except Exception:
+        refusal = Reply(Status.UNFIT, f"a worker could not be set up:\n{traceback.format_exc()}")
+        answer = lambda _: refusal  # noqa: E731
+    while message := connection.recv_bytes():
+        reply = answer(pickle.loads(message))
+        try:
+            message = pickle.dumps(reply)
+        except Exception as error:
+            message = pickle.dumps(Reply(Status.UNFIT, f"an index cannot be sent back: {error}"))
+        connection.send_bytes(message)
+
+
+class _Worker:
+    def __init__(self, number: int, setup: Setup) -> None:
+        self._number, self._setup = number, setup
+        self._boards = memoryview(setup.mapping.view(setup.board)).cast("B").cast("q")
+        self._board = self._boards[number : number + 1]
+        self._space = Space(setup.mapping)
+        self._packer = Packer(self._space, setup.classes, strict=setup.auto)
+        self._stream: tuple[int, int] | None = None
+        self._error: Exception | None = None
+        self._watch: Watch | None = None
+        self._change: str | None = None
+        if setup.ambient:
+            setup.ambient.apply()
+        _limit_threads(forked=setup.ambient is None)
+        self._seed(setup.base_seed)
+        work = setup.work
+        self._stand_ins = setup.stand_ins
+        if setup.auto and self._stand_ins is None:
+            found = reach(dataset=work.dataset, collate_fn=work.collate_fn)
+            self._stand_ins = StandIns(found, watching=True, packing=False)
+        if setup.init:
+            try:
+                setup.init(number)
+            except Exception as error:
+                self._error = error
+        if not setup.stream:
+            self._make_plan()
+        self._stopwatch = Stopwatch()
+
+    def _seed(self, base_seed: int) -> None:
+        setup, seed = self._setup, base_seed + self._number
+        if setup.auto:
+            return
+        random.seed(seed)
+        torch.manual_seed(seed)
+        np.random.seed(torch_worker._generate_state(base_seed, self._number))
+        torch_worker._worker_info = torch_worker.WorkerInfo(
+            id=self._number, num_workers=setup.count, seed=seed, dataset=setup.work.dataset
+        )
+        # Seeing that it is in a worker, torch's own would stack into /dev/shm.
+        leaves = torch_collate.default_collate_fn_map
+        if leaves.get(torch.Tensor) is torch_collate.collate_tensor_fn:
+            leaves[torch.Tensor] = Collator(Buffers()).stack_tensors
+
+    def _make_plan(self) -> None:
+        guard = Guard()
+        guard.failure = self._setup.guard_failure
+        self._plan = Plan(self._setup.work, guard, self._space, threads=1)
+        self._plain = self._plan.plain
+        self._plain.current = self._board
+        # Nothing else here draws, so there is no state to put back.
+        self._plain.forgo_isolation()
+        if self._stand_ins:
+            self._stand_ins.install()
+        if self._setup.auto:
+            work = self._setup.work
+            self._watch = Watch(reach(dataset=work.dataset, collate_fn=work.collate_fn))
+            _exit_quietly_on_a_fault()
+            if not self._watch.protect(True):
+                self._change = "an array that cannot be watched"
+
+    def answer(self, order: Order) -> Reply:
+        self._space.open(order.block)
+        self._board[0] = -1
+        if order.unprotected and self._watch and self._stand_ins:
+            self._stand_ins.ledger.protects = False
+            self._watch.protect(False)
+            # The last try faulted. If this one does not, the fault was a write.
+            self._change = "one of its arrays"
+        self._stopwatch.start()
+        try:
+            status, value = Status.DONE, self._run(order)
+        except Abandoned:
+            status, value = Status.FAILED, None
+        except BaseException as error:
+            ended = self._setup.stream and isinstance(error, StopIteration)
+            status, value = (Status.ENDED, None) if ended else (Status.RAISED, error)
+        if self._watch and self._stand_ins:
+            self._change = self._change or self._watch.change() or self._stand_ins.ledger.change()
+        skipped = () if self._setup.stream else tuple(self._plan.take_skipped())
+        if self._change:
+            status, content = Status.UNFIT, f"a sample changed {self._change}"
+        else:
+            status, content = self._pack(status, value, order.mode)
+        self._board[0] = IDLE
+        return Reply(status, content, self._stopwatch.stop(), skipped)
+
+    def _run(self, order: Order) -> Any:
+        if self._error:
+            error, self._error = self._error, None
+            raise error
+        if order.mode is Mode.STREAM:
+            return self._fetcher_for(order.stream).fetch(order.task.indices)
+        self._plain.omit = order.omit
+        self._plain.wanted = lambda: self._boards[ABANDONED] < order.serial
+        mapping, classes = self._setup.mapping, self._setup.classes
+        # A collate_fn may keep what it is given, so it gets copies.
+        borrows = why_not_stock(self._setup.work.collate_fn) is None
+
+        def open_parcel(parcel: Parcel) -> Any:
+            view = mapping.view(parcel.block or Block(0, 0))
+            return unpack(
+                parcel, mapping, classes, lambda s: view[s] if borrows else view[s].copy()
+            )
+
+        return perform(self._plan, order.mode, order.task, list(map(open_parcel, order.loaded)))
+
+    def _fetcher_for(self, stream: tuple[int, int]) -> Any:
+        if stream != self._stream:
+            setup, work = self._setup, self._setup.work
+            if self._stream and stream[1] != self._stream[1]:
+                self._seed(stream[1])
+            self._stream = stream
+            collate = work.collate_fn
+            if work.batched and why_not_stock(collate) is None:
+                collate = Collator(self._space)
+            self._fetcher = _DatasetKind.create_fetcher(
+                _DatasetKind.Iterable, work.dataset, work.batched, collate, setup.drop_last
+            )
+        return self._fetcher
+
+    def _pack(self, status: Status, value: Any, mode: Mode) -> tuple[Status, Any]:
+        if status in (Status.ENDED, Status.FAILED):
+            return status, None
+        if status is Status.RAISED:
+            return status, self._pack_error(value)
+        self._packer.compact_only = mode is Mode.LOAD
+        try:
+            return status, self._packer.pack(value)
+        except Exception as error:
+            return Status.UNFIT, f"a result cannot be sent between processes ({error})"
+
+    def _pack_error(self, error: BaseException) -> Parcel:
+        """Send the class, arguments and attributes apart, as few exceptions can be unpickled."""
+        stack = "".join(traceback.format_exception(error)).rstrip()
+        said = set(getattr(error, "__notes__", ()))
+        stack = "\n".join(line for line in stack.splitlines() if line not in said)
+        add_note(error, f"In worker process {self._number}:\n{stack}")
+        notes = {"__notes__": getattr(error, "__notes__", [])}
+        fields = {name: getattr(error, name) for name in _NATIVE_FIELDS if hasattr(error, name)}
+        for state in (error.args, {**fields, **vars(error)}), ((str(error),), notes):
+            try:
+                return self._packer.pack((type(error), *state))
+            except Exception:
+                continue
+        return self._packer.pack((RuntimeError, (stack,), {}))
+
+
+_NATIVE_FIELDS = (
+    "errno",
+    "strerror",
+    "filename",
+    "code",
+    "encoding",
+    "object",
+    "start",
+    "end",
+    "reason",
+)
+
+
+def rebuild_error(
+    cls: Any, arguments: tuple[Any, ...], attributes: dict[str, Any]
+) -> BaseException:
+    native = next(base for base in cls.__mro__ if base.__module__ == "builtins")
+    error: BaseException = native.__new__(cls, *arguments)
+    error.args = arguments
+    for name, value in attributes.items():
+        if name not in _NATIVE_FIELDS or not hasattr(native, name):
+            vars(error)[name] = value
+        elif value is not None:
+            setattr(error, name, value)
+    return error
+
+
+def _limit_threads(forked: bool) -> None:
+    kernels.may_compile = False
+    os.environ["TOKENIZERS_PARALLELISM"] = "false"
+    # For libraries that the user's code imports later.
+    for name in ("OMP", "MKL", "OPENBLAS", "RAYON"):
+        os.environ[f"{name}_NUM_THREADS"] = "1"
+    os.environ["OPENCV_FOR_THREADS_NUM"] = "1"
+    torch.set_num_threads(1)
+    if forked:
+        intraop.forget_limits()
+    else:
+        intraop.stay_on_one_thread()
+    if "cv2" in sys.modules:
+        # Not 1: that would wait for the parent's threads, which a fork does not bring.
+        sys.modules["cv2"].setNumThreads(0)
+
+
+def _exit_quietly_on_a_fault() -> None:
+    """A write to a protected array is no crash to report: exit with the signal's number."""
+    if CAN_PROTECT:
+        libc = ctypes.CDLL(None)
+        for number in (signal.SIGSEGV, signal.SIGBUS):
+            libc.signal(int(number), ctypes.cast(libc._exit, ctypes.c_void_p))
