@@ -49,7 +49,7 @@ def folder() -> Path:
     for source in (here / "build.py", here / "layout.py", *sorted(here.glob("loops/*.py"))):
         digest.update(source.read_bytes())
     try:
-        path = _cache_home() / "kernels" / digest.hexdigest()[:16]
+        path = cache_home() / "kernels" / digest.hexdigest()[:16]
         path.mkdir(parents=True, exist_ok=True)
         if os.access(path, os.W_OK) or any(path.glob("*.kernel")):
             return path
@@ -61,7 +61,7 @@ def folder() -> Path:
     return path
 
 
-def _cache_home() -> Path:
+def cache_home() -> Path:
     if chosen := os.environ.get("STOKER_CACHE_DIR"):
         return Path(chosen).absolute()
     return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "stoker"

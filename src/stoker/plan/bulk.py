@@ -145,7 +145,7 @@ class StandIns:
 
     def __init__(self, found: Reach, watching: bool, packing: bool) -> None:
         self.ledger = Ledger()
-        self._found = found
+        self._originals = found.bulk  # freeing one would write to every entry
         self._twins: dict[int, Any] = {}
         # Code that asks for an exact type would notice a subclass.
         if found.names & {"type", "__class__"}:
@@ -158,21 +158,26 @@ class StandIns:
                 twin.path, twin.reader = path, reader
                 twin.ledger = self.ledger if watching else None
 
-    def install(self) -> None:
-        for holder, key, value in list(self._places()) if self._twins else ():
+    def install(self, found: Reach) -> None:
+        """Put each stand-in wherever its original is held. `found` is the worker's own walk."""
+        if not self._twins:
+            return
+        for holder, key, value in list(_places(found)):
             if (twin := self._twins.get(id(value))) is not None:
                 if isinstance(holder, type):
                     setattr(holder, key, twin)
                 else:
                     holder[key] = twin
+        found.bulk += [(twin.path, twin) for twin in self._twins.values()]
 
-    def _places(self) -> Iterator[tuple[Any, Any, Any]]:
-        for _, holder in self._found.holders:
-            if type(holder) in (dict, list):
-                pairs = holder.items() if type(holder) is dict else enumerate(holder)
-                yield from ((holder, key, value) for key, value in pairs)
-        for _, namespace, name, owner in self._found.slots:
-            yield (owner if isinstance(owner, type) else namespace), name, namespace.get(name)
+
+def _places(found: Reach) -> Iterator[tuple[Any, Any, Any]]:
+    for _, holder in found.holders:
+        if type(holder) in (dict, list):
+            pairs = holder.items() if type(holder) is dict else enumerate(holder)
+            yield from ((holder, key, value) for key, value in pairs)
+    for _, namespace, name, owner in found.slots:
+        yield (owner if isinstance(owner, type) else namespace), name, namespace.get(name)
 
 
 def _pack(entries: list[Any]) -> Reader | None:

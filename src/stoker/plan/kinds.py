@@ -49,6 +49,7 @@ _INERT_NAMES = {
     "pyarrow.lib._Weakrefable",
     "sentencepiece.SentencePieceProcessor",
     "tokenizers.Tokenizer",
+    "tokenizers.CompiledTokenizer",
     "tokenizers.AddedToken",
     "tokenizers.Encoding",
 }

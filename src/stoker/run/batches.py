@@ -235,10 +235,11 @@ class Batches:
     def _receive(self, window: Window, job: Job) -> Any:
         pool, autopilot = window.crew.pool, self._autopilot
         in_process = autopilot if not self._options.threads else None
-        if job.status is Status.HUNG:
-            self._dismiss()
         if job.status in (Status.HUNG, Status.FAILED):
-            raise job.value
+            error = job.value
+            if job.status is Status.HUNG:
+                self._dismiss()
+            raise error
         if job.status is Status.UNFIT:
             if in_process is None:
                 raise RuntimeError(f'DataLoader: {job.value}. Try num_workers=0 or "auto".')

@@ -5,7 +5,6 @@ import multiprocessing
 import os
 import pickle
 import sys
-import types
 import weakref
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager

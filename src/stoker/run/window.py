@@ -151,8 +151,7 @@ class Window:
         pool = self._pool
         if pool.batch_bytes is None:
             # Nothing says yet how large a batch is; its first part will.
-            splitting = bool(self.jobs) and len(self.jobs[0].parts) >= pool.count
-            return min(pool.count, 1 if splitting else pool.count)
+            return 1 if self.jobs and len(self.jobs[0].parts) > 1 else pool.count
         by_memory = max(self.crew.budget // max(pool.batch_bytes, 1), 1)
         return min(self._options.prefetch * pool.count * stretch, by_memory)
 

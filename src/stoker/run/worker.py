@@ -29,7 +29,6 @@ from stoker.plan.errors import Skipped, add_note
 from stoker.plan.guard import Guard
 from stoker.plan.plain import Abandoned
 from stoker.plan.plan import Plan
-from stoker.plan.reach import reach
 from stoker.plan.watch import Watch
 from stoker.run.jobs import Cost, Mode, Status, Stopwatch, perform
 from stoker.run.launch import Setup
@@ -95,11 +94,7 @@ class _Worker:
             setup.ambient.apply()
         _limit_threads(forked=setup.ambient is None)
         self._seed(setup.base_seed)
-        work = setup.work
         self._stand_ins = setup.stand_ins
-        if setup.auto and self._stand_ins is None:
-            found = reach(dataset=work.dataset, collate_fn=work.collate_fn)
-            self._stand_ins = StandIns(found, watching=True, packing=False)
         if setup.init:
             try:
                 setup.init(number)
@@ -132,11 +127,13 @@ class _Worker:
         self._plain.current = self._board
         # Nothing else here draws, so there is no state to put back.
         self._plain.forgo_isolation()
+        found = self._plan.reach
+        if self._setup.auto and self._stand_ins is None:
+            self._stand_ins = StandIns(found, watching=True, packing=False)
         if self._stand_ins:
-            self._stand_ins.install()
+            self._stand_ins.install(found)
         if self._setup.auto:
-            work = self._setup.work
-            self._watch = Watch(reach(dataset=work.dataset, collate_fn=work.collate_fn))
+            self._watch = Watch(found)
             _exit_quietly_on_a_fault()
             if not self._watch.protect(True):
                 self._change = "an array that cannot be watched"

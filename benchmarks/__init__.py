@@ -1,0 +1,1 @@
+"""Speed and memory targets. Run `python -m benchmarks`."""

@@ -1,0 +1,107 @@
+"""`python -m benchmarks [WORKLOAD ...]`: a table for each workload, and all figures as JSON."""
+
+import argparse
+import json
+import platform
+import sys
+from importlib.metadata import version
+from importlib.util import find_spec
+from pathlib import Path
+
+from rich.console import Console
+from rich.table import Table
+
+from benchmarks.catalogue import WORKLOADS
+from benchmarks.footprint import footprint
+from benchmarks.harness import judge, measure, warm
+from benchmarks.in_memory import Unavailable
+from stoker.kernels import store
+from stoker.kernels.native import kernels
+from stoker.memory.limits import cores
+
+console = Console(markup=False, highlight=False, width=None if sys.stdout.isatty() else 110)
+
+
+def run(name, epochs, with_footprint):
+    workload = WORKLOADS[name]()
+    for absent in [
+        each for each in workload.contenders if each.needs and not find_spec(each.needs)
+    ]:
+        console.print(f"{name}: {absent.name} is skipped, as {absent.needs} is not installed")
+        workload.contenders.remove(absent)
+        workload.targets = [each for each in workload.targets if each.peer != absent.name]
+    times, best, wrong = measure(workload, epochs)
+    targets = [judge(target, times, best) for target in workload.targets]
+    del workload
+    footprints = {}
+    if with_footprint:
+        footprints = {each: footprint(name, each) for each in ("stoker", best or "torch")}
+        footprints["stoker, empty compile cache"] = footprint(name, "stoker", empty_cache=True)
+    return {
+        "seconds": times,
+        "best_torch": best,
+        "wrong": wrong,
+        "targets": targets,
+        "footprints": footprints,
+    }
+
+
+def show(name, result):
+    table = Table("Contender", "Cold ms", "Warm ms", "Range", "Start-up ms", "Added MB", title=name)
+    for each in {**result["seconds"], **result["footprints"]}:
+        cells = [each + " (best)" * (each == result["best_torch"]), "", "", ""]
+        if seconds := result["seconds"].get(each):
+            spread = f"{min(seconds[1:]) * 1e3:,.1f} to {max(seconds[1:]) * 1e3:,.1f}"
+            cells[1:] = f"{seconds[0] * 1e3:,.1f}", f"{warm(seconds) * 1e3:,.1f}", spread
+        if used := result["footprints"].get(each):
+            cells += (
+                f"{used['first_batch_seconds'] * 1e3:,.0f}",
+                f"{used['added_bytes'] / 1e6:,.0f}",
+            )
+        table.add_row(*cells)
+    console.print(table)
+    for target in result["targets"]:
+        text = f"{target['contender']} is {target['measured']:.3g}x {target['peer']}"
+        if target["epoch"] is not None:
+            text += f" in epoch {target['epoch'] + 1}"
+        if target["after_allowance"] != target["measured"]:
+            text += f", {target['after_allowance']:.3g}x after the seeding allowance"
+        console.print(
+            f"{'met   ' if target['met'] else 'MISSED'} {text} (target {target['wanted']}x)"
+        )
+    for difference in result["wrong"]:
+        console.print(f"WRONG  {difference}", style="red")
+
+
+def main():
+    parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
+    parser.add_argument("workloads", nargs="*", help=f"default: all of {', '.join(WORKLOADS)}")
+    parser.add_argument("--epochs", type=int, default=5, help="warm epochs to take the median of")
+    parser.add_argument("--no-footprint", action="store_true", help="skip start-up and memory")
+    parser.add_argument("--json", type=Path, default=Path(__file__).with_name("results.json"))
+    arguments = parser.parse_args()
+    if unknown := set(arguments.workloads) - set(WORKLOADS):
+        parser.error(f"no workload is called {min(unknown)}; choose from {', '.join(WORKLOADS)}")
+    kernels.wait()
+    machine = {
+        "cores": cores(),
+        "processor": store.processor()[0],
+        "python": platform.python_version(),
+    }
+    machine |= {name: version(name) for name in ("torch", "torchvision", "numpy", "pillow")}
+    results = {}
+    for name in arguments.workloads or WORKLOADS:
+        try:
+            results[name] = run(name, arguments.epochs, not arguments.no_footprint)
+        except Unavailable as reason:
+            console.print(f"{name} is skipped: it {reason}")
+            continue
+        show(name, results[name])
+        report = {"format_version": 1, "machine": machine, "workloads": results}
+        arguments.json.write_text(json.dumps(report, indent=1))
+    missed = any(not each["met"] for result in results.values() for each in result["targets"])
+    return 2 if any(result["wrong"] for result in results.values()) else int(missed)
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,122 @@
+"""Times a workload's contenders in one run, an epoch each in turn."""
+
+import gc
+import statistics
+import time
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from functools import partial
+
+import torch
+
+import stoker
+
+TorchLoader = torch.utils.data.DataLoader
+BEST_TORCH = "best torch"
+# A setting this much slower than the best of its sweep is not run again.
+_HOPELESS = 1.5
+
+
+@dataclass
+class Contender:
+    name: str
+    make: Callable  # returns something to iterate once an epoch
+    swept: bool = False  # one of the settings that "best torch" is chosen from
+    needs: str | None = None  # an optional package
+
+
+@dataclass
+class Target:
+    """`contender` should be at least `ratio` times as fast as `peer`, when warm."""
+
+    contender: str
+    peer: str
+    ratio: float
+    allowance: float = 0.0  # seconds an epoch that the contract grants for seeding
+    epoch: int | None = None  # judge this epoch alone, counting from 0
+
+
+@dataclass
+class Workload:
+    contenders: list[Contender]
+    targets: list[Target] = field(default_factory=list)
+    consume: Callable | None = None  # runs an epoch, and returns the seconds that count
+    verified_batches: int | None = None
+
+
+def contender(name, loader_class, *arguments, swept=False, **options):
+    return Contender(name, partial(loader_class, *arguments, **options), swept)
+
+
+def torch_sweep(dataset, batch_size, counts, **options):
+    settings = [(0, False)] * (0 in counts)
+    settings += [(count, kept) for count in counts if count for kept in (False, True)]
+    return [
+        contender(
+            f"torch w={count}" + " persistent" * kept,
+            TorchLoader,
+            dataset,
+            batch_size,
+            swept=True,
+            num_workers=count,
+            persistent_workers=kept,
+            **options,
+        )
+        for count, kept in settings
+    ]
+
+
+def drain(loader):
+    began = time.perf_counter()
+    for _ in loader:
+        pass
+    return time.perf_counter() - began
+
+
+def measure(workload, epochs):
+    """Each contender's seconds: a cold epoch, then `epochs` warm ones."""
+    consume = workload.consume or drain
+    loaders = {each.name: each.make() for each in workload.contenders}
+    swept = [each.name for each in workload.contenders if each.swept]
+    needed = {target.peer for target in workload.targets}
+    times = {name: [] for name in loaders}
+    for number in range(epochs + 1):
+        for name, loader in loaders.items():
+            gc.collect()
+            # Let the last contender's threads stop spinning.
+            time.sleep(0.1)
+            times[name].append(consume(loader))
+        if number == 1 and swept:
+            best = min(times[name][1] for name in swept)
+            for name in swept:
+                if times[name][1] > _HOPELESS * best and name not in needed:
+                    del loaders[name]
+    wrong = []
+    for name, loader in loaders.items():
+        if isinstance(loader, stoker.DataLoader):
+            loader.close()
+            if not (verdict := stoker.verify(loader, batches=workload.verified_batches)):
+                wrong.append(f"{name}: {verdict.difference}")
+    best = min(swept, key=lambda name: warm(times[name]), default=None)
+    return times, best, wrong
+
+
+def warm(seconds):
+    return statistics.median(seconds[1:])
+
+
+def judge(target, times, best):
+    ours, theirs = (
+        times[target.contender],
+        times[best if target.peer == BEST_TORCH else target.peer],
+    )
+    seconds = warm(ours) if target.epoch is None else ours[target.epoch]
+    return {
+        "contender": target.contender,
+        "peer": target.peer,
+        "epoch": target.epoch,
+        "wanted": target.ratio,
+        "measured": warm(theirs) / seconds,
+        "after_allowance": (warm(theirs) + target.allowance) / seconds,
+        "met": (warm(theirs) + target.allowance) / seconds >= target.ratio,
+    }

@@ -1,0 +1,3 @@
+from stoker.cli.main import app
+
+app(prog_name="stoker")

@@ -1,0 +1,173 @@
+"""Datasets and checks that many tests use."""
+
+import os
+import random
+import subprocess
+import sys
+import textwrap
+import time
+import traceback
+from contextlib import contextmanager
+from pathlib import Path
+from unittest import mock
+
+import numpy as np
+import psutil
+import torch
+from torchvision import datasets
+
+from stoker import DataLoader
+from stoker.plan.compare import difference
+from stoker.plan.plain import PlainPath
+from stoker.run.tuner import Tuner
+
+TorchLoader = torch.utils.data.DataLoader
+
+
+def assert_same(got, want):
+    found = difference(got, want)
+    assert found is None, found
+
+
+def seed_all(seed=0):
+    torch.manual_seed(seed)
+    np.random.seed(seed)
+    random.seed(seed)
+
+
+def global_states():
+    return [torch.get_rng_state(), np.random.get_state(), random.getstate()]
+
+
+def epoch(loader, seed=0):
+    seed_all(seed)
+    return list(loader)
+
+
+def assert_like_torch(dataset, **arguments):
+    want = epoch(TorchLoader(dataset, **arguments))
+    assert want
+    assert_same(epoch(DataLoader(dataset, **arguments)), want)
+
+
+def assert_like_plain(dataset, **arguments):
+    want = epoch(DataLoader(dataset, compile=False, num_workers=0, **arguments))
+    assert want
+    assert_same(epoch(DataLoader(dataset, **arguments)), want)
+
+
+def is_compiled(loader):
+    return all(step.how == "compiled, whole batch" for step in loader.explain().steps)
+
+
+def compiled_epoch(loader):
+    """An epoch that fails if any batch takes the plain path."""
+    with mock.patch.object(PlainPath, "run", side_effect=AssertionError(str(loader.explain()))):
+        return epoch(loader)
+
+
+@contextmanager
+def eager_workers(count=2):
+    """Have "auto" want workers for any work, so that a test does not depend on timing."""
+    with (
+        mock.patch("stoker.run.autopilot.Autopilot._choose", return_value=count),
+        mock.patch.object(Tuner, "saw_pace"),
+    ):
+        yield
+
+
+def full_text(error):
+    return "".join(traceback.format_exception(error))
+
+
+def pixels(*shape, seed=0):
+    return np.random.default_rng(seed).integers(0, 256, shape, dtype=np.uint8)
+
+
+def vision(cls, transform=None, count=24, height=14, width=18, seed=0):
+    """A real torchvision Dataset, given generated images in place of its files."""
+    dataset = object.__new__(cls)
+    datasets.VisionDataset.__init__(dataset, "", transform=transform)
+    labels = np.random.default_rng(seed).integers(0, 10, count)
+    if issubclass(cls, datasets.MNIST):
+        dataset.data = torch.from_numpy(pixels(count, height, width, seed=seed))
+        dataset.targets = torch.from_numpy(labels)
+        if issubclass(cls, datasets.QMNIST):
+            dataset.targets, dataset.compat = dataset.targets[:, None] + torch.arange(8), True
+    elif issubclass(cls, datasets.SVHN):
+        dataset.data = pixels(height, width, 3, count, seed=seed).transpose(3, 2, 0, 1)
+        dataset.labels = labels
+    elif issubclass(cls, datasets.CIFAR100):
+        dataset.data, dataset.targets = pixels(count, height, width, 3, seed=seed), labels.tolist()
+    else:
+        dataset.data = pixels(count, 3, height, width, seed=seed).transpose(0, 2, 3, 1)
+        dataset.targets = labels.tolist()
+    return dataset
+
+
+class Samples:
+    """A Dataset that no plan follows."""
+
+    def __init__(self, function, length=24):
+        self.function, self.length = function, length
+
+    def __len__(self):
+        return self.length
+
+    def __getitem__(self, index):
+        return self.function(index)
+
+
+def noisy(index):
+    return index, torch.rand(3), np.random.randn(), random.gauss(0, 1)
+
+
+def with_pid(index):
+    return index, os.getpid()
+
+
+def workers_of(pid=None):
+    helpers = ("resource_tracker", "kernels.build")
+    found = []
+    for child in psutil.Process(pid).children():
+        try:
+            command = " ".join(child.cmdline())
+            if "forkserver" in command:
+                found += child.children()
+            elif not any(name in command for name in helpers):
+                found.append(child)
+        except psutil.ZombieProcess:
+            found.append(child)
+        except psutil.NoSuchProcess:
+            pass
+    return found
+
+
+def eventually(condition, seconds=2.0):
+    deadline = time.monotonic() + seconds
+    while not condition() and time.monotonic() < deadline:
+        time.sleep(0.02)
+    return condition()
+
+
+def start_script(folder, source, *prefix, **environment):
+    script = Path(folder) / "script.py"
+    script.write_text(textwrap.dedent(source))
+    return subprocess.Popen(
+        [*prefix, sys.executable, "-u", str(script)],
+        stdout=subprocess.PIPE,
+        stderr=subprocess.PIPE,
+        text=True,
+        env={**os.environ, "PYTHONPATH": str(Path(__file__).parent), **environment},
+        start_new_session=True,
+    )
+
+
+def run_script(folder, source, *prefix, **environment):
+    with start_script(folder, source, *prefix, **environment) as process:
+        try:
+            output, errors = process.communicate(timeout=150)
+        finally:
+            process.kill()
+    assert process.returncode == 0, errors
+    return output
