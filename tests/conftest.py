@@ -1,8 +1,10 @@
+import gc
 import os
 from pathlib import Path
 
 import pytest
 from hypothesis import HealthCheck, settings
+from support import workers_of
 
 from stoker.kernels.native import kernels
 from stoker.plan.guard import Guard
@@ -40,3 +42,10 @@ def shared_data():
     if not folder.is_dir():
         (pytest.fail if os.environ.get("CI") else pytest.skip)("needs the files in ../shared/data")
     return folder
+
+
+@pytest.fixture(autouse=True)
+def workers_end_with_their_test():
+    yield
+    if workers_of():
+        gc.collect()

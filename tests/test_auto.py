@@ -3,7 +3,9 @@
 import functools
 import multiprocessing
 import os
+import select
 import sqlite3
+import sys
 import threading
 import time
 import types
@@ -360,3 +362,63 @@ def test_a_containers_limits_are_shared_among_ranks(files, tmp_path, monkeypatch
     assert (limits.cores(tmp_path), limits.available_bytes(tmp_path)) == (8, 400)
     monkeypatch.setenv("LOCAL_WORLD_SIZE", "4")
     assert (limits.cores(tmp_path), limits.available_bytes(tmp_path)) == (2, 100)
+
+
+def pids_of(loader):
+    return {int(pid) for batch in loader for pid in batch[-1]} - {os.getpid()}
+
+
+class Readable:
+    def __init__(self):
+        self.array, self.nested = np.zeros(100_000), [[n, [0]] for n in range(999)]
+
+    def __len__(self):
+        return 24
+
+    def __getitem__(self, index):
+        outside = len(os.environ.get("STOKER_TEST", "")) + cv2.COLOR_BGR2RGB - 4
+        return self.array[50_000] + self.nested[500][1][0] + outside, os.getpid()
+
+
+EDITS = {
+    "array": lambda d, _: d.array.put(50_000, 1),
+    "nested list": lambda d, _: d.nested[500][1].insert(0, 1),
+    "environment": lambda _, m: m.setenv("STOKER_TEST", "x"),
+    "library": lambda _, m: m.setattr(cv2, "COLOR_BGR2RGB", 5),
+    "code": lambda _, m: m.setattr(
+        Readable.__getitem__, "__code__", (lambda s, i: (1, os.getpid())).__code__
+    ),
+}
+
+
+@pytest.mark.parametrize("edit", EDITS)
+def test_workers_outlive_an_epoch_only_while_nothing_has_changed(edit, monkeypatch):
+    dataset = Readable()
+    loader = DataLoader(dataset, 2)
+    with eager_workers():
+        list(loader)
+        assert pids_of(loader) == pids_of(loader) != set()
+        EDITS[edit](dataset, monkeypatch)
+        assert {float(value) for values, _ in loader for value in values} == {1}
+
+
+def test_workers_restart_where_the_contents_are_too_large_to_compare():
+    dataset = Readable()
+    dataset.array = np.zeros(10_000_000)
+    loader = DataLoader(dataset, 2)
+    with eager_workers():
+        assert pids_of(loader).isdisjoint(pids_of(loader))
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="only Linux lists a process's descriptors")
+def test_workers_neither_read_nor_hold_the_programs_descriptors(tmp_path):
+    (tmp_path / "bytes").write_bytes(bytes(range(24)))
+    descriptor, (reading, writing) = os.open(tmp_path / "bytes", os.O_RDONLY), os.pipe()
+    idle = DataLoader(Samples(with_pid), 2)
+    with eager_workers():
+        got = torch.cat(list(DataLoader(Samples(lambda i: os.read(descriptor, 1)[0]), 2)))
+        assert pids_of(idle)
+    assert got.tolist() == list(range(24))
+    os.close(writing)
+    assert select.select([reading], [], [], 2)[0]
+    os.close(reading), os.close(descriptor)

@@ -150,7 +150,8 @@ def test_skipping_in_getitems_and_in_a_compiled_plan():
     [
         (
             {"x": [torch.ones(3)]},
-            r"sample\['x'\]\[0\] is a Tensor of shape \(2,\) in sample 8 but a Tensor of shape \(3,\) in sample 9",
+            r"sample\['x'\]\[0\] is a Tensor of shape \(2,\) in sample 8 "
+            r"but a Tensor of shape \(3,\) in sample 9",
         ),
         ({"x": [None]}, r"sample\['x'\]\[0\] is None in sample 9"),
         (None, "The result is None in sample 9"),
@@ -249,7 +250,8 @@ BLOCKED = """
                 ctypes.PyDLL(None).sleep(100)  # holds the GIL
             return b"x" * (100 * 4**min(i, 11))
 
-    for batch in stoker.DataLoader(Stuck(), None, num_workers=3, multiprocessing_context={method!r}):
+    options = dict(num_workers=3, multiprocessing_context={method!r})
+    for batch in stoker.DataLoader(Stuck(), None, **options):
         print("running")
         time.sleep({step})
 """

@@ -91,7 +91,8 @@ COLD_START = """
     rows = torch.rand(50, 3)
     loader = stoker.DataLoader(rows, 10)
     assert torch.equal(torch.cat(list(loader)), rows)
-    print(kernels.loaded, "compiling" in str(loader.explain()), kernels.wait(), "numba" in sys.modules)
+    print(kernels.loaded, "compiling" in str(loader.explain()))
+    print(kernels.wait(), "numba" in sys.modules)
     assert torch.equal(torch.cat(list(loader)), rows)
 """
 

@@ -122,7 +122,8 @@ def test_a_script_without_a_main_guard_runs_once(method, tmp_path):
 
         for options in ({{"num_workers": 1, "worker_init_fn": count}}, {{"timeout": 100}}):
             for batch in stoker.DataLoader(Rows(), 8, **options):
-                print(type(batch) is Row, int(batch.value.sum()), os.getpid() in batch.pid, calls.value)
+                here = os.getpid() in batch.pid
+                print(type(batch) is Row, int(batch.value.sum()), here, calls.value)
     """
     assert run_script(tmp_path, source).splitlines() == ["top", *["True 108 False 1"] * 2]
 
@@ -405,9 +406,10 @@ def test_thread_pools_that_ran_before_the_fork(tmp_path):
         import cv2, numpy as np, threadpoolctl, tokenizers, torch, stoker
         image = np.zeros((2000, 2000, 3), np.uint8)
         tokenizer = tokenizers.Tokenizer.from_str(
-            '{"version": "1.0", "model": {"type": "WordLevel", "vocab": {"a": 0}, "unk_token": "a"}}'
+            '{"version": "1.0",'
+            '"model": {"type": "WordLevel", "vocab": {"a": 0}, "unk_token": "a"}}'
         )
-        encode = tokenizer.compile().encode_batch if hasattr(tokenizer, "compile") else tokenizer.encode_batch
+        encode = getattr(tokenizer, "compile", lambda: tokenizer)().encode_batch
 
         def work():
             cv2.GaussianBlur(image, (5, 5), 0), torch.rand(999, 999).exp().sum()

@@ -175,7 +175,7 @@ class DataLoader(data.DataLoader[T_co]):
         return self._persistent
 
     @_iterator.setter
-    def _iterator(self, _: None) -> None:
+    def _iterator(self, _: Any) -> None:
         """Lightning ends persistent workers by setting this to None."""
         if self._persistent is not None:
             self._persistent.close()

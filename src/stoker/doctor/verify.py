@@ -39,13 +39,8 @@ class Verdict:
 
     def __str__(self) -> str:
         ratio = self.torch_seconds / self.stoker_seconds
-        found = (
-            f"DIFFERENT: {self.difference}."
-            if self.difference
-            else (
-                f"OK: {self.batches:,} batches equal the plain path's bit for bit. {self.against_torch}"
-            )
-        )
+        found = f"OK: {self.batches:,} batches equal the plain path's bit for bit. "
+        found = f"DIFFERENT: {self.difference}." if self.difference else found + self.against_torch
         return (
             f"{printable(found)}\nStoker {self.stoker_seconds * 1e3:,.1f} ms, "
             f"torch {self.torch_seconds * 1e3:,.1f} ms ({ratio:.3g}x)"
@@ -135,7 +130,12 @@ class _Trial:
                 return None, "They equal torch's too."
             if self._stream or not self._is_random(limit):
                 return found, ""
-        indices = {**same, "dataset": _Indices(), "collate_fn": _unchanged, "worker_init_fn": None}
+        indices: dict[str, Any] = {
+            **same,
+            "dataset": _Indices(),
+            "collate_fn": _unchanged,
+            "worker_init_fn": None,
+        }
         found = self.compare(self.stoker(**indices), self.torch(**indices), limit, "torch's order")[
             1
         ]

@@ -1,7 +1,11 @@
 """The numbers that the kernels and their callers agree on."""
 
-# Each kernel's count of arguments. All are addresses or int64, the last two `start` and `stop`.
-ARITY = {"gather": 11, "draws": 6, "pixels": 11}
+# Arguments are addresses or int64. A kernel that threads share has these, then `start` and `stop`.
+ARGUMENTS = 9
+ARITY = {"gather": ARGUMENTS + 2, "draws": 6, "pixels": ARGUMENTS + 2, "team": 1}
+
+# The int64 fields of the order that `team` is given.
+TEAM_KERNEL, TEAM_COUNT, TEAM_CHUNK, TEAM_NEXT, TEAM_STATUS, TEAM_ARGUMENTS = range(6)
 
 # The words that `draws` can replay before the Mersenne Twister needs its whole state.
 MAX_WORDS = 227

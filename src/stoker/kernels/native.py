@@ -30,6 +30,7 @@ class Kernels:
         self.loaded = False
         self.failure: str | None = None
         self.may_compile = True
+        self.addresses: dict[str, int] = {}
         self._engine: Any = None
         self._compiler: tuple[subprocess.Popen[bytes], IO[bytes]] | None = None
         self._checked = -_RECHECK_SECONDS
@@ -79,7 +80,7 @@ class Kernels:
             self._engine.add_object_file(llvm.ObjectFileRef.from_data(code))
         self._engine.finalize_object()
         for name, arity in ARITY.items():
-            address = self._engine.get_function_address(store.symbol(name))
+            address = self.addresses[name] = self._engine.get_function_address(store.symbol(name))
             if not address:
                 raise RuntimeError(f"kernel {name} did not link")
             prototype = ctypes.CFUNCTYPE(ctypes.c_int64, *[ctypes.c_void_p] * arity)
@@ -116,6 +117,14 @@ class Kernels:
 
     def _after_fork(self) -> None:
         self._compiler, self._lock = None, threading.Lock()
+
+
+def address_of(data: Any) -> int:
+    """Where a `bytes` object or a contiguous array lies. The caller keeps it alive."""
+    if type(data) is bytes:
+        return ctypes.cast(data, ctypes.c_void_p).value or 0  # type: ignore[arg-type]
+    # A fifth of the cost of `data.ctypes.data`.
+    return ctypes.addressof(ctypes.c_char.from_buffer(data))
 
 
 kernels = Kernels()

@@ -146,9 +146,9 @@ def _largest_mapping() -> Mapping:
 def _nameless_file() -> int:
     if hasattr(os, "memfd_create"):
         return os.memfd_create("stoker")
-    import _posixshmem
+    import _posixshmem  # type: ignore[import-not-found]
 
     name = f"/stoker-{uuid.uuid4().hex[:16]}"
     descriptor = _posixshmem.shm_open(name, os.O_CREAT | os.O_EXCL | os.O_RDWR, mode=0o600)
     _posixshmem.shm_unlink(name)
-    return descriptor
+    return int(descriptor)

@@ -2,8 +2,9 @@
 
 import weakref
 from collections.abc import Callable
+from functools import partial
 from math import prod
-from typing import Any, Protocol
+from typing import Any
 
 import numpy as np
 import torch
@@ -25,8 +26,13 @@ NUMPY_DTYPES: dict[torch.dtype, np.dtype[Any]] = {
 _watched: dict[int, tuple[weakref.ref[Any], Callable[[Any], None], Any]] = {}
 
 
-class Allocator(Protocol):
-    def empty(self, shape: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor: ...
+class Allocator:
+    def empty(self, shape: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
+        raise NotImplementedError
+
+    def maker(self, shape: tuple[int, ...], dtype: torch.dtype) -> Callable[[], torch.Tensor]:
+        """`empty`, for a shape that is asked for again and again."""
+        return partial(self.empty, shape, dtype)
 
 
 def on_release(lease: NDArray[Any], give_back: Callable[[Any], None], block: Any) -> None:
@@ -58,7 +64,7 @@ def size_class(size: int) -> int:
     return -(-size // step) * step
 
 
-class Buffers:
+class Buffers(Allocator):
     """A pool of private memory. Fresh pages cost several times as much as filling them."""
 
     def __init__(self) -> None:
@@ -73,13 +79,22 @@ class Buffers:
         self._give_back = give_back
 
     def empty(self, shape: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
+        return self.maker(shape, dtype)()
+
+    def maker(self, shape: tuple[int, ...], dtype: torch.dtype) -> Callable[[], torch.Tensor]:
         size = prod(shape) * dtype.itemsize
         if size < MIN_LEASE_BYTES:
-            return torch.empty(shape, dtype=dtype, device="cpu")
-        block = self._take(size_class(size))
-        lease: NDArray[Any] = np.ndarray(shape, stand_in_dtype(dtype), block)
-        on_release(lease, self._give_back, block)
-        return as_tensor(lease, dtype)
+            return partial(torch.empty_like, torch.empty(shape, dtype=dtype, device="cpu"))
+        block_size, stand_in = size_class(size), stand_in_dtype(dtype)
+        wrap = torch.from_numpy if dtype in NUMPY_DTYPES else partial(as_tensor, dtype=dtype)
+
+        def lease() -> torch.Tensor:
+            block = self._take(block_size)
+            array: NDArray[Any] = np.ndarray(shape, stand_in, block)
+            on_release(array, self._give_back, block)
+            return wrap(array)
+
+        return lease
 
     def _take(self, size: int) -> NDArray[np.uint8]:
         # Only whole pops and appends: a release may come from any thread, at any moment.

@@ -39,7 +39,10 @@ class Cursor(Protocol):
     """
 
     reads_ahead: bool
-    finished: bool  # `take` has given the last task
+
+    @property
+    def finished(self) -> bool:
+        """Whether `take` has given the last task."""
 
     def pull(self) -> None: ...
 

@@ -1,11 +1,14 @@
 """Runs a plan's graph on whole batches, and compares rows of them with the plain path."""
 
+from collections.abc import Callable
 from typing import Any
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch.utils._pytree import tree_map
 
-from stoker.kernels.native import kernels
+from stoker.kernels.native import address_of, kernels
 from stoker.memory.leases import Allocator
 from stoker.order.seeds import SAMPLE, TORCH, SeedTable
 from stoker.order.tasks import Task
@@ -21,26 +24,32 @@ class Batches:
         self.signature = hash(root.signature())
         self._root = root
         self._columns = [(column.shape, column.dtype) for column in columns_of(root.outline)]
-        self._empty = allocator.empty
+        self._flat = root.outline == columns_of(root.outline)
+        self._allocator = allocator
         self._threads = threads
         self._seeds: SeedTable | None = None
+        self._size = 0
+        self._makers: list[Callable[[], torch.Tensor]] = []
 
     def run(self, task: Task) -> Any:
         indices = task.indices if task.is_array else _as_array(task.indices)
-        size, empty = len(indices), self._empty
-        outs = [empty((size, *shape), dtype) for shape, dtype in self._columns]
-        words = self._draw(task) if self._root.words else None
-        address = 0 if words is None else words.data_ptr()
-        self._root.fill(Fill(indices, None, outs, address, size, self._threads))
-        return assemble(self._root.outline, iter(outs))
+        root, size = self._root, len(indices)
+        if size != self._size:
+            self._size, maker = size, self._allocator.maker
+            self._makers = [maker((size, *shape), dtype) for shape, dtype in self._columns]
+        outs = [make() for make in self._makers]
+        words = self._draw(task) if root.words else None
+        fill = Fill(indices, None, size, self._threads)
+        root.fill(fill, outs, 0 if words is None else address_of(words))
+        return outs if self._flat else assemble(root.outline, iter(outs))
 
-    def _draw(self, task: Task) -> torch.Tensor:
+    def _draw(self, task: Task) -> NDArray[np.uint32]:
         """The words that torch's generator would give each sample after seeding."""
         if self._seeds is None or self._seeds.key != task.key:
             self._seeds = SeedTable(task.key, SAMPLE, [TORCH])
         seeds, size, count = self._seeds.at(task.positions), len(task.positions), self._root.words
-        words = torch.empty((count, size), dtype=torch.uint32, device="cpu")
-        if kernels.draws(seeds.tobytes(), size, count, words.data_ptr(), 0, size):
+        words = np.empty((count, size), np.uint32)
+        if kernels.draws(seeds.tobytes(), size, count, address_of(words), 0, size):
             raise GiveUp
         return words
 

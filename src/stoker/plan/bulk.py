@@ -110,24 +110,26 @@ def _noting(base: type, names: str) -> type:
     return type(base.__name__, (base,), {**members, "path": "", "ledger": None, "reader": None})
 
 
-class _List(  # type: ignore[misc]
-    _noting(
-        list,
-        "__setitem__ __delitem__ __iadd__ __imul__ append clear extend insert pop remove reverse sort",
-    )
-):
+_WRITES = "__setitem__ __delitem__ clear pop"
+_NotingList: Any = _noting(
+    list, f"{_WRITES} __iadd__ __imul__ append extend insert remove reverse sort"
+)
+_NotingDict: Any = _noting(dict, f"{_WRITES} __ior__ popitem update")
+
+
+class _List(_NotingList):  # type: ignore[misc]
     def __getitem__(self, index: Any) -> Any:
         if self.reader and type(index) is int and 0 <= index < len(self):
             return self.reader(index)
-        entry = list.__getitem__(self, index)
+        entry: Any = list.__getitem__(self, index)
         if self.ledger and type(entry) not in ATOMS:
             self.ledger.hand_out(self.path, entry)
         return entry
 
 
-class _Dict(_noting(dict, "__setitem__ __delitem__ __ior__ clear pop popitem update")):  # type: ignore[misc]
+class _Dict(_NotingDict):  # type: ignore[misc]
     def __getitem__(self, key: Any) -> Any:
-        entry = dict.__getitem__(self, key)
+        entry: Any = dict.__getitem__(self, key)
         if type(entry) not in ATOMS:
             self.ledger.hand_out(self.path, entry)
         return entry

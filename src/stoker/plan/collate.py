@@ -41,9 +41,10 @@ def why_not_stock(collate_fn: Callable[..., Any]) -> str | None:
         return "collate_fn needs each sample"
     if patch := patch_in(stock):
         return f"{patch} is patched"
-    leaves = stock.default_collate_fn_map
-    ours = isinstance(getattr(leaves.get(torch.Tensor), "__self__", None), Collator)
-    if {**leaves, **({torch.Tensor: stock.collate_tensor_fn} if ours else {})} != _STOCK_LEAVES:
+    leaves = dict(stock.default_collate_fn_map)
+    if isinstance(getattr(leaves.get(torch.Tensor), "__self__", None), Collator):
+        leaves[torch.Tensor] = stock.collate_tensor_fn
+    if leaves != _STOCK_LEAVES:
         return "torch's default_collate_fn_map is changed"
     return None
 
@@ -75,7 +76,12 @@ class Collator:
         if first.nbytes * len(batch) >= MIN_LEASE_BYTES and _fits_a_lease(batch):
             out = self._allocator.empty((len(batch), *first.shape), first.dtype)
             with all_threads() if out.nbytes >= _THREADED_BYTES else nullcontext():
-                return torch.stack(batch, 0, out=out)  # type: ignore[arg-type]
+                if first.nbytes < _THREADED_BYTES:
+                    return torch.stack(batch, 0, out=out)  # type: ignore[arg-type]
+                # For samples this large, a copy each is twice as fast as stack.
+                for number, sample in enumerate(batch):
+                    out[number].copy_(sample)
+                return out
         return torch.stack(batch, 0)  # type: ignore[arg-type]
 
 

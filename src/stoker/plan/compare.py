@@ -33,7 +33,7 @@ def difference(got: Any, want: Any, field: str = "batch") -> str | None:
         return _first(difference(got[i], want[i], f"{field}[{i}]") for i in range(len(got)))
     if dataclasses.is_dataclass(got):
         return _first_of(got, want, field, [each.name for each in dataclasses.fields(got)])
-    if type(got).__eq__ is object.__eq__ and hasattr(got, "__dict__"):
+    if type(got).__eq__ is vars(object)["__eq__"] and hasattr(got, "__dict__"):
         return None if got is want else difference(vars(got), vars(want), f"vars({field})")
     return None if got == want else f"{field} is {got!r:.80}, not {want!r:.80}"
 

@@ -1,13 +1,13 @@
 """torchvision's Datasets that keep uint8 images in memory and hand them to transforms as PIL."""
 
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Sequence
 from itertools import groupby
 from typing import Any
 
 import torch
 
 from stoker.kernels.layout import MAX_WORDS
-from stoker.kernels.native import kernels
+from stoker.kernels.native import address_of
 from stoker.kernels.threads import Spreader
 from stoker.plan.guard import Guard
 from stoker.plan.nodes import Column, Fill, GiveUp, Node
@@ -36,7 +36,7 @@ class Images(Node):
         known = [transform for transform in self._transforms if is_known(transform)]
         self.unknown = len(known) < len(self._transforms) or dataset.target_transform is not None
         self.random = any(rule_for(transform).random for transform in known)
-        self._program: tuple[bytes, ...] | None = None
+        self._source: tuple[int, ...] = ()
         try:
             self._plan_batches(labels)
         except Unsupported as reason:
@@ -59,24 +59,26 @@ class Images(Node):
         self._recipe, self.words = recipe, len(recipe.moduli)
         shape = (recipe.channels, recipe.height, recipe.width)
         self.outline = [Column("tensor", shape, recipe.table.dtype), self._labels.outline]
-        self._spreader = Spreader(shape[0] * shape[1] * shape[2] * recipe.table.itemsize)
+        self._spreader = Spreader("pixels", shape[0] * shape[1] * shape[2] * recipe.table.itemsize)
 
     def signature(self) -> Hashable:
         recipe = self._recipe
         return self._steps, recipe.table_key, recipe.moves, self._labels.signature()
 
-    def fill(self, fill: Fill) -> None:
+    def fill(self, fill: Fill, outs: Sequence[torch.Tensor], words: int) -> None:
         self._view.check()
-        if self._program is None:
-            recipe = self._recipe
-            out_steps = (recipe.height * recipe.width, recipe.width, 1)
-            self._program = program(recipe, self._view.shape[0], self._steps, out_steps)
-        rows = 0 if fill.rows is None else fill.rows.tobytes()
-        source = (self._view.address, fill.indices.tobytes(), rows)
-        arguments = (*self._program, *source, fill.words, fill.size, fill.outs[0].data_ptr())
-        if self._spreader.run(kernels.pixels, arguments, len(fill.indices), fill.threads):
+        source = self._source or self._lay_out()
+        arguments = (*source, fill.indices_at, fill.rows_at, words, fill.size, outs[0].data_ptr())
+        if self._spreader.run(arguments, fill.count, fill.threads):
             raise GiveUp
-        self._labels.write(fill, fill.outs[1])
+        self._labels.fill(fill, outs, 0)
+
+    def _lay_out(self) -> tuple[int, ...]:
+        recipe = self._recipe
+        out_steps = (recipe.height * recipe.width, recipe.width, 1)
+        self._program = program(recipe, self._view.shape[0], self._steps, out_steps)
+        self._source = (*map(address_of, self._program), self._view.address)
+        return self._source
 
     def stand_in(self, guard: Guard) -> Any:
         if not any(map(is_known, self._transforms)):

@@ -15,13 +15,16 @@ import struct
 import sys
 import types
 import uuid
+from collections.abc import Callable
 from functools import lru_cache
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 import torch
 
 from stoker.stock import in_stdlib
+
+T = TypeVar("T")
 
 ATOMS = frozenset({type(None), bool, int, float, complex, str, bytes})
 CONTAINERS = (dict, list, tuple, set, frozenset, collections.deque, types.MappingProxyType)
@@ -37,21 +40,25 @@ _INERT: tuple[type, ...] = (
     *(types.WrapperDescriptorType, types.GenericAlias, types.UnionType),
     *(np.generic, np.dtype, np.ufunc, type(np.concatenate), np.random.SeedSequence),
     *(torch.dtype, torch.device, torch.layout, torch.memory_format, torch.finfo, torch.iinfo),
-    torch.utils.data.DataLoader,
 )
-_INERT_NAMES = {
-    "_collections._tuplegetter",
-    "collections._tuplegetter",
+# Safe after a fork too, but the training loop could change them unseen.
+_SEALED_NAMES = {
     "builtins.ImagingCore",
-    "pandas.Index",
-    "pandas.core.indexes.base.Index",
-    "pandas.api.typing.NAType",
-    "pyarrow.lib._Weakrefable",
     "sentencepiece.SentencePieceProcessor",
     "tokenizers.Tokenizer",
     "tokenizers.CompiledTokenizer",
     "tokenizers.AddedToken",
     "tokenizers.Encoding",
+    "torch.utils.data.dataloader.DataLoader",
+}
+_INERT_NAMES = {
+    *_SEALED_NAMES,
+    "_collections._tuplegetter",
+    "collections._tuplegetter",
+    "pandas.Index",
+    "pandas.core.indexes.base.Index",
+    "pandas.api.typing.NAType",
+    "pyarrow.lib._Weakrefable",
 }
 _FRAME_NAMES = {"pandas.core.generic.NDFrame"}
 # Handles whose copies in forked processes all move one offset in one file.
@@ -71,9 +78,22 @@ class Kind(enum.Enum):
     NATIVE = enum.auto()
 
 
-@lru_cache(maxsize=4096)
+def _per_class(function: Callable[[type], T]) -> Callable[[type], T]:
+    return lru_cache(maxsize=4096)(function)
+
+
+def _lineage(cls: type) -> set[str]:
+    return {f"{base.__module__}.{base.__qualname__}" for base in cls.__mro__}
+
+
+@_per_class
+def is_sealed(cls: type) -> bool:
+    return bool(_lineage(cls) & _SEALED_NAMES)
+
+
+@_per_class
 def kind_of(cls: type) -> Kind:
-    names = {f"{base.__module__}.{base.__qualname__}" for base in cls.__mro__}
+    names = _lineage(cls)
     if names & _OFFSET_NAMES or issubclass(cls, io.FileIO | io.BufferedReader | io.TextIOWrapper):
         return Kind.OPEN_FILE
     if issubclass(cls, io.BufferedRandom | io.BufferedWriter):
@@ -91,7 +111,7 @@ def kind_of(cls: type) -> Kind:
     return Kind.PYTHON if heap_type and cls.__basicsize__ <= plain_size else Kind.NATIVE
 
 
-@lru_cache(maxsize=4096)
+@_per_class
 def slot_names(cls: type) -> tuple[str, ...]:
     return tuple(
         name

@@ -1,6 +1,6 @@
 """A plan's graph: what each part of a Dataset gives, and how to write a whole batch of it."""
 
-from collections.abc import Hashable, Iterator
+from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from stoker.kernels.native import address_of
 from stoker.plan.guard import Guard
 from stoker.plan.steps import AS_IS, COMPILED, Step
 
@@ -42,16 +43,17 @@ def assemble(outline: Any, tensors: Iterator[torch.Tensor]) -> Any:
     return next(tensors)
 
 
-@dataclass(slots=True)
 class Fill:
-    """A request to write samples into a batch."""
+    """A request to write samples into a batch. Both arrays are contiguous."""
 
-    indices: Indices
-    rows: Indices | None  # where each goes; None for 0, 1, 2 and so on
-    outs: list[torch.Tensor]  # one for each column
-    words: int  # the address of the replayed draws: uint32 [word, row]
-    size: int  # of the whole batch
-    threads: int
+    __slots__ = ("count", "indices", "indices_at", "rows", "rows_at", "size", "threads")
+
+    def __init__(self, indices: Indices, rows: Indices | None, size: int, threads: int) -> None:
+        self.indices, self.indices_at, self.count = indices, address_of(indices), len(indices)
+        # Where each sample goes; None for 0, 1, 2 and so on.
+        self.rows, self.rows_at = rows, 0 if rows is None else address_of(rows)
+        self.size = size  # of the whole batch
+        self.threads = threads
 
 
 class Node:
@@ -72,7 +74,8 @@ class Node:
         """Equal for two nodes that run the same kernels in the same way."""
         return None
 
-    def fill(self, fill: Fill) -> None:
+    def fill(self, fill: Fill, outs: Sequence[torch.Tensor], words: int) -> None:
+        """`outs` has a tensor for each column; `words` is the address of uint32 [word, row]."""
         raise GiveUp
 
     def stand_in(self, guard: Guard) -> Any:

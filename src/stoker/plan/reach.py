@@ -20,7 +20,16 @@ import numpy as np
 import torch
 
 from stoker.order.generators import GLOBALS, KINDS
-from stoker.plan.kinds import ATOMS, CONTAINERS, Kind, is_users, kind_of, names_in, slot_names
+from stoker.plan.kinds import (
+    ATOMS,
+    CONTAINERS,
+    Kind,
+    is_sealed,
+    is_users,
+    kind_of,
+    names_in,
+    slot_names,
+)
 
 # A container with more entries than this is data, and is not walked entry by entry.
 BULK = 256
@@ -65,6 +74,9 @@ class Reach:
     hazards: list[Hazard] = field(default_factory=list)
     names: set[str] = field(default_factory=set)  # every name in the user's code
     classes: list[type] = field(default_factory=list)  # the user's
+    libraries: list[Any] = field(default_factory=list)  # other people's modules and classes
+    user_modules: bool = False
+    sealed: bool = False  # something is safe to copy, but its contents cannot be seen
     # The state, by path.
     holders: list[tuple[str, Any]] = field(default_factory=list)
     slots: list[Slot] = field(default_factory=list)
@@ -90,7 +102,8 @@ def hazard_of(path: str, cls: type) -> Hazard | None:
 def frame_arrays(frame: Any) -> list[Any]:
     """What holds a pandas object's values."""
     columns = [block.values for block in frame._mgr.blocks]
-    return [getattr(each, "_pa_array", getattr(each, "_ndarray", each)) for each in columns]
+    arrays = [getattr(each, "_pa_array", getattr(each, "_ndarray", each)) for each in columns]
+    return [*arrays, *frame._mgr.axes]
 
 
 class _Walk:
@@ -152,6 +165,8 @@ class _Walk:
             self._instance(path, value)
         elif hazard := hazard_of(path, cls):
             found.hazards.append(hazard)
+        else:
+            found.sealed |= is_sealed(cls)
 
     def _array(self, path: str, value: Any) -> None:
         if not isinstance(value, torch.Tensor):
@@ -160,6 +175,8 @@ class _Walk:
             self._found.hazards.append(Hazard(path, f"a tensor on {value.device}"))
         elif value.layout == torch.strided and not value.is_nested:
             self._found.arrays.append((path, value))
+        else:
+            self._found.sealed = True
 
     def _instance(self, path: str, value: Any) -> None:
         cls = type(value)
@@ -209,7 +226,7 @@ class _Walk:
             self._queue.extend((name, content) for content in gc.get_referents(cell))
         if not users:
             return
-        self._found.holders.append((path, vars(function)))
+        self._found.holders += [(path, vars(function)), (path, function)]
         self._queue.extend((f"{path}.{name}", each) for name, each in vars(function).items())
         self._queue.append((f"{path}.__defaults__", function.__defaults__))
         self._queue.append((f"{path}.__kwdefaults__", function.__kwdefaults__))
@@ -226,12 +243,17 @@ class _Walk:
         if not isinstance(owner, type):
             if is_users(owner.__name__, vars(owner).get("__file__"), self._own_package):
                 self._owners.append(owner)
+                self._found.user_modules = True
+            else:
+                self._found.libraries.append(owner)
             return
         for cls in owner.__mro__:
             filename = getattr(sys.modules.get(cls.__module__), "__dict__", {}).get("__file__")
-            if kind_of(cls) is Kind.INERT or not is_users(
-                cls.__module__, filename, self._own_package
-            ):
+            if kind_of(cls) is Kind.INERT:
+                continue
+            if not is_users(cls.__module__, filename, self._own_package):
+                if not any(cls is known for known in self._found.libraries):
+                    self._found.libraries.append(cls)
                 continue
             if not any(cls is known for known in self._owners):
                 self._owners.append(cls)

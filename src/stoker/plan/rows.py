@@ -1,14 +1,14 @@
 """Tensors, arrays and lists of ints, read in place and indexed on their first axis."""
 
 import marshal
-from collections.abc import Hashable
+from collections.abc import Hashable, Sequence
 from functools import cache, lru_cache
 from typing import Any
 
 import numpy as np
 import torch
 
-from stoker.kernels.native import kernels
+from stoker.kernels.native import address_of
 from stoker.kernels.threads import Spreader
 from stoker.memory.leases import NUMPY_DTYPES
 from stoker.plan.collate import TORCH_DTYPES, stacks_contiguously
@@ -19,7 +19,7 @@ _MARSHALLED_INT = np.dtype([("tag", "u1"), ("value", "<i4")])
 
 
 class View:
-    """Where an array's elements lie. It is read by address: `.numpy()` would lock a tensor's size."""
+    """Where an array's elements lie. `.numpy()` would stop a tensor from being resized."""
 
     def __init__(self, data: Any) -> None:
         self._data = data
@@ -44,18 +44,22 @@ class View:
         self.shape = tuple(data.shape)
         if not self.shape or 0 in self.shape:
             raise Unsupported("the data is empty")
-        self._form = self._read_form()
+        self._is_tensor, self._strides = (
+            type(data) is torch.Tensor,
+            data.strides if isinstance(data, np.ndarray) else data.stride(),
+        )
+        self._dtype = data.dtype
 
     def check(self) -> None:
-        if self._read_form() != self._form:
-            raise GiveUp
-
-    def _read_form(self) -> tuple[Any, ...]:
+        """Kernels must never read memory that has been freed or laid out anew."""
         data = self._data
-        if type(data) is torch.Tensor:
-            return data.data_ptr(), data.shape, data.stride(), data.dtype, data.requires_grad
-        # An array's memory moves only when its size changes.
-        return data.shape, data.strides, data.dtype
+        if self._is_tensor:
+            moved = data.data_ptr() != self.address or data.stride() != self._strides
+        else:
+            # An array's memory moves only when its size changes.
+            moved = data.strides != self._strides
+        if moved or data.shape != self.shape or data.dtype is not self._dtype:
+            raise GiveUp
 
 
 class Rows(Node):
@@ -68,20 +72,18 @@ class Rows(Node):
         self.outline = Column(origin or _origin(data, view), view.shape[1:], view.dtype)
         offsets, size = _pieces(view.shape[1:], view.steps[1:], view.dtype.itemsize)
         pieces = len(offsets) // 8
-        self._arguments = (view.address, view.shape[0], view.steps[0], offsets, pieces, size)
-        self._spreader = Spreader(pieces * size)
+        self._offsets = offsets
+        source = (view.address, view.shape[0], view.steps[0])
+        self._arguments = (*source, address_of(offsets), pieces, size)
+        self._spreader = Spreader("gather", pieces * size)
 
     def signature(self) -> Hashable:
         return self.outline, self._view.steps
 
-    def fill(self, fill: Fill) -> None:
-        self.write(fill, fill.outs[0])
-
-    def write(self, fill: Fill, out: torch.Tensor) -> None:
+    def fill(self, fill: Fill, outs: Sequence[torch.Tensor], words: int) -> None:
         self._view.check()
-        rows = 0 if fill.rows is None else fill.rows.tobytes()
-        arguments = (*self._arguments, fill.indices.tobytes(), rows, out.data_ptr())
-        if self._spreader.run(kernels.gather, arguments, len(fill.indices), fill.threads):
+        arguments = (*self._arguments, fill.indices_at, fill.rows_at, outs[-1].data_ptr())
+        if self._spreader.run(arguments, fill.count, fill.threads):
             raise GiveUp
 
 
@@ -162,7 +164,7 @@ def python_ints(values: Any) -> Indices:
 
 
 def _small_ints(values: Any) -> Indices | None:
-    # marshal checks and converts a list of ints five times as fast as NumPy: a tag and 4 bytes each.
+    # marshal checks and converts a list of ints far faster than NumPy: a tag and 4 bytes each.
     if not values or type(values[0]) is not int:
         return None
     try:

@@ -31,7 +31,8 @@ class Chain:
     def __init__(self, transforms: Sequence[Any], guard: Guard) -> None:
         self._parts: list[Callable[[Any], Any]] = []
         for known, group in groupby(transforms, is_known):
-            self._parts += [Segment(list(group), guard)] if known else group
+            run = list(group)
+            self._parts += [Segment(run, guard)] if known else run
 
     def __call__(self, value: Any) -> Any:
         return _apply(self._parts, value)

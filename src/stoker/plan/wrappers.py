@@ -5,6 +5,7 @@ from itertools import accumulate
 from typing import Any
 
 import numpy as np
+import torch
 
 from stoker.plan.guard import Guard
 from stoker.plan.nodes import Fill, GiveUp, Node, columns_of
@@ -66,12 +67,12 @@ class Selection(Wrapper):
             raise Unsupported("the Subset's indices are not plain integers") from None
         return self.parts[0].outline
 
-    def fill(self, fill: Fill) -> None:
+    def fill(self, fill: Fill, outs: Sequence[torch.Tensor], words: int) -> None:
         try:
             indices = self._indices.take(fill.indices)
         except IndexError:
             raise GiveUp from None
-        self.parts[0].fill(Fill(indices, fill.rows, fill.outs, fill.words, fill.size, fill.threads))
+        self.parts[0].fill(Fill(indices, fill.rows, fill.size, fill.threads), outs, words)
 
     def _holding(self, parts: list[Any]) -> dict[str, Any]:
         return {"dataset": parts[0]}
@@ -86,16 +87,15 @@ class Fields(Wrapper):
             raise Unsupported("where a field's draws begin depends on the sample")
         self.words = sum(part.words for part in drawing)
         edges = list(accumulate((len(columns_of(p.outline)) for p in self.parts), initial=0))
-        self._columns = list(map(slice, edges, edges[1:]))
+        self._layout = list(zip(self.parts, map(slice, edges, edges[1:]), strict=True))
         outlines = [part.outline for part in self.parts]
         names = vars(self.dataset).get("datasets")
         return dict(zip(names, outlines, strict=True)) if isinstance(names, dict) else outlines
 
-    def fill(self, fill: Fill) -> None:
-        words, size = fill.words, fill.size
-        for part, columns in zip(self.parts, self._columns, strict=True):
-            part.fill(Fill(fill.indices, fill.rows, fill.outs[columns], words, size, fill.threads))
-            words += 4 * size * part.words
+    def fill(self, fill: Fill, outs: Sequence[torch.Tensor], words: int) -> None:
+        for part, columns in self._layout:
+            part.fill(fill, outs[columns], words)
+            words += 4 * fill.size * part.words
 
 
 class Concatenation(Wrapper):
@@ -110,7 +110,7 @@ class Concatenation(Wrapper):
         self.uneven |= any(part.words != self.words for part in self.parts)
         return outline
 
-    def fill(self, fill: Fill) -> None:
+    def fill(self, fill: Fill, outs: Sequence[torch.Tensor], words: int) -> None:
         indices, total = fill.indices, self._ends[-1]
         if indices.min() < 0:
             indices = np.where(indices < 0, indices + total, indices)
@@ -127,6 +127,4 @@ class Concatenation(Wrapper):
         for part, count in zip(self.parts, counts, strict=False):
             if count:
                 own = slice(start, start := start + count)
-                part.fill(
-                    Fill(local[own], rows[own], fill.outs, fill.words, fill.size, fill.threads)
-                )
+                part.fill(Fill(local[own], rows[own], fill.size, fill.threads), outs, words)

@@ -1,4 +1,4 @@
-"""`num_workers="auto"` during one epoch: times the work, and watches that workers change nothing."""
+"""`num_workers="auto"` in one epoch: times the work, and sees that workers change nothing."""
 
 from dataclasses import replace
 from time import perf_counter, thread_time
@@ -150,9 +150,8 @@ class Autopilot:
             _THREAD_START if options.threads else _FORK_START if forks(options) else _SPAWN_START
         )
         each = max(each, self._tuner.start_seconds)
-        return (
-            (each / _EPOCHS_KEPT, first / _EPOCHS_KEPT) if options.keeps_workers else (each, first)
-        )
+        kept = options.keeps_workers or self._tuner.keeps_workers
+        return (each / _EPOCHS_KEPT, first / _EPOCHS_KEPT) if kept else (each, first)
 
 
 def _device_use() -> int | None:

@@ -62,7 +62,7 @@ class Batches:
         self._window: Window | None = None
         self._autopilot: Autopilot | None = None
         self._limit: AbstractContextManager[None] | None = None
-        self._started = self._guessed = self._complete = self._lost = False
+        self._direct = self._started = self._guessed = self._complete = self._lost = False
         self._workers = self._disagreements = self._restarts = 0
         # torch starts workers at iter(), and without them reads nothing before the first next().
         if options.workers:
@@ -71,6 +71,14 @@ class Batches:
     def next(self) -> Any:
         if not self._started:
             self._start()
+        if self._direct:
+            # The short way round, as a compiled batch takes only microseconds.
+            self._cursor.pull()
+            if (task := self._cursor.take()) is None:
+                raise StopIteration
+            batch = self._plan.run(task)
+            self._stats.samples += len(task.positions)
+            return batch
         autopilot = self._autopilot
         if autopilot:
             autopilot.arrive(perf_counter())
@@ -82,12 +90,11 @@ class Batches:
             if task is None:
                 self._complete = True
                 raise StopIteration
+            self._stats.samples += len(task.positions)
             if batch is not Nothing:
-                self._stats.samples += len(task.positions)
                 if autopilot:
                     autopilot.leave(task)
                 return batch
-            self._stats.samples += len(task.positions)
 
     def close(self) -> None:
         window, self._window = self._window, None
@@ -95,7 +102,7 @@ class Batches:
             self._autopilot.finish(self._workers, self._complete)
         if window is None:
             return
-        if not self._options.keeps_workers:
+        if not (self._options.keeps_workers or (self._complete and window.crew.fingerprint)):
             window.recall()
             window.crew.close()
             return
@@ -122,6 +129,7 @@ class Batches:
         self._workers = placement.workers or 0
         if placement.workers == 0:
             engine.keep(None)
+            self._direct = self._limit is None and not self._work.skip_errors
         elif crew := engine.kept_crew(plan, options):
             self._workers = crew.pool.count
             self._open_window(crew)
@@ -136,6 +144,7 @@ class Batches:
             self._plan, options, self._workers, base_seed, engine.arena, engine.guard
         )
         tuner = engine.tuner
+        tuner.keeps_workers = options.keeps_workers or crew.fingerprint is not None
         crew.pool.begin_epoch(base_seed)
         crew.pool.batch_bytes = crew.pool.batch_bytes or tuner.batch_bytes
         self._restarts, self._guessed = crew.pool.restarts, False

@@ -3,6 +3,7 @@
 import warnings
 from collections import deque
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import replace
 from operator import attrgetter
 
@@ -10,8 +11,10 @@ from stoker.memory.arena import Arena
 from stoker.memory.leases import Buffers
 from stoker.memory.limits import available_bytes, cores, spare_descriptors
 from stoker.plan.bulk import StandIns
+from stoker.plan.fingerprint import Fingerprint
 from stoker.plan.guard import Guard
 from stoker.plan.plan import Plan
+from stoker.plan.steps import Unsupported
 from stoker.plan.watch import Watch
 from stoker.run.jobs import Job
 from stoker.run.launch import Ambient, Setup, context_for
@@ -55,6 +58,11 @@ class Crew:
         self.budget = available_bytes() // _MEMORY_SHARE
         self._work, self._options = plan.work, options
         self.watch = Watch(plan.reach) if options.auto or options.keeps_workers else None
+        # Workers that the user did not ask to keep are kept only while this matches.
+        self.fingerprint: Fingerprint | None = None
+        if options.auto and not (options.keeps_workers or options.threads):
+            with suppress(Unsupported):
+                self.fingerprint = Fingerprint(plan.reach)
         self.pool: Processes | Threads
         if options.threads:
             work, buffers = replace(plan.work, seeded=False, compile=False), Buffers()
@@ -70,6 +78,7 @@ class Crew:
             and (old.compile, old.skip_errors) == (new.compile, new.skip_errors)
             and _worker_options(options) == _worker_options(self._options)
             and not (self.watch is None or self.watch.change())
+            and (options.keeps_workers or bool(self.fingerprint and self.fingerprint.matches()))
         )
 
     def drop_ahead(self) -> None:

@@ -50,7 +50,7 @@ class Engine:
     def kept_crew(self, plan: Plan, options: Options) -> Crew | None:
         """Take the last epoch's workers, if nothing that they copied has changed."""
         crew, self._crew = self._crew, None
-        if crew and not (options.keeps_workers and crew.fits(plan, options)):
+        if crew and not crew.fits(plan, options):
             crew.close()
             return None
         return crew

@@ -1,4 +1,4 @@
-"""A worker's first moments. It imports little, so that a spawned worker reads its set-up at once."""
+"""A worker's first moments. It imports little, so that a spawned one reads its set-up at once."""
 
 import gc
 import os

@@ -1,13 +1,15 @@
 """Starts worker processes by any method, without running the user's script again."""
 
 import io
+import logging
 import multiprocessing
 import os
 import pickle
+import stat
 import sys
 import weakref
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from multiprocessing.reduction import ForkingPickler
 from typing import Any
@@ -20,18 +22,11 @@ from stoker import stock
 from stoker.memory.arena import Block, Mapping
 from stoker.order.generators import GLOBALS
 from stoker.plan.bulk import StandIns
+from stoker.plan.fingerprint import SETTINGS
 from stoker.plan.plain import Work
 from stoker.plan.reach import Reach
 from stoker.run import entry
 
-# Settings that a script makes at its top, which a worker that is not forked would miss.
-_SETTINGS = (
-    ("PIL.Image", "MAX_IMAGE_PIXELS"),
-    ("PIL.ImageFile", "LOAD_TRUNCATED_IMAGES"),
-    ("PIL.PngImagePlugin", "MAX_TEXT_CHUNK"),
-    ("torchvision", "_image_backend"),
-    ("torchvision.tv_tensors._torch_function_helpers", "_TORCHFUNCTION_SUBCLASS"),
-)
 _PILLOW_REGISTRY = ("ID", "OPEN", "EXTENSION", "MIME", "DECODERS")
 
 # A worker must see its pipes close when the parent dies, so no child may keep the parent's ends.
@@ -62,6 +57,7 @@ class Setup:
     drop_last: bool
     guard_failure: str | None
     classes: list[type] = field(default_factory=list)
+    foreign: list[int] = field(default_factory=list)  # inherited descriptors to let go of
     stand_ins: StandIns | None = None
     ambient: "Ambient | None" = None
 
@@ -73,7 +69,7 @@ class Ambient:
         self._environment = dict(os.environ)
         self._torch = (torch.get_default_dtype(), torch.is_grad_enabled())
         self._leaves = dict(torch.utils.data._utils.collate.default_collate_fn_map)
-        settings = [(sys.modules[name], key) for name, key in _SETTINGS if name in sys.modules]
+        settings = [(sys.modules[name], key) for name, key in SETTINGS if name in sys.modules]
         pillow = sys.modules.get("PIL.Image")
         if pillow and any(not f.__module__.startswith("PIL.") for f, _ in pillow.OPEN.values()):
             settings += [(pillow, name) for name in _PILLOW_REGISTRY]
@@ -124,11 +120,12 @@ def context_for(chosen: Any) -> Any:
 
 
 def start(context: Any, number: int, setup: Setup) -> tuple[Any, Any, Any]:
-    """Returns the process, the connection to it, and the lifeline to keep open while it may live."""
+    """Returns the process, the connection to it, and a lifeline: it dies when that closes."""
+    forks = context.get_start_method() == "fork"
+    setup.foreign = _users_descriptors() if forks and setup.auto else []
     ours, theirs = context.Pipe()
     their_lifeline, lifeline = context.Pipe(duplex=False)
     _parent_ends.update((ours, lifeline))
-    forks = context.get_start_method() == "fork"
     arguments = (number, theirs, their_lifeline, setup if forks else _Pickled(setup))
     process = context.Process(
         target=entry.main, args=arguments, name=f"stoker-{number}", daemon=True
@@ -141,6 +138,30 @@ def start(context: Any, number: int, setup: Setup) -> tuple[Any, Any, Any]:
             with _script_hidden():
                 process.start()
     return process, ours, lifeline
+
+
+def _users_descriptors() -> list[int]:
+    """The files, pipes and sockets that the program has open, other than those it prints to.
+
+    A worker that nobody asked for must not hold their locks, keep them from closing, or read them.
+    """
+    if sys.platform != "linux":
+        return []
+    handlers = (reference() for reference in logging._handlerList)  # type: ignore[attr-defined]
+    spared = {0, 1, 2}
+    for stream in (sys.stdout, sys.stderr, *(getattr(each, "stream", None) for each in handlers)):
+        with suppress(AttributeError, OSError, ValueError):
+            spared.add(stream.fileno())  # type: ignore[union-attr]
+    found = []
+    for descriptor in set(map(int, os.listdir("/proc/self/fd"))) - spared:
+        with suppress(OSError):
+            if stat.S_IFMT(os.fstat(descriptor).st_mode) in (
+                stat.S_IFREG,
+                stat.S_IFIFO,
+                stat.S_IFSOCK,
+            ):
+                found.append(descriptor)
+    return found
 
 
 def _preload(context: Any) -> None:
@@ -157,7 +178,7 @@ def _preload(context: Any) -> None:
 def _script_hidden() -> Iterator[None]:
     """multiprocessing has a new process run the script that `__main__` names."""
     main = vars(sys.modules["__main__"])
-    hidden = {name: main[name] for name in ("__file__", "__spec__") if name in main}
+    hidden: dict[str, Any] = {name: main[name] for name in ("__file__", "__spec__") if name in main}
     main.update(__file__=None, __spec__=None)
     try:
         yield

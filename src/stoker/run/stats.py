@@ -33,8 +33,8 @@ class Stats:
         return (
             f"Epoch {self.epoch}: {self.batches:,} batches in {self.seconds:.3g} s, "
             f"{self.samples_per_second:,.0f} samples/s, {self.wait_share:.0%} of the time waiting "
-            f"({self.first_wait_seconds * 1e3:.3g} ms for the first batch), {self.workers} workers, "
-            f"{self.restarts} restarts, {self.skipped} skipped"
+            f"({self.first_wait_seconds * 1e3:.3g} ms for the first batch), "
+            f"{self.workers} workers, {self.restarts} restarts, {self.skipped} skipped"
         )
 
 

@@ -1,4 +1,4 @@
-"""Moves a result between processes with its strides: large arrays in shared memory, the rest pickled."""
+"""Moves results between processes, strides kept: large arrays shared, the rest pickled."""
 
 import ctypes
 import io
@@ -14,7 +14,7 @@ import torch
 from numpy.typing import NDArray
 
 from stoker.memory.arena import Block, Mapping
-from stoker.memory.leases import ALIGNMENT, MIN_LEASE_BYTES, as_tensor, stand_in_dtype
+from stoker.memory.leases import ALIGNMENT, MIN_LEASE_BYTES, Allocator, as_tensor, stand_in_dtype
 from stoker.memory.pages import extent
 
 # Longer pickles go through shared memory, so that a worker never waits on a full pipe.
@@ -32,7 +32,7 @@ class Unsendable(pickle.PicklingError):
     """The result would not be the same in another process."""
 
 
-class Space:
+class Space(Allocator):
     """A worker's allocator over the block of its current task."""
 
     def __init__(self, mapping: Mapping) -> None:

@@ -1,4 +1,4 @@
-"""Chooses the fewest workers that hide the wait, from the measured costs of loading and stepping."""
+"""Chooses the fewest workers that hide the wait, from the measured load and step."""
 
 import math
 from dataclasses import dataclass
@@ -43,6 +43,7 @@ class Tuner:
     def __init__(self) -> None:
         self.has_measured = False
         self.trusted = False  # a batch in the calling thread changed no state
+        self.keeps_workers = False
         self.batch_size = 1
         self.batch_bytes: int | None = None
         self.start_seconds = 0.0

@@ -70,7 +70,7 @@ class Window:
         )
 
     def look_ahead(self, guess: Cursor | None) -> None:
-        """Go on into the next epoch, as far as `guess` knows it. It may replace an earlier guess."""
+        """Go on into the next epoch, as far as `guess` knows it, in place of any earlier guess."""
         ahead = self.crew.ahead
         first = guess and guess.take()
         if first and ahead and ahead[0].task.same_as(first):

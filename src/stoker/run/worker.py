@@ -82,7 +82,7 @@ def serve(number: int, connection: Any, load_setup: Callable[[], Setup]) -> None
 class _Worker:
     def __init__(self, number: int, setup: Setup) -> None:
         self._number, self._setup = number, setup
-        self._boards = memoryview(setup.mapping.view(setup.board)).cast("B").cast("q")
+        self._boards = setup.mapping.view(setup.board).data.cast("B").cast("q")
         self._board = self._boards[number : number + 1]
         self._space = Space(setup.mapping)
         self._packer = Packer(self._space, setup.classes, strict=setup.auto)
@@ -92,6 +92,7 @@ class _Worker:
         self._change: str | None = None
         if setup.ambient:
             setup.ambient.apply()
+        _let_go_of(setup.foreign)
         _limit_threads(forked=setup.ambient is None)
         self._seed(setup.base_seed)
         self._stand_ins = setup.stand_ins
@@ -109,7 +110,8 @@ class _Worker:
         if setup.auto:
             return
         random.seed(seed)
-        torch.manual_seed(seed)
+        # torch.manual_seed also seeds accelerators, which takes 5 ms and a fork cannot use.
+        (torch.manual_seed if setup.ambient else torch.default_generator.manual_seed)(seed)
         np.random.seed(torch_worker._generate_state(base_seed, self._number))
         torch_worker._worker_info = torch_worker.WorkerInfo(
             id=self._number, num_workers=setup.count, seed=seed, dataset=setup.work.dataset
@@ -250,6 +252,14 @@ def rebuild_error(
         elif value is not None:
             setattr(error, name, value)
     return error
+
+
+def _let_go_of(descriptors: list[int]) -> None:
+    """Any use of them then raises, and the task goes back to the calling thread."""
+    if descriptors:
+        unusable = os.open("/", os.O_PATH)
+        for descriptor in set(descriptors) - {unusable}:
+            os.dup2(unusable, descriptor, inheritable=False)
 
 
 def _limit_threads(forked: bool) -> None:

@@ -1,5 +1,7 @@
 """Copies the chosen rows of an array with any strides into a contiguous batch."""
 
+from typing import Any
+
 import numpy as np
 
 from stoker.kernels.loops.intrinsics import copy, helper, pointer, prefetch
@@ -15,10 +17,23 @@ def wrapped(index: int, count: int) -> int:
 
 
 @helper
-def _copy_pieces(target: int, row: int, offsets_at: int, pieces: int, size: int) -> None:
-    offsets = pointer(offsets_at, np.int64)
-    for piece in range(pieces):
-        copy(target + piece * size, row + offsets[piece], size)
+def _copy_rows(task: Any, size: int, start: int, stop: int) -> int:
+    source, count, step, offsets, pieces, indices, rows_at, out = task
+    rows = pointer(rows_at, np.int64)
+    for item in range(start, stop):
+        if item + _AHEAD < stop:
+            later = source + wrapped(indices[item + _AHEAD], count) * step
+            for offset in range(0, min(size, _PREFETCH_BYTES), 64):
+                prefetch(later + offset)
+        index = wrapped(indices[item], count)
+        if not 0 <= index < count:
+            return 1
+        row = source + index * step
+        target = out + (rows[item] if rows_at else item) * pieces * size
+        copy(target, row, size)
+        for piece in range(1, pieces):
+            copy(target + piece * size, row + offsets[piece], size)
+    return 0
 
 
 def gather(
@@ -35,27 +50,15 @@ def gather(
     stop: int,
 ) -> int:
     """A row is `pieces` runs of `size` bytes. Returns 1 if an index is out of range."""
-    indices, rows = pointer(indices_at, np.int64), pointer(rows_at, np.int64)
-    for item in range(start, stop):
-        if item + _AHEAD < stop:
-            later = source + wrapped(indices[item + _AHEAD], count) * step
-            for offset in range(0, min(size, _PREFETCH_BYTES), 64):
-                prefetch(later + offset)
-            prefetch(later + min(size, _PREFETCH_BYTES) - 1)
-        index = wrapped(indices[item], count)
-        if not 0 <= index < count:
-            return 1
-        row = source + index * step
-        target = out + (rows[item] if rows_at else item) * pieces * size
-        # A constant size turns the copy into one load and one store.
-        if size == 8:
-            _copy_pieces(target, row, offsets_at, pieces, 8)
-        elif size == 4:
-            _copy_pieces(target, row, offsets_at, pieces, 4)
-        elif size == 2:
-            _copy_pieces(target, row, offsets_at, pieces, 2)
-        elif size == 1:
-            _copy_pieces(target, row, offsets_at, pieces, 1)
-        else:
-            _copy_pieces(target, row, offsets_at, pieces, size)
-    return 0
+    offsets, indices = pointer(offsets_at, np.int64), pointer(indices_at, np.int64)
+    task = (source, count, step, offsets, pieces, indices, rows_at, out)
+    # A constant size turns each copy into one load and one store.
+    if size == 8:
+        return _copy_rows(task, 8, start, stop)
+    if size == 4:
+        return _copy_rows(task, 4, start, stop)
+    if size == 2:
+        return _copy_rows(task, 2, start, stop)
+    if size == 1:
+        return _copy_rows(task, 1, start, stop)
+    return _copy_rows(task, size, start, stop)

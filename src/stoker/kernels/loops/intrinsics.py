@@ -7,6 +7,8 @@ from numba import njit, types
 from numba.core import cgutils
 from numba.extending import intrinsic
 
+from stoker.kernels.layout import ARGUMENTS, FORMULA_FIELDS
+
 helper = njit(nogil=True, error_model="numpy", forceinline=True, _nrt=False)
 
 LANES = 8
@@ -73,6 +75,43 @@ def prefetch(_: Any, address: Any) -> Any:
     return types.void(types.int64), emit
 
 
+@intrinsic
+def fetch_add(_: Any, address: Any, amount: Any) -> Any:
+    def emit(_: Any, builder: Any, __: Any, arguments: Any) -> Any:
+        counter = _pointer(builder, arguments[0], _I64)
+        return builder.atomic_rmw("add", counter, arguments[1], "monotonic")
+
+    return types.int64(types.int64, types.int64), emit
+
+
+@intrinsic
+def call_kernel(_: Any, kernel: Any, arguments_at: Any, start: Any, stop: Any) -> Any:
+    def emit(_: Any, builder: Any, __: Any, arguments: Any) -> Any:
+        kernel, first, start, stop = arguments
+        places = (builder.add(first, _I64(8 * number)) for number in range(ARGUMENTS))
+        values = [builder.load(_pointer(builder, place, _I64)) for place in places]
+        function = _pointer(builder, kernel, ir.FunctionType(_I64, [_I64] * (ARGUMENTS + 2)))
+        return builder.call(function, [*values, start, stop])
+
+    return types.int64(*[types.int64] * 4), emit
+
+
+def _spread(builder: Any, value: Any) -> Any:
+    single = builder.insert_element(ir.Constant(_FLOATS, None), value, _I32(0))
+    return _shuffle(builder, single, single, [0] * LANES)
+
+
+@intrinsic
+def store_vector(_: Any, target: Any, value: Any) -> Any:
+    """Write one float32 eight times."""
+
+    def emit(_: Any, builder: Any, __: Any, arguments: Any) -> None:
+        target = _pointer(builder, arguments[0], _FLOATS)
+        builder.store(_spread(builder, arguments[1]), target, align=4)
+
+    return types.void(types.int64, types.float32), emit
+
+
 def vector_converter(step: int) -> Any:
     """An intrinsic that turns 8 bytes, `step` apart, into 8 normalised floats.
 
@@ -94,15 +133,11 @@ def vector_converter(step: int) -> Any:
                 address = builder.add(source, _I64(offset + (0 if step > 0 else 1 - span)))
                 return builder.load(_pointer(builder, address, ir.VectorType(_I8, width)), align=1)
 
-            def spread(number: int) -> Any:
-                value = builder.extract_value(constants, number)
-                single = builder.insert_element(ir.Constant(_FLOATS, None), value, _I32(0))
-                return _shuffle(builder, single, single, [0] * LANES)
-
             def fma(*factors: Any) -> Any:
                 return _call(builder, f"llvm.fma.v{LANES}f32", _FLOATS, *factors)
 
-            high, low, mean, std, inverse = map(spread, range(5))
+            fields = (builder.extract_value(constants, n) for n in range(FORMULA_FIELDS))
+            high, low, mean, std, inverse = (_spread(builder, field) for field in fields)
             value = builder.uitofp(_shuffle(builder, load(0), load(span - width), picks), _FLOATS)
             value = builder.fsub(fma(value, high, builder.fmul(value, low)), mean)
             quotient = builder.fmul(value, inverse)

@@ -18,6 +18,7 @@ from stoker.kernels.loops.intrinsics import (
     pointer,
     prefetch,
     release,
+    store_vector,
     vector_converter,
 )
 
@@ -126,8 +127,30 @@ def _look_up(
 
 
 @helper
+def _paint_padding(target: int, runs: Any, count: int, ys: Any, header: Any, fill: Any) -> None:
+    """Write the only fill a vector at a time. What spills onto pixels is written over later."""
+    out_y, last = header[at.OUT_Y], header[at.WIDTH] - LANES
+    for r in range(0, 4 * count, 4):
+        if runs[r + 2] < 0:
+            for x in range(runs[r], runs[r] + runs[r + 1], LANES):
+                for y in range(header[at.HEIGHT]):
+                    store_vector(target + y * out_y + 4 * min(x, last), fill)
+    for y in range(header[at.HEIGHT]):
+        if ys[y] < 0:
+            for x in range(0, header[at.WIDTH], LANES):
+                store_vector(target + y * out_y + 4 * min(x, last), fill)
+
+
+@helper
 def _write_run(
-    target: int, plane: int, run: Any, ys: Any, header: Any, table: int, constants: Any
+    target: int,
+    plane: int,
+    run: Any,
+    ys: Any,
+    header: Any,
+    table: int,
+    constants: Any,
+    painted: bool,
 ) -> None:
     x, length, first, direction = run
     target += x * header[at.OUT_X]
@@ -143,6 +166,8 @@ def _write_run(
         _packed_flipped(target, source, length, ys, header, constants)
     else:
         done = False
+    if painted and (done or first < 0):
+        return
     size = header[at.ITEM_BYTES]
     if size == 4:
         _look_up(target, source, step, length, first, done, ys, header, table, 4)
@@ -179,6 +204,8 @@ def pixels(
     ys, xs = pointer(scratch, np.int64), pointer(scratch + 8 * height, np.int64)
     runs = pointer(scratch + 8 * (height + mapped), np.int64)
     runs[0], runs[1], runs[2], runs[3], run_count = 0, width, 0, 1, 1
+    fills = header[at.TABLE_WIDTH] - 256
+    painted = header[at.USE_FORMULA] != 0 and width >= LANES and fills <= 1
     status = 0
     for item in range(start, stop):
         index = wrapped(indices[item], count)
@@ -201,8 +228,11 @@ def pixels(
             entries = table + channel * header[at.TABLE_WIDTH] * size
             k = channel * at.FORMULA_FIELDS
             constants = (formula[k], formula[k + 1], formula[k + 2], formula[k + 3], formula[k + 4])
+            if painted and fills:
+                fill = pointer(entries, np.float32)[256]
+                _paint_padding(target, runs, run_count, ys, header, fill)
             for r in range(0, 4 * run_count, 4):
                 run = (runs[r], runs[r + 1], runs[r + 2], runs[r + 3])
-                _write_run(target, plane, run, ys, header, entries, constants)
+                _write_run(target, plane, run, ys, header, entries, constants, painted)
     release(scratch)
     return status
