@@ -1,5 +1,8 @@
 """Recognised Datasets give torch's batches, from the kernels."""
 
+import multiprocessing
+import os
+
 import numpy as np
 import pytest
 import torch
@@ -160,7 +163,10 @@ def test_a_memory_mapped_file(tmp_path):
     assert_like_torch(rows, batch_size=6, shuffle=True, num_workers=2)
 
 
-def test_batches_large_enough_for_threads():
+@pytest.mark.parametrize("pool", ["torch's", "own"])
+def test_batches_large_enough_for_threads(pool, monkeypatch):
+    if pool == "own":
+        monkeypatch.setattr("stoker.kernels.threads._openmp", lambda _: None)
     table = data.TensorDataset(torch.rand(3000, 4000))
     assert_same(
         compiled_epoch(DataLoader(table, 2000, True)), epoch(TorchLoader(table, 2000, True))
@@ -168,3 +174,15 @@ def test_batches_large_enough_for_threads():
     transform = v1.Compose([v1.RandomCrop(96, 4), v1.RandomHorizontalFlip(), v1.ToTensor()])
     images = vision(datasets.CIFAR100, transform, count=150, height=96, width=96)
     assert_like_plain(images + images, batch_size=300, shuffle=True)
+
+
+def test_threads_in_a_process_that_the_user_forked():
+    loader = DataLoader(torch.ones(3000, 4000), 2000)
+    list(loader)
+    child = multiprocessing.get_context("fork").Process(
+        target=lambda: os._exit(int(next(iter(loader)).numpy().min()) + 6), daemon=True
+    )
+    child.start()
+    child.join(20)
+    child.kill()
+    assert child.exitcode == 7

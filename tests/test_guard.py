@@ -44,7 +44,9 @@ def break_kernel(monkeypatch, name, after=0):
             ctypes.c_uint8.from_address(arguments[-3]).value ^= 1
         return status
 
-    monkeypatch.setattr(kernels, name, wrong)
+    callback = type(real)(wrong)
+    monkeypatch.setattr(kernels, name, callback)
+    monkeypatch.setitem(kernels.addresses, name, ctypes.cast(callback, ctypes.c_void_p).value)
 
 
 @pytest.mark.guarded

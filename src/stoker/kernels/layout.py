@@ -4,8 +4,9 @@
 ARGUMENTS = 9
 ARITY = {"gather": ARGUMENTS + 2, "draws": 6, "pixels": ARGUMENTS + 2, "team": 1}
 
-# The int64 fields of the order that `team` is given.
-TEAM_KERNEL, TEAM_COUNT, TEAM_CHUNK, TEAM_NEXT, TEAM_STATUS, TEAM_ARGUMENTS = range(6)
+# `team` reads these int64 fields, then for each call: the kernel, its items, and its arguments.
+TEAM_CALLS, TEAM_PARTS, TEAM_NEXT, TEAM_STATUS, TEAM_FIELDS = range(5)
+CALL_FIELDS = 2 + ARGUMENTS
 
 # The words that `draws` can replay before the Mersenne Twister needs its whole state.
 MAX_WORDS = 227

@@ -22,7 +22,7 @@ _RECHECK_SECONDS = 0.05
 class Kernels:
     """Kernels take addresses (ints or `bytes`) and int64s, and release the GIL."""
 
-    gather: Callable[..., int]
+    team: Callable[..., int]
     draws: Callable[..., int]
     pixels: Callable[..., int]
 

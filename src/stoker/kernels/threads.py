@@ -1,4 +1,4 @@
-"""Spreads a kernel's items over threads, when they are worth the hand-over.
+"""Spreads a batch's kernel calls over threads, when they are worth the hand-over.
 
 torch's own OpenMP threads take work in microseconds, and do not compete with the model's. They do
 not survive a fork, so a forked process, and a system where that cannot be told, uses a pool.
@@ -6,8 +6,7 @@ not survive a fork, so a forked process, and a system where that cannot be told,
 
 import ctypes
 import os
-import struct
-from collections.abc import Callable
+from array import array
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from functools import cache
 from pathlib import Path
@@ -16,49 +15,42 @@ from typing import Any
 
 import torch
 
-from stoker.kernels import layout
+from stoker.kernels.layout import CALL_FIELDS, TEAM_PARTS, TEAM_STATUS
 from stoker.kernels.native import kernels
 
 # The least work that repays one more thread.
 _TEAM_SECONDS, _POOL_SECONDS = 20e-6, 200e-6
 _MAX_THREADS = 16
-_CHUNKS_A_THREAD = 2
 _FORKED_WITHOUT_EXEC = 0x40
-
-_ORDER = struct.Struct(f"{layout.TEAM_ARGUMENTS + layout.ARGUMENTS}q")
-_Order = ctypes.c_int64 * (_ORDER.size // 8)
 
 
 class Spreader:
-    """Calls one kernel batch after batch, with as many threads as its measured cost repays."""
+    """Runs batch after batch, with as many threads as the measured cost repays."""
 
-    def __init__(self, kernel: str, bytes_an_item: int) -> None:
-        self._name = kernel
-        self._seconds_an_item = bytes_an_item / 10e9
+    def __init__(self, bytes_a_sample: int, most_threads: int) -> None:
+        self._seconds_a_sample = bytes_a_sample / 10e9
+        self._most = min(most_threads, _MAX_THREADS)
 
-    def run(self, arguments: tuple[int, ...], count: int, most: int) -> int:
-        """Run items 0 to `count` on at most `most` threads. Returns 0 if every part did."""
-        kernel, began = getattr(kernels, self._name), perf_counter()
-        seconds, threads = count * self._seconds_an_item, 1
-        if most == 1 or seconds < 2 * _TEAM_SECONDS:
-            status: int = kernel(*arguments, 0, count)
+    def run(self, calls: list[int], samples: int) -> int:
+        """Make the calls, each `CALL_FIELDS` numbers. Returns 0 if every one of them did."""
+        order = array("q", [len(calls) // CALL_FIELDS, 1, 0, 0, *calls])
+        address, began = order.buffer_info()[0], perf_counter()
+        seconds, threads = samples * self._seconds_a_sample, 1
+        if seconds < 2 * _TEAM_SECONDS or self._most == 1:
+            kernels.team(address)
         elif (start_team := _openmp(os.getpid())) and (size := torch.get_num_threads()) > 1:
-            threads = min(int(seconds / _TEAM_SECONDS), most, count, size, _MAX_THREADS)
-            chunk = -(-count // (threads * _CHUNKS_A_THREAD))
-            order = _Order()
-            _ORDER.pack_into(
-                order, 0, kernels.addresses[self._name], count, chunk, 0, 0, *arguments
-            )
+            threads = order[TEAM_PARTS] = min(int(seconds / _TEAM_SECONDS), self._most, size)
             # Always the whole team: OpenMP ends the threads that a smaller one leaves out.
-            start_team(kernels.addresses["team"], order, size, 0)
-            status = order[layout.TEAM_STATUS]
+            start_team(kernels.addresses["team"], address, size, 0)
         else:
-            threads = max(min(int(seconds / _POOL_SECONDS), most, count, _MAX_THREADS), 1)
-            status = _on_pool(kernel, arguments, count, threads)
+            threads = order[TEAM_PARTS] = min(int(seconds / _POOL_SECONDS) or 1, self._most)
+            _run_on_pool(address, threads)
         # Capped, so that one page fault or context switch does not change the choice.
-        took = min((perf_counter() - began) * threads, 3 * seconds)
-        self._seconds_an_item += (took - seconds) / (4 * count)
-        return status
+        took = (perf_counter() - began) * threads
+        self._seconds_a_sample += ((took if took < 3 * seconds else 3 * seconds) - seconds) / (
+            4 * samples
+        )
+        return order[TEAM_STATUS]
 
 
 @cache
@@ -77,18 +69,17 @@ def _pool(process: int) -> ThreadPoolExecutor:
     return ThreadPoolExecutor(_MAX_THREADS - 1, "stoker-kernel")
 
 
-def _on_pool(kernel: Callable[..., int], arguments: tuple[int, ...], count: int, parts: int) -> int:
-    spans = [(count * part // parts, count * (part + 1) // parts) for part in range(parts)]
-    futures: list[Future[int]] = []
+def _run_on_pool(order: int, threads: int) -> None:
+    helpers: list[Future[int]] = []
     try:
-        for span in spans[1:]:
-            futures.append(_pool(os.getpid()).submit(kernel, *arguments, *span))
-        status = kernel(*arguments, *spans[0])
-        for span, future in zip(spans[1:], futures, strict=True):
-            # A part that no thread has begun is quicker done here.
-            status |= kernel(*arguments, *span) if future.cancel() else future.result()
-        return status
-    except BaseException:
-        # The buffers must outlive the threads that write to them, also on Ctrl-C.
-        wait([future for future in futures if not future.cancel()])
-        raise
+        for _ in range(threads - 1):
+            helpers.append(_pool(os.getpid()).submit(kernels.team, order))
+        kernels.team(order)
+    finally:
+        running = [helper for helper in helpers if not helper.cancel()]
+        try:
+            wait(running)
+        except KeyboardInterrupt:
+            # The buffers must outlive the threads that write to them.
+            wait(running)
+            raise

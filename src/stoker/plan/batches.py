@@ -1,6 +1,7 @@
 """Runs a plan's graph on whole batches, and compares rows of them with the plain path."""
 
 from collections.abc import Callable
+from math import prod
 from typing import Any
 
 import numpy as np
@@ -9,6 +10,7 @@ from numpy.typing import NDArray
 from torch.utils._pytree import tree_map
 
 from stoker.kernels.native import address_of, kernels
+from stoker.kernels.threads import Spreader
 from stoker.memory.leases import Allocator
 from stoker.order.seeds import SAMPLE, TORCH, SeedTable
 from stoker.order.tasks import Task
@@ -26,7 +28,8 @@ class Batches:
         self._columns = [(column.shape, column.dtype) for column in columns_of(root.outline)]
         self._flat = root.outline == columns_of(root.outline)
         self._allocator = allocator
-        self._threads = threads
+        sample_bytes = sum(prod(shape) * dtype.itemsize for shape, dtype in self._columns)
+        self._spreader = Spreader(sample_bytes, threads)
         self._seeds: SeedTable | None = None
         self._size = 0
         self._makers: list[Callable[[], torch.Tensor]] = []
@@ -39,8 +42,10 @@ class Batches:
             self._makers = [maker((size, *shape), dtype) for shape, dtype in self._columns]
         outs = [make() for make in self._makers]
         words = self._draw(task) if root.words else None
-        fill = Fill(indices, None, size, self._threads)
+        fill = Fill(indices, None, size, [])
         root.fill(fill, outs, 0 if words is None else address_of(words))
+        if self._spreader.run(fill.calls, size):
+            raise GiveUp
         return outs if self._flat else assemble(root.outline, iter(outs))
 
     def _draw(self, task: Task) -> NDArray[np.uint32]:

@@ -7,10 +7,9 @@ from typing import Any
 import torch
 
 from stoker.kernels.layout import MAX_WORDS
-from stoker.kernels.native import address_of
-from stoker.kernels.threads import Spreader
+from stoker.kernels.native import address_of, kernels
 from stoker.plan.guard import Guard
-from stoker.plan.nodes import Column, Fill, GiveUp, Node
+from stoker.plan.nodes import Column, Fill, Node
 from stoker.plan.program import program
 from stoker.plan.recipe import Recipe
 from stoker.plan.rows import Rows, View
@@ -59,7 +58,6 @@ class Images(Node):
         self._recipe, self.words = recipe, len(recipe.moduli)
         shape = (recipe.channels, recipe.height, recipe.width)
         self.outline = [Column("tensor", shape, recipe.table.dtype), self._labels.outline]
-        self._spreader = Spreader("pixels", shape[0] * shape[1] * shape[2] * recipe.table.itemsize)
 
     def signature(self) -> Hashable:
         recipe = self._recipe
@@ -68,9 +66,8 @@ class Images(Node):
     def fill(self, fill: Fill, outs: Sequence[torch.Tensor], words: int) -> None:
         self._view.check()
         source = self._source or self._lay_out()
-        arguments = (*source, fill.indices_at, fill.rows_at, words, fill.size, outs[0].data_ptr())
-        if self._spreader.run(arguments, fill.count, fill.threads):
-            raise GiveUp
+        where = (fill.indices_at, fill.rows_at, words, fill.size, outs[0].data_ptr())
+        fill.calls += (kernels.addresses["pixels"], fill.count, *source, *where)
         self._labels.fill(fill, outs, 0)
 
     def _lay_out(self) -> tuple[int, ...]:

@@ -44,16 +44,22 @@ def assemble(outline: Any, tensors: Iterator[torch.Tensor]) -> Any:
 
 
 class Fill:
-    """A request to write samples into a batch. Both arrays are contiguous."""
+    """Some samples of a batch, and the kernel calls that will write the batch."""
 
-    __slots__ = ("count", "indices", "indices_at", "rows", "rows_at", "size", "threads")
+    __slots__ = ("calls", "count", "indices", "indices_at", "parts", "rows", "rows_at", "size")
 
-    def __init__(self, indices: Indices, rows: Indices | None, size: int, threads: int) -> None:
+    def __init__(self, indices: Indices, rows: Indices | None, size: int, calls: list[int]) -> None:
         self.indices, self.indices_at, self.count = indices, address_of(indices), len(indices)
         # Where each sample goes; None for 0, 1, 2 and so on.
         self.rows, self.rows_at = rows, 0 if rows is None else address_of(rows)
         self.size = size  # of the whole batch
-        self.threads = threads
+        self.calls = calls
+        self.parts: tuple[Fill, ...] = ()
+
+    def part(self, indices: Indices, rows: Indices | None) -> "Fill":
+        """For an inner Dataset. Its arrays, which must be contiguous, live as long as this does."""
+        self.parts += (Fill(indices, rows, self.size, self.calls),)
+        return self.parts[-1]
 
 
 class Node:
@@ -75,7 +81,7 @@ class Node:
         return None
 
     def fill(self, fill: Fill, outs: Sequence[torch.Tensor], words: int) -> None:
-        """`outs` has a tensor for each column; `words` is the address of uint32 [word, row]."""
+        """Add calls that write `outs`, a column each. `words` points to uint32 [word, row]."""
         raise GiveUp
 
     def stand_in(self, guard: Guard) -> Any:

@@ -8,8 +8,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from stoker.kernels.native import address_of
-from stoker.kernels.threads import Spreader
+from stoker.kernels.native import address_of, kernels
 from stoker.memory.leases import NUMPY_DTYPES
 from stoker.plan.collate import TORCH_DTYPES, stacks_contiguously
 from stoker.plan.nodes import Column, Fill, GiveUp, Indices, Node
@@ -44,10 +43,8 @@ class View:
         self.shape = tuple(data.shape)
         if not self.shape or 0 in self.shape:
             raise Unsupported("the data is empty")
-        self._is_tensor, self._strides = (
-            type(data) is torch.Tensor,
-            data.strides if isinstance(data, np.ndarray) else data.stride(),
-        )
+        self._is_tensor = type(data) is torch.Tensor
+        self._strides = data.stride() if isinstance(data, torch.Tensor) else data.strides
         self._dtype = data.dtype
 
     def check(self) -> None:
@@ -75,16 +72,14 @@ class Rows(Node):
         self._offsets = offsets
         source = (view.address, view.shape[0], view.steps[0])
         self._arguments = (*source, address_of(offsets), pieces, size)
-        self._spreader = Spreader("gather", pieces * size)
 
     def signature(self) -> Hashable:
         return self.outline, self._view.steps
 
     def fill(self, fill: Fill, outs: Sequence[torch.Tensor], words: int) -> None:
         self._view.check()
-        arguments = (*self._arguments, fill.indices_at, fill.rows_at, outs[-1].data_ptr())
-        if self._spreader.run(arguments, fill.count, fill.threads):
-            raise GiveUp
+        where = (fill.indices_at, fill.rows_at, outs[-1].data_ptr())
+        fill.calls += (kernels.addresses["gather"], fill.count, *self._arguments, *where)
 
 
 def _origin(data: Any, view: View) -> str:

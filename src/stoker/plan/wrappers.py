@@ -72,7 +72,7 @@ class Selection(Wrapper):
             indices = self._indices.take(fill.indices)
         except IndexError:
             raise GiveUp from None
-        self.parts[0].fill(Fill(indices, fill.rows, fill.size, fill.threads), outs, words)
+        self.parts[0].fill(fill.part(indices, fill.rows), outs, words)
 
     def _holding(self, parts: list[Any]) -> dict[str, Any]:
         return {"dataset": parts[0]}
@@ -127,4 +127,4 @@ class Concatenation(Wrapper):
         for part, count in zip(self.parts, counts, strict=False):
             if count:
                 own = slice(start, start := start + count)
-                part.fill(Fill(local[own], rows[own], fill.size, fill.threads), outs, words)
+                part.fill(fill.part(local[own], rows[own]), outs, words)

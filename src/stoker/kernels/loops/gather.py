@@ -7,7 +7,7 @@ import numpy as np
 from stoker.kernels.loops.intrinsics import copy, helper, pointer, prefetch
 
 # Shuffled rows miss the cache, so their loads are started this many rows early.
-_AHEAD = 12
+_AHEAD = 24
 _PREFETCH_BYTES = 512
 
 
@@ -17,7 +17,7 @@ def wrapped(index: int, count: int) -> int:
 
 
 @helper
-def _copy_rows(task: Any, size: int, start: int, stop: int) -> int:
+def _copy_rows(task: Any, size: int, start: int, stop: int) -> Any:
     source, count, step, offsets, pieces, indices, rows_at, out = task
     rows = pointer(rows_at, np.int64)
     for item in range(start, stop):
@@ -48,7 +48,7 @@ def gather(
     out: int,
     start: int,
     stop: int,
-) -> int:
+) -> Any:
     """A row is `pieces` runs of `size` bytes. Returns 1 if an index is out of range."""
     offsets, indices = pointer(offsets_at, np.int64), pointer(indices_at, np.int64)
     task = (source, count, step, offsets, pieces, indices, rows_at, out)

@@ -22,8 +22,8 @@ from stoker.kernels.loops.intrinsics import (
     vector_converter,
 )
 
-_AHEAD = 2
-_PREFETCH_BYTES = 4096
+_AHEAD = 4
+_PREFETCH_BYTES = 1024
 
 
 @helper
