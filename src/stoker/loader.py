@@ -17,10 +17,10 @@ from stoker.order.schedule import Sampling, Schedule
 from stoker.plan.errors import Skipped
 from stoker.plan.plain import Work
 from stoker.plan.steps import Explanation
-from stoker.run.batches import Batches, StreamHere
+from stoker.run.batches import Batches
 from stoker.run.engine import Engine
 from stoker.run.explain import explain
-from stoker.run.iterator import LoaderIterator, Run, Source, TorchSource
+from stoker.run.iterator import LoaderIterator, Run, Source, StreamHere, TorchSource
 from stoker.run.options import Options
 from stoker.run.stats import Stats
 

@@ -5,8 +5,6 @@ from contextlib import AbstractContextManager, nullcontext
 from time import perf_counter
 from typing import Any
 
-from torch.utils.data import _DatasetKind
-
 from stoker.order.schedule import Epoch
 from stoker.order.tasks import Cursor, Task
 from stoker.plan.errors import Skipped
@@ -22,27 +20,6 @@ from stoker.run.window import Tasks, Window
 
 # After this many samples that fail in a worker and not here, it is no passing fault.
 _MAX_DISAGREEMENTS = 3
-
-
-class StreamHere:
-    """An `IterableDataset` in the calling thread, exactly as torch reads it."""
-
-    def __init__(self, engine: Engine, work: Work, options: Options, epoch: Epoch) -> None:
-        self._stats, self._cursor = engine.stats, epoch.cursor
-        self._fetcher = _DatasetKind.create_fetcher(
-            _DatasetKind.Iterable, work.dataset, work.batched, work.collate_fn, options.drop_last
-        )
-
-    def next(self) -> Any:
-        self._cursor.pull()
-        task = self._cursor.take()
-        assert task is not None
-        batch = self._fetcher.fetch(task.indices if self._fetcher.auto_collation else None)
-        self._stats.samples += len(task.positions)
-        return batch
-
-    def close(self) -> None:
-        del self._fetcher
 
 
 class Batches:
@@ -211,13 +188,15 @@ class Batches:
         return batch
 
     def _from_workers(self) -> tuple[Task | None, Any]:
-        autopilot = self._autopilot
+        autopilot, job = self._autopilot, None
         try:
             window = self._window or self._open_window()
             job = window.next_job()
             if job and job.status is not Status.HUNG:
                 self._refill(window)
         except BaseException as error:
+            if job:
+                window.jobs.appendleft(job)
             # Ctrl-C may have cut a message in half, so these workers are of no more use.
             self._dismiss()
             if autopilot is None or not isinstance(error, Exception):

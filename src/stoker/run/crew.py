@@ -16,8 +16,10 @@ from stoker.plan.guard import Guard
 from stoker.plan.plan import Plan
 from stoker.plan.steps import Unsupported
 from stoker.plan.watch import Watch
+from stoker.run.ambient import Ambient
 from stoker.run.jobs import Job
-from stoker.run.launch import Ambient, Setup, context_for
+from stoker.run.launch import context_for
+from stoker.run.messages import Setup
 from stoker.run.options import Options
 from stoker.run.processes import Processes
 from stoker.run.threads import Threads

@@ -7,8 +7,11 @@ from collections.abc import Callable, Iterator
 from time import perf_counter
 from typing import Any, NoReturn, Protocol
 
+from torch.utils.data import _DatasetKind
 from torch.utils.data._utils.pin_memory import pin_memory
 
+from stoker.order.schedule import Epoch
+from stoker.plan.plain import Work
 from stoker.run.engine import Engine
 from stoker.run.options import Options
 from stoker.run.stats import Bar
@@ -28,6 +31,27 @@ class TorchSource:
 
     def close(self) -> None:
         del self.next
+
+
+class StreamHere:
+    """An `IterableDataset` in the calling thread, exactly as torch reads it."""
+
+    def __init__(self, engine: Engine, work: Work, options: Options, epoch: Epoch) -> None:
+        self._stats, self._cursor = engine.stats, epoch.cursor
+        self._fetcher = _DatasetKind.create_fetcher(
+            _DatasetKind.Iterable, work.dataset, work.batched, work.collate_fn, options.drop_last
+        )
+
+    def next(self) -> Any:
+        self._cursor.pull()
+        task = self._cursor.take()
+        assert task is not None
+        batch = self._fetcher.fetch(task.indices if self._fetcher.auto_collation else None)
+        self._stats.samples += len(task.positions)
+        return batch
+
+    def close(self) -> None:
+        del self._fetcher
 
 
 class Run:

@@ -8,9 +8,8 @@ import pickle
 import stat
 import sys
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass, field
 from multiprocessing.reduction import ForkingPickler
 from typing import Any
 
@@ -18,16 +17,10 @@ import cloudpickle
 import numpy as np
 import torch
 
-from stoker import stock
-from stoker.memory.arena import Block, Mapping
 from stoker.order.generators import GLOBALS
-from stoker.plan.bulk import StandIns
-from stoker.plan.fingerprint import SETTINGS
-from stoker.plan.plain import Work
-from stoker.plan.reach import Reach
 from stoker.run import entry
-
-_PILLOW_REGISTRY = ("ID", "OPEN", "EXTENSION", "MIME", "DECODERS")
+from stoker.run.ambient import is_imported
+from stoker.run.messages import Setup
 
 # A worker must see its pipes close when the parent dies, so no child may keep the parent's ends.
 _parent_ends: "weakref.WeakSet[Any]" = weakref.WeakSet()
@@ -40,76 +33,6 @@ def _close_parent_ends() -> None:
 
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_close_parent_ends)
-
-
-@dataclass
-class Setup:
-    """All that a worker is told at its start."""
-
-    work: Work
-    mapping: Mapping
-    board: Block  # one int64 for each worker: the position that it is loading
-    count: int
-    base_seed: int
-    init: Callable[[int], None] | None
-    auto: bool  # the user did not ask for workers, so they must make no difference
-    stream: bool
-    drop_last: bool
-    guard_failure: str | None
-    classes: list[type] = field(default_factory=list)
-    foreign: list[int] = field(default_factory=list)  # inherited descriptors to let go of
-    stand_ins: StandIns | None = None
-    ambient: "Ambient | None" = None
-
-
-class Ambient:
-    """What a fork would inherit: the environment, settings, and globals that the code uses."""
-
-    def __init__(self, found: Reach) -> None:
-        self._environment = dict(os.environ)
-        self._torch = (torch.get_default_dtype(), torch.is_grad_enabled())
-        self._leaves = dict(torch.utils.data._utils.collate.default_collate_fn_map)
-        settings = [(sys.modules[name], key) for name, key in SETTINGS if name in sys.modules]
-        pillow = sys.modules.get("PIL.Image")
-        if pillow and any(not f.__module__.startswith("PIL.") for f, _ in pillow.OPEN.values()):
-            settings += [(pillow, name) for name in _PILLOW_REGISTRY]
-        # What lies in `__main__` or in a local scope is pickled by value, and needs none of this.
-        slots = [(s.owner, s.name) for s in found.slots if s.owner and _is_imported(s.owner)]
-        self._values = [
-            (owner, name, vars(owner)[name])
-            for owner, name in (*settings, *slots, *stock.patches_seen())
-            if name in vars(owner) and not _is_definition(owner, name)
-        ]
-
-    def apply(self) -> None:
-        os.environ.clear()
-        os.environ.update(self._environment)
-        torch.set_default_dtype(self._torch[0])
-        torch.set_grad_enabled(self._torch[1])
-        torch.utils.data._utils.collate.default_collate_fn_map.update(self._leaves)
-        for owner, name, value in self._values:
-            setattr(owner, name, value)
-
-
-def _is_imported(owner: Any) -> bool:
-    if isinstance(owner, type):
-        return owner.__module__ != "__main__" and "<locals>" not in owner.__qualname__
-    return bool(owner.__name__ != "__main__")
-
-
-def _is_definition(owner: Any, name: str) -> bool:
-    """Whether importing makes this value anyway, or it is a handle that each process opens."""
-    value = vars(owner)[name]
-    if isinstance(value, (property, staticmethod, classmethod)) or hasattr(type(value), "__set__"):
-        return not isinstance(value, (staticmethod, classmethod)) or value.__qualname__.endswith(
-            f"{owner.__name__}.{name}"
-        )
-    qualified = f"{owner.__qualname__}.{name}" if isinstance(owner, type) else name
-    return (
-        callable(value)
-        and getattr(value, "__qualname__", None) == qualified
-        and (getattr(value, "__module__", None) == getattr(owner, "__module__", owner.__name__))
-    )
 
 
 def context_for(chosen: Any) -> Any:
@@ -209,7 +132,7 @@ class _SetupPickler(cloudpickle.Pickler):  # type: ignore[misc]
         for number, generator in enumerate(GLOBALS):
             if value is generator:
                 return _global_generator, (number,)
-        if isinstance(value, type) and not _is_imported(value) and value not in self.classes:
+        if isinstance(value, type) and not is_imported(value) and value not in self.classes:
             self.classes.append(value)
         if type(value) is torch.Generator:
             return _generator, (value.get_state(),)

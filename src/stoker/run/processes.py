@@ -5,11 +5,8 @@ It has no thread of its own. Each worker holds a short queue, so all stay busy d
 
 import os
 import pickle
-import signal
 import time
 from collections import Counter, deque
-from contextlib import suppress
-from dataclasses import dataclass, field
 from multiprocessing.connection import wait
 from typing import Any
 
@@ -19,33 +16,15 @@ from numpy.typing import NDArray
 
 from stoker.memory.arena import Arena
 from stoker.plan.errors import Skipped, sample_name
-from stoker.plan.intraop import OneThread
-from stoker.run import launch
+from stoker.run.child import Child
 from stoker.run.jobs import Job, Mode, Part, Status, split
-from stoker.run.launch import Setup
+from stoker.run.messages import ABANDONED, IDLE, Order, Reply, Setup, rebuild_error
 from stoker.run.transport import Parcel, unpack
-from stoker.run.worker import ABANDONED, IDLE, STACK_SIGNAL, Order, Reply, rebuild_error
 
 _MAX_CRASHES = 3
-# A longer order could fill the pipe of a busy worker while that worker waits to reply.
-_MAX_QUEUED_BYTES = 48 * 1024
-_GRACE_SECONDS = 1.0
-_FAULTS = (signal.SIGSEGV, getattr(signal, "SIGBUS", signal.SIGSEGV))
-
-
-@dataclass(eq=False)
-class _Child:
-    number: int
-    process: Any
-    connection: Any
-    lifeline: Any
-    queue: deque[tuple[Part, int]] = field(default_factory=deque)  # with each order's bytes
-    kept_for: Job | None = None  # it stays free to collate this job
 
 
 class Processes:
-    name = "processes"
-
     def __init__(self, context: Any, setup: Setup, arena: Arena, pinned: bool) -> None:
         """With `pinned`, batches go round the workers whole and in turn, as in torch."""
         self.count = setup.count
@@ -56,7 +35,7 @@ class Processes:
         self._context, self._setup, self._arena, self._pinned = context, setup, arena, pinned
         self._owner = os.getpid()
         self._board = setup.mapping.view(setup.board).view(np.int64)
-        self._children: dict[int, _Child] = {}
+        self._children: dict[int, Child] = {}
         self._backlog: deque[Part] = deque()
         self._crashes: Counter[tuple[Job, int]] = Counter()
         self._faulted: set[Job] = set()
@@ -86,7 +65,7 @@ class Processes:
 
     @property
     def idle(self) -> int:
-        busy = sum(1 for child in self._children.values() if child.queue or child.kept_for)
+        busy = sum(1 for child in self._children.values() if not child.is_idle)
         return 0 if self._backlog else max(self.count - busy, 0)
 
     def submit(self, job: Job, ways: int) -> None:
@@ -115,9 +94,9 @@ class Processes:
             except (EOFError, OSError):
                 self._bury(child)
             else:
-                self._accept(child, child.queue.popleft()[0], reply)
+                self._accept(child, child.answered(), reply)
         for child in [c for c in self._children.values() if c.number >= self.count]:
-            if not child.queue and not child.kept_for:
+            if child.is_idle:
                 self._stop([child])
         self._dispatch()
 
@@ -152,9 +131,9 @@ class Processes:
     def describe(self, job: Job) -> str:
         """Say which sample keeps a job waiting, and where. The worker is of no use afterwards."""
         for child in self._children.values():
-            if any(part.job is job for part, _ in child.queue):
-                what = _what(child.queue[0][0], int(self._board[child.number]))
-                return f"Worker {child.number} is in {what}.\n{_stack_of(child)}".rstrip()
+            if any(part.job is job for part in child.parts):
+                what = _what(child.parts[0], int(self._board[child.number]))
+                return f"Worker {child.number} is in {what}.\n{child.stack()}".rstrip()
         return ""
 
     def close(self) -> None:
@@ -163,9 +142,10 @@ class Processes:
         self._closed = True
         children = list(self._children.values())
         self._stop(children)
-        unfinished = [*self._backlog, *(part for child in children for part, _ in child.queue)]
-        for job in {part.job for part in unfinished}:
-            self.cancel(job)
+        unfinished = [*self._backlog, *(part for child in children for part in child.parts)]
+        for part in unfinished:
+            self._release(part)
+            self.cancel(part.job)
         self._arena.boards.append(self._setup.board)
         self._arena.trim(keep=2 * self.count + 4)
 
@@ -181,22 +161,16 @@ class Processes:
             if part.block is None:
                 part.block = self._arena.take(self.batch_bytes)
             message = self._order(part)
-            queued = len(message) + sum(size for _, size in child.queue)
-            if child.queue and queued > _MAX_QUEUED_BYTES:
+            if not child.has_room_for(message):
                 return
             self._backlog.popleft()
-            if not child.queue:
-                self._board[child.number] = IDLE
-            child.queue.append((part, len(message)))
+            child.send(part, message)
             if part.mode is Mode.JOIN:
                 self._free_worker(part.job)
             elif part.mode is Mode.LOAD and part is part.job.parts[0]:
                 child.kept_for = child.kept_for or part.job
-            # If it has died, the next poll finds that out.
-            with suppress(OSError):
-                child.connection.send_bytes(message)
 
-    def _choose(self, part: Part) -> _Child | None:
+    def _choose(self, part: Part) -> Child | None:
         children = self._children
         if part.worker is not None:
             return children.get(part.worker) or self._start(part.worker)
@@ -208,22 +182,19 @@ class Processes:
             if number < self.count
             and number not in self._ended
             and child.kept_for in (None, part.job)
-            and (child.kept_for is None or part.mode is Mode.JOIN or not child.queue)
+            and (child.kept_for is None or part.mode is Mode.JOIN or not child.parts)
         ]
-        best = min(usable, key=lambda child: len(child.queue), default=None)
-        if best is None or best.queue:
+        best = min(usable, key=lambda child: len(child.parts), default=None)
+        if best is None or best.parts:
             unused = next((n for n in range(self.count) if n not in children), None)
             if unused is not None:
                 return self._start(unused)
         return best
 
-    def _start(self, number: int) -> _Child:
+    def _start(self, number: int) -> Child:
         began = time.perf_counter()
         self._board[number] = IDLE
-        # A fork then has one thread in every library, without starting their pools anew.
-        with OneThread():
-            child = _Child(number, *launch.start(self._context, number, self._setup))
-        self._children[number] = child
+        child = self._children[number] = Child(self._context, number, self._setup)
         self.start_seconds = time.perf_counter() - began
         return child
 
@@ -241,7 +212,7 @@ class Processes:
         except (pickle.PicklingError, AttributeError):
             return bytes(cloudpickle.dumps(order))
 
-    def _accept(self, child: _Child, part: Part, reply: Reply) -> None:
+    def _accept(self, child: Child, part: Part, reply: Reply) -> None:
         job = part.job
         if part not in job.parts:
             return self._release(part)
@@ -284,7 +255,7 @@ class Processes:
     def _retire(self, job: Job) -> None:
         """Drop a job's parts. One that a worker still has keeps its block until the reply."""
         parts, job.parts = job.parts, []
-        running = [part for child in self._children.values() for part, _ in child.queue]
+        running = [part for child in self._children.values() for part in child.parts]
         joining = any(part.mode is Mode.JOIN and part in running for part in parts)
         for part in parts:
             if part in self._backlog:
@@ -311,32 +282,26 @@ class Processes:
             if child.kept_for is job:
                 child.kept_for = None
 
-    def _bury(self, child: _Child) -> None:
+    def _bury(self, child: Child) -> None:
         position = int(self._board[child.number])
-        child.process.join(_GRACE_SECONDS)
-        code = child.process.exitcode
+        how, faulted = child.cause_of_death()
         self._stop([child])
         self.restarts += 1
-        parts = [part for part, _ in child.queue]
+        parts = list(child.parts)
         for part in reversed(parts):
             if part in part.job.parts:
                 self._backlog.appendleft(part)
             else:
                 self._release(part)
-        if self._setup.auto and code in _FAULTS:
-            code = -code
+        if faulted:
             self._faulted.update(part.job for part in parts[:1] if part in part.job.parts)
-        how = signal.Signals(-code).name if code and code < 0 else f"exit code {code}"
         if self._setup.stream and child.number not in self._ended:
-            self._stream_lost(child.number, how)
-        elif parts and parts[0] in parts[0].job.parts:
+            raise RuntimeError(
+                f"DataLoader worker {child.number} died ({how}), and its place in the "
+                "IterableDataset with it. It cannot be replayed safely: start the epoch again."
+            )
+        if parts and parts[0] in parts[0].job.parts:
             self._count_crash(parts[0], position, how)
-
-    def _stream_lost(self, number: int, how: str) -> None:
-        raise RuntimeError(
-            f"DataLoader worker {number} died ({how}), and its place in the IterableDataset with "
-            "it. A stream cannot be replayed safely: start the epoch again."
-        )
 
     def _count_crash(self, part: Part, position: int, how: str) -> None:
         job = part.job
@@ -358,27 +323,10 @@ class Processes:
             )
             self._finish(job, Status.FAILED, error)
 
-    def _stop(self, children: list[_Child]) -> None:
-        """Idle workers exit by themselves, and so flush their files. Busy ones are killed."""
+    def _stop(self, children: list[Child]) -> None:
         for child in children:
             del self._children[child.number]
-            if child.queue:
-                child.process.kill()
-            with suppress(OSError):
-                child.connection.send_bytes(b"")
-        deadline = time.monotonic() + _GRACE_SECONDS
-        for child in children:
-            child.process.join(max(deadline - time.monotonic(), 0))
-            if child.process.exitcode is None:
-                child.process.kill()
-                child.process.join(_GRACE_SECONDS)
-            child.connection.close()
-            child.lifeline.close()
-            with suppress(ValueError):
-                child.process.close()
-        if self._closed:
-            for part in (part for child in children for part, _ in child.queue):
-                self._release(part)
+        Child.stop_all(children)
 
 
 def _index_at(part: Part, position: int) -> Any:
@@ -393,14 +341,3 @@ def _what(part: Part, position: int) -> str:
     if position in part.task.positions:
         return sample_name(_index_at(part, position))
     return f"the batch of samples {part.task.index_list()!r:.200}"
-
-
-def _stack_of(child: _Child) -> str:
-    if STACK_SIGNAL is None:
-        return ""
-    os.kill(child.process.pid, STACK_SIGNAL)
-    dumped = b""
-    with suppress(OSError):
-        while child.connection.poll(0.1) and (more := os.read(child.connection.fileno(), 1 << 16)):
-            dumped += more
-    return dumped[max(dumped.rfind(b"Stack ("), 0) :].decode(errors="replace")

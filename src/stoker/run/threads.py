@@ -16,7 +16,6 @@ from stoker.run.jobs import Job, Mode, Part, Status, Stopwatch, perform, split
 
 
 class Threads:
-    name = "threads"
     restarts = 0
     start_seconds = 1e-3
     exhausted = False

@@ -9,7 +9,7 @@ import signal
 import sys
 import traceback
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import torch
@@ -21,43 +21,16 @@ from stoker.kernels.native import kernels
 from stoker.memory.arena import Block
 from stoker.memory.leases import Buffers
 from stoker.memory.pages import CAN_PROTECT
-from stoker.order.tasks import Task
 from stoker.plan import intraop
 from stoker.plan.bulk import StandIns
 from stoker.plan.collate import Collator, why_not_stock
-from stoker.plan.errors import Skipped, add_note
 from stoker.plan.guard import Guard
 from stoker.plan.plain import Abandoned
 from stoker.plan.plan import Plan
 from stoker.plan.watch import Watch
-from stoker.run.jobs import Cost, Mode, Status, Stopwatch, perform
-from stoker.run.launch import Setup
+from stoker.run.jobs import Mode, Status, Stopwatch, perform
+from stoker.run.messages import ABANDONED, IDLE, STACK_SIGNAL, Order, Reply, Setup, pack_error
 from stoker.run.transport import Packer, Parcel, Space, unpack
-
-# Sent to a worker that hangs, it prints its stack to its connection.
-STACK_SIGNAL = getattr(signal, "SIGURG", None)
-# On the board, in place of a position.
-IDLE = -2
-# The board's last entry: orders up to this serial number are not wanted any more.
-ABANDONED = -1
-
-
-class Order(NamedTuple):
-    serial: int
-    mode: Mode
-    task: Task
-    block: Block | None
-    loaded: tuple[Parcel, ...] = ()  # for JOIN
-    omit: frozenset[int] = frozenset()  # positions that crash
-    unprotected: bool = False
-    stream: tuple[int, int] = (0, 0)  # which pass over the stream, and its base seed
-
-
-class Reply(NamedTuple):
-    status: Status
-    content: Any  # a Parcel for DONE and RAISED
-    cost: Cost = Cost()
-    skipped: tuple[Skipped, ...] = ()
 
 
 def serve(number: int, connection: Any, load_setup: Callable[[], Setup]) -> None:
@@ -204,54 +177,12 @@ class _Worker:
         if status in (Status.ENDED, Status.FAILED):
             return status, None
         if status is Status.RAISED:
-            return status, self._pack_error(value)
+            return status, pack_error(self._packer, value, self._number)
         self._packer.compact_only = mode is Mode.LOAD
         try:
             return status, self._packer.pack(value)
         except Exception as error:
             return Status.UNFIT, f"a result cannot be sent between processes ({error})"
-
-    def _pack_error(self, error: BaseException) -> Parcel:
-        """Send the class, arguments and attributes apart, as few exceptions can be unpickled."""
-        stack = "".join(traceback.format_exception(error)).rstrip()
-        said = set(getattr(error, "__notes__", ()))
-        stack = "\n".join(line for line in stack.splitlines() if line not in said)
-        add_note(error, f"In worker process {self._number}:\n{stack}")
-        notes = {"__notes__": getattr(error, "__notes__", [])}
-        fields = {name: getattr(error, name) for name in _NATIVE_FIELDS if hasattr(error, name)}
-        for state in (error.args, {**fields, **vars(error)}), ((str(error),), notes):
-            try:
-                return self._packer.pack((type(error), *state))
-            except Exception:
-                continue
-        return self._packer.pack((RuntimeError, (stack,), {}))
-
-
-_NATIVE_FIELDS = (
-    "errno",
-    "strerror",
-    "filename",
-    "code",
-    "encoding",
-    "object",
-    "start",
-    "end",
-    "reason",
-)
-
-
-def rebuild_error(
-    cls: Any, arguments: tuple[Any, ...], attributes: dict[str, Any]
-) -> BaseException:
-    native = next(base for base in cls.__mro__ if base.__module__ == "builtins")
-    error: BaseException = native.__new__(cls, *arguments)
-    error.args = arguments
-    for name, value in attributes.items():
-        if name not in _NATIVE_FIELDS or not hasattr(native, name):
-            vars(error)[name] = value
-        elif value is not None:
-            setattr(error, name, value)
-    return error
 
 
 def _let_go_of(descriptors: list[int]) -> None:

@@ -1,0 +1,63 @@
+"""Carries to a worker that is not forked what a fork would have inherited."""
+
+import os
+import sys
+from typing import Any
+
+import torch
+
+from stoker import stock
+from stoker.plan.fingerprint import SETTINGS
+from stoker.plan.reach import Reach
+
+_PILLOW_REGISTRY = ("ID", "OPEN", "EXTENSION", "MIME", "DECODERS")
+
+
+class Ambient:
+    """What a fork would inherit: the environment, settings, and globals that the code uses."""
+
+    def __init__(self, found: Reach) -> None:
+        self._environment = dict(os.environ)
+        self._torch = (torch.get_default_dtype(), torch.is_grad_enabled())
+        self._leaves = dict(torch.utils.data._utils.collate.default_collate_fn_map)
+        settings = [(sys.modules[name], key) for name, key in SETTINGS if name in sys.modules]
+        pillow = sys.modules.get("PIL.Image")
+        if pillow and any(not f.__module__.startswith("PIL.") for f, _ in pillow.OPEN.values()):
+            settings += [(pillow, name) for name in _PILLOW_REGISTRY]
+        # What lies in `__main__` or in a local scope is pickled by value, and needs none of this.
+        slots = [(s.owner, s.name) for s in found.slots if s.owner and is_imported(s.owner)]
+        self._values = [
+            (owner, name, vars(owner)[name])
+            for owner, name in (*settings, *slots, *stock.patches_seen())
+            if name in vars(owner) and not _is_definition(owner, name)
+        ]
+
+    def apply(self) -> None:
+        os.environ.clear()
+        os.environ.update(self._environment)
+        torch.set_default_dtype(self._torch[0])
+        torch.set_grad_enabled(self._torch[1])
+        torch.utils.data._utils.collate.default_collate_fn_map.update(self._leaves)
+        for owner, name, value in self._values:
+            setattr(owner, name, value)
+
+
+def is_imported(owner: Any) -> bool:
+    if isinstance(owner, type):
+        return owner.__module__ != "__main__" and "<locals>" not in owner.__qualname__
+    return bool(owner.__name__ != "__main__")
+
+
+def _is_definition(owner: Any, name: str) -> bool:
+    """Whether importing makes this value anyway, or it is a handle that each process opens."""
+    value = vars(owner)[name]
+    if isinstance(value, (property, staticmethod, classmethod)) or hasattr(type(value), "__set__"):
+        return not isinstance(value, (staticmethod, classmethod)) or value.__qualname__.endswith(
+            f"{owner.__name__}.{name}"
+        )
+    qualified = f"{owner.__qualname__}.{name}" if isinstance(owner, type) else name
+    return (
+        callable(value)
+        and getattr(value, "__qualname__", None) == qualified
+        and (getattr(value, "__module__", None) == getattr(owner, "__module__", owner.__name__))
+    )
