@@ -14,7 +14,7 @@ import stoker
 TorchLoader = torch.utils.data.DataLoader
 BEST_TORCH = "best torch"
 # A setting this much slower than the best of its sweep is not run again.
-_HOPELESS = 1.5
+_HOPELESS = 1.3
 
 
 @dataclass

@@ -151,7 +151,7 @@ def latency():
             contender("stoker", DataLoader, dataset, 32, shuffle=True),
             contender("stoker persistent", DataLoader, dataset, 32, True, persistent_workers=True),
             contender("stoker threads", DataLoader, dataset, 32, True, executor="threads"),
-            *torch_sweep(dataset, 32, (4, 8, 16, 24, 32), shuffle=True),
+            *torch_sweep(dataset, 32, (8, 16, 32), shuffle=True),
             Contender("spdl", WithSpdl, needs="spdl"),
         ],
         [Target("stoker", BEST_TORCH, 0.9, epoch=1), Target("stoker", BEST_TORCH, 0.9)],

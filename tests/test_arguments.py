@@ -11,6 +11,7 @@ from hypothesis import strategies as st
 from support import Samples, TorchLoader, assert_like_torch, assert_same, epoch, is_compiled, noisy
 from torch.utils import data
 
+import stoker
 from stoker import DataLoader
 
 TABLE = data.TensorDataset(torch.arange(20.0).view(10, 2))
@@ -203,3 +204,23 @@ def test_pinned_batches(workers):
         batches = list(DataLoader(dataset, 4, pin_memory=True, num_workers=workers))
         assert all(batch[0].is_pinned() for batch in batches)
         assert_same(batches, list(TorchLoader(dataset, 4)))
+
+
+def test_a_subclass_written_for_torchs_loader():
+    def subclass_of(base):
+        class Doubling(base):
+            def __init__(self, *arguments):
+                self.executor = "its own"
+                super().__init__(*arguments)
+                self.seed = self.skipped = 0
+
+            def _get_iterator(self):
+                self._iterator = super()._get_iterator()
+                return (batch[0] * 2 for batch in self._iterator)
+
+        return Doubling(TABLE, 4, True)
+
+    ours = subclass_of(DataLoader)
+    assert_same(epoch(ours), epoch(subclass_of(TorchLoader)))
+    assert (ours.executor, ours.skipped) == ("its own", 0)
+    assert stoker.verify(ours)

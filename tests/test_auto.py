@@ -1,5 +1,6 @@
 """`num_workers="auto"` gives what torch's default gives, and uses workers only where it may."""
 
+import collections
 import functools
 import multiprocessing
 import os
@@ -87,6 +88,8 @@ def test_given_workers_warn_of_a_shared_offset(kind, tmp_path):
 class Tabular:
     def __init__(self):
         self.frame = pd.DataFrame({"name": list("abcdefgh" * 3), "value": np.arange(24.0)})
+        self.names, self.draw = self.frame["name"].values, np.random.randint
+        self.frame["count"] = self.frame["value"].astype("Int64")
         self.frame["kind"] = self.frame["name"].astype("category")
         self.rows, self.records = np.ones((24, 9000)), [{"n": n, "box": [n]} for n in range(999)]
 
@@ -95,7 +98,7 @@ class Tabular:
 
     def __getitem__(self, index):
         row, record = self.frame.iloc[index], self.records[index]
-        return row["name"], row.value, self.rows[index], record["box"], os.getpid()
+        return self.names[index], row.value, self.rows[index], record["box"], os.getpid()
 
 
 def test_usual_datasets_get_workers():
@@ -138,6 +141,7 @@ class Writer:
         self.count, self.log, self.small, self.big = 0, [], np.zeros(3), np.zeros(100_000)
         self.tensor, self.frame = torch.zeros(100_000), pd.DataFrame({"a": np.zeros(50_000)})
         self.long, self.table = [0] * 999, dict.fromkeys(range(999), 0)
+        self.counts = collections.defaultdict(int, self.table)
         self.records = [{"n": 0, "wide": np.zeros(10_000 * (n == 500))} for n in range(999)]
 
     def __len__(self):
@@ -151,7 +155,7 @@ class Writer:
             self.count,
             len(self.log),
             self.long[500],
-            self.table[500],
+            self.table[500] + self.counts[500],
             record["n"],
             Writer.shared,
             HANDLE or 0,
@@ -178,6 +182,7 @@ WRITES = {
     "long dict": lambda d: d.table.update({500: 1}),
     "record": lambda d: d.records[500].update(n=1),
     "record's array": lambda d: d.records[500]["wide"].put(5000, 1),
+    "defaultdict": lambda d: d.counts.update({500: 1}),
     "class": lambda d: setattr(Writer, "shared", 1),
     "global": lambda d: globals().update(HANDLE=1),
 }
@@ -371,18 +376,24 @@ def pids_of(loader):
 class Readable:
     def __init__(self):
         self.array, self.nested = np.zeros(100_000), [[n, [0]] for n in range(999)]
+        self.objects, self.frame = np.array([0.0, "x"], object), pd.DataFrame({"a": [0]})
+        self.masked = np.ma.array([0], mask=[False])
 
     def __len__(self):
         return 24
 
     def __getitem__(self, index):
         outside = len(os.environ.get("STOKER_TEST", "")) + cv2.COLOR_BGR2RGB - 4
+        outside += self.objects[0] + self.frame.attrs.get("add", 0) + int(self.masked.mask[0])
         return self.array[50_000] + self.nested[500][1][0] + outside, os.getpid()
 
 
 EDITS = {
     "array": lambda d, _: d.array.put(50_000, 1),
     "nested list": lambda d, _: d.nested[500][1].insert(0, 1),
+    "object array": lambda d, _: [d.objects.put(0, each / 2) for each in (5, 2)],
+    "frame's attrs": lambda d, _: d.frame.attrs.update(add=1),
+    "mask": lambda d, _: d.masked.__setitem__(0, np.ma.masked),
     "environment": lambda _, m: m.setenv("STOKER_TEST", "x"),
     "library": lambda _, m: m.setattr(cv2, "COLOR_BGR2RGB", 5),
     "code": lambda _, m: m.setattr(
@@ -422,3 +433,53 @@ def test_workers_neither_read_nor_hold_the_programs_descriptors(tmp_path):
     os.close(writing)
     assert select.select([reading], [], [], 2)[0]
     os.close(reading), os.close(descriptor)
+
+
+def test_a_file_that_is_open_elsewhere_reads_right_behind_an_except(tmp_path):
+    with h5py.File(tmp_path / "data.h5", "w") as file:
+        file["x"] = np.arange(24)
+
+    def read(index):
+        try:
+            with h5py.File(tmp_path / "data.h5") as file:
+                return file["x"][index], os.getpid()
+        except Exception:
+            return -1, os.getpid()
+
+    with h5py.File(tmp_path / "data.h5"), eager_workers():
+        loader = DataLoader(Samples(read), 4)
+        assert torch.cat([values for values, _ in loader]).tolist() == list(range(24))
+        assert loader.stats().workers == 2
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="only Linux lists a process's descriptors")
+def test_a_pipe_that_is_held_by_number_is_read_in_the_calling_thread():
+    reading, writing = os.pipe()
+    os.write(writing, bytes(range(24)))
+    with eager_workers():
+        got = list(DataLoader(Samples(lambda i: sum(os.read(reading, 1))), 2))
+    assert torch.cat(got).tolist() == list(range(24))
+    os.close(writing), os.close(reading)
+
+
+def test_writes_to_entries_that_no_stand_in_covers():
+    def run(loader_class):
+        frame, seen = pd.DataFrame({"tokens": [[] for _ in range(300)]}), [0] * 9000
+
+        def load(index):
+            frame["tokens"][index].append(0)
+            return len(frame["tokens"][index])
+
+        def count(index):
+            seen[index] += type(index) is int
+            return seen[index]
+
+        with eager_workers():
+            return [list(loader_class(Samples(each), 4)) for each in (load, load, count, count)]
+
+    assert_same(run(DataLoader), run(TorchLoader))
+
+
+def test_a_timeout_that_cannot_apply_warns():
+    with pytest.warns(RuntimeWarning, match="timeout cannot stop"):
+        list(DataLoader(Holding(threading.Lock()), timeout=1))

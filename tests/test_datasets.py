@@ -186,3 +186,16 @@ def test_threads_in_a_process_that_the_user_forked():
     child.join(20)
     child.kill()
     assert child.exitcode == 7
+
+
+def test_torchs_own_chains_and_mixed_labels_stay_compiled():
+    steps = torch.nn.Sequential(torch.nn.Identity(), v1.Normalize(0.1, 0.2))
+    parts = [vision(datasets.CIFAR10, v1.Compose([v1.ToTensor(), steps])) for _ in range(3)]
+    parts[1].targets, parts[2].targets = np.arange(24), list(np.arange(24))
+    dataset = data.ConcatDataset(parts)
+    assert_same(compiled_epoch(DataLoader(dataset, 7, True)), epoch(TorchLoader(dataset, 7, True)))
+
+
+@pytest.mark.parametrize("parts", [40, 100])
+def test_many_small_parts(parts):
+    assert_like_torch(data.ConcatDataset(torch.rand(parts, 3, 2)), batch_size=50, shuffle=True)

@@ -5,6 +5,7 @@ import gc
 import os
 import random
 import signal
+import subprocess
 import threading
 import time
 
@@ -314,3 +315,13 @@ def test_descriptors_do_not_pile_up():
     for _ in range(5):
         use()
     assert psutil.Process().num_fds() == before
+
+
+def test_a_program_that_a_sample_started_ends_with_its_worker():
+    dataset = Samples(lambda i: i and subprocess.run(["sleep", "30"], check=False).returncode)
+    batches = iter(DataLoader(dataset, num_workers=1))
+    next(batches)
+    assert eventually(lambda: workers_of()[0].children())
+    started = workers_of()[0].children()
+    del batches
+    assert eventually(lambda: not any(map(is_alive, started)))

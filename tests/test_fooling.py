@@ -3,6 +3,10 @@
 import collections
 import dataclasses
 import functools
+import gc
+import itertools
+import multiprocessing
+import os
 import random
 
 import numpy as np
@@ -81,6 +85,12 @@ def negated(function):
 PATCHES = {
     "dataset class": lambda m, d: m.setattr(
         datasets.MNIST, "__getitem__", negated(datasets.MNIST.__getitem__)
+    ),
+    "partialmethod": lambda m, d: m.setattr(
+        datasets.MNIST, "__getitem__", functools.partialmethod(negated(datasets.MNIST.__getitem__))
+    ),
+    "property": lambda m, d: m.setattr(
+        datasets.MNIST, "targets", property(lambda _: range(24)), raising=False
     ),
     "new getitems": lambda m, d: m.setattr(
         datasets.MNIST, "__getitems__", lambda s, i: i, raising=False
@@ -340,7 +350,7 @@ def test_indices_of_any_kind(indices):
         try:
             return list(loader_class(dataset, batch_sampler=[indices]))
         except Exception as error:
-            torchs = error.__cause__ or error
+            torchs = error.__cause__ if str(error.__cause__) in str(error) else error
             return type(error).__name__, str(torchs).partition("\n")[0]
 
     table = data.TensorDataset(torch.arange(48).view(24, 2))
@@ -373,3 +383,59 @@ def test_a_default_device_or_autocast_means_the_plain_path():
             assert not is_compiled(loader)
     with torch.autocast("cpu"):
         assert_like_plain(mnist(), batch_size=4)
+
+
+def test_an_iterator_that_never_ends_follows_the_dataset():
+    dataset = vision(datasets.CIFAR10, v1.ToTensor())
+    batches = iter(DataLoader(dataset, 8, sampler=itertools.cycle(range(24))))
+    next(batches)
+    dataset.transform = v1.Compose([v1.CenterCrop(4), v1.ToTensor()])
+    assert next(batches)[0].shape == (8, 3, 4, 4)
+    dataset.targets[:] = [99] * 24
+    assert list(itertools.islice(batches, 9))[-1][1].tolist() == [99] * 8
+
+
+def test_an_unknown_step_that_sets_a_known_ones_parameters():
+    flip, scale = v1.RandomHorizontalFlip(), v1.Normalize([0.0], [1.0])
+
+    def choose(image):
+        flip.p = scale.mean[0] = float(image.getpixel((0, 0)) > 128)
+        return image
+
+    dataset = vision(datasets.MNIST, v1.Compose([choose, flip, v1.ToTensor(), scale]))
+    assert_like_plain(dataset, batch_size=4)
+
+
+def test_a_datasets_finaliser_does_not_run_early():
+    finalised = []
+
+    class Tidy(datasets.MNIST):
+        def __del__(self):
+            finalised.append(self)
+
+    dataset = vision(Tidy, v1.Compose([v1.Resize(8), v1.ToTensor()]))
+    list(DataLoader(dataset, 4))
+    gc.collect()
+    assert not finalised
+
+
+def test_fused_steps_in_and_out_of_inference_mode():
+    dataset = vision(datasets.MNIST, v1.Compose([v1.RandomCrop(9), v1.ToTensor(), torch.neg]))
+    batches = iter(DataLoader(dataset, 12, num_workers=0))
+    with torch.inference_mode():
+        next(batches)
+    assert not next(batches)[0].is_inference()
+
+
+def test_a_process_that_the_user_forks_keeps_its_batch():
+    context = multiprocessing.get_context("fork")
+    reused = context.Event()
+    loader = DataLoader(Samples(lambda i: torch.full((100_000,), i), 40), 2, num_workers=2)
+    for number, batch in enumerate(loader):
+        if number == 3:
+            read = lambda kept: os._exit(reused.wait() and int(kept.numpy().max()))  # noqa: E731
+            child = context.Process(target=read, args=(batch,))
+            child.start()
+    reused.set()
+    child.join()
+    assert child.exitcode == 7

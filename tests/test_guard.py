@@ -1,6 +1,8 @@
 """The guard, the kernels' cache, and `stoker.verify`."""
 
 import ctypes
+import itertools
+import types
 import warnings
 
 import numpy as np
@@ -178,3 +180,24 @@ def test_verify_can_stop_early_and_refuses_other_loaders():
 def test_the_comparison_sees_every_kind_of_difference(got, want, said):
     assert said in difference(got, want)
     assert difference(got, got) is None
+
+
+def test_verify_with_a_sampler_that_counts_and_batches_that_are_objects():
+    class Counting:
+        epoch = 0
+
+        def __iter__(self):
+            self.epoch += 1
+            return iter(range(self.epoch, 9))
+
+    class Slotted:
+        __slots__ = ("inner",)
+
+        def __init__(self, samples):
+            self.inner = types.SimpleNamespace(values=torch.tensor(samples))
+
+    loader = DataLoader(Samples(int), 4, sampler=Counting(), collate_fn=Slotted)
+    assert stoker.verify(loader)
+    assert loader.sampler.epoch == 0
+    calls = itertools.count()
+    assert "keeps state" in stoker.verify(DataLoader(Samples(lambda i: next(calls)))).difference

@@ -1,6 +1,9 @@
 """The random stream is part of the contract: the pinned numbers here must never change."""
 
 import random
+import time
+import warnings
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -173,3 +176,28 @@ def test_the_kernel_replays_torchs_words():
         generator = torch.Generator().manual_seed(seed)
         want = [int(torch.randint(1_000_003, (), generator=generator)) for _ in range(MAX_WORDS)]
         assert (words[:, column] % 1_000_003).tolist() == want
+
+
+def test_a_legacy_generator_over_a_modern_one_is_seeded():
+    held = np.random.RandomState(np.random.PCG64(0))
+    dataset = Samples(lambda i: held.randn())
+    assert_same(
+        list(DataLoader(dataset, 4, seed=0)), list(DataLoader(dataset, 4, seed=0, num_workers=2))
+    )
+
+
+@pytest.mark.parametrize("workers", [0, "auto"])
+def test_loading_on_another_thread_leaves_the_main_threads_stream_alone(workers):
+    loader = DataLoader(Samples(lambda i: time.sleep(0.005) or i), 4, num_workers=workers, seed=0)
+    seed_all()
+    draws = []
+    with warnings.catch_warnings(record=True) as caught, ThreadPoolExecutor(1) as thread:
+        warnings.simplefilter("always")
+        loading = thread.submit(list, loader)
+        while not loading.done():
+            draws.append(torch.rand(()))
+            time.sleep(0.001)
+    assert len(loading.result()) == 6
+    assert any("unseeded" in str(each.message) for each in caught) == (workers == 0)
+    seed_all()
+    assert_same(draws, [torch.rand(()) for _ in draws])

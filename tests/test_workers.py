@@ -108,11 +108,20 @@ def scaled(index):
 @pytest.mark.parametrize("method", [method for method in METHODS if method != "fork"])
 def test_a_script_without_a_main_guard_runs_once(method, tmp_path):
     source = f"""
-        import collections, multiprocessing, os, time, torch, stoker
+        import collections, functools, multiprocessing, os, threading, torch, stoker
         multiprocessing.set_start_method({method!r})
         print("top")
         Row = collections.namedtuple("Row", "value pid")
         offset, calls = 10, multiprocessing.Value("i", 0)
+
+        lock = threading.Lock()
+
+        @functools.lru_cache
+        def memoised(i): return i
+
+        def collate(samples):
+            with lock:
+                return Row(*(torch.tensor(list(map(memoised, each))) for each in zip(*samples)))
 
         class Rows:
             def __len__(self): return 8
@@ -120,7 +129,8 @@ def test_a_script_without_a_main_guard_runs_once(method, tmp_path):
 
         def count(worker): calls.value = 1
 
-        for options in ({{"num_workers": 1, "worker_init_fn": count}}, {{"timeout": 100}}):
+        given = dict(num_workers=1, worker_init_fn=count, collate_fn=collate)
+        for options in (given, {{"timeout": 100}}):
             for batch in stoker.DataLoader(Rows(), 8, **options):
                 here = os.getpid() in batch.pid
                 print(type(batch) is Row, int(batch.value.sum()), here, calls.value)
@@ -451,3 +461,29 @@ def test_a_small_dev_shm(tmp_path):
     if sys.platform != "linux" or os.spawnvp(os.P_WAIT, "unshare", [*private, "true"]):
         pytest.skip("needs the right to make a mount namespace")
     assert run_script(tmp_path, MANY_KEPT, *private).split() == ["True"] * 2
+
+
+def test_a_collate_fn_sees_the_very_objects_even_in_a_split_batch():
+    marker = object()
+    dataset = Samples(lambda i: marker if i % 4 == 0 else i, 16)
+    count = lambda samples: sum(each is marker for each in samples)  # noqa: E731
+    assert list(DataLoader(dataset, 8, num_workers=2, collate_fn=count)) == [2, 2]
+    views = Samples(lambda i: ((whole := np.zeros(4)), whole[:2]), 16)
+    shared = lambda samples: all(np.shares_memory(*each) for each in samples)  # noqa: E731
+    assert list(DataLoader(views, 8, num_workers=2, collate_fn=shared)) == [True, True]
+
+
+def test_keeping_a_small_field_does_not_hold_its_batchs_memory():
+    loader = DataLoader(
+        Samples(lambda i: (torch.ones(2**18), torch.full((9000,), i))), 2, num_workers=2
+    )
+    assert len([small for _, small in loader]) == 12
+    assert not loader._engine.arena().leased
+
+
+def test_persistent_workers_notice_an_assignment_in_a_long_list():
+    labels = [0] * 400
+    loader = DataLoader(Samples(lambda i: labels[i]), 24, num_workers=1, persistent_workers=True)
+    list(loader)
+    labels[3] = 1
+    assert next(iter(loader)).sum() == 1

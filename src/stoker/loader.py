@@ -7,7 +7,7 @@ import warnings
 from collections.abc import Callable, Iterable
 from contextlib import suppress
 from functools import partial
-from typing import Any, Literal, TypeVar
+from typing import Any, Literal, NamedTuple, TypeVar
 
 import torch
 from torch.utils import data
@@ -34,6 +34,16 @@ class Auto(int):
         return "auto"
 
 
+class _Extras(NamedTuple):
+    seed: int | None
+    compile: bool
+    overlap_epochs: bool | str
+    batch_transform: Callable[[Any], Any] | None
+    on_error: str
+    executor: str | None
+    progress: bool
+
+
 class DataLoader(data.DataLoader[T_co]):
     """torch's `DataLoader`, with the same batches, faster. It takes all of torch's arguments, and:
 
@@ -48,6 +58,14 @@ class DataLoader(data.DataLoader[T_co]):
         executor: `"threads"` declares the code thread-safe and not random, and runs it on threads.
         progress: draws a progress bar on standard error.
     """
+
+    seed: int | None
+    compile: bool
+    overlap_epochs: bool | Literal["auto"]
+    batch_transform: Callable[[Any], Any] | None
+    on_error: Literal["raise", "skip"]
+    executor: Literal["threads"] | None
+    progress: bool
 
     def __init__(
         self,
@@ -102,16 +120,18 @@ class DataLoader(data.DataLoader[T_co]):
         )
         if auto:
             self.num_workers, self.prefetch_factor = Auto(), prefetch_factor
-        self.seed = seed
-        self.compile = compile
-        self.overlap_epochs = overlap_epochs
-        self.batch_transform = batch_transform
-        self.on_error = on_error
-        self.executor = executor
-        self.progress = progress
+        self._given = _Extras(
+            seed, compile, overlap_epochs, batch_transform, on_error, executor, progress
+        )
+        for name, value in self._given._asdict().items():
+            if not hasattr(self, name):
+                setattr(self, name, value)
         self._check_extras()
 
     def __iter__(self) -> LoaderIterator:  # type: ignore[override]
+        return self._get_iterator()
+
+    def _get_iterator(self) -> LoaderIterator:  # type: ignore[override]
         self._check_extras()
         options, engine = self._options(), self._engine
         if options.workers == 0 and options.timeout:
@@ -125,7 +145,7 @@ class DataLoader(data.DataLoader[T_co]):
         engine.stats, engine.skipped = Stats(epoch=self._schedule.next_epoch), []
         length = None
         if not options.stream and (
-            self.progress or stock_inner(*self._sampling_basis()) is not None
+            self._extras.progress or stock_inner(*self._sampling_basis()) is not None
         ):
             with suppress(TypeError):
                 length = len(self)
@@ -160,7 +180,11 @@ class DataLoader(data.DataLoader[T_co]):
     @property
     def skipped(self) -> list[Skipped]:
         """The samples that `on_error="skip"` dropped in the current or last epoch."""
-        return list(self._engine.skipped)
+        return vars(self)["skipped"] if "skipped" in vars(self) else list(self._engine.skipped)
+
+    @skipped.setter
+    def skipped(self, value: Any) -> None:
+        vars(self)["skipped"] = value
 
     def close(self) -> None:
         """End all iterators and workers, and free spare memory. The loader can be used again."""
@@ -171,12 +195,15 @@ class DataLoader(data.DataLoader[T_co]):
         """More workers than cores is right for slow storage, so it draws no warning."""
 
     @property  # type: ignore[override]
-    def _iterator(self) -> LoaderIterator | None:
-        return self._persistent
+    def _iterator(self) -> Any:
+        return self._persistent if self._assigned_iterator is None else self._assigned_iterator
 
     @_iterator.setter
-    def _iterator(self, _: Any) -> None:
+    def _iterator(self, iterator: Any) -> None:
         """Lightning ends persistent workers by setting this to None."""
+        self._assigned_iterator = iterator
+        if iterator is not None:
+            return
         if self._persistent is not None:
             self._persistent.close()
         self._persistent = self._schedule.persistent_seed = None
@@ -190,6 +217,13 @@ class DataLoader(data.DataLoader[T_co]):
         vars(self).update(state, _engine=Engine())
 
     @property
+    def _extras(self) -> _Extras:
+        """A subclass written for torch's loader may have attributes of these names."""
+        if type(self) is not DataLoader:
+            return self._given
+        return _Extras(*map(vars(self).get, _Extras._fields))  # type: ignore[arg-type]
+
+    @property
     def _is_pipe(self) -> bool:
         return isinstance(self.dataset, (data.IterDataPipe, data.MapDataPipe))
 
@@ -197,7 +231,7 @@ class DataLoader(data.DataLoader[T_co]):
         if self._is_pipe:
             # DataPipes shard and seed themselves through torch's iterators.
             self._schedule.next_epoch += 1
-            return TorchSource(self._get_iterator())
+            return TorchSource(super()._get_iterator())
         sampling = self._sampling(options)
         epoch, work = self._schedule.begin(sampling), self._work()
         if options.stream and (options.threads or not options.workers):
@@ -209,53 +243,55 @@ class DataLoader(data.DataLoader[T_co]):
         return self._index_sampler, self._auto_collation
 
     def _sampling(self, options: Options) -> Sampling:
-        seed = None if self.seed is None else int(self.seed)
+        seed = None if self._extras.seed is None else int(self._extras.seed)
         prefetch = (options.workers or 0) * options.prefetch
         basis = self._sampling_basis()
         return Sampling(*basis, self.generator, seed, options.persistent, prefetch, options.stream)
 
     def _work(self) -> Work:
-        compiles = bool(self.compile) and os.environ.get("STOKER_COMPILE") != "0"
-        skips = self.on_error == "skip"
+        compiles = bool(self._extras.compile) and os.environ.get("STOKER_COMPILE") != "0"
+        skips = self._extras.on_error == "skip"
         return Work(self.dataset, self.collate_fn, self._auto_collation, compiles, skips)
 
     def _options(self, quiet: bool = False) -> Options:
         workers = None if _is_auto(self.num_workers) else self.num_workers
         return Options(
             workers=workers,
-            threads=self.executor == "threads",
+            threads=self._extras.executor == "threads",
             stream=isinstance(self.dataset, data.IterableDataset),
             drop_last=self.drop_last,
             prefetch=2 if self.prefetch_factor is None else self.prefetch_factor,
             in_order=self.in_order,
             timeout=self.timeout,
             persistent=self.persistent_workers and workers != 0,
-            overlap=self.overlap_epochs is True,
+            overlap=self._extras.overlap_epochs is True,
             init=self.worker_init_fn,
             context=self.multiprocessing_context,
             pin=self.pin_memory and not (quiet or self._is_pipe) and _can_pin(),
-            batch_transform=self.batch_transform,
-            progress=self.progress,
+            batch_transform=self._extras.batch_transform,
+            progress=self._extras.progress,
         )
 
     def _check_extras(self) -> None:
-        if self.seed is not None and (
-            isinstance(self.seed, bool) or not hasattr(self.seed, "__index__")
+        if self._extras.seed is not None and (
+            isinstance(self._extras.seed, bool) or not hasattr(self._extras.seed, "__index__")
         ):
-            raise TypeError(f"seed should be an int or None, but got {self.seed!r}")
-        if self.batch_transform is not None and not callable(self.batch_transform):
-            raise TypeError(f"batch_transform should be callable, but got {self.batch_transform!r}")
+            raise TypeError(f"seed should be an int or None, but got {self._extras.seed!r}")
+        if self._extras.batch_transform is not None and not callable(self._extras.batch_transform):
+            raise TypeError(
+                f"batch_transform should be callable, but got {self._extras.batch_transform!r}"
+            )
         for name, choices in _CHOICES.items():
-            if (value := getattr(self, name)) not in choices:
+            if (value := getattr(self._extras, name)) not in choices:
                 raise ValueError(f"{name} should be one of {choices}, but got {value!r}")
-        if self.on_error == "skip" and (
+        if self._extras.on_error == "skip" and (
             self._is_pipe or isinstance(self.dataset, data.IterableDataset)
         ):
             raise ValueError(
                 'on_error="skip" needs a map-style Dataset: a stream cannot go on after it raises. '
                 "Catch the error inside its __iter__."
             )
-        if self.executor == "threads" and self._options(quiet=True).custom_init:
+        if self._extras.executor == "threads" and self._options(quiet=True).custom_init:
             raise ValueError('worker_init_fn is for processes; leave out executor="threads"')
 
 

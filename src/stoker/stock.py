@@ -80,7 +80,11 @@ def _is_patch(owner: Any, name: str, value: Any) -> bool:
         return False
     if isinstance(value, (staticmethod, classmethod)):
         value = value.__func__
+    if isinstance(value, property):
+        value = value.fget
     if not isinstance(value, FunctionType):
+        if hasattr(type(value), "__get__") and isinstance(owner, type):
+            return type(value).__module__ != "builtins"
         plain = isinstance(value, (type, BuiltinFunctionType)) or not callable(value)
         return not plain and type(value).__module__ not in ("typing", "types", "builtins")
     filename = value.__code__.co_filename

@@ -61,12 +61,16 @@ def verify(loader: DataLoader[Any], *, batches: int | None = None) -> Verdict:
         raise ValueError(f"batches should be at least 1, but got {batches}")
     if any(step.how.startswith("compiled") for step in loader.explain().steps):
         kernels.wait()
+    if isinstance(loader._index_sampler, Iterator) or isinstance(loader.sampler, Iterator):
+        raise TypeError("verify needs a sampler that can be read more than once, not an iterator")
     trial = _Trial(loader)
     fast, plain, stock = trial.stoker(), trial.stoker(plain=True), trial.torch()
     try:
         compared, found = trial.compare(fast, plain, batches, "the plain path")
         found = found or fast._engine.guard.failure
         against_torch = ""
+        if found and trial.compare(trial.stoker(True), trial.stoker(True), batches, "itself")[1]:
+            found += "; but two passes of the plain path differ too, so the Dataset keeps state"
         if found is None:
             found, against_torch = trial.compare_with_torch(batches)
         seconds = [trial.time(each, batches) for each in (fast, stock)]
@@ -78,8 +82,10 @@ def verify(loader: DataLoader[Any], *, batches: int | None = None) -> Verdict:
 class _Trial:
     """Runs copies of a loader, each from the same state of every generator."""
 
-    def __init__(self, loader: DataLoader[Any]) -> None:
-        self._loader = loader
+    def __init__(self, given: DataLoader[Any]) -> None:
+        # What a subclass does to the batches afterwards is not Stoker's to check.
+        loader = self._loader = object.__new__(DataLoader)
+        loader.__setstate__({**given.__getstate__(), **given._extras._asdict()})
         self._stream = isinstance(loader.dataset, data.IterableDataset)
         roots = {"dataset": loader.dataset, "collate_fn": loader.collate_fn}
         self._dataset_generators = reach(**roots).generators
@@ -93,17 +99,29 @@ class _Trial:
             twin.compile = False
             if twin.executor:
                 vars(twin).update(executor=None, num_workers=twin.num_workers or Auto())
-        vars(twin).update(changes)
+        vars(twin).update(changes, **self._fresh_samplers())
         return twin
 
     def torch(self, **changes: Any) -> data.DataLoader[Any]:
         twin: data.DataLoader[Any] = object.__new__(data.DataLoader)
         workers = self._loader.num_workers
-        vars(twin).update(vars(self._loader), _iterator=None, in_order=True, **changes)
+        vars(twin).update(
+            vars(self._loader), _iterator=None, in_order=True, **changes, **self._fresh_samplers()
+        )
         vars(twin).update(num_workers=0 if self._loader.executor else int(workers))
         if not twin.num_workers:
             twin.timeout = 0
         return twin
+
+    def _fresh_samplers(self) -> dict[str, Any]:
+        """Copies, as a sampler may count its own epochs."""
+        sampler, batch_sampler = (
+            copy.copy(self._loader.sampler),
+            copy.copy(self._loader.batch_sampler),
+        )
+        if isinstance(batch_sampler, data.BatchSampler):
+            batch_sampler.sampler = copy.copy(batch_sampler.sampler)
+        return {"sampler": sampler, "batch_sampler": batch_sampler}
 
     def compare(self, got: Any, want: Any, limit: int | None, name: str) -> tuple[int, str | None]:
         """Step through both, each with generators of its own, holding one batch of each."""
@@ -163,7 +181,7 @@ class _Trial:
         """Whether loading draws from any generator."""
         loader, generators = self._loader, Generators(self._dataset_generators)
         with self._generators:
-            order = list(islice(loader._index_sampler, limit))
+            order = list(islice(self.torch()._index_sampler, limit))
             fetcher = data._DatasetKind.create_fetcher(
                 data._DatasetKind.Map,
                 loader.dataset,

@@ -7,9 +7,11 @@ not bound by the size of /dev/shm, and it goes with the last process that has it
 import mmap
 import os
 import sys
+import threading
 import uuid
 import weakref
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from multiprocessing import reduction
 from typing import Any, NamedTuple
 
@@ -18,10 +20,10 @@ import psutil
 from numpy.typing import NDArray
 
 from stoker.memory.leases import on_release
+from stoker.memory.pages import make_private
 
 _GRAIN = 1 << 20
 _BOARD_BYTES = 1 << 16
-# Past this many batches in the user's hands, the next ones are copied out to private memory.
 _MAX_LEASES = 32
 
 
@@ -65,7 +67,8 @@ class Mapping:
 class Arena:
     def __init__(self) -> None:
         self.mapping = _largest_mapping()
-        self.leases = 0
+        self.leased: dict[Block, int] = {}  # the bytes in use of each
+        _arenas.add(self)
         self._owner = os.getpid()
         self._end = 0
         self._spare: list[Block] = []
@@ -74,7 +77,9 @@ class Arena:
 
     @property
     def is_crowded(self) -> bool:
-        return self.leases >= _MAX_LEASES
+        """Whether the user holds so much that the next batches had better be copied out."""
+        count, size = len(self.leased), sum(list(self.leased.values()))
+        return count >= _MAX_LEASES or (count > 3 and size > self.mapping.size // 64)
 
     def take(self, expected: int | None) -> Block | None:
         """A block for about `expected` bytes. Pages that are never written cost nothing."""
@@ -103,10 +108,10 @@ class Arena:
         else:
             self._empty(block)
 
-    def lease(self, block: Block) -> NDArray[np.uint8]:
+    def lease(self, block: Block, used: int) -> NDArray[np.uint8]:
         """The block's bytes. It is given back when nothing refers to them."""
         view = self.mapping.view(block)
-        self.leases += 1
+        self.leased[block] = min(used, block.size)
         on_release(view, self._end_lease, block)
         return view
 
@@ -120,7 +125,7 @@ class Arena:
         self.trim(0)
 
     def _end_lease(self, block: Block) -> None:
-        self.leases -= 1
+        del self.leased[block]
         self.give_back(block)
 
     def _empty(self, block: Block) -> None:
@@ -128,6 +133,46 @@ class Arena:
         if os.getpid() == self._owner:
             with suppress(AttributeError, OSError):
                 self.mapping.memory.madvise(mmap.MADV_REMOVE, block.start, block.size)
+
+
+_arenas: "weakref.WeakSet[Arena]" = weakref.WeakSet()
+_forking = threading.local()
+
+
+@contextmanager
+def own_fork() -> Iterator[None]:
+    """A worker goes on sharing the blocks."""
+    _forking.own = True
+    try:
+        yield
+    finally:
+        _forking.own = False
+
+
+def _copy_leases() -> None:
+    """A process that the user forks keeps its batches, whatever this one does with the blocks."""
+    arenas = [] if getattr(_forking, "own", False) else list(_arenas)
+    views = (
+        arena.mapping.view(block)[:used]
+        for arena in arenas
+        if arena._owner == os.getpid()
+        for block, used in list(arena.leased.items())
+    )
+    _forking.copies = [(view.ctypes.data, view.tobytes()) for view in views]
+
+
+def _take_copies() -> None:
+    for address, content in _forking.copies:
+        make_private(address, content)
+    _forking.copies.clear()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(
+        before=_copy_leases,
+        after_in_child=_take_copies,
+        after_in_parent=lambda: _forking.copies.clear(),
+    )
 
 
 def _largest_mapping() -> Mapping:

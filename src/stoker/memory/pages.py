@@ -1,4 +1,4 @@
-"""Where an array's bytes lie, and write protection for the whole pages among them."""
+"""Where an array's bytes lie, and what this process may do with the pages under them."""
 
 import ctypes
 import mmap
@@ -38,3 +38,12 @@ def set_writable(address: int, size: int, writable: bool) -> bool:
     """Returns whether it worked. Only this process is affected, even for shared memory."""
     access = mmap.PROT_READ | (mmap.PROT_WRITE if writable else 0)
     return CAN_PROTECT and _mprotect(address, size, access) == 0
+
+
+def make_private(address: int, content: bytes) -> None:
+    """Put this process's own pages, holding `content`, in the place of shared ones."""
+    fixed, access = 0x10, mmap.PROT_READ | mmap.PROT_WRITE
+    flags = mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS | fixed
+    where = (ctypes.c_void_p(address), ctypes.c_size_t(len(content)))
+    if ctypes.CDLL(None).mmap(*where, access, flags, -1, ctypes.c_long(0)) != -1:
+        ctypes.memmove(address, content, len(content))

@@ -132,6 +132,11 @@ def _twister_memory(bits: Any) -> "ctypes.Array[ctypes.c_char] | None":
 def _seeder(generator: Any) -> Callable[[int], object]:
     if isinstance(generator, torch.Generator):
         return generator.manual_seed
+    bits = getattr(generator, "_bit_generator", None)
+    if isinstance(generator, np.random.RandomState) and type(bits) is not np.random.MT19937:
+        return lambda seed: generator.set_state(
+            np.random.RandomState(type(bits)(seed)).get_state(legacy=False)  # type: ignore[misc, call-arg]
+        )
     if isinstance(generator, (np.random.RandomState, random.Random)):
         return generator.seed
     if type(generator) is np.random.MT19937:

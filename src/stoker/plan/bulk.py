@@ -65,6 +65,7 @@ class Ledger:
     def __init__(self) -> None:
         self.written: str | None = None
         self.protects = True
+        self.lengths: list[tuple[Any, int]] = []
         self._flat: list[tuple[str, Any, list[Any]]] = []
         self._deep: dict[int, tuple[str, Watch]] = {}
 
@@ -87,6 +88,9 @@ class Ledger:
             watch.protect(False)
             if watch.change():
                 self.written = path
+        for twin, length in self.lengths:
+            if len(twin) != length:
+                self.written = twin.path
         for path, entry, parts in flat:
             if list(map(id, gc.get_referents(entry))) != list(map(id, parts)):
                 self.written = path
@@ -150,7 +154,7 @@ class StandIns:
         self._originals = found.bulk  # freeing one would write to every entry
         self._twins: dict[int, Any] = {}
         # Code that asks for an exact type would notice a subclass.
-        if found.names & {"type", "__class__"}:
+        if "type" in found.global_names:
             return
         for path, container in found.bulk:
             is_list = type(container) is list
@@ -158,6 +162,7 @@ class StandIns:
             if reader or (watching and type(container) in (list, dict)):
                 twin = self._twins[id(container)] = (_List if is_list else _Dict)(container)
                 twin.path, twin.reader = path, reader
+                self.ledger.lengths.append((twin, len(twin)))
                 twin.ledger = self.ledger if watching else None
 
     def install(self, found: Reach) -> None:
@@ -170,7 +175,7 @@ class StandIns:
                     setattr(holder, key, twin)
                 else:
                     holder[key] = twin
-        found.bulk += [(twin.path, twin) for twin in self._twins.values()]
+        found.bulk = [each for each in found.bulk if id(each[1]) not in self._twins]
 
 
 def _places(found: Reach) -> Iterator[tuple[Any, Any, Any]]:

@@ -8,6 +8,8 @@ from typing import Any
 import numpy as np
 import torch
 
+from stoker.plan.kinds import Kind, kind_of, slot_names
+
 
 def difference(got: Any, want: Any, field: str = "batch") -> str | None:
     """Describe where `got` departs from `want`; None if it does not."""
@@ -33,8 +35,15 @@ def difference(got: Any, want: Any, field: str = "batch") -> str | None:
         return _first(difference(got[i], want[i], f"{field}[{i}]") for i in range(len(got)))
     if dataclasses.is_dataclass(got):
         return _first_of(got, want, field, [each.name for each in dataclasses.fields(got)])
-    if type(got).__eq__ is vars(object)["__eq__"] and hasattr(got, "__dict__"):
-        return None if got is want else difference(vars(got), vars(want), f"vars({field})")
+    state = [*slot_names(type(got)), *getattr(got, "__dict__", ())]
+    by_identity = type(got).__eq__ is vars(object)["__eq__"]
+    if (
+        got is not want
+        and state
+        and (by_identity or kind_of(type(got)) is Kind.PYTHON)
+        and not hasattr(got, "tobytes")
+    ):
+        return _first_of(got, want, field, state)
     return None if got == want else f"{field} is {got!r:.80}, not {want!r:.80}"
 
 
@@ -43,7 +52,9 @@ def _first(differences: Iterable[str | None]) -> str | None:
 
 
 def _first_of(got: Any, want: Any, field: str, names: Iterable[str]) -> str | None:
-    return _first(difference(getattr(got, n), getattr(want, n), f"{field}.{n}") for n in names)
+    return _first(
+        difference(getattr(got, n, None), getattr(want, n, None), f"{field}.{n}") for n in names
+    )
 
 
 def _tensor_difference(got: torch.Tensor, want: torch.Tensor, field: str) -> str | None:

@@ -1,6 +1,7 @@
 """Recognises library Datasets, by the class whose unpatched `__getitem__` they use."""
 
 from collections.abc import Callable
+from contextvars import ContextVar
 from typing import Any
 
 import numpy as np
@@ -23,8 +24,27 @@ _READ = {
 _BUILT_IN = (tuple, list, dict, str, int, float, torch.Tensor, np.ndarray)
 
 
+_seen: ContextVar[dict[int, Node]] = ContextVar("seen")
+
+
 def recognise(dataset: Any) -> Node:
     """The plan for a Dataset. It runs none of the user's code."""
+    token = _seen.set({})
+    try:
+        return _part(dataset)
+    finally:
+        _seen.reset(token)
+
+
+def _part(dataset: Any) -> Node:
+    """Many `Subset`s may share one Dataset, which is planned once."""
+    seen = _seen.get()
+    if id(dataset) not in seen:
+        seen[id(dataset)] = _recognise(dataset)
+    return seen[id(dataset)]
+
+
+def _recognise(dataset: Any) -> Node:
     cls = type(dataset)
     if cls in (torch.Tensor, np.ndarray, np.memmap):
         return _rows(dataset)
@@ -65,14 +85,19 @@ def _rows(data: Any) -> Node:
 def _parts(datasets: Any) -> list[Node]:
     if type(datasets) not in (list, tuple, dict) or not datasets:
         raise Unsupported("its parts are not in a list, tuple or dict")
-    return [recognise(part) for part in (datasets.values() if type(datasets) is dict else datasets)]
+    return [_part(part) for part in (datasets.values() if type(datasets) is dict else datasets)]
 
 
 def _int_labels(labels: Any) -> Rows:
     """Rows for `int(labels[i])`."""
     live = getattr(labels, "dtype", None) in (torch.int64, np.int64) and labels.ndim == 1
     try:
-        if type(labels) is torch.Tensor and labels.dtype in (torch.uint8, torch.int8, torch.int16):
+        if type(labels) is torch.Tensor and labels.dtype in (
+            torch.bool,
+            torch.uint8,
+            torch.int8,
+            torch.int16,
+        ):
             labels = labels.long()
         return Rows(labels if live else int_array(labels), "int")
     except Unsupported:
@@ -81,7 +106,11 @@ def _int_labels(labels: Any) -> Rows:
 
 def _labels(labels: Any) -> Rows:
     """Rows for `labels[i]`."""
-    return Rows(python_ints(labels), "int") if type(labels) in (list, tuple) else Rows(labels)
+    if type(labels) not in (list, tuple):
+        return Rows(labels)
+    if labels and type(labels[0]) is np.int64 and set(map(type, labels)) == {np.int64}:
+        return Rows(np.array(labels))
+    return Rows(python_ints(labels), "int")
 
 
 def _images(dataset: Any, holder: type, axes: str, labels: Callable[[], Rows]) -> Node:
@@ -111,12 +140,19 @@ def _tensors(dataset: Any) -> Node:
     return Fields(dataset, parts)
 
 
+def _concatenation(dataset: Any) -> Node:
+    # Planning a part costs as much as loading ten of its samples.
+    if len(dataset.datasets) > 64 and len(dataset) < 100 * len(dataset.datasets):
+        raise Unsupported("its parts are too many and too small to be worth planning")
+    return Concatenation(dataset, _parts(dataset.datasets))
+
+
 _FORWARDING = ("Subset", "StackDataset")
 _RULES: dict[str, Callable[[Any], Node]] = {
     f"{_TORCH}.TensorDataset": _tensors,
     f"{_TORCH}.StackDataset": lambda d: Fields(d, _parts(d.datasets)),
-    f"{_TORCH}.ConcatDataset": lambda d: Concatenation(d, _parts(d.datasets)),
-    f"{_TORCH}.Subset": lambda d: Selection(d, [recognise(d.dataset)]),
+    f"{_TORCH}.ConcatDataset": _concatenation,
+    f"{_TORCH}.Subset": lambda d: Selection(d, [_part(d.dataset)]),
     f"{_VISION}.mnist.MNIST": lambda d: _images(
         d, torch.Tensor, "hw", lambda: _int_labels(d.targets)
     ),

@@ -33,9 +33,8 @@ def sample_name(index: Any, file: str | None = None) -> str:
 def add_note(error: BaseException, note: str) -> None:
     if sys.version_info >= (3, 11):
         error.add_note(note)
-    elif len(error.args) == 1 and type(error).__str__ is BaseException.__str__:
-        error.args = (f"{error.args[0]}\n{note}",)
     else:
+        vars(error).setdefault("__notes__", []).append(note)
         # Python 3.10 prints no notes, but it prints a cause.
         cause = RuntimeError(note)
         cause.__cause__ = error.__cause__ or error.__context__

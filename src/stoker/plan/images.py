@@ -9,7 +9,7 @@ import torch
 from stoker.kernels.layout import MAX_WORDS
 from stoker.kernels.native import address_of, kernels
 from stoker.plan.guard import Guard
-from stoker.plan.nodes import Column, Fill, Node
+from stoker.plan.nodes import Column, Fill, Node, twin_of
 from stoker.plan.program import program
 from stoker.plan.recipe import Recipe
 from stoker.plan.rows import Rows, View
@@ -19,6 +19,8 @@ from stoker.plan.transforms import flatten, library_change, rule_for
 
 
 class Images(Node):
+    dear = True
+
     def __init__(self, dataset: Any, axes: str, labels: Callable[[], Rows]) -> None:
         """`axes` names those of `dataset.data` after the first: "hw", "hwc" or "chw"."""
         super().__init__(dataset)
@@ -59,6 +61,9 @@ class Images(Node):
         shape = (recipe.channels, recipe.height, recipe.width)
         self.outline = [Column("tensor", shape, recipe.table.dtype), self._labels.outline]
 
+    def attributes(self) -> list[dict[str, Any]]:
+        return [vars(self.dataset)]
+
     def signature(self) -> Hashable:
         recipe = self._recipe
         return self._steps, recipe.table_key, recipe.moves, self._labels.signature()
@@ -80,9 +85,7 @@ class Images(Node):
     def stand_in(self, guard: Guard) -> Any:
         if not any(map(is_known, self._transforms)):
             return self.dataset
-        twin = object.__new__(type(self.dataset))
-        vars(twin).update(vars(self.dataset), transform=Chain(self._transforms, guard))
-        return twin
+        return twin_of(self.dataset, transform=Chain(self._transforms, guard))
 
     def steps(self, why: str | None) -> list[Step]:
         name = f"{type(self.dataset).__name__}[i]"
@@ -91,18 +94,18 @@ class Images(Node):
             return [Step(name, "pure", COMPILED), *known]
         why = self.why or why
         steps = [Step(name, "pure", AS_IS, why)]
-        recipe = self._start
+        recipe, only_if = self._start, ""
         for known_run, group in groupby(self._transforms, is_known):
             transforms = list(group)
             if known_run:
-                # After an unknown step this is a forecast: the segment goes by what arrives.
                 count = 0
                 if not recipe.is_tensor:
                     recipe, count, _ = fusable(transforms, recipe)
-                steps += [_known_step(t, FUSED, "") for t in transforms[:count]]
+                steps += [_known_step(t, FUSED, only_if) for t in transforms[:count]]
                 steps += [_known_step(t, AS_IS, _NOT_FUSED) for t in transforms[count:]]
             else:
                 steps += map(_unknown_step, transforms)
+                only_if = "fused only if the step before gives a PIL image"
         if self.dataset.target_transform is not None:
             steps.append(Step("target_transform", "opaque", AS_IS, "no rule covers it"))
         return steps

@@ -44,6 +44,8 @@ _INERT: tuple[type, ...] = (
 # Safe after a fork too, but the training loop could change them unseen.
 _SEALED_NAMES = {
     "builtins.ImagingCore",
+    "builtins.dict_keys",
+    "cv2.CLAHE",
     "sentencepiece.SentencePieceProcessor",
     "tokenizers.Tokenizer",
     "tokenizers.CompiledTokenizer",
@@ -60,7 +62,11 @@ _INERT_NAMES = {
     "pandas.api.typing.NAType",
     "pyarrow.lib._Weakrefable",
 }
-_FRAME_NAMES = {"pandas.core.generic.NDFrame"}
+_FRAME_NAMES = {
+    "pandas.core.generic.NDFrame",
+    "pandas.core.arrays.base.ExtensionArray",
+    "pandas.api.extensions.ExtensionArray",
+}
 # Handles whose copies in forked processes all move one offset in one file.
 _OFFSET_NAMES = {
     "cv2.VideoCapture",
@@ -99,6 +105,8 @@ def kind_of(cls: type) -> Kind:
     if issubclass(cls, io.BufferedRandom | io.BufferedWriter):
         return Kind.OPEN_FILE
     if issubclass(cls, _INERT) or names & _INERT_NAMES or cls.__module__ == "typing":
+        return Kind.INERT
+    if cls.__name__ == "cython_function_or_method":
         return Kind.INERT
     if names & _FRAME_NAMES:
         return Kind.FRAME

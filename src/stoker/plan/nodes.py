@@ -62,6 +62,15 @@ class Fill:
         return self.parts[-1]
 
 
+def twin_of(dataset: Any, **changes: Any) -> Any:
+    """A shallow copy, unless its `__del__` would clean up after the original."""
+    if hasattr(dataset, "__del__"):
+        return dataset
+    twin = object.__new__(type(dataset))
+    vars(twin).update(vars(dataset), **changes)
+    return twin
+
+
 class Node:
     """A Dataset that is called as it is. Subclasses are those that Stoker knows more about."""
 
@@ -71,10 +80,15 @@ class Node:
     words = 0  # the most that one sample draws
     uneven = False  # some samples draw fewer
     on_disk = False
+    dear = False  # a sample takes the plain path far longer than a kernel call
 
     def __init__(self, dataset: Any, why: str = "") -> None:
         self.dataset = dataset
         self.why = why  # why there is no outline
+
+    def attributes(self) -> list[dict[str, Any]]:
+        """The `__dict__`s that this was planned from."""
+        return []
 
     def signature(self) -> Hashable:
         """Equal for two nodes that run the same kernels in the same way."""

@@ -1,5 +1,7 @@
 """One epoch's plan: whole batches where that is proven, else the plain path with what fuses."""
 
+import gc
+import warnings
 from dataclasses import replace
 from functools import cached_property
 from time import perf_counter
@@ -14,6 +16,7 @@ from stoker.memory.leases import Allocator
 from stoker.order.tasks import Task
 from stoker.plan.batches import Batches, spot_check
 from stoker.plan.collate import Collator, why_not_stock
+from stoker.plan.contents import same_objects
 from stoker.plan.datasets import recognise
 from stoker.plan.errors import Skipped
 from stoker.plan.guard import Guard
@@ -23,6 +26,7 @@ from stoker.plan.reach import Reach, reach
 from stoker.plan.steps import AS_IS, COMPILED, FUSED, Step
 
 _FIRST_CHECK_ROWS, _LATER_CHECK_ROWS = 8, 1
+_MIN_BATCHES_A_PLAN = 8
 
 
 class Plan:
@@ -33,9 +37,11 @@ class Plan:
         self._guard = guard
         self._allocator = allocator
         self._threads = threads
-        self._recognise()
+        self.follows_changes = True
+        self.in_background = False
+        self.recognise()
 
-    def _recognise(self) -> None:
+    def recognise(self) -> None:
         work = self.work
         self._veto = None if work.compile else "compile is off"
         self.ambient = _ambient_change()
@@ -46,6 +52,16 @@ class Plan:
         if not self._why and self.root.words > MAX_WORDS:
             self._why = "a sample draws too many numbers"
         self._batches = None if self._why else Batches(self.root, self._allocator, self._threads)
+        self._attributes = self.root.attributes()
+        self._assigned = gc.get_referents(*self._attributes)
+        self._batches_run = self._samples_run = 0
+        for stale in ("plain", "reach", "_reference"):
+            vars(self).pop(stale, None)
+
+    def move_to_background(self) -> None:
+        """Another thread may be drawing, so from now on the global generators are left alone."""
+        self.in_background = True
+        vars(self).pop("plain", None)
 
     @property
     def compiled(self) -> bool:
@@ -66,6 +82,8 @@ class Plan:
     def plain(self) -> PlainPath:
         """The per-sample path. It leaves out only seeding that nothing could see."""
         work, root = self.work, self.root
+        if self.in_background and work.seeded:
+            work = replace(work, seeded=False)
         if self._batches is None and work.seeded:
             work = replace(work, dataset=root.stand_in(self._guard))
         return PlainPath(
@@ -77,17 +95,43 @@ class Plan:
         )
 
     def run(self, task: Task) -> Any:
+        if self._attributes and self.follows_changes:
+            self._follow_changes(len(task.positions))
         batches = self._batches
         if batches is None or not (kernels.loaded or kernels.ready()):
-            return self.plain.run(task)
+            return self._run_plain(task)
         guard, began = self._guard, perf_counter()
         try:
             batch = batches.run(task)
         except GiveUp:
-            return self.plain.run(task)
-        if guard.is_new(batches.signature) or guard.is_due(perf_counter() - began):
+            return self._run_plain(task)
+        due = guard.is_new(batches.signature) or guard.is_due(perf_counter() - began)
+        if due and not (self.in_background and self.root.random):
             return self._checked(batches, task, batch)
         return batch
+
+    def _follow_changes(self, samples: int) -> None:
+        """Plan again after an assignment, and after each pass of an iterator that never ends."""
+        passed = self._batches_run >= _MIN_BATCHES_A_PLAN and self._samples_run >= self._length
+        if passed or not same_objects(gc.get_referents(*self._attributes), self._assigned):
+            self.recognise()
+        self._batches_run += 1
+        self._samples_run += samples
+
+    @cached_property
+    def _length(self) -> int:
+        return len(self.work.dataset)
+
+    def _run_plain(self, task: Task) -> Any:
+        if self.in_background and (self.unknown or self.root.random):
+            warnings.warn(
+                "This DataLoader is loading on another thread than the one that made it, so its "
+                "samples draw from the global generators unseeded, as in torch. For repeatable "
+                "samples, give it workers, or make it on the thread that iterates it.",
+                RuntimeWarning,
+                stacklevel=1,
+            )
+        return self.plain.run(task)
 
     def take_skipped(self) -> list[Skipped]:
         if "plain" not in vars(self) or not self.plain.skipped:
@@ -109,9 +153,7 @@ class Plan:
         if again:
             guard.fail(found)
         # The user may have changed the Dataset in mid-epoch: only a fresh plan can be at fault.
-        self._recognise()
-        for stale in ("plain", "reach", "_reference"):
-            vars(self).pop(stale, None)
+        self.recognise()
         try:
             if self._batches is not None:
                 return self._checked(self._batches, task, self._batches.run(task), again=True)

@@ -35,7 +35,7 @@ from stoker.plan.kinds import (
 BULK = 256
 _MAX_OBJECTS = 200_000
 # Attributes that a library rewrites at every call, and never reads in a later one.
-_SCRATCH = {"albumentations": {"params"}}
+_SCRATCH = {"albumentations": {"params", "is_sequence_input"}, "pandas": {"_cache"}}
 _LINKS: dict[type, tuple[str, ...]] = {
     types.MethodType: ("__self__", "__func__"),
     types.BuiltinFunctionType: ("__self__",),
@@ -47,7 +47,7 @@ _LINKS: dict[type, tuple[str, ...]] = {
     classmethod: ("__func__",),
     np.random.Generator: ("bit_generator",),
 }
-_LRU_CACHE = type(functools.lru_cache(lambda: None))
+LRU_CACHE = type(functools.lru_cache(lambda: None))
 
 
 class Hazard(NamedTuple):
@@ -73,6 +73,7 @@ class Reach:
     generators: dict[str, Any] = field(default_factory=dict)
     hazards: list[Hazard] = field(default_factory=list)
     names: set[str] = field(default_factory=set)  # every name in the user's code
+    global_names: set[str] = field(default_factory=set)
     classes: list[type] = field(default_factory=list)  # the user's
     libraries: list[Any] = field(default_factory=list)  # other people's modules and classes
     user_modules: bool = False
@@ -100,10 +101,13 @@ def hazard_of(path: str, cls: type) -> Hazard | None:
 
 
 def frame_arrays(frame: Any) -> list[Any]:
-    """What holds a pandas object's values."""
-    columns = [block.values for block in frame._mgr.blocks]
-    arrays = [getattr(each, "_pa_array", getattr(each, "_ndarray", each)) for each in columns]
-    return [*arrays, *frame._mgr.axes]
+    """What holds the values of a pandas frame, series or array."""
+    if hasattr(type(frame), "attrs"):
+        return [*(block.values for block in frame._mgr.blocks), *frame._mgr.axes, frame._attrs]
+    parts = (
+        getattr(frame, name, None) for name in ("_pa_array", "_ndarray", "_mask", "_sparse_values")
+    )
+    return [*parts, vars(frame).get("_data")]
 
 
 class _Walk:
@@ -153,7 +157,7 @@ class _Walk:
                 found.generators[path] = value
         elif issubclass(cls, (torch.Tensor, np.ndarray, bytearray)):
             self._array(path, value)
-        elif cls is _LRU_CACHE:
+        elif cls is LRU_CACHE:
             found.caches.append((path, value))
             self._queue.append((path, value.__wrapped__))
         elif cls is weakref.ref:
@@ -169,6 +173,8 @@ class _Walk:
             found.sealed |= is_sealed(cls)
 
     def _array(self, path: str, value: Any) -> None:
+        if type(value) is not np.memmap and getattr(value, "__dict__", None):
+            self._queue.append((path, vars(value)))
         if not isinstance(value, torch.Tensor):
             self._found.arrays.append((path, value))
         elif not value.is_cpu:
@@ -232,6 +238,7 @@ class _Walk:
         self._queue.append((f"{path}.__kwdefaults__", function.__kwdefaults__))
         names = names_in(code)
         self._found.names.update(names.all)
+        self._found.global_names.update(names.globals)
         module = sys.modules.get(namespace.get("__name__", ""))
         owner = module if module is not None and vars(module) is namespace else None
         for name in names.globals:

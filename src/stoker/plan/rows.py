@@ -89,7 +89,7 @@ def _origin(data: Any, view: View) -> str:
     elif data.ndim == 1:
         if not _scalars_collate(data.dtype):
             raise Unsupported(f"torch does not collate {data.dtype} scalars as they are")
-        return "scalar"
+        return "int" if view.dtype == torch.int64 else "scalar"
     elif any(step < 0 or step % data.itemsize for step in view.steps[1:]):
         raise Unsupported("torch takes no arrays with these strides")
     else:

@@ -1,5 +1,6 @@
 """Fuses the known transforms on either side of an unknown one, a sample at a time."""
 
+import gc
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from itertools import groupby
@@ -12,6 +13,7 @@ import torch
 from stoker.kernels.native import kernels
 from stoker.order.generators import save
 from stoker.plan.compare import difference
+from stoker.plan.contents import same_objects
 from stoker.plan.guard import Guard
 from stoker.plan.program import program
 from stoker.plan.recipe import Recipe
@@ -72,6 +74,11 @@ class Segment:
         self._image_type = Image.Image
         self._transforms = transforms
         self._guard = guard
+        # An unknown step may set their parameters, by assignment or in place.
+        attributes = [vars(transform) for transform in transforms]
+        mutable = (v for each in attributes for v in each.values() if type(v) in (list, dict) and v)
+        self._holders = [*attributes, *mutable]
+        self._parameters = gc.get_referents(*self._holders)
         self._compiled: dict[tuple[str, tuple[int, int]], _Compiled | None] = {}
 
     def __call__(self, value: Any) -> Any:
@@ -90,6 +97,8 @@ class Segment:
         if type(value) is not self._image_type or value.info or value.mode not in _CHANNELS:
             return None
         if self._guard.failure or not kernels.ready():
+            return None
+        if not same_objects(gc.get_referents(*self._holders), self._parameters):
             return None
         form = (value.mode, value.size)
         if form not in self._compiled and len(self._compiled) < _MAX_FORMS:
@@ -135,7 +144,6 @@ class _Compiled:
         self.seconds = 0.0
         self.signature = (image.mode, image.size, recipe.table_key, recipe.moves)
         self._moduli = recipe.moduli
-        self._word = torch.empty((), dtype=torch.int64)
         self._from_bytes = Image.frombytes
         channels, size = recipe.channels, (recipe.width, recipe.height)
         self._like = _apply(on_tensors, Image.new(image.mode, size))
@@ -148,7 +156,7 @@ class _Compiled:
         self._program = program(recipe, 1, (0, 1, image.width * channels, channels), out_steps)
 
     def __call__(self, image: Any) -> Any:
-        draws = [self._word.random_(0, modulus).item() for modulus in self._moduli]
+        draws = [torch.randint(modulus, ()).item() for modulus in self._moduli]
         words = np.array(draws, np.uint32).tobytes()
         shape, strides, dtype = self._layout
         out = torch.empty_strided(shape, strides, dtype=dtype)

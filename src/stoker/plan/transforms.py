@@ -28,6 +28,8 @@ _FUNCTIONAL = (
     *(f"{V2}.functional{name}" for name in ("", "._geometry", "._misc", "._type_conversion")),
 )
 
+_TORCH_CHAINS = (torch.nn.Sequential, torch.nn.Identity)
+
 Apply = Callable[[Recipe, Any], Recipe]
 
 
@@ -65,11 +67,18 @@ def flatten(transform: Any) -> list[Any]:
     """The transforms that `transform` applies in turn, with every `Compose` opened."""
     if transform is None:
         return []
+    if type(transform) in _TORCH_CHAINS and _is_untouched(transform):
+        return [leaf for part in transform._modules.values() for leaf in flatten(part)]
     if _identify(transform)[1] == "Compose" and not _altered(transform):
         parts = transform.transforms
         if type(parts) in (list, tuple) and parts and all(map(callable, parts)):
             return [leaf for part in parts for leaf in flatten(part)]
     return [transform]
+
+
+def _is_untouched(module: torch.nn.Module) -> bool:
+    patched = "forward" in vars(module) or patch_in(type(module))
+    return not (patched or _altered(module)) and None not in module._modules.values()
 
 
 def library_change() -> str | None:

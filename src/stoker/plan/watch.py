@@ -2,13 +2,13 @@
 
 import ctypes
 import gc
-from operator import is_
 from typing import Any
 
 import numpy as np
 import torch
 
 from stoker.memory.pages import extent, set_writable, whole_pages
+from stoker.plan.contents import same_objects
 from stoker.plan.reach import Reach, frame_arrays
 
 # Arrays up to this size are compared whole. Of larger ones, only the parts of pages at their two
@@ -47,10 +47,10 @@ class Watch:
         """The path of something that has changed; None if nothing has."""
         reach = self._reach
         entries = gc.get_referents(*self._holders)
-        if not _same(entries, self._entries) or list(map(len, self._sized)) != self._lengths:
+        if not same_objects(entries, self._entries) or list(map(len, self._sized)) != self._lengths:
             return self._changed_holder()
         values = self._read_slots()
-        if not _same(values, self._values):
+        if not same_objects(values, self._values):
             pairs = zip(reach.slots, values, self._values, strict=True)
             return next(slot.path for slot, now, then in pairs if now is not then)
         for (path, array), form, regions in zip(
@@ -60,7 +60,7 @@ class Watch:
             if _form(array) != form or any(ctypes.string_at(a, len(b)) != b for a, b in regions):
                 return path
         for (path, frame), arrays in zip(reach.frames, self._frames, strict=True):
-            if not _same(frame_arrays(frame), arrays):
+            if not same_objects(frame_arrays(frame), arrays):
                 return path
         sizes = zip([*reach.bulk, *reach.caches], self._read_sizes(), self._sizes, strict=True)
         return next((path for (path, _), now, then in sizes if now != then), None)
@@ -90,7 +90,7 @@ class Watch:
         start = 0
         for (path, holder), count in zip(self._reach.holders, self._counts, strict=True):
             before = self._entries[start : (start := start + count)]
-            if not _same(gc.get_referents(holder), before):
+            if not same_objects(gc.get_referents(holder), before):
                 if type(holder) is dict:
                     known = set(map(id, before))
                     names = (name for name, value in holder.items() if id(value) not in known)
@@ -98,10 +98,6 @@ class Watch:
                         return f"{path}.{name}" if type(name) is str else path
                 return path
         return "the Dataset"
-
-
-def _same(first: list[Any], second: list[Any]) -> bool:
-    return len(first) == len(second) and all(map(is_, first, second))
 
 
 def _form(array: Any) -> tuple[Any, ...]:

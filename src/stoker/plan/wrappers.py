@@ -8,9 +8,13 @@ import numpy as np
 import torch
 
 from stoker.plan.guard import Guard
-from stoker.plan.nodes import Fill, GiveUp, Node, columns_of
+from stoker.plan.nodes import Fill, GiveUp, Node, columns_of, twin_of
 from stoker.plan.rows import int_array
 from stoker.plan.steps import Step, Unsupported
+
+_FEW_PARTS = 16
+# Writing to one part costs about as much as this many rows on the plain path.
+_ROWS_A_PART = 3
 
 
 class Wrapper(Node):
@@ -20,6 +24,7 @@ class Wrapper(Node):
         self.unknown = any(part.unknown for part in parts)
         self.random = any(part.random for part in parts)
         self.on_disk = any(part.on_disk for part in parts)
+        self.dear = any(part.dear for part in parts)
         self.uneven = any(part.uneven for part in parts)
         self.words = max(part.words for part in parts)
         try:
@@ -33,6 +38,11 @@ class Wrapper(Node):
     def _plan_batches(self) -> Any:
         raise NotImplementedError
 
+    def attributes(self) -> list[dict[str, Any]]:
+        # Checked at every batch, so many parts are left to the next pass.
+        inner = self.parts if len(self.parts) <= _FEW_PARTS else ()
+        return [vars(self.dataset), *(each for part in inner for each in part.attributes())]
+
     def signature(self) -> Hashable:
         return type(self), *(part.signature() for part in self.parts)
 
@@ -40,9 +50,7 @@ class Wrapper(Node):
         parts = [part.stand_in(guard) for part in self.parts]
         if all(new is old.dataset for new, old in zip(parts, self.parts, strict=True)):
             return self.dataset
-        twin = object.__new__(type(self.dataset))
-        vars(twin).update(vars(self.dataset), **self._holding(parts))
-        return twin
+        return twin_of(self.dataset, **self._holding(parts))
 
     def _holding(self, parts: list[Any]) -> dict[str, Any]:
         old = self.dataset.datasets
@@ -119,6 +127,9 @@ class Concatenation(Wrapper):
         owners = self._ends.searchsorted(indices, side="right")
         counts = np.bincount(owners).tolist()
         if len(counts) > len(self.parts):
+            raise GiveUp
+        touched = len(counts) - counts.count(0)
+        if touched > max(_FEW_PARTS, fill.count // _ROWS_A_PART) and not self.dear:
             raise GiveUp
         order = owners.argsort(kind="stable")
         local = (indices - self._starts[owners])[order]

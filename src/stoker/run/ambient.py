@@ -8,6 +8,7 @@ import torch
 
 from stoker import stock
 from stoker.plan.fingerprint import SETTINGS
+from stoker.plan.kinds import Kind, kind_of
 from stoker.plan.reach import Reach
 
 _PILLOW_REGISTRY = ("ID", "OPEN", "EXTENSION", "MIME", "DECODERS")
@@ -51,6 +52,8 @@ def is_imported(owner: Any) -> bool:
 def _is_definition(owner: Any, name: str) -> bool:
     """Whether importing makes this value anyway, or it is a handle that each process opens."""
     value = vars(owner)[name]
+    if kind_of(type(value)) is Kind.OPEN_FILE:
+        return True
     if isinstance(value, (property, staticmethod, classmethod)) or hasattr(type(value), "__set__"):
         return not isinstance(value, (staticmethod, classmethod)) or value.__qualname__.endswith(
             f"{owner.__name__}.{name}"

@@ -9,6 +9,7 @@ import torch
 from stoker.memory.limits import cores
 from stoker.order.tasks import Task
 from stoker.plan.bulk import hazard_in_bulk
+from stoker.plan.contents import ENTRIES_AN_EPOCH, Contents
 from stoker.plan.plan import Plan
 from stoker.plan.watch import Watch
 from stoker.run.crew import Crew, forks, most_workers
@@ -54,15 +55,20 @@ class Autopilot:
     def run_here(self, plan: Plan, task: Task) -> Any:
         tuner = self._tuner
         probing = not (tuner.trusted or self.blocked or self._options.threads)
-        watch, device_use = (Watch(plan.reach), _device_use()) if probing else (None, None)
+        lookouts = (
+            [Watch(plan.reach).change, Contents(plan.reach, ENTRIES_AN_EPOCH).change]
+            if probing
+            else []
+        )
+        device_use = probing and _device_use()
         self._stopwatch.start()
         batch = plan.run(task)
         tuner.saw_load(self._stopwatch.stop(), len(task.positions), workers=0)
-        if watch and (path := watch.change()):
+        if path := next(filter(None, (lookout() for lookout in lookouts)), None):
             self.block(f"the first samples changed {path}")
-        elif watch and _device_use() != device_use:
+        elif probing and _device_use() != device_use:
             self.block("the first samples used CUDA")
-        elif watch:
+        elif probing:
             tuner.trusted = True
         return batch
 
@@ -88,6 +94,8 @@ class Autopilot:
         tuner, options = self._tuner, self._options
         # Only a worker can be timed out, and work can only go ahead in one.
         least = 1 if options.timeout or (options.overlap and tuner.has_measured) else 0
+        # Only a worker can seed its samples when another thread is using the generators.
+        least |= plan.in_background and not options.threads
         if self.blocked or now < self._held_until:
             return 0
         if now < self._tuned_at + _RETUNE_SECONDS and self._done > 2:

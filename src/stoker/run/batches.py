@@ -1,7 +1,9 @@
 """One epoch's batches, from the calling thread or from workers, in order."""
 
+import warnings
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
+from threading import get_ident
 from time import perf_counter
 from typing import Any
 
@@ -36,6 +38,7 @@ class Batches:
         self._stats, self._skipped = engine.stats, engine.skipped
         self._length, self._guess_next = length, guess_next
         self._cursor, self._tasks = epoch.cursor, Tasks(epoch.cursor)
+        self._home = engine.home.ident
         self._window: Window | None = None
         self._autopilot: Autopilot | None = None
         self._limit: AbstractContextManager[None] | None = None
@@ -48,6 +51,10 @@ class Batches:
     def next(self) -> Any:
         if not self._started:
             self._start()
+        if get_ident() != self._home:
+            self._home = get_ident()
+            if self._engine.home.is_alive() and self._engine.home.ident != self._home:
+                self._plan.move_to_background()
         if self._direct:
             # The short way round, as a compiled batch takes only microseconds.
             self._cursor.pull()
@@ -106,6 +113,9 @@ class Batches:
         self._workers = placement.workers or 0
         if placement.workers == 0:
             engine.keep(None)
+            if options.timeout and plan.unknown:
+                message = f"timeout cannot stop work in the calling thread: {placement.reason}."
+                warnings.warn(message, RuntimeWarning, stacklevel=2)
             self._direct = self._limit is None and not self._work.skip_errors
         elif crew := engine.kept_crew(plan, options):
             self._workers = crew.pool.count
@@ -123,6 +133,7 @@ class Batches:
         tuner = engine.tuner
         tuner.keeps_workers = options.keeps_workers or crew.fingerprint is not None
         crew.pool.begin_epoch(base_seed)
+        crew.pool.splits &= tuner.splits
         crew.pool.batch_bytes = crew.pool.batch_bytes or tuner.batch_bytes
         self._restarts, self._guessed = crew.pool.restarts, False
         batch_seconds = tuner.sample_seconds * tuner.batch_size if tuner.has_measured else None
@@ -156,7 +167,7 @@ class Batches:
         now = perf_counter()
         if self._window and autopilot.dataset_changed(self._window.crew, now):
             self._dismiss()
-            self._plan = self._engine.plan(self._work)
+            self._plan.recognise()
         if self._tasks.finished:
             return
         wanted = autopilot.wanted(self._plan, self._workers, now)
@@ -218,6 +229,7 @@ class Batches:
         stats.restarts += pool.restarts - self._restarts
         self._restarts = pool.restarts
         self._engine.tuner.batch_bytes = pool.batch_bytes
+        self._engine.tuner.splits = pool.splits
         self._engine.tuner.start_seconds = pool.start_seconds
 
     def _receive(self, window: Window, job: Job) -> Any:

@@ -8,6 +8,9 @@ from collections.abc import Collection
 from contextlib import suppress
 from typing import Any
 
+import psutil
+
+from stoker.memory.arena import own_fork
 from stoker.plan.intraop import OneThread
 from stoker.run import launch
 from stoker.run.jobs import Job, Part
@@ -27,7 +30,7 @@ class Child:
         self._sizes: deque[int] = deque()
         self._auto = setup.auto
         # A fork then has one thread in every library, without starting their pools anew.
-        with OneThread():
+        with OneThread(), own_fork():
             self._process, self.connection, self._lifeline = launch.start(context, number, setup)
 
     @property
@@ -70,12 +73,22 @@ class Child:
                 dumped += more
         return dumped[max(dumped.rfind(b"Stack ("), 0) :].decode(errors="replace")
 
+    def _kill(self) -> None:
+        """A sample may be waiting for a program that it started, which goes too."""
+        started = []
+        with suppress(psutil.Error):
+            started = psutil.Process(self._process.pid).children(recursive=True)
+        self._process.kill()
+        for process in started:
+            with suppress(psutil.Error):
+                process.kill()
+
     @staticmethod
     def stop_all(children: Collection["Child"]) -> None:
         """Idle workers exit by themselves, and so flush their files. Busy ones are killed."""
         for child in children:
             if child.parts:
-                child._process.kill()
+                child._kill()
             with suppress(OSError):
                 child.connection.send_bytes(b"")
         deadline = time.monotonic() + _GRACE_SECONDS

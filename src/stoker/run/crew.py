@@ -11,6 +11,7 @@ from stoker.memory.arena import Arena
 from stoker.memory.leases import Buffers
 from stoker.memory.limits import available_bytes, cores, spare_descriptors
 from stoker.plan.bulk import StandIns
+from stoker.plan.contents import ENTRIES_AN_EPOCH, Contents
 from stoker.plan.fingerprint import Fingerprint
 from stoker.plan.guard import Guard
 from stoker.plan.plan import Plan
@@ -60,11 +61,12 @@ class Crew:
         self.budget = available_bytes() // _MEMORY_SHARE
         self._work, self._options = plan.work, options
         self.watch = Watch(plan.reach) if options.auto or options.keeps_workers else None
+        self._contents = self.watch and Contents(plan.reach, ENTRIES_AN_EPOCH)
         # Workers that the user did not ask to keep are kept only while this matches.
         self.fingerprint: Fingerprint | None = None
-        if options.auto and not (options.keeps_workers or options.threads):
+        if self._contents and not (options.keeps_workers or options.threads):
             with suppress(Unsupported):
-                self.fingerprint = Fingerprint(plan.reach)
+                self.fingerprint = Fingerprint(plan.reach, self._contents)
         self.pool: Processes | Threads
         if options.threads:
             work, buffers = replace(plan.work, seeded=False, compile=False), Buffers()
@@ -80,6 +82,7 @@ class Crew:
             and (old.compile, old.skip_errors) == (new.compile, new.skip_errors)
             and _worker_options(options) == _worker_options(self._options)
             and not (self.watch is None or self.watch.change())
+            and not (self._contents is None or self._contents.change())
             and (options.keeps_workers or bool(self.fingerprint and self.fingerprint.matches()))
         )
 

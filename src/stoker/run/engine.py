@@ -1,5 +1,6 @@
 """What a loader keeps from one epoch to the next."""
 
+import threading
 import warnings
 import weakref
 from functools import cached_property
@@ -23,6 +24,7 @@ _MAX_SKIP_WARNINGS = 20
 
 class Engine:
     def __init__(self) -> None:
+        self.home = threading.current_thread()
         self.guard = Guard()
         self.tuner = Tuner()
         self.stats = Stats()

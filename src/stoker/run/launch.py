@@ -1,15 +1,15 @@
 """Starts worker processes by any method, without running the user's script again."""
 
+import functools
 import io
-import logging
 import multiprocessing
 import os
 import pickle
-import stat
 import sys
+import threading
 import weakref
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from multiprocessing.reduction import ForkingPickler
 from typing import Any
 
@@ -18,9 +18,14 @@ import numpy as np
 import torch
 
 from stoker.order.generators import GLOBALS
+from stoker.plan.errors import add_note
+from stoker.plan.reach import LRU_CACHE
 from stoker.run import entry
 from stoker.run.ambient import is_imported
+from stoker.run.descriptors import programs_descriptors
 from stoker.run.messages import Setup
+
+_LOCKS = {type(make()): make for make in (threading.Lock, threading.RLock)}
 
 # A worker must see its pipes close when the parent dies, so no child may keep the parent's ends.
 _parent_ends: "weakref.WeakSet[Any]" = weakref.WeakSet()
@@ -45,7 +50,7 @@ def context_for(chosen: Any) -> Any:
 def start(context: Any, number: int, setup: Setup) -> tuple[Any, Any, Any]:
     """Returns the process, the connection to it, and a lifeline: it dies when that closes."""
     forks = context.get_start_method() == "fork"
-    setup.foreign = _users_descriptors() if forks and setup.auto else []
+    setup.foreign = programs_descriptors() if forks and setup.auto else []
     ours, theirs = context.Pipe()
     their_lifeline, lifeline = context.Pipe(duplex=False)
     _parent_ends.update((ours, lifeline))
@@ -61,30 +66,6 @@ def start(context: Any, number: int, setup: Setup) -> tuple[Any, Any, Any]:
             with _script_hidden():
                 process.start()
     return process, ours, lifeline
-
-
-def _users_descriptors() -> list[int]:
-    """The files, pipes and sockets that the program has open, other than those it prints to.
-
-    A worker that nobody asked for must not hold their locks, keep them from closing, or read them.
-    """
-    if sys.platform != "linux":
-        return []
-    handlers = (reference() for reference in logging._handlerList)  # type: ignore[attr-defined]
-    spared = {0, 1, 2}
-    for stream in (sys.stdout, sys.stderr, *(getattr(each, "stream", None) for each in handlers)):
-        with suppress(AttributeError, OSError, ValueError):
-            spared.add(stream.fileno())  # type: ignore[union-attr]
-    found = []
-    for descriptor in set(map(int, os.listdir("/proc/self/fd"))) - spared:
-        with suppress(OSError):
-            if stat.S_IFMT(os.fstat(descriptor).st_mode) in (
-                stat.S_IFREG,
-                stat.S_IFIFO,
-                stat.S_IFSOCK,
-            ):
-                found.append(descriptor)
-    return found
 
 
 def _preload(context: Any) -> None:
@@ -120,7 +101,15 @@ class _Pickled:
         file = io.BytesIO()
         pickler = _SetupPickler(file, pickle.HIGHEST_PROTOCOL)
         pickler.classes = self._setup.classes
-        pickler.dump(self._setup)
+        try:
+            pickler.dump(self._setup)
+        except Exception as error:
+            add_note(
+                error,
+                "Stoker sends a worker that is not forked the Dataset and the globals that its "
+                "code names. Open what cannot be pickled in worker_init_fn or in __getitem__.",
+            )
+            raise
         pickler.dump(list(pickler.classes))
         return bytes, (file.getvalue(),)
 
@@ -134,6 +123,12 @@ class _SetupPickler(cloudpickle.Pickler):  # type: ignore[misc]
                 return _global_generator, (number,)
         if isinstance(value, type) and not is_imported(value) and value not in self.classes:
             self.classes.append(value)
+        if type(value) in _LOCKS:
+            return _LOCKS[type(value)], ()
+        if type(value) is LRU_CACHE and (
+            value.__module__ == "__main__" or "<" in value.__qualname__
+        ):
+            return _memoised, (value.__wrapped__, value.cache_parameters())
         if type(value) is torch.Generator:
             return _generator, (value.get_state(),)
         if type(value) is np.memmap and type(value.base).__name__ == "mmap" and value.mode != "c":
@@ -157,3 +152,7 @@ def _global_generator(number: int) -> Any:
 
 def _generator(state: torch.Tensor) -> torch.Generator:
     return torch.Generator().set_state(state)
+
+
+def _memoised(function: Any, parameters: dict[str, Any]) -> Any:
+    return functools.lru_cache(**parameters)(function)

@@ -96,6 +96,8 @@ def rebuild_error(
     native = next(base for base in cls.__mro__ if base.__module__ == "builtins")
     error: BaseException = native.__new__(cls, *arguments)
     error.args = arguments
+    for note in attributes.pop("__notes__", ()):
+        add_note(error, note)
     for name, value in attributes.items():
         if name not in _NATIVE_FIELDS or not hasattr(native, name):
             vars(error)[name] = value

@@ -22,6 +22,7 @@ from stoker.run.messages import ABANDONED, IDLE, Order, Reply, Setup, rebuild_er
 from stoker.run.transport import Parcel, unpack
 
 _MAX_CRASHES = 3
+_SMALL_FIELD_BYTES = 1 << 20
 
 
 class Processes:
@@ -108,10 +109,11 @@ class Processes:
 
         def fetch(place: slice) -> NDArray[np.uint8]:
             assert parcel.block
-            if copies:
+            # A small field, such as the labels, is often kept, and must not hold the whole block.
+            if copies or place.stop - place.start < min(parcel.size // 8, _SMALL_FIELD_BYTES):
                 return arena.mapping.view(parcel.block)[place].copy()
             if not lease:
-                lease.append(arena.lease(parcel.block))
+                lease.append(arena.lease(parcel.block, parcel.size))
             return lease[0][place]
 
         try:

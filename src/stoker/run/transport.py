@@ -5,7 +5,9 @@ import io
 import pickle
 import sys
 from collections.abc import Callable, Sequence
+from itertools import pairwise
 from math import prod
+from types import BuiltinFunctionType, FunctionType
 from typing import Any, NamedTuple
 
 import cloudpickle
@@ -20,6 +22,17 @@ from stoker.memory.pages import extent
 # Longer pickles go through shared memory, so that a worker never waits on a full pipe.
 _MAX_PIPE_BYTES = 32 * 1024
 _MAP_AHEAD_BYTES = 256 * 1024
+_PLAIN_DATA = (
+    np.ndarray,
+    np.generic,
+    np.dtype,
+    tuple,
+    dict,
+    slice,
+    type,
+    FunctionType,
+    BuiltinFunctionType,
+)
 
 
 class Parcel(NamedTuple):
@@ -89,14 +102,20 @@ class Packer(cloudpickle.Pickler):  # type: ignore[misc]
         self._space = space
         self._numbers = {id(cls): number for number, cls in enumerate(classes)}
         self._strict = strict
-        self.compact_only = False
+        self.samples = False  # what is packed is yet to be collated
+        self.for_own_collate = False
+        self._extents: list[tuple[int, int]] = []
 
     def pack(self, value: Any) -> Parcel:
         self._file.seek(0)
         self._file.truncate()
         try:
             self.dump(value)
+            spans = sorted(self._extents)
+            if any(end > start for (_, end), (start, _) in pairwise(spans)):
+                raise Unsendable("the samples' arrays share memory")
         finally:
+            self._extents.clear()
             self.clear_memo()
         pickled, space = self._file.getvalue(), self._space
         start = space.reserve(len(pickled)) if len(pickled) > _MAX_PIPE_BYTES else None
@@ -113,6 +132,8 @@ class Packer(cloudpickle.Pickler):  # type: ignore[misc]
             offset = value.ctypes.data - address
             place = self._place(address, size, value.nbytes)
             return _array, (place, value.shape, value.dtype, offset, value.strides)
+        if self.samples and self.for_own_collate and not isinstance(value, _PLAIN_DATA):
+            raise Unsendable(f"collate_fn could tell a {type(value).__name__} from its copy")
         if isinstance(value, type):
             if id(value) in self._numbers:
                 return _class, (self._numbers[id(value)],)
@@ -138,7 +159,9 @@ class Packer(cloudpickle.Pickler):  # type: ignore[misc]
         return _tensor, (place, *form)
 
     def _place(self, address: int, size: int, content: int) -> slice | bytearray:
-        if self.compact_only and size > 8 * content + MIN_LEASE_BYTES:
+        if self.samples and self.for_own_collate:
+            self._extents.append((address, address + size))
+        if self.samples and size > 8 * content + MIN_LEASE_BYTES:
             raise Unsendable("a sample is a thin view of a large array")
         return self._space.place(address, size)
 

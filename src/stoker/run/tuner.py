@@ -44,6 +44,7 @@ class Tuner:
         self.has_measured = False
         self.trusted = False  # a batch in the calling thread changed no state
         self.keeps_workers = False
+        self.splits = True  # samples have not yet proved unfit to send
         self.batch_size = 1
         self.batch_bytes: int | None = None
         self.start_seconds = 0.0

@@ -24,13 +24,18 @@ from stoker.memory.pages import CAN_PROTECT
 from stoker.plan import intraop
 from stoker.plan.bulk import StandIns
 from stoker.plan.collate import Collator, why_not_stock
+from stoker.plan.contents import Contents
 from stoker.plan.guard import Guard
 from stoker.plan.plain import Abandoned
 from stoker.plan.plan import Plan
 from stoker.plan.watch import Watch
+from stoker.run.descriptors import Decoys
 from stoker.run.jobs import Mode, Status, Stopwatch, perform
 from stoker.run.messages import ABANDONED, IDLE, STACK_SIGNAL, Order, Reply, Setup, pack_error
 from stoker.run.transport import Packer, Parcel, Space, unpack
+
+# How much of the long containers that have no stand-in is compared after each task.
+_ENTRIES_A_TASK = 5000
 
 
 def serve(number: int, connection: Any, load_setup: Callable[[], Setup]) -> None:
@@ -59,13 +64,15 @@ class _Worker:
         self._board = self._boards[number : number + 1]
         self._space = Space(setup.mapping)
         self._packer = Packer(self._space, setup.classes, strict=setup.auto)
+        self._packer.for_own_collate = why_not_stock(setup.work.collate_fn) is not None
         self._stream: tuple[int, int] | None = None
         self._error: Exception | None = None
         self._watch: Watch | None = None
         self._change: str | None = None
         if setup.ambient:
             setup.ambient.apply()
-        _let_go_of(setup.foreign)
+        # Each names what it has seen change, or gives None.
+        self._lookouts = [Decoys(setup.foreign).change] if setup.foreign else []
         _limit_threads(forked=setup.ambient is None)
         self._seed(setup.base_seed)
         self._stand_ins = setup.stand_ins
@@ -98,17 +105,16 @@ class _Worker:
         guard = Guard()
         guard.failure = self._setup.guard_failure
         self._plan = Plan(self._setup.work, guard, self._space, threads=1)
-        self._plain = self._plan.plain
-        self._plain.current = self._board
-        # Nothing else here draws, so there is no state to put back.
-        self._plain.forgo_isolation()
+        self._plan.follows_changes = False
         found = self._plan.reach
         if self._setup.auto and self._stand_ins is None:
             self._stand_ins = StandIns(found, watching=True, packing=False)
         if self._stand_ins:
             self._stand_ins.install(found)
-        if self._setup.auto:
+        if self._setup.auto and self._stand_ins:
             self._watch = Watch(found)
+            unwatched = Contents(found, _ENTRIES_A_TASK)
+            self._lookouts += [self._watch.change, unwatched.change, self._stand_ins.ledger.change]
             _exit_quietly_on_a_fault()
             if not self._watch.protect(True):
                 self._change = "an array that cannot be watched"
@@ -129,8 +135,8 @@ class _Worker:
         except BaseException as error:
             ended = self._setup.stream and isinstance(error, StopIteration)
             status, value = (Status.ENDED, None) if ended else (Status.RAISED, error)
-        if self._watch and self._stand_ins:
-            self._change = self._change or self._watch.change() or self._stand_ins.ledger.change()
+        for lookout in self._lookouts:
+            self._change = self._change or lookout()
         skipped = () if self._setup.stream else tuple(self._plan.take_skipped())
         if self._change:
             status, content = Status.UNFIT, f"a sample changed {self._change}"
@@ -145,11 +151,14 @@ class _Worker:
             raise error
         if order.mode is Mode.STREAM:
             return self._fetcher_for(order.stream).fetch(order.task.indices)
-        self._plain.omit = order.omit
-        self._plain.wanted = lambda: self._boards[ABANDONED] < order.serial
+        plain = self._plan.plain
+        plain.current, plain.omit = self._board, order.omit
+        plain.wanted = lambda: self._boards[ABANDONED] < order.serial
+        # Nothing else here draws, so there is no state to put back.
+        plain.forgo_isolation()
         mapping, classes = self._setup.mapping, self._setup.classes
         # A collate_fn may keep what it is given, so it gets copies.
-        borrows = why_not_stock(self._setup.work.collate_fn) is None
+        borrows = not self._packer.for_own_collate
 
         def open_parcel(parcel: Parcel) -> Any:
             view = mapping.view(parcel.block or Block(0, 0))
@@ -178,19 +187,11 @@ class _Worker:
             return status, None
         if status is Status.RAISED:
             return status, pack_error(self._packer, value, self._number)
-        self._packer.compact_only = mode is Mode.LOAD
+        self._packer.samples = mode is Mode.LOAD
         try:
             return status, self._packer.pack(value)
         except Exception as error:
             return Status.UNFIT, f"a result cannot be sent between processes ({error})"
-
-
-def _let_go_of(descriptors: list[int]) -> None:
-    """Any use of them then raises, and the task goes back to the calling thread."""
-    if descriptors:
-        unusable = os.open("/", os.O_PATH)
-        for descriptor in set(descriptors) - {unusable}:
-            os.dup2(unusable, descriptor, inheritable=False)
 
 
 def _limit_threads(forked: bool) -> None:

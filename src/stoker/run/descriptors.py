@@ -1,0 +1,73 @@
+"""Parts a forked worker from the files, pipes and sockets that the program has open.
+
+A worker that nobody asked for must not hold their locks or keep them from closing. If a sample
+uses one all the same, the worker has to notice, even where the sample swallows an error.
+"""
+
+import logging
+import os
+import select
+import socket
+import stat
+import sys
+from contextlib import suppress
+
+_KINDS = (stat.S_IFREG, stat.S_IFIFO, stat.S_IFSOCK)
+
+
+def programs_descriptors() -> list[int]:
+    """Those that are open now, other than the ones that it prints and logs to."""
+    if sys.platform != "linux":
+        return []
+    handlers = (reference() for reference in logging._handlerList)  # type: ignore[attr-defined]
+    spared = {0, 1, 2}
+    for stream in (sys.stdout, sys.stderr, *(getattr(each, "stream", None) for each in handlers)):
+        with suppress(AttributeError, OSError, ValueError):
+            spared.add(stream.fileno())  # type: ignore[union-attr]
+    return [
+        each for each in map(int, os.listdir("/proc/self/fd")) if each not in spared and _kind(each)
+    ]
+
+
+def _kind(descriptor: int) -> int | None:
+    with suppress(OSError):
+        if (kind := stat.S_IFMT(os.fstat(descriptor).st_mode)) in _KINDS:
+            return kind
+    return None
+
+
+class Decoys:
+    """Each file is opened anew at its offset. Pipes and sockets become one socket that tells."""
+
+    def __init__(self, descriptors: list[int]) -> None:
+        import fcntl
+
+        kinds = {each: kind for each in descriptors if (kind := _kind(each))}
+        self._offsets: dict[int, int] = {}
+        self._decoy, self._peer = socket.socketpair()
+        # A read takes this byte, and a write shows at the peer.
+        self._peer.send(b"\0")
+        self._peer.shutdown(socket.SHUT_WR)
+        for descriptor, kind in kinds.items():
+            if kind != stat.S_IFREG:
+                os.dup2(self._decoy.fileno(), descriptor, inheritable=False)
+                continue
+            with suppress(OSError):
+                offset = self._offsets[descriptor] = os.lseek(descriptor, 0, os.SEEK_CUR)
+                flags = fcntl.fcntl(descriptor, fcntl.F_GETFL) & (os.O_ACCMODE | os.O_APPEND)
+                own = os.open(f"/proc/self/fd/{descriptor}", flags)
+                os.lseek(own, offset, os.SEEK_SET)
+                os.dup2(own, descriptor, inheritable=False)
+                os.close(own)
+        self._readable = select.poll()
+        for end in (self._decoy, self._peer):
+            self._readable.register(end, select.POLLIN)
+
+    def change(self) -> str | None:
+        for descriptor, offset in self._offsets.items():
+            with suppress(OSError):
+                if os.lseek(descriptor, 0, os.SEEK_CUR) != offset:
+                    return f"the offset in {os.readlink(f'/proc/self/fd/{descriptor}')!r}"
+        if len(self._readable.poll(0)) > 1 or not self._decoy.recv(1, socket.MSG_PEEK):
+            return "a pipe or socket that the program has open"
+        return None
