@@ -439,3 +439,13 @@ def test_a_process_that_the_user_forks_keeps_its_batch():
     reused.set()
     child.join()
     assert child.exitcode == 7
+
+
+def test_a_library_that_adds_its_own_types_to_collation_leaves_the_rest_compiled():
+    from tensordict import TensorDict
+
+    assert is_compiled(DataLoader(data.TensorDataset(torch.rand(9, 2)), 4))
+    samples = Samples(lambda i: (TensorDict(x=torch.tensor([i])), i))
+    got, want = (next(iter(loader(samples, 4))) for loader in (DataLoader, data.DataLoader))
+    assert type(got[0]) is type(want[0])
+    assert_same([got[0]["x"], got[1]], [want[0]["x"], want[1]])

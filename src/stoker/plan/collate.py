@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
+from functools import lru_cache
 from operator import attrgetter
 from typing import Any
 
@@ -27,6 +28,8 @@ _STOCK_LEAVES = {
     bytes: stock.collate_str_fn,
 }
 _QUICK_SCALARS = {np.bool_, np.uint8, np.int8, np.int16, np.int32, np.int64, np.float32, np.float64}
+_PLAIN = {torch.Tensor, np.ndarray, np.memmap, float, int, bool, str, bytes, tuple, list, dict}
+_PLAIN |= {dtype.type for dtype in TORCH_DTYPES}
 # Larger arrays are worth a tensor each, for torch's threads and a leased buffer.
 _SMALL_ARRAY_BYTES = 8 * 1024
 _THREADED_BYTES = 2 * 1024 * 1024
@@ -44,9 +47,22 @@ def why_not_stock(collate_fn: Callable[..., Any]) -> str | None:
     leaves = dict(stock.default_collate_fn_map)
     if isinstance(getattr(leaves.get(torch.Tensor), "__self__", None), Collator):
         leaves[torch.Tensor] = stock.collate_tensor_fn
-    if leaves != _STOCK_LEAVES:
+    # Libraries add their own types, as tensordict does on import. That changes nothing else.
+    harmless = map(_is_foreign, added_types())
+    if any(leaves.get(key) is not own for key, own in _STOCK_LEAVES.items()) or not all(harmless):
         return "torch's default_collate_fn_map is changed"
     return None
+
+
+def added_types() -> list[Any]:
+    return [key for key in stock.default_collate_fn_map if key not in _STOCK_LEAVES]
+
+
+@lru_cache(maxsize=64)
+def _is_foreign(key: Any) -> bool:
+    """Whether no value that a plan gives can be of this type."""
+    kinds = key if isinstance(key, tuple) else (key,)
+    return not any(issubclass(p, k) or issubclass(k, torch.Tensor) for p in _PLAIN for k in kinds)
 
 
 def stacks_contiguously(sample: torch.Tensor) -> bool:
@@ -62,7 +78,7 @@ class Collator:
 
     def __call__(self, samples: Any) -> Any:
         leaves: dict[Any, Any] = {
-            **_STOCK_LEAVES,
+            **stock.default_collate_fn_map,
             torch.Tensor: self.stack_tensors,
             np.ndarray: _stack_arrays,
             _NUMPY_SCALARS: _stack_scalars,

@@ -15,7 +15,7 @@ from stoker.kernels.native import kernels
 from stoker.memory.leases import Allocator
 from stoker.order.tasks import Task
 from stoker.plan.batches import Batches, spot_check
-from stoker.plan.collate import Collator, why_not_stock
+from stoker.plan.collate import Collator, added_types, why_not_stock
 from stoker.plan.contents import same_objects
 from stoker.plan.datasets import recognise
 from stoker.plan.errors import Skipped
@@ -72,7 +72,8 @@ class Plan:
     def unknown(self) -> bool:
         """Whether it runs code that Stoker knows nothing of."""
         converts = not self.work.batched and self.work.collate_fn is default_convert
-        return self.root.unknown or not (converts or self._collate_why is None)
+        collates = self._collate_why is None and not (added_types() and self._batches is None)
+        return self.root.unknown or not (converts or collates)
 
     @cached_property
     def reach(self) -> Reach:
