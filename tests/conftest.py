@@ -6,7 +6,8 @@ import pytest
 from hypothesis import HealthCheck, settings
 from support import workers_of
 
-from stoker.kernels.native import kernels
+from stoker.kernels import store
+from stoker.kernels.native import kernels, photo_kernels
 from stoker.plan.guard import Guard
 
 # Albumentations would ask the network for its latest version.
@@ -25,7 +26,9 @@ settings.load_profile("quick")
 
 @pytest.fixture(scope="session", autouse=True)
 def built_kernels():
+    photo_kernels.ready()
     assert kernels.wait(), kernels.failure
+    assert photo_kernels.wait(), photo_kernels.failure
 
 
 @pytest.fixture(autouse=True)
@@ -49,3 +52,11 @@ def workers_end_with_their_test():
     yield
     if workers_of():
         gc.collect()
+
+
+@pytest.fixture(scope="session", autouse=True)
+def own_home(tmp_path_factory, built_kernels):
+    """The disk caches of tests must not be remembered in the real home."""
+    home = tmp_path_factory.mktemp("home")
+    (home / "kernels").symlink_to(store.folder().parent)
+    os.environ["STOKER_CACHE_DIR"] = str(home)

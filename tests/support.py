@@ -14,6 +14,7 @@ from unittest import mock
 import numpy as np
 import psutil
 import torch
+from PIL import Image
 from torchvision import datasets
 
 from stoker import DataLoader
@@ -171,3 +172,26 @@ def run_script(folder, source, *prefix, **environment):
             process.kill()
     assert process.returncode == 0, errors
     return output
+
+
+def settle():
+    """A file that has only just been written is not cached."""
+    time.sleep(0.05)
+
+
+def picture(height, width, seed=0):
+    """Smooth enough to look like a photo to a JPEG encoder, and with noise in every pixel."""
+    coarse = Image.fromarray(pixels(height // 9 + 1, width // 9 + 1, 3, seed=seed))
+    smooth = np.asarray(coarse.resize((width, height)))
+    return Image.fromarray(smooth ^ (pixels(height, width, 3, seed=seed) >> 3))
+
+
+def photo_folder(root, transform=None, count=12, suffix="jpg"):
+    for number in range(count):
+        folder = root / "ab"[number % 2]
+        folder.mkdir(parents=True, exist_ok=True)
+        picture(60 + 7 * (number % 12), 90 - number % 12, number).save(
+            folder / f"{number}.{suffix}"
+        )
+    settle()
+    return datasets.ImageFolder(root, transform)

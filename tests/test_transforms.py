@@ -15,20 +15,24 @@ from torchvision.transforms import v2
 
 from stoker import DataLoader
 from stoker.kernels import layout
-from stoker.kernels.native import kernels
-from stoker.plan.program import program
-from stoker.plan.recipe import Recipe
-from stoker.plan.transforms import RULES, rule_for
+from stoker.kernels.native import kernels, photo_kernels
+from stoker.plan.vision.program import program
+from stoker.plan.vision.recipe import Recipe
+from stoker.plan.vision.rules import RULES, Stage, rule_for
 
 SOURCES = [datasets.MNIST, datasets.CIFAR10, datasets.CIFAR100, datasets.SVHN]
 EXAMPLES = [(*key, example) for key, rule in RULES.items() for example in rule.examples]
 CONVERTERS = ("ToTensor", "PILToTensor", "ToImage")
-MOVERS = [each for each in EXAMPLES if each[1].endswith(("Crop", "Flip", "Pad"))]
+MOVERS = [each for each in EXAMPLES if RULES[each[:2]].stage not in (Stage.VALUES, Stage.ERASE)]
 
 
 def build(version, name, arguments):
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
+        if name == "RandomApply":
+            inner = [("ColorJitter", {"hue": 0.2}), ("RandomVerticalFlip", {}), ("Grayscale", {})]
+            inner = [build(version, *each) for each in inner[: arguments.get("steps", 2)]]
+            arguments = {"transforms": inner, "p": arguments.get("p", 0.5)}
         return getattr(import_module(version), name)(**arguments)
 
 
@@ -72,6 +76,7 @@ BORDER = {
     "fill": st.sampled_from([0, 9, 255, 0.5, -1, 300, (1, 2, 3)]),
     "padding_mode": st.sampled_from(["constant", "edge", "reflect", "symmetric"]),
 }
+FILTERS = {"interpolation": st.sampled_from([0, 2, 3, 1])}
 VERSIONS = st.sampled_from([v1.__name__, v2.__name__])
 
 
@@ -87,6 +92,9 @@ MOVES = st.one_of(
         "RandomCrop", {"size": SIZE, "pad_if_needed": st.just(True)}, {"padding": PADDING, **BORDER}
     ),
     generated("RandomHorizontalFlip", {"p": st.floats(0, 1)}),
+    generated("RandomApply", {"p": st.floats(0, 1), "steps": st.integers(1, 3)}),
+    generated("Resize", {"size": SIZE | st.integers(30, 70)}, FILTERS),
+    generated("RandomResizedCrop", {"size": SIZE | st.integers(30, 70)}, FILTERS),
 )
 LATER = st.one_of(
     MOVES,
@@ -130,8 +138,8 @@ def test_an_unknown_transform_is_one_opaque_step_and_runs_once_a_sample(monkeypa
     loader = DataLoader(vision(datasets.CIFAR10, v1.Compose(chain)), 8, num_workers=0)
     fused, as_is = "compiled, per sample", "as it is, per sample"
     assert [step.how for step in loader.explain().steps[1:5]] == [fused, as_is, fused, fused]
-    real, launches = kernels.pixels, []
-    monkeypatch.setattr(kernels, "pixels", lambda *a: launches.append(a) or real(*a))
+    real, launches = photo_kernels.render, []
+    monkeypatch.setattr(photo_kernels, "render", lambda *a: launches.append(a) or real(*a))
     list(loader)
     assert calls == [(12, 12)] * 24
     assert len(launches) >= 48

@@ -6,11 +6,18 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from stoker.doctor.verify import verify
     from stoker.loader import DataLoader
+    from stoker.memory.cache import Cache
+    from stoker.plan.files.cached import cached
 
-__all__ = ["DataLoader", "verify"]
+__all__ = ["Cache", "DataLoader", "cached", "verify"]
 __version__ = "0.1.0"
 
-_HOMES = {"DataLoader": "stoker.loader", "verify": "stoker.doctor.verify"}
+_HOMES = {
+    "DataLoader": "stoker.loader",
+    "verify": "stoker.doctor.verify",
+    "Cache": "stoker.memory.cache",
+    "cached": "stoker.plan.files.cached",
+}
 
 
 def __getattr__(name: str) -> Any:

@@ -12,6 +12,7 @@ from typing import Any, Literal, NamedTuple, TypeVar
 import torch
 from torch.utils import data
 
+from stoker.memory.cache import Cache
 from stoker.order.samplers import stock_inner
 from stoker.order.schedule import Sampling, Schedule
 from stoker.plan.errors import Skipped
@@ -37,6 +38,7 @@ class Auto(int):
 class _Extras(NamedTuple):
     seed: int | None
     compile: bool
+    cache: Any
     overlap_epochs: bool | str
     batch_transform: Callable[[Any], Any] | None
     on_error: str
@@ -52,7 +54,9 @@ class DataLoader(data.DataLoader[T_co]):
             that many for code that is not compiled; 0 is the calling thread.
         seed: makes order and samples depend on `(seed, epoch)` alone.
         compile: `False` takes the plain path only, as does `STOKER_COMPILE=0`.
+        cache: keeps decoded files in memory. `False`, a size such as `"8GB"`, or a `stoker.Cache`.
         overlap_epochs: `True` starts on the next epoch early, and declares the data frozen.
+            `"auto"` does so only for compiled plans over files, whose work it can check.
         batch_transform: called on each batch, in the calling thread.
         on_error: `"skip"` drops a sample that raises, warns, and lists it in `skipped`.
         executor: `"threads"` declares the code thread-safe and not random, and runs it on threads.
@@ -61,6 +65,7 @@ class DataLoader(data.DataLoader[T_co]):
 
     seed: int | None
     compile: bool
+    cache: Cache | str | int | bool
     overlap_epochs: bool | Literal["auto"]
     batch_transform: Callable[[Any], Any] | None
     on_error: Literal["raise", "skip"]
@@ -89,6 +94,7 @@ class DataLoader(data.DataLoader[T_co]):
         in_order: bool = True,
         seed: int | None = None,
         compile: bool = True,
+        cache: Cache | str | int | bool = "auto",
         overlap_epochs: bool | Literal["auto"] = "auto",
         batch_transform: Callable[[Any], Any] | None = None,
         on_error: Literal["raise", "skip"] = "raise",
@@ -121,7 +127,7 @@ class DataLoader(data.DataLoader[T_co]):
         if auto:
             self.num_workers, self.prefetch_factor = Auto(), prefetch_factor
         self._given = _Extras(
-            seed, compile, overlap_epochs, batch_transform, on_error, executor, progress
+            seed, compile, cache, overlap_epochs, batch_transform, on_error, executor, progress
         )
         for name, value in self._given._asdict().items():
             if not hasattr(self, name):
@@ -143,6 +149,8 @@ class DataLoader(data.DataLoader[T_co]):
         if self._persistent is not None:
             self._persistent.close()
         engine.stats, engine.skipped = Stats(epoch=self._schedule.next_epoch), []
+        if engine.shelf:
+            engine.shelf.take_counts()
         length = None
         if not options.stream and (
             self._extras.progress or stock_inner(*self._sampling_basis()) is not None
@@ -175,7 +183,11 @@ class DataLoader(data.DataLoader[T_co]):
 
     def stats(self) -> Stats:
         """Waits, rates and workers of the current or last epoch."""
-        return copy.copy(self._engine.stats)
+        stats, shelf = copy.copy(self._engine.stats), self._engine.shelf
+        if shelf:
+            stats.cache_hits, stats.cache_misses = shelf.hits, shelf.misses
+            stats.cache_bytes = shelf.bytes_used
+        return stats
 
     @property
     def skipped(self) -> list[Skipped]:
@@ -251,7 +263,10 @@ class DataLoader(data.DataLoader[T_co]):
     def _work(self) -> Work:
         compiles = bool(self._extras.compile) and os.environ.get("STOKER_COMPILE") != "0"
         skips = self._extras.on_error == "skip"
-        return Work(self.dataset, self.collate_fn, self._auto_collation, compiles, skips)
+        shelf = self._engine.shelf_for(compiles and self._extras.cache, self.dataset)
+        return Work(
+            self.dataset, self.collate_fn, self._auto_collation, compiles, skips, shelf=shelf
+        )
 
     def _options(self, quiet: bool = False) -> Options:
         workers = None if _is_auto(self.num_workers) else self.num_workers
@@ -270,6 +285,7 @@ class DataLoader(data.DataLoader[T_co]):
             pin=self.pin_memory and not (quiet or self._is_pipe) and _can_pin(),
             batch_transform=self._extras.batch_transform,
             progress=self._extras.progress,
+            overlap_files=self._extras.overlap_epochs == "auto",
         )
 
     def _check_extras(self) -> None:
@@ -281,6 +297,8 @@ class DataLoader(data.DataLoader[T_co]):
             raise TypeError(
                 f"batch_transform should be callable, but got {self._extras.batch_transform!r}"
             )
+        if not isinstance(self._extras.cache, (Cache, bool)):
+            Cache(self._extras.cache)
         for name, choices in _CHOICES.items():
             if (value := getattr(self._extras, name)) not in choices:
                 raise ValueError(f"{name} should be one of {choices}, but got {value!r}")

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch.utils.data import TensorDataset
 
-from stoker.kernels.store import cache_home
+from stoker.home import cache_home
 
 # Where Debian's dataset-fashion-mnist puts it.
 INSTALLED = Path("/usr/share/datasets/fashion-mnist")

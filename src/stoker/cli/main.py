@@ -1,5 +1,6 @@
 """The command line. Each command imports torch itself, so that `--help` is quick."""
 
+from pathlib import Path
 from typing import Annotated
 
 import typer
@@ -23,3 +24,19 @@ def demo(
     from stoker.cli.demo import run
 
     raise typer.Exit(0 if run(epochs, generated) else 1)
+
+
+@app.command()
+def cache(
+    directory: Annotated[
+        Path | None,
+        typer.Argument(
+            exists=True, file_okay=False, help="The default is every one that has been used."
+        ),
+    ] = None,
+    clear: Annotated[bool, typer.Option("--clear", help="Remove the entries.")] = False,
+) -> None:
+    """List or clear the samples that stoker.Cache(directory=...) has put on disk."""
+    from stoker.cli.cache import run
+
+    run(directory, clear)

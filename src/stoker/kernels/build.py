@@ -1,4 +1,4 @@
-"""The compiler's process: `python -m stoker.kernels.build FOLDER` writes the kernels' object code.
+"""The compiler's process: `python -m stoker.kernels.build FOLDER GROUP` writes object code.
 
 Numba holds the GIL for seconds while it compiles, and takes half a second to load even a cached
 function. Machine code that stands alone loads in a tenth of that, and without Numba.
@@ -13,17 +13,18 @@ from pathlib import Path
 from filelock import FileLock
 
 from stoker.kernels import store
-from stoker.kernels.layout import ARITY
+from stoker.kernels.layout import GROUPS
 
-_C_LIBRARY = {"malloc", "free", "memcpy", "memmove", "memset"}
+_C_LIBRARY = {"malloc", "calloc", "free", "memcpy", "memmove", "memset", "_setjmp"}
 
 
-def object_code(name: str) -> bytes:
+def object_code(name: str, arity: int) -> bytes:
     import llvmlite.binding as llvm
     import numba
 
-    function = getattr(import_module(f"stoker.kernels.loops.{name}"), name)
-    signature = numba.int64(*[numba.int64] * ARITY[name])
+    home, _, function_name = name.partition(".")
+    function = getattr(import_module(f"stoker.kernels.loops.{home}"), function_name)
+    signature = numba.int64(*[numba.int64] * arity)
     compiled = numba.cfunc(signature, error_model="numpy", forceinline=True, _nrt=False)(function)
     module = llvm.parse_assembly(compiled.inspect_llvm())
     for symbol in module.functions:
@@ -41,14 +42,14 @@ def _end_with_parent() -> None:
     os._exit(1)
 
 
-def main(folder: Path) -> None:
+def main(folder: Path, group: str) -> None:
     threading.Thread(target=_end_with_parent, daemon=True).start()
     # Ranks start together; one compiles and the others find its work done.
-    with FileLock(folder / "lock"):
-        for name in ARITY:
+    with FileLock(folder / f"{group}.lock"):
+        for name, arity in GROUPS[group].items():
             if store.read(folder, name) is None:
-                store.write(folder, name, object_code(name))
+                store.write(folder, name, object_code(name, arity))
 
 
 if __name__ == "__main__":
-    main(Path(sys.argv[1]))
+    main(Path(sys.argv[1]), sys.argv[2])

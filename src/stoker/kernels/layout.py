@@ -1,5 +1,7 @@
 """The numbers that the kernels and their callers agree on."""
 
+import sys
+
 # Arguments are addresses or int64. A kernel that threads share has these, then `start` and `stop`.
 ARGUMENTS = 9
 ARITY = {"gather": ARGUMENTS + 2, "draws": 6, "pixels": ARGUMENTS + 2, "team": 1}
@@ -44,3 +46,31 @@ PAD_SYMMETRIC = 6
 
 # The formula's float32 constants for each channel: scale (high, low), mean, std, 1 / std.
 FORMULA_FIELDS = 5
+
+# An image's program is a row of operations: a kernel's address, the row's length in fields, and
+# the kernel's own fields. Each kernel takes the addresses of the view and of those fields, and
+# returns 0 if it worked. The names here are "module.function".
+PHOTO_ARITY = {
+    "render.render": ARGUMENTS + 2,
+    **dict.fromkeys(("render.source", "render.crop", "render.flip", "render.convert"), 2),
+    **dict.fromkeys(("render.paint", "copies.own", "copies.store", "copies.pad"), 2),
+    **dict.fromkeys(("resize.resize", "resize.nearest"), 2),
+    **dict.fromkeys(("colour.grey", "colour.blend", "colour.hue"), 2),
+}
+if sys.platform == "linux":
+    PHOTO_ARITY |= {"jpeg.jpeg": 2, "jpeg.escape": 1, "files.stamps": 4, "files.contents": 5}
+
+GROUPS = {"arrays": {f"{name}.{name}": n for name, n in ARITY.items()}, "photos": PHOTO_ARITY}
+
+# Numbers for `resize` (Pillow's own) and for `blend`.
+NEAREST, BILINEAR, BICUBIC = 0, 2, 3
+BRIGHTNESS, CONTRAST, SATURATION = range(3)
+
+# `jpeg` and `files` call C functions through tables of addresses, in these orders.
+JPEG_CALLS = (
+    *("jpeg_std_error", "jpeg_CreateDecompress", "jpeg_mem_src", "jpeg_read_header"),
+    *("jpeg_start_decompress", "jpeg_read_scanlines", "jpeg_finish_decompress"),
+    *("jpeg_destroy_decompress", "jpeg_crop_scanline", "jpeg_skip_scanlines"),
+    *("_longjmp", "memchr", "madvise"),
+)  # then `escape`, the library's version, and the size of its struct
+FILE_CALLS = ("statx", "open", "read", "close")

@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import IO, Any
 
 from stoker.kernels import store
-from stoker.kernels.layout import ARITY
+from stoker.kernels.layout import GROUPS
 
 _RECHECK_SECONDS = 0.05
 
@@ -25,11 +25,15 @@ class Kernels:
     team: Callable[..., int]
     draws: Callable[..., int]
     pixels: Callable[..., int]
+    render: Callable[..., int]
+    stamps: Callable[..., int]
+    contents: Callable[..., int]
+    may_compile = True
 
-    def __init__(self) -> None:
+    def __init__(self, group: str) -> None:
+        self._group = group
         self.loaded = False
         self.failure: str | None = None
-        self.may_compile = True
         self.addresses: dict[str, int] = {}
         self._engine: Any = None
         self._compiler: tuple[subprocess.Popen[bytes], IO[bytes]] | None = None
@@ -56,6 +60,10 @@ class Kernels:
         return self.ready()
 
     @property
+    def asked_for(self) -> bool:
+        return self._checked > 0
+
+    @property
     def has_fma(self) -> bool:
         on_arm = platform.machine().lower() in ("aarch64", "arm64")
         return on_arm or "+fma" in store.processor()[1].split(",")
@@ -63,7 +71,7 @@ class Kernels:
     def _advance(self) -> None:
         if self.loaded or (self._compiler and self._compiler[0].poll() is None):
             return
-        codes = {name: store.read(store.folder(), name) for name in ARITY}
+        codes = {name: store.read(store.folder(), name) for name in GROUPS[self._group]}
         log = self._end_compiler()
         if None not in codes.values():
             self._load(codes)
@@ -79,8 +87,9 @@ class Kernels:
         for code in codes.values():
             self._engine.add_object_file(llvm.ObjectFileRef.from_data(code))
         self._engine.finalize_object()
-        for name, arity in ARITY.items():
-            address = self.addresses[name] = self._engine.get_function_address(store.symbol(name))
+        for path, arity in GROUPS[self._group].items():
+            name = path.partition(".")[2]
+            address = self.addresses[name] = self._engine.get_function_address(store.symbol(path))
             if not address:
                 raise RuntimeError(f"kernel {name} did not link")
             prototype = ctypes.CFUNCTYPE(ctypes.c_int64, *[ctypes.c_void_p] * arity)
@@ -94,7 +103,7 @@ class Kernels:
         environment["PYTHONPATH"] = os.pathsep.join(filter(None, [*sys.path[1:], home]))
         log = tempfile.TemporaryFile()  # noqa: SIM115
         process = subprocess.Popen(
-            [sys.executable, "-m", "stoker.kernels.build", str(store.folder())],
+            [sys.executable, "-m", "stoker.kernels.build", str(store.folder()), self._group],
             stdin=subprocess.PIPE,
             stdout=log,
             stderr=log,
@@ -127,7 +136,13 @@ def address_of(data: Any) -> int:
     return ctypes.addressof(ctypes.c_char.from_buffer(data))
 
 
-kernels = Kernels()
+kernels, photo_kernels = Kernels("arrays"), Kernels("photos")
+
+
+def all_ready() -> bool:
+    return kernels.ready() & photo_kernels.ready()
+
 
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=kernels._after_fork)
+    os.register_at_fork(after_in_child=photo_kernels._after_fork)

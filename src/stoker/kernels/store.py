@@ -10,12 +10,14 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
+from stoker.home import cache_home
+
 FORMAT_VERSION = 1
 _MAGIC = b"stoker kernel %d\n" % FORMAT_VERSION
 
 
 def symbol(name: str) -> str:
-    return f"stoker_{name}"
+    return f"stoker_{name.replace('.', '_')}"
 
 
 @cache
@@ -59,12 +61,6 @@ def folder() -> Path:
     path = Path(tempfile.mkdtemp(prefix="stoker-"))
     atexit.register(shutil.rmtree, path, ignore_errors=True)
     return path
-
-
-def cache_home() -> Path:
-    if chosen := os.environ.get("STOKER_CACHE_DIR"):
-        return Path(chosen).absolute()
-    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "stoker"
 
 
 def read(folder: Path, name: str) -> bytes | None:

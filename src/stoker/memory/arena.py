@@ -37,21 +37,23 @@ class Mapping:
 
     def __init__(self, size: int, handle: Any = None) -> None:
         self.size = size
+        self.handle: Any
         if sys.platform == "win32":
-            self._handle = handle or f"stoker-{uuid.uuid4().hex}"
-            self.memory = mmap.mmap(-1, size, self._handle)
+            self.handle = handle or f"stoker-{uuid.uuid4().hex}"
+            self.memory = mmap.mmap(-1, size, self.handle)
         else:
-            self._handle = _nameless_file() if handle is None else handle.detach()
-            weakref.finalize(self, os.close, self._handle).atexit = False
+            given = handle if handle is None or type(handle) is int else handle.detach()
+            self.handle = nameless_file("stoker") if given is None else given
+            weakref.finalize(self, os.close, self.handle).atexit = False
             if handle is None:
-                os.ftruncate(self._handle, size)
-            self.memory = mmap.mmap(self._handle, size)
+                os.ftruncate(self.handle, size)
+            self.memory = mmap.mmap(self.handle, size)
             with suppress(AttributeError, OSError):
                 self.memory.madvise(mmap.MADV_DONTDUMP)
 
     def __reduce__(self) -> tuple[Any, ...]:
         windows = sys.platform == "win32"
-        return Mapping, (self.size, self._handle if windows else reduction.DupFd(self._handle))
+        return Mapping, (self.size, self.handle if windows else reduction.DupFd(self.handle))
 
     def view(self, block: Block) -> NDArray[np.uint8]:
         return np.frombuffer(self.memory, np.uint8, block.size, block.start)
@@ -188,9 +190,9 @@ def _largest_mapping() -> Mapping:
                 raise
 
 
-def _nameless_file() -> int:
+def nameless_file(label: str) -> int:
     if hasattr(os, "memfd_create"):
-        return os.memfd_create("stoker")
+        return os.memfd_create(label)
     import _posixshmem  # type: ignore[import-not-found]
 
     name = f"/stoker-{uuid.uuid4().hex[:16]}"

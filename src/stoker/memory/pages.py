@@ -9,6 +9,8 @@ import numpy as np
 import torch
 
 CAN_PROTECT = os.name == "posix"
+# One type for all sizes, as ctypes keeps a type for each size that it is asked for.
+_EVERYTHING = ctypes.c_ubyte * (1 << 46)
 
 if CAN_PROTECT:
     _mprotect = ctypes.CDLL(None).mprotect
@@ -47,3 +49,8 @@ def make_private(address: int, content: bytes) -> None:
     where = (ctypes.c_void_p(address), ctypes.c_size_t(len(content)))
     if ctypes.CDLL(None).mmap(*where, access, flags, -1, ctypes.c_long(0)) != -1:
         ctypes.memmove(address, content, len(content))
+
+
+def bytes_at(address: int, size: int) -> memoryview:
+    """No copy: the caller keeps the memory alive."""
+    return memoryview(_EVERYTHING.from_address(address)).cast("B")[:size]

@@ -64,7 +64,7 @@ class Generators:
 
     def states(self) -> list[Any]:
         """The generators' states, for comparing."""
-        return [_state_of(generator) for generator in self._all]
+        return [state_of(generator) for generator in self._all]
 
     def __enter__(self) -> None:
         self._saved.append(self.snapshot())
@@ -73,7 +73,7 @@ class Generators:
         self._saved.pop()()
 
 
-def _state_of(generator: Any) -> Any:
+def state_of(generator: Any) -> Any:
     if isinstance(generator, np.random.RandomState):
         return generator.get_state(legacy=False)
     if isinstance(generator, np.random.BitGenerator):

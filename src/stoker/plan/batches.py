@@ -1,16 +1,17 @@
 """Runs a plan's graph on whole batches, and compares rows of them with the plain path."""
 
 from collections.abc import Callable
+from functools import cached_property
 from math import prod
-from typing import Any
+from time import perf_counter
+from typing import Any, NamedTuple
 
-import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch.utils._pytree import tree_map
 
-from stoker.kernels.native import address_of, kernels
+from stoker.kernels.native import address_of
 from stoker.kernels.threads import Spreader
+from stoker.memory.cache import Shelf
 from stoker.memory.leases import Allocator
 from stoker.order.seeds import SAMPLE, TORCH, SeedTable
 from stoker.order.tasks import Task
@@ -18,45 +19,73 @@ from stoker.plan.compare import difference
 from stoker.plan.nodes import Fill, GiveUp, Node, assemble, columns_of
 from stoker.plan.plain import PlainPath
 from stoker.plan.rows import int_array
+from stoker.plan.sheet import Sheet, first_words
 from stoker.plan.steps import Unsupported
+
+_NO_SEEDS = SeedTable(0, SAMPLE, [])
+
+
+class Draft(NamedTuple):
+    """A batch that is yet to be checked and handed over."""
+
+    batch: Any
+    outs: list[torch.Tensor]
+    root: Node
+    sheet: Sheet
+    seconds: float
 
 
 class Batches:
-    def __init__(self, root: Node, allocator: Allocator, threads: int) -> None:
-        self.signature = hash(root.signature())
-        self._root = root
+    """For one thread."""
+
+    def __init__(self, root: Node, allocator: Allocator, threads: int, shelf: Shelf | None) -> None:
+        self._root, self._threads, self._shelf = root, threads, shelf
         self._columns = [(column.shape, column.dtype) for column in columns_of(root.outline)]
         self._flat = root.outline == columns_of(root.outline)
         self._allocator = allocator
         sample_bytes = sum(prod(shape) * dtype.itemsize for shape, dtype in self._columns)
         self._spreader = Spreader(sample_bytes, threads)
-        self._seeds: SeedTable | None = None
+        self._seeds = _NO_SEEDS
         self._size = 0
         self._makers: list[Callable[[], torch.Tensor]] = []
 
-    def run(self, task: Task) -> Any:
+    @cached_property
+    def signature(self) -> int:
+        return hash(self._root.signature())
+
+    def run(self, task: Task, sheet: Sheet | None = None, outs: Any = None) -> Any:
         indices = task.indices if task.is_array else _as_array(task.indices)
         root, size = self._root, len(indices)
+        outs = outs or self._allocate(size)
+        words = first_words(self._table(task), task.positions, root.words) if root.words else None
+        fill = Fill(indices, None, size, [], sheet)
+        root.fill(fill, outs, 0 if words is None else address_of(words))
+        if fill.calls and self._spreader.run(fill.calls, size):
+            raise GiveUp
+        return outs[:] if self._flat else assemble(root.outline, iter(outs))
+
+    def draft(self, task: Task, earlier: Draft | None = None) -> Draft:
+        """With `earlier`, what it has made of files is kept if nothing about them has changed."""
+        began, sheet = perf_counter(), Sheet(task, self._table(task), self._shelf, self._threads)
+        if earlier and not earlier.sheet.unread and earlier.root.outline == self._root.outline:
+            outs, sheet.earlier = earlier.outs, earlier.sheet.receipts
+        else:
+            outs = self._allocate(len(task.positions))
+        batch = self.run(task, sheet, outs)
+        if earlier and not sheet.hits + sheet.misses:
+            sheet.hits, sheet.misses = earlier.sheet.hits, earlier.sheet.misses
+        return Draft(batch, outs, self._root, sheet, perf_counter() - began)
+
+    def _allocate(self, size: int) -> list[torch.Tensor]:
         if size != self._size:
             self._size, maker = size, self._allocator.maker
             self._makers = [maker((size, *shape), dtype) for shape, dtype in self._columns]
-        outs = [make() for make in self._makers]
-        words = self._draw(task) if root.words else None
-        fill = Fill(indices, None, size, [])
-        root.fill(fill, outs, 0 if words is None else address_of(words))
-        if self._spreader.run(fill.calls, size):
-            raise GiveUp
-        return outs if self._flat else assemble(root.outline, iter(outs))
+        return [make() for make in self._makers]
 
-    def _draw(self, task: Task) -> NDArray[np.uint32]:
-        """The words that torch's generator would give each sample after seeding."""
-        if self._seeds is None or self._seeds.key != task.key:
+    def _table(self, task: Task) -> SeedTable:
+        if self._seeds is _NO_SEEDS or self._seeds.key != task.key:
             self._seeds = SeedTable(task.key, SAMPLE, [TORCH])
-        seeds, size, count = self._seeds.at(task.positions), len(task.positions), self._root.words
-        words = np.empty((count, size), np.uint32)
-        if kernels.draws(seeds.tobytes(), size, count, address_of(words), 0, size):
-            raise GiveUp
-        return words
+        return self._seeds
 
 
 def _as_array(indices: Any) -> Any:
@@ -81,5 +110,8 @@ def spot_check(plain: PlainPath, task: Task, batch: Any, count: int, turn: int) 
             want = plain.collate(task, samples, rows)
     except Exception as error:
         return f"the library raised {error!r}"
-    got = tree_map(lambda tensor: torch.stack([tensor[row] for row in rows]), batch)
-    return difference(got, want)
+    return difference(rows_of(batch, rows), want)
+
+
+def rows_of(batch: Any, rows: list[int]) -> Any:
+    return tree_map(lambda tensor: torch.stack([tensor[row] for row in rows]), batch)

@@ -44,7 +44,7 @@ def why_not_stock(collate_fn: Callable[..., Any]) -> str | None:
         return "collate_fn needs each sample"
     if patch := patch_in(stock):
         return f"{patch} is patched"
-    leaves = dict(stock.default_collate_fn_map)
+    leaves: dict[Any, Any] = dict(stock.default_collate_fn_map)
     if isinstance(getattr(leaves.get(torch.Tensor), "__self__", None), Collator):
         leaves[torch.Tensor] = stock.collate_tensor_fn
     # Libraries add their own types, as tensordict does on import. That changes nothing else.

@@ -7,10 +7,10 @@ from typing import Any
 import numpy as np
 import torch
 
-from stoker.plan.images import Images
 from stoker.plan.nodes import Node
 from stoker.plan.rows import Rows, int_array, python_ints
 from stoker.plan.steps import Unsupported
+from stoker.plan.vision.datasets import Folder, InMemory
 from stoker.plan.wrappers import Concatenation, Fields, Selection
 from stoker.stock import patch_on
 
@@ -18,6 +18,7 @@ _TORCH, _VISION = "torch.utils.data.dataset", "torchvision.datasets"
 # What the library's `__getitem__` methods read. A subclass that defines one has code of its own.
 _READ = {
     *("data", "targets", "labels", "transform", "target_transform", "compat"),
+    *("samples", "loader"),
     *("tensors", "dataset", "datasets", "indices", "cumulative_sizes"),
     *("__getitems__", "__getattribute__", "__getattr__", "__len__", "__slots__"),
 }
@@ -118,7 +119,7 @@ def _images(dataset: Any, holder: type, axes: str, labels: Callable[[], Rows]) -
         raise Unsupported(f"its data is not a {holder.__name__}")
     if type(vars(dataset).get("targets", vars(dataset).get("labels"))) not in _BUILT_IN:
         raise Unsupported("its labels are not in a list, tensor or array")
-    return Images(dataset, axes, labels)
+    return InMemory(dataset, axes, labels)
 
 
 def _qmnist(dataset: Any) -> Node:
@@ -156,6 +157,7 @@ _RULES: dict[str, Callable[[Any], Node]] = {
     f"{_VISION}.mnist.MNIST": lambda d: _images(
         d, torch.Tensor, "hw", lambda: _int_labels(d.targets)
     ),
+    f"{_VISION}.folder.DatasetFolder": Folder,
     f"{_VISION}.mnist.QMNIST": _qmnist,
     f"{_VISION}.cifar.CIFAR10": lambda d: _images(d, np.ndarray, "hwc", lambda: _labels(d.targets)),
     f"{_VISION}.svhn.SVHN": lambda d: _images(d, np.ndarray, "chw", lambda: _int_labels(d.labels)),

@@ -10,6 +10,7 @@ import torch
 
 from stoker.memory.pages import extent
 from stoker.plan.contents import Contents, same_objects
+from stoker.plan.files.scope import SETTINGS
 from stoker.plan.reach import Reach
 from stoker.plan.steps import Unsupported
 
@@ -17,14 +18,6 @@ from stoker.plan.steps import Unsupported
 _MAX_BYTES = 32 << 20
 # Code that uses these can reach what no walk finds.
 _DYNAMIC = {"eval", "exec", "globals", "import_module", "__import__", "modules"}
-# Libraries keep their settings as globals of these.
-SETTINGS = (
-    ("PIL.Image", "MAX_IMAGE_PIXELS"),
-    ("PIL.ImageFile", "LOAD_TRUNCATED_IMAGES"),
-    ("PIL.PngImagePlugin", "MAX_TEXT_CHUNK"),
-    ("torchvision", "_image_backend"),
-    ("torchvision.tv_tensors._torch_function_helpers", "_TORCHFUNCTION_SUBCLASS"),
-)
 
 
 class Fingerprint:

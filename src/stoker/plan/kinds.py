@@ -130,6 +130,10 @@ def slot_names(cls: type) -> tuple[str, ...]:
     )
 
 
+def is_image(value: Any) -> bool:
+    return isinstance(value, getattr(sys.modules.get("PIL.Image"), "Image", ()))
+
+
 def is_users(module_name: Any, filename: str | None, own_package: str) -> bool:
     """Whether code is the user's: not installed, or installed with the Dataset's own class."""
     package = str(module_name).partition(".")[0]

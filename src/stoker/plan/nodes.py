@@ -2,21 +2,26 @@
 
 from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 
 from stoker.kernels.native import address_of
+from stoker.memory.cache import Shelf
 from stoker.plan.guard import Guard
+from stoker.plan.sheet import GiveUp as GiveUp
 from stoker.plan.steps import AS_IS, COMPILED, Step
 
 Indices = NDArray[np.int64]
 
 
-class GiveUp(Exception):
-    """This batch must take the plain path: an index is out of range, or the data has moved."""
+class Aids(NamedTuple):
+    """What the compiled parts of a single sample work with."""
+
+    guard: Guard
+    shelf: Shelf | None
 
 
 @dataclass(frozen=True)
@@ -46,9 +51,22 @@ def assemble(outline: Any, tensors: Iterator[torch.Tensor]) -> Any:
 class Fill:
     """Some samples of a batch, and the kernel calls that will write the batch."""
 
-    __slots__ = ("calls", "count", "indices", "indices_at", "parts", "rows", "rows_at", "size")
+    __slots__ = (
+        "calls",
+        "count",
+        "indices",
+        "indices_at",
+        "parts",
+        "rows",
+        "rows_at",
+        "sheet",
+        "size",
+    )
 
-    def __init__(self, indices: Indices, rows: Indices | None, size: int, calls: list[int]) -> None:
+    def __init__(
+        self, indices: Indices, rows: Indices | None, size: int, calls: list[int], sheet: Any
+    ) -> None:
+        self.sheet = sheet  # only if a node is `sketched` or `caches`
         self.indices, self.indices_at, self.count = indices, address_of(indices), len(indices)
         # Where each sample goes; None for 0, 1, 2 and so on.
         self.rows, self.rows_at = rows, 0 if rows is None else address_of(rows)
@@ -58,7 +76,7 @@ class Fill:
 
     def part(self, indices: Indices, rows: Indices | None) -> "Fill":
         """For an inner Dataset. Its arrays, which must be contiguous, live as long as this does."""
-        self.parts += (Fill(indices, rows, self.size, self.calls),)
+        self.parts += (Fill(indices, rows, self.size, self.calls, self.sheet),)
         return self.parts[-1]
 
 
@@ -80,6 +98,10 @@ class Node:
     words = 0  # the most that one sample draws
     uneven = False  # some samples draw fewer
     on_disk = False
+    sketched = False  # it needs the photo kernels
+    draws_alone = False  # it replays a sample's draws from the first word on, by itself
+    caches = False  # it reads files through the cache
+    gil_bound = False  # too much of that is Python for threads to help
     dear = False  # a sample takes the plain path far longer than a kernel call
 
     def __init__(self, dataset: Any, why: str = "") -> None:
@@ -98,7 +120,7 @@ class Node:
         """Add calls that write `outs`, a column each. `words` points to uint32 [word, row]."""
         raise GiveUp
 
-    def stand_in(self, guard: Guard) -> Any:
+    def stand_in(self, aids: Aids) -> Any:
         """A Dataset that gives the same samples, with what can be compiled per sample."""
         return self.dataset
 

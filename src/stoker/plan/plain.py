@@ -7,11 +7,13 @@ from typing import Any
 
 from torch.utils.data import StackDataset, Subset, default_collate
 
+from stoker.memory.cache import Shelf
 from stoker.order.generators import Generators
 from stoker.order.seeds import COLLATE, GETITEMS, SAMPLE
 from stoker.order.tasks import Task
 from stoker.plan import errors
 from stoker.plan.errors import Skipped
+from stoker.plan.files.scope import Scope, current
 from stoker.stock import patch_on
 
 
@@ -33,6 +35,7 @@ class Work:
     compile: bool = True
     skip_errors: bool = False
     seeded: bool = True  # False where the user has declared the code not random
+    shelf: Shelf | None = None
 
 
 def takes_batches(dataset: Any) -> bool:
@@ -64,7 +67,7 @@ class PlainPath:
         self.omit: frozenset[int] = frozenset()
         self.wanted: Callable[[], bool] | None = None
         self.current: Any = [-1]  # the position being loaded, for whoever names a hang or a crash
-        self._work = work
+        self._work, self._scope = work, Scope(work.shelf, {})
         self._collate = collate or work.collate_fn
         self._generators = Generators(held)
         self._seed_samples = work.seeded and samples_draw
@@ -83,6 +86,13 @@ class PlainPath:
 
     def load(self, task: Task) -> tuple[Any, Any]:
         """The task's samples, and the indices of those that were not skipped."""
+        outer, current.scope = current.scope, self._scope
+        try:
+            return self._load(task)
+        finally:
+            current.scope = outer
+
+    def _load(self, task: Task) -> tuple[Any, Any]:
         indices, dataset = task.index_list(), self._work.dataset
         if self.whole and not self.omit:
             try:
@@ -94,10 +104,10 @@ class PlainPath:
                     raise
         forward = self._work.batched and getattr(dataset, "__getitems__", None)
         seeds = self._seed_samples and self._generators.seeds(task.key, SAMPLE, task.positions)
-        seed, current, positions = self._generators.seed, self.current, task.positions
+        seed, board, positions = self._generators.seed, self.current, task.positions
         samples, dropped = [], set()
         for number, index in enumerate(indices):
-            current[0] = position = positions[number]
+            board[0] = position = positions[number]
             if self.wanted and not self.wanted():
                 raise Abandoned
             if position in self.omit:

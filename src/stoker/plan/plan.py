@@ -11,19 +11,19 @@ import torch
 from torch.utils.data import default_collate, default_convert
 
 from stoker.kernels.layout import MAX_WORDS
-from stoker.kernels.native import kernels
+from stoker.kernels.native import kernels, photo_kernels
 from stoker.memory.leases import Allocator
 from stoker.order.tasks import Task
-from stoker.plan.batches import Batches, spot_check
+from stoker.plan.batches import Batches, Draft, rows_of, spot_check
 from stoker.plan.collate import Collator, added_types, why_not_stock
 from stoker.plan.contents import same_objects
 from stoker.plan.datasets import recognise
 from stoker.plan.errors import Skipped
 from stoker.plan.guard import Guard
-from stoker.plan.nodes import GiveUp, Node
-from stoker.plan.plain import PlainPath, Work
+from stoker.plan.nodes import Aids, GiveUp, Node
+from stoker.plan.plain import Nothing, PlainPath, Work
 from stoker.plan.reach import Reach, reach
-from stoker.plan.steps import AS_IS, COMPILED, FUSED, Step
+from stoker.plan.steps import AS_IS, CACHED, COMPILED, FUSED, Step
 
 _FIRST_CHECK_ROWS, _LATER_CHECK_ROWS = 8, 1
 _MIN_BATCHES_A_PLAN = 8
@@ -51,7 +51,8 @@ class Plan:
         self._why = self._veto or self.root.why or self._collate_why
         if not self._why and self.root.words > MAX_WORDS:
             self._why = "a sample draws too many numbers"
-        self._batches = None if self._why else Batches(self.root, self._allocator, self._threads)
+        self._batches = None if self._why else self._batches_for(self._threads)
+        self._sheets = self.root.sketched or self.root.caches
         self._attributes = self.root.attributes()
         self._assigned = gc.get_referents(*self._attributes)
         self._batches_run = self._samples_run = 0
@@ -66,7 +67,20 @@ class Plan:
     @property
     def compiled(self) -> bool:
         """Whether whole batches are written by kernels, now or once those are built."""
-        return self._batches is not None and not kernels.failure
+        return self._batches is not None and not self._failure
+
+    @property
+    def ready(self) -> bool:
+        return kernels.ready() & (not self._sheets or photo_kernels.ready())
+
+    @property
+    def drafts(self) -> bool:
+        """Whether Stoker's own threads can load its batches, which are made of files."""
+        return self.compiled and self.root.caches and not self.root.gil_bound and self.ready
+
+    @property
+    def _failure(self) -> str | None:
+        return kernels.failure or (photo_kernels.failure if self._sheets else None)
 
     @property
     def unknown(self) -> bool:
@@ -85,8 +99,8 @@ class Plan:
         work, root = self.work, self.root
         if self.in_background and work.seeded:
             work = replace(work, seeded=False)
-        if self._batches is None and work.seeded:
-            work = replace(work, dataset=root.stand_in(self._guard))
+        if (self._batches is None or root.caches) and work.seeded:
+            work = replace(work, dataset=root.stand_in(Aids(self._guard, work.shelf)))
         return PlainPath(
             work,
             self.reach.generators if self.unknown else {},
@@ -99,8 +113,10 @@ class Plan:
         if self._attributes and self.follows_changes:
             self._follow_changes(len(task.positions))
         batches = self._batches
-        if batches is None or not (kernels.loaded or kernels.ready()):
+        if batches is None or not ((kernels.loaded and not self._sheets) or self.ready):
             return self._run_plain(task)
+        if self._sheets:
+            return self._hand_over(task, self.draft(task, self._threads))
         guard, began = self._guard, perf_counter()
         try:
             batch = batches.run(task)
@@ -110,6 +126,52 @@ class Plan:
         if due and not (self.in_background and self.root.random):
             return self._checked(batches, task, batch)
         return batch
+
+    def draft(self, task: Task, threads: int, earlier: Draft | None = None) -> Draft | None:
+        """Any thread may call this: it touches no generator, and runs none of the user's code."""
+        try:
+            root = self.root
+            if self._batches is None or root.outline is None:
+                return None
+            return Batches(root, self._allocator, threads, self.work.shelf).draft(task, earlier)
+        except GiveUp:
+            return None
+
+    def accept(self, task: Task, draft: Draft | None) -> Any:
+        """The batch that another thread has drafted, perhaps during the epoch before."""
+        self._follow_changes(len(task.positions))
+        if draft and draft.root is not self.root:
+            draft = self.draft(task, self._threads, draft)
+        return self._hand_over(task, draft)
+
+    def _hand_over(self, task: Task, draft: Draft | None) -> Any:
+        guard, batches, shelf = self._guard, self._batches, self.work.shelf
+        if draft is None or batches is None:
+            return self._run_plain(task)
+        if shelf:
+            shelf.count(draft.sheet.hits, draft.sheet.misses)
+        if draft.sheet.unread:
+            return self._without_unread(task, draft)
+        due = guard.is_new(batches.signature) or guard.is_due(draft.seconds)
+        if due and not (self.in_background and self.root.random):
+            return self._checked(batches, task, draft.batch)
+        return draft.batch
+
+    def _without_unread(self, task: Task, draft: Draft) -> Any:
+        """Drop the rows whose files are bad, if the plain path would drop exactly those."""
+        plain, unread = self.plain, draft.sheet.unread
+        if self.work.skip_errors:
+            before = len(plain.skipped)
+            with plain.isolation:
+                loaded = [plain.load(task.part(row, row + 1))[0] for row in sorted(unread)]
+            if all(samples is Nothing for samples in loaded):
+                rows = [row for row in range(len(task.positions)) if row not in unread]
+                return rows_of(draft.batch, rows) if rows else Nothing
+            del plain.skipped[before:]
+        return self._run_plain(task)
+
+    def _batches_for(self, threads: int) -> Batches:
+        return Batches(self.root, self._allocator, threads, self.work.shelf)
 
     def _follow_changes(self, samples: int) -> None:
         """Plan again after an assignment, and after each pass of an iterator that never ends."""
@@ -155,26 +217,31 @@ class Plan:
             guard.fail(found)
         # The user may have changed the Dataset in mid-epoch: only a fresh plan can be at fault.
         self.recognise()
-        try:
-            if self._batches is not None:
-                return self._checked(self._batches, task, self._batches.run(task), again=True)
-        except GiveUp:
-            pass
+        draft = self.draft(task, self._threads)
+        if draft and self._batches and not draft.sheet.unread:
+            return self._checked(self._batches, task, draft.batch, again=True)
         return self.plain.run(task)
 
     @cached_property
     def _reference(self) -> PlainPath:
-        work = replace(self.work, skip_errors=False, seeded=True)
+        work = replace(self.work, skip_errors=False, seeded=True, shelf=None)
         collate = Collator(self._allocator)
         return PlainPath(work, {}, collate, samples_draw=self.root.random, collate_draws=False)
 
     def steps(self, fuses: bool) -> list[Step]:
-        failure = kernels.failure and f"the kernels could not be built ({kernels.failure})"
+        failure = self._failure and f"the kernels could not be built ({self._failure})"
         why = self._why or failure
         steps = self.root.steps(why)
         if failure or not fuses:
             status = failure or "threads run the library's own code"
-            steps = [replace(s, how=AS_IS, why=status) if s.how == FUSED else s for s in steps]
+            steps = [
+                replace(s, how=AS_IS, why=status) if s.how in (FUSED, CACHED) else s for s in steps
+            ]
+        if self.work.shelf is None:
+            how = FUSED if why else COMPILED
+            steps = [
+                replace(s, how=how, why="the cache is off") if s.how == CACHED else s for s in steps
+            ]
         name = getattr(self.work.collate_fn, "__name__", type(self.work.collate_fn).__name__)
         if why is None:
             return [*steps, Step(name, "pure", COMPILED)]

@@ -100,6 +100,11 @@ def hazard_of(path: str, cls: type) -> Hazard | None:
     return None
 
 
+def scratch_names(cls: type) -> set[str]:
+    packages = (base.__module__.partition(".")[0] for base in cls.__mro__)
+    return next(filter(None, map(_SCRATCH.get, packages)), set())
+
+
 def frame_arrays(frame: Any) -> list[Any]:
     """What holds the values of a pandas frame, series or array."""
     if hasattr(type(frame), "attrs"):
@@ -201,8 +206,7 @@ class _Walk:
         except AttributeError:
             return
         self._seen[id(attributes)] = attributes
-        packages = (base.__module__.partition(".")[0] for base in cls.__mro__)
-        if scratch := next(filter(None, map(_SCRATCH.get, packages)), None):
+        if scratch := scratch_names(cls):
             for name in [name for name in attributes if name not in scratch]:
                 self._slot(f"{path}.{name}", attributes, name)
         else:

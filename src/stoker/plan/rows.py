@@ -1,7 +1,7 @@
 """Tensors, arrays and lists of ints, read in place and indexed on their first axis."""
 
 import marshal
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from functools import cache, lru_cache
 from typing import Any
 
@@ -10,6 +10,7 @@ import torch
 
 from stoker.kernels.native import address_of, kernels
 from stoker.memory.leases import NUMPY_DTYPES
+from stoker.memory.pages import bytes_at
 from stoker.plan.collate import TORCH_DTYPES, stacks_contiguously
 from stoker.plan.nodes import Column, Fill, GiveUp, Indices, Node
 from stoker.plan.steps import Unsupported
@@ -40,7 +41,7 @@ class View:
             self.steps = data.strides
         else:
             raise Unsupported(f"a {type(data).__name__} is not a plain tensor or array")
-        self.shape = tuple(data.shape)
+        self.shape, self.on_disk = tuple(data.shape), type(data) is np.memmap
         if not self.shape or 0 in self.shape:
             raise Unsupported("the data is empty")
         self._is_tensor = type(data) is torch.Tensor
@@ -65,7 +66,7 @@ class Rows(Node):
     def __init__(self, data: Any, origin: str | None = None) -> None:
         super().__init__(data)
         view = self._view = View(data)
-        self.on_disk = type(data) is np.memmap
+        self.on_disk = view.on_disk
         self.outline = Column(origin or _origin(data, view), view.shape[1:], view.dtype)
         offsets, size = _pieces(view.shape[1:], view.steps[1:], view.dtype.itemsize)
         pieces = len(offsets) // 8
@@ -80,6 +81,29 @@ class Rows(Node):
         self._view.check()
         where = (fill.indices_at, fill.rows_at, outs[-1].data_ptr())
         fill.calls += (kernels.addresses["gather"], fill.count, *self._arguments, *where)
+
+
+class Numbers(Node):
+    """Python's ints, floats or bools, which a function looks up afresh for each batch."""
+
+    unknown = False
+
+    def __init__(self, look_up: Callable[[list[int]], list[Any]], outline: Column) -> None:
+        super().__init__(None)
+        self._look_up, self.outline = look_up, outline
+
+    def signature(self) -> Hashable:
+        return self.outline  # type: ignore[no-any-return]
+
+    def fill(self, fill: Fill, outs: Sequence[torch.Tensor], words: int) -> None:
+        values, out = self._look_up(fill.indices.tolist()), outs[-1]
+        if {cls.__name__ for cls in set(map(type, values))} != {self.outline.origin}:
+            raise GiveUp
+        column = np.frombuffer(bytes_at(out.data_ptr(), out.nbytes), NUMPY_DTYPES[out.dtype])
+        try:
+            column[slice(None) if fill.rows is None else fill.rows] = values
+        except OverflowError:
+            raise GiveUp from None
 
 
 def _origin(data: Any, view: View) -> str:

@@ -7,6 +7,7 @@ Kind = Literal["pure", "random", "opaque"]
 
 COMPILED = "compiled, whole batch"
 FUSED = "compiled, per sample"
+CACHED = "cached"
 AS_IS = "as it is, per sample"
 
 

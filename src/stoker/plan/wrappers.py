@@ -7,11 +7,15 @@ from typing import Any
 import numpy as np
 import torch
 
-from stoker.plan.guard import Guard
-from stoker.plan.nodes import Fill, GiveUp, Node, columns_of, twin_of
+from stoker.plan.nodes import Aids, Fill, GiveUp, Node, columns_of, twin_of
 from stoker.plan.rows import int_array
 from stoker.plan.steps import Step, Unsupported
 
+# True of a wrapper if true of any part.
+_INHERITED = (
+    *("unknown", "random", "on_disk", "dear", "uneven"),
+    *("sketched", "draws_alone", "caches", "gil_bound"),
+)
 _FEW_PARTS = 16
 # Writing to one part costs about as much as this many rows on the plain path.
 _ROWS_A_PART = 3
@@ -21,11 +25,8 @@ class Wrapper(Node):
     def __init__(self, dataset: Any, parts: Sequence[Node]) -> None:
         super().__init__(dataset)
         self.parts = parts
-        self.unknown = any(part.unknown for part in parts)
-        self.random = any(part.random for part in parts)
-        self.on_disk = any(part.on_disk for part in parts)
-        self.dear = any(part.dear for part in parts)
-        self.uneven = any(part.uneven for part in parts)
+        for name in _INHERITED:
+            setattr(self, name, any(getattr(part, name) for part in parts))
         self.words = max(part.words for part in parts)
         try:
             for part in parts:
@@ -46,8 +47,8 @@ class Wrapper(Node):
     def signature(self) -> Hashable:
         return type(self), *(part.signature() for part in self.parts)
 
-    def stand_in(self, guard: Guard) -> Any:
-        parts = [part.stand_in(guard) for part in self.parts]
+    def stand_in(self, aids: Aids) -> Any:
+        parts = [part.stand_in(aids) for part in self.parts]
         if all(new is old.dataset for new, old in zip(parts, self.parts, strict=True)):
             return self.dataset
         return twin_of(self.dataset, **self._holding(parts))
@@ -91,7 +92,8 @@ class Fields(Wrapper):
 
     def _plan_batches(self) -> Any:
         drawing = [part for part in self.parts if part.words]
-        if any(part.uneven for part in drawing[:-1]):
+        crowded = self.draws_alone and sum(part.random for part in self.parts) > 1
+        if crowded or any(part.uneven for part in drawing[:-1]):
             raise Unsupported("where a field's draws begin depends on the sample")
         self.words = sum(part.words for part in drawing)
         edges = list(accumulate((len(columns_of(p.outline)) for p in self.parts), initial=0))

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from stoker import stock
-from stoker.plan.fingerprint import SETTINGS
+from stoker.plan.files.scope import SETTINGS
 from stoker.plan.kinds import Kind, kind_of
 from stoker.plan.reach import Reach
 

@@ -103,6 +103,8 @@ class Batches:
         self._started = True
         self._plan = plan = engine.plan(self._work)
         placement = place(plan, options)
+        if placement.drafts:
+            options = self._options = options.for_drafts()
         engine.tuned = None
         if plan.unknown and options.workers != 0:
             self._limit = OneThread()
@@ -240,6 +242,8 @@ class Batches:
             if job.status is Status.HUNG:
                 self._dismiss()
             raise error
+        if self._options.drafts:
+            return self._accept(job, pool.open(job))
         if job.status is Status.UNFIT:
             if in_process is None:
                 raise RuntimeError(f'DataLoader: {job.value}. Try num_workers=0 or "auto".')
@@ -258,6 +262,12 @@ class Batches:
         self._engine.tuner.saw_load(job.cost, len(job.task.positions), pool.count)
         self._note_skipped(job.skipped)
         return pool.open(job)
+
+    def _accept(self, job: Job, draft: Any) -> Any:
+        self._engine.tuner.saw_load(job.cost, len(job.task.positions), self._workers)
+        batch = self._plan.accept(job.task, draft if job.status is Status.DONE else None)
+        self._note_skipped(self._plan.take_skipped())
+        return batch
 
     def _fail_here_too(self, job: Job) -> bool:
         """Under "auto", no sample may be dropped for a fault that only a worker has."""

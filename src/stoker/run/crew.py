@@ -23,14 +23,16 @@ from stoker.run.launch import context_for
 from stoker.run.messages import Setup
 from stoker.run.options import Options
 from stoker.run.processes import Processes
-from stoker.run.threads import Threads
+from stoker.run.threads import Drafters, Threads
 
 # The share of the available memory that batches in flight may take.
 _MEMORY_SHARE = 4
 _DESCRIPTORS_A_WORKER, _DESCRIPTORS_LEFT_FREE = 4, 48
 _FORKED_BYTES, _SPAWNED_BYTES = 64 << 20, 512 << 20
 
-_worker_options = attrgetter("workers", "threads", "drop_last", "in_order", "init", "context")
+_worker_options = attrgetter(
+    "workers", "threads", "drafts", "drop_last", "in_order", "init", "context"
+)
 
 
 def most_workers(options: Options) -> int:
@@ -60,7 +62,8 @@ class Crew:
         self.ahead: deque[Job] = deque()  # begun for the next epoch
         self.budget = available_bytes() // _MEMORY_SHARE
         self._work, self._options = plan.work, options
-        self.watch = Watch(plan.reach) if options.auto or options.keeps_workers else None
+        copies = (options.auto or options.keeps_workers) and not options.drafts
+        self.watch = Watch(plan.reach) if copies else None
         self._contents = self.watch and Contents(plan.reach, ENTRIES_AN_EPOCH)
         # Workers that the user did not ask to keep are kept only while this matches.
         self.fingerprint: Fingerprint | None = None
@@ -68,7 +71,9 @@ class Crew:
             with suppress(Unsupported):
                 self.fingerprint = Fingerprint(plan.reach, self._contents)
         self.pool: Processes | Threads
-        if options.threads:
+        if options.drafts:
+            self.pool = Drafters(plan, count)
+        elif options.threads:
             work, buffers = replace(plan.work, seeded=False, compile=False), Buffers()
             self.pool = Threads(lambda: Plan(work, guard, buffers, threads=1), count)
         else:
@@ -77,9 +82,14 @@ class Crew:
     def fits(self, plan: Plan, options: Options) -> bool:
         """Whether the workers still have what the loader has."""
         old, new = self._work, plan.work
+        if isinstance(self.pool, Drafters):
+            # They copy nothing, and what they did ahead is checked as it is handed over.
+            self.pool.plan = plan
+            return _worker_options(options) == _worker_options(self._options)
         return (
             (old.dataset is new.dataset and old.collate_fn is new.collate_fn)
-            and (old.compile, old.skip_errors) == (new.compile, new.skip_errors)
+            and (old.compile, old.skip_errors, old.shelf)
+            == (new.compile, new.skip_errors, new.shelf)
             and _worker_options(options) == _worker_options(self._options)
             and not (self.watch is None or self.watch.change())
             and not (self._contents is None or self._contents.change())
@@ -100,6 +110,8 @@ def _processes(
     plan: Plan, options: Options, count: int, base_seed: int, arena: Arena, guard: Guard
 ) -> Processes:
     found, auto = plan.reach, options.auto
+    if plan.work.shelf:
+        plan.work.shelf.open()
     setup = Setup(
         work=plan.work,
         mapping=arena.mapping,

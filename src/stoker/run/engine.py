@@ -3,10 +3,12 @@
 import threading
 import warnings
 import weakref
+from contextlib import suppress
 from functools import cached_property
 from typing import Any
 
 from stoker.memory.arena import Arena
+from stoker.memory.cache import Cache, Shelf
 from stoker.memory.leases import Buffers
 from stoker.memory.limits import cores
 from stoker.plan.errors import Skipped
@@ -21,6 +23,9 @@ from stoker.run.tuner import Tuner
 
 _MAX_SKIP_WARNINGS = 20
 
+# By the id of each living Dataset that has been loaded.
+_holds: dict[int, Cache] = {}
+
 
 class Engine:
     def __init__(self) -> None:
@@ -31,6 +36,8 @@ class Engine:
         self.skipped: list[Skipped] = []
         self.tuned: Placement | None = None  # where "auto" last put the work
         self.runs: weakref.WeakSet[Any] = weakref.WeakSet()
+        self.shelf: Shelf | None = None
+        self._setting: Any = None
         self._buffers = Buffers()
         self._arena: Arena | None = None
         self._crew: Crew | None = None
@@ -42,6 +49,22 @@ class Engine:
 
     def plan(self, work: Work) -> Plan:
         return Plan(work, self.guard, self._buffers, self.threads)
+
+    def shelf_for(self, setting: Any, dataset: Any) -> Shelf | None:
+        """`setting` is the loader's `cache` argument."""
+        if self._setting is not setting and self._setting != setting:
+            cache = (
+                setting
+                if isinstance(setting, Cache)
+                else Cache("auto" if setting is True else setting)
+            )
+            self._setting, self.shelf = setting, None if setting is False else Shelf(cache)
+        if self.shelf and self.shelf.cache.memory == "auto" and id(dataset) not in _holds:
+            # A loader that is made anew for each epoch finds what the first one cached.
+            with suppress(TypeError):
+                weakref.finalize(dataset, _holds.pop, id(dataset)).atexit = False
+                _holds[id(dataset)] = self.shelf.cache
+        return self.shelf
 
     def arena(self) -> Arena:
         if self._arena is None:

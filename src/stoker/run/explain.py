@@ -1,8 +1,8 @@
 """Puts together what `explain()` says."""
 
-from stoker.kernels.native import kernels
+from stoker.kernels.native import all_ready
 from stoker.plan.plain import Work
-from stoker.plan.steps import COMPILED, FUSED, Explanation, Step
+from stoker.plan.steps import CACHED, COMPILED, FUSED, Explanation, Step
 from stoker.run.engine import Engine
 from stoker.run.options import Options
 from stoker.run.placement import place
@@ -11,11 +11,13 @@ from stoker.run.placement import place
 def explain(engine: Engine, work: Work, options: Options, stock_sampler: bool) -> Explanation:
     plan = engine.plan(work)
     placement = place(plan, options)
+    if placement.drafts:
+        options = options.for_drafts()
     workers, reason = placement.workers or 0, placement.reason
     if placement.workers is None:
         workers = (engine.tuned and engine.tuned.workers) or 0
         reason = (engine.tuned and engine.tuned.reason) or engine.tuner.reason(workers)
-    steps = plan.steps(fuses=not (options.threads and workers))
+    steps = plan.steps(fuses=placement.drafts or not (options.threads and workers))
     if options.stream:
         why = "a stream has no indices to plan for"
         steps[:-1] = [Step(f"iter({type(work.dataset).__name__})", "opaque", "as it is", why)]
@@ -23,10 +25,13 @@ def explain(engine: Engine, work: Work, options: Options, stock_sampler: bool) -
         steps.append(Step("batch_transform", "opaque", "as it is, per batch"))
 
     notes = []
-    if any(step.how in (COMPILED, FUSED) for step in steps) and not kernels.ready():
+    hows = {step.how for step in steps}
+    if (COMPILED in hows and not plan.ready) or (hows & {FUSED, CACHED} and not all_ready()):
         notes.append(
             "The kernels are compiling, once for this machine; the plain path serves meanwhile."
         )
+    if work.shelf and (CACHED in hows or work.shelf.hits + work.shelf.misses):
+        notes.append(str(work.shelf))
     if options.timeout and not workers and plan.unknown:
         notes.append("timeout has no effect on work in the calling thread.")
     if not (stock_sampler or options.stream) and (options.overlap or placement.workers is None):

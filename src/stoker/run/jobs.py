@@ -4,7 +4,7 @@ import enum
 import os
 import threading
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -63,6 +63,7 @@ class Part:
     worker: int | None = None  # set if only that one may take it
     result: Any = None
     block: Any = None
+    call: Callable[[], Any] | None = None  # for a draft, in place of the thread's own plan
 
 
 def split(job: Job, ways: int) -> list[Part]:

@@ -72,6 +72,7 @@ class Reply(NamedTuple):
     content: Any  # a Parcel for DONE and RAISED
     cost: Cost = Cost()
     skipped: tuple[Skipped, ...] = ()
+    lookups: tuple[int, int] = (0, 0)  # the cache's hits and misses
 
 
 def pack_error(packer: Packer, error: BaseException, worker: int) -> Parcel:

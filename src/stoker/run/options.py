@@ -1,7 +1,7 @@
 """The loader's arguments that decide how an epoch runs, read afresh at each `iter()`."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 
@@ -21,6 +21,11 @@ class Options:
     pin: bool
     batch_transform: Callable[[Any], Any] | None
     progress: bool
+    overlap_files: bool = False  # overlap_epochs="auto"
+    drafts: bool = False  # the threads are Stoker's own choice, for a plan over files
+
+    def for_drafts(self) -> "Options":
+        return replace(self, threads=True, drafts=True, overlap=self.overlap or self.overlap_files)
 
     @property
     def auto(self) -> bool:

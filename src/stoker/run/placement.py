@@ -13,6 +13,7 @@ from stoker.run.options import Options
 class Placement:
     workers: int | None  # None: as many as the tuner finds useful
     reason: str = ""
+    drafts: bool = False  # on Stoker's own threads
 
 
 def place(plan: Plan, options: Options) -> Placement:
@@ -22,7 +23,10 @@ def place(plan: Plan, options: Options) -> Placement:
         return Placement(
             0, "workers would each repeat an IterableDataset that does not split itself"
         )
-    if plan.compiled and not options.custom_init and not plan.root.on_disk:
+    if not options.custom_init and plan.drafts:
+        return Placement(options.workers, f"num_workers={options.workers}", drafts=True)
+    waits = plan.root.on_disk or plan.root.caches or plan.root.sketched
+    if plan.compiled and not options.custom_init and not waits:
         return Placement(0, "every step is compiled, so workers would only add a hand-over")
     if options.threads and plan.root.random:
         return Placement(0, 'executor="threads" is for code that is not random, and this draws')

@@ -219,6 +219,8 @@ class Processes:
         if part not in job.parts:
             return self._release(part)
         job.add_cost(reply.cost)
+        if shelf := self._setup.work.shelf:
+            shelf.count(*reply.lookups)
         if reply.status is Status.DONE:
             share = len(job.task.positions) / max(len(part.task.positions), 1)
             self.batch_bytes = max(self.batch_bytes or 0, int(reply.content.size * share))

@@ -20,6 +20,9 @@ class Stats:
     skipped: int = 0
     batches_ahead: int = 0  # begun during the epoch before, and used
     peak_bytes_in_flight: int = 0
+    cache_hits: int = 0
+    cache_misses: int = 0
+    cache_bytes: int = 0  # in memory, for all loaders that share the cache
 
     @property
     def samples_per_second(self) -> float:
@@ -30,12 +33,13 @@ class Stats:
         return self.wait_seconds / self.seconds if self.seconds else 0.0
 
     def __str__(self) -> str:
+        lookups = self.cache_hits + self.cache_misses
         return (
             f"Epoch {self.epoch}: {self.batches:,} batches in {self.seconds:.3g} s, "
             f"{self.samples_per_second:,.0f} samples/s, {self.wait_share:.0%} of the time waiting "
             f"({self.first_wait_seconds * 1e3:.3g} ms for the first batch), "
             f"{self.workers} workers, {self.restarts} restarts, {self.skipped} skipped"
-        )
+        ) + (f", {self.cache_hits / lookups:.0%} from the cache" if lookups else "")
 
 
 class Bar:

@@ -4,11 +4,14 @@ import sys
 import threading
 import traceback
 from collections.abc import Callable
+from functools import partial
 from queue import Empty, SimpleQueue
 from typing import Any
 
 import torch
 
+from stoker.memory.limits import cores
+from stoker.plan.batches import Draft
 from stoker.plan.errors import sample_name
 from stoker.plan.intraop import keep_this_thread_single
 from stoker.plan.plan import Plan
@@ -21,13 +24,13 @@ class Threads:
     exhausted = False
     splits = True
 
-    def __init__(self, make_plan: Callable[[], Plan], count: int) -> None:
+    def __init__(self, make_plan: Callable[[], Plan | None], count: int) -> None:
         self.count = count
         self.batch_bytes: int | None = None
         self._make_plan = make_plan
         self._inbox: SimpleQueue[Part | None] = SimpleQueue()
         self._outbox: SimpleQueue[tuple[Part, Status, Any, Any, Any]] = SimpleQueue()
-        self._running: dict[int, tuple[Part, Plan]] = {}
+        self._running: dict[int, tuple[Part, Plan | None]] = {}
         self._jobs: set[Job] = set()
         self._started = self._pending = 0
 
@@ -58,10 +61,13 @@ class Threads:
     def submit(self, job: Job, ways: int) -> None:
         self.start_all()
         self._jobs.add(job)
-        job.parts = split(job, ways)
+        job.parts = self._parts_of(job, ways)
         self._pending += len(job.parts)
         for part in job.parts:
             self._inbox.put(part)
+
+    def _parts_of(self, job: Job, ways: int) -> list[Part]:
+        return split(job, ways)
 
     def poll(self, timeout: float | None) -> None:
         try:
@@ -81,7 +87,9 @@ class Threads:
 
     def describe(self, job: Job) -> str:
         for thread, (part, plan) in list(self._running.items()):
-            position = plan.plain.current[0]
+            if plan is None and part.job is job:
+                return f"A thread is reading the files of {sample_name(part.task.index_list())}."
+            position = plan.plain.current[0] if plan else -1
             if part.job is job and position in part.task.positions:
                 index = list(part.task.index_list())[part.task.positions.index(position)]
                 stack = "".join(traceback.format_stack(sys._current_frames().get(thread)))
@@ -112,7 +120,21 @@ class Threads:
             self._jobs.discard(job)
 
 
-def _serve(plan: Plan, inbox: Any, outbox: Any, running: dict[int, Any], grad: bool) -> None:
+class Drafters(Threads):
+    """Threads that write whole batches of the current plan."""
+
+    def __init__(self, plan: Plan, count: int) -> None:
+        super().__init__(lambda: None, count)
+        self.plan = plan
+        if plan.work.shelf:
+            plan.work.shelf.open()
+
+    def _parts_of(self, job: Job, ways: int) -> list[Part]:
+        call = partial(self.plan.draft, job.task, ways if ways == 1 else min(ways, cores()))
+        return [Part(job, Mode.BATCH, job.task, call=call)]
+
+
+def _serve(plan: Plan | None, inbox: Any, outbox: Any, running: dict[int, Any], grad: bool) -> None:
     keep_this_thread_single()
     torch.set_grad_enabled(grad)
     stopwatch, thread = Stopwatch(), threading.get_ident()
@@ -122,7 +144,7 @@ def _serve(plan: Plan, inbox: Any, outbox: Any, running: dict[int, Any], grad: b
             stopwatch.start()
             status, value = _attempt(plan, part)
             del running[thread]
-            outbox.put((part, status, value, stopwatch.stop(), plan.take_skipped()))
+            outbox.put((part, status, value, stopwatch.stop(), plan.take_skipped() if plan else []))
             # The thread that loads a batch's last part collates it, ahead of the queue.
             part, value = _join_after(part, status, value), None
 
@@ -139,7 +161,7 @@ def _join_after(part: Part, status: Status, value: Any) -> Part | None:
     return Part(part.job, Mode.JOIN, part.job.task) if complete else None
 
 
-def _attempt(plan: Plan, part: Part) -> tuple[Status, Any]:
+def _attempt(plan: Any, part: Part) -> tuple[Status, Any]:
     if part.job.status:
         return Status.FAILED, None
     results = [each.result for each in part.job.parts] if part.mode is Mode.JOIN else []
@@ -147,12 +169,16 @@ def _attempt(plan: Plan, part: Part) -> tuple[Status, Any]:
         if status is not Status.DONE:
             return status, value
     try:
+        if part.call:
+            return Status.DONE, part.call()
         return Status.DONE, perform(plan, part.mode, part.task, [value for _, value in results])
     except BaseException as error:
         return Status.RAISED, error
 
 
 def _bytes_in(value: Any) -> int:
+    if isinstance(value, Draft):
+        return _bytes_in(value.outs)
     if isinstance(value, (list, tuple, dict)):
         return sum(map(_bytes_in, value.values() if isinstance(value, dict) else value))
     if isinstance(value, torch.Tensor):

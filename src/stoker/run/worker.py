@@ -17,7 +17,7 @@ from torch.utils.data import _DatasetKind
 from torch.utils.data._utils import collate as torch_collate
 from torch.utils.data._utils import worker as torch_worker
 
-from stoker.kernels.native import kernels
+from stoker.kernels.native import Kernels
 from stoker.memory.arena import Block
 from stoker.memory.leases import Buffers
 from stoker.memory.pages import CAN_PROTECT
@@ -67,6 +67,8 @@ class _Worker:
         self._packer.for_own_collate = why_not_stock(setup.work.collate_fn) is not None
         self._stream: tuple[int, int] | None = None
         self._error: Exception | None = None
+        if setup.work.shelf:
+            setup.work.shelf.take_counts()
         self._watch: Watch | None = None
         self._change: str | None = None
         if setup.ambient:
@@ -143,7 +145,9 @@ class _Worker:
         else:
             status, content = self._pack(status, value, order.mode)
         self._board[0] = IDLE
-        return Reply(status, content, self._stopwatch.stop(), skipped)
+        shelf = self._setup.work.shelf
+        lookups = shelf.take_counts() if shelf else (0, 0)
+        return Reply(status, content, self._stopwatch.stop(), skipped, lookups)
 
     def _run(self, order: Order) -> Any:
         if self._error:
@@ -195,7 +199,7 @@ class _Worker:
 
 
 def _limit_threads(forked: bool) -> None:
-    kernels.may_compile = False
+    Kernels.may_compile = False
     os.environ["TOKENIZERS_PARALLELISM"] = "false"
     # For libraries that the user's code imports later.
     for name in ("OMP", "MKL", "OPENBLAS", "RAYON"):

@@ -96,6 +96,33 @@ def call_kernel(_: Any, kernel: Any, arguments_at: Any, start: Any, stop: Any) -
     return types.int64(*[types.int64] * 4), emit
 
 
+@intrinsic
+def call(_: Any, function: Any, values: Any) -> Any:
+    """Call a C function with a tuple of integers. Narrow the result where it returns an `int`."""
+
+    def emit(context: Any, builder: Any, _: Any, arguments: Any) -> Any:
+        given = cgutils.unpack_tuple(builder, arguments[1], len(values))
+        wide = [
+            context.cast(builder, *each, types.int64) for each in zip(given, values, strict=True)
+        ]
+        signature = ir.FunctionType(_I64, [_I64] * len(wide))
+        return builder.call(_pointer(builder, arguments[0], signature), wide)
+
+    return types.int64(types.int64, values), emit
+
+
+@intrinsic
+def set_jump(_: Any, buffer: Any) -> Any:
+    """C's `_setjmp`."""
+
+    def emit(_: Any, builder: Any, __: Any, arguments: Any) -> Any:
+        result = _call(builder, "_setjmp", _I32, _pointer(builder, arguments[0]))
+        result.callee.attributes.add("returns_twice")
+        return result
+
+    return types.int32(types.int64), emit
+
+
 def _spread(builder: Any, value: Any) -> Any:
     single = builder.insert_element(ir.Constant(_FLOATS, None), value, _I32(0))
     return _shuffle(builder, single, single, [0] * LANES)

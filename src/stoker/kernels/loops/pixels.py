@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from stoker.kernels import layout as at
+from stoker.kernels.loops.copies import outside
 from stoker.kernels.loops.gather import wrapped
 from stoker.kernels.loops.intrinsics import (
     LANES,
@@ -46,19 +47,9 @@ def _locate(axis: int, size: int, header: Any, words: Any, count: int, found: An
                 found[place] = value if value < 0 else shift + sign * value
             continue
         for place in range(size):
-            if found[place] < 0:
-                continue
-            value = found[place] - a
-            if not 0 <= value < b:
-                if kind == at.PAD_CONSTANT:
-                    value = -1 - c
-                elif kind == at.PAD_EDGE:
-                    value = 0 if value < 0 else b - 1
-                elif kind == at.PAD_REFLECT:
-                    value = -value if value < 0 else 2 * b - 2 - value
-                else:
-                    value = -1 - value if value < 0 else 2 * b - 1 - value
-            found[place] = value
+            if found[place] >= 0:
+                value = outside(kind, found[place] - a, b)
+                found[place] = -1 - c if value < 0 else value
 
 
 @helper

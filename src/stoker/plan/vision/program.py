@@ -8,7 +8,7 @@ import torch
 
 from stoker.kernels import layout
 from stoker.kernels.native import kernels
-from stoker.plan.recipe import Recipe
+from stoker.plan.vision.recipe import Recipe
 
 _KEPT_VALUES = 256
 # How the bytes may have been scaled: divided by 255, multiplied by its inverse, or not at all.

@@ -16,7 +16,7 @@ import torch
 from stoker.kernels import layout
 from stoker.plan.steps import Unsupported
 
-_PAD_KINDS = {
+PAD_KINDS = {
     "constant": layout.PAD_CONSTANT,
     "edge": layout.PAD_EDGE,
     "reflect": layout.PAD_REFLECT,
@@ -46,7 +46,7 @@ class Recipe:
     @staticmethod
     def start(channels: int, height: int, width: int) -> "Recipe":
         key = (f"{channels} channels, {torch.get_default_dtype()}",)
-        return Recipe(channels, height, width, _ramp(channels), key)
+        return Recipe(channels, height, width, ramp(channels), key)
 
     @property
     def is_tensor(self) -> bool:
@@ -74,19 +74,15 @@ class Recipe:
     ) -> "Recipe":
         """Pad left, top, right and bottom. `pad_right` is the library's pad by one column."""
         left, top, right, bottom = sides
-        if min(sides) < 0 or mode not in _PAD_KINDS:
-            raise Unsupported("negative padding and unknown modes are not compiled")
+        check_padding(self.height, self.width, sides, mode)
         padded = self.map_values(pad_right, key, extra=1)
         if mode == "constant":
             padded = replace(padded, fills=self.fills + 1)
         else:
             padded = self
-            spare = min(self.width - max(left, right), self.height - max(top, bottom))
-            if mode != "edge" and spare < 1:
-                raise Unsupported("the padding is as large as the image")
             if self.is_tensor and self.table.itemsize > 2 and not self.table.is_floating_point():
                 raise Unsupported("torchvision pads wide integers through float32")
-        kind = _PAD_KINDS[mode]
+        kind = PAD_KINDS[mode]
         return replace(
             padded,
             height=self.height + top + bottom,
@@ -126,8 +122,16 @@ class Recipe:
         return self.height if axis == layout.Y else self.width
 
 
+def check_padding(height: int, width: int, sides: list[int], mode: str) -> None:
+    if min(sides) < 0 or mode not in PAD_KINDS:
+        raise Unsupported("negative padding and unknown modes are not compiled")
+    spare = min(width - max(sides[::2]), height - max(sides[1::2]))
+    if mode not in ("constant", "edge") and spare < 1:
+        raise Unsupported("the padding is as large as the image")
+
+
 @cache
-def _ramp(channels: int) -> Any:
+def ramp(channels: int) -> Any:
     from PIL import Image
 
     values = bytes(value for value in range(256) for _ in range(channels))

@@ -1,0 +1,183 @@
+"""Resizes with Pillow's arithmetic: fixed-point weights, and rounding to bytes after each pass.
+
+The pass along x turns strips of 32 rows on their side, so both passes sum whole vectors.
+Fields: the new height and width, the filter, whether y goes first, and then the part of the result
+that is wanted: top, left, height, width.
+"""
+
+from typing import Any
+
+import numpy as np
+
+from stoker.kernels import layout as at
+from stoker.kernels.loops import view as v
+from stoker.kernels.loops.intrinsics import call, helper, pointer
+from stoker.kernels.loops.strips import HALF, PRECISION, STRIP, transpose, weigh
+
+
+@helper
+def _filter(kind: int, distance: float) -> Any:
+    x = abs(distance)
+    if kind == at.BILINEAR:
+        return 1.0 - x if x < 1.0 else 0.0
+    if x < 1.0:
+        return (1.5 * x - 2.5) * x * x + 1.0
+    return (((x - 5.0) * x + 8.0) * x - 4.0) * -0.5 if x < 2.0 else 0.0
+
+
+@helper
+def _record_size(kind: int, old: int, new: int) -> Any:
+    """An output's record, in int32: its first input, its number of inputs, and their weights."""
+    return 2 + 2 * (kind - 1) * (old // new + 1) + 1
+
+
+@helper
+def _find_weights(
+    records_at: int, kind: int, old: int, new: int, first: int, count: int, scratch: int
+) -> Any:
+    """Returns the first input that is needed, which the records count from, and how many are."""
+    if old == new:
+        return first, count
+    records, size = pointer(records_at, np.int32), _record_size(kind, old, new)
+    exact = pointer(scratch, np.float64)
+    scale = old / new
+    stretch = max(scale, 1.0)
+    reach, inverse = (kind - 1) * stretch, 1.0 / stretch
+    lowest = stop = 0
+    for number in range(count):
+        centre = (first + number + 0.5) * scale
+        start, stop = max(int(centre - reach + 0.5), 0), min(int(centre + reach + 0.5), old)
+        if number == 0:
+            lowest = start
+        total = 0.0
+        for tap in range(stop - start):
+            exact[tap] = _filter(kind, (start + tap - centre + 0.5) * inverse)
+            total += exact[tap]
+        record = number * size
+        records[record], records[record + 1] = start - lowest, stop - start
+        for tap in range(stop - start):
+            weight = (exact[tap] / total if total != 0.0 else exact[tap]) * (1 << PRECISION)
+            records[record + 2 + tap] = int(weight - 0.5 if weight < 0 else weight + 0.5)
+    return lowest, stop - lowest
+
+
+@helper
+def _row_bytes(view: Any) -> Any:
+    """How many planes there are, where a row's lowest byte lies, and the bytes up to its last."""
+    across, between = (view[v.WIDTH] - 1) * view[v.STEP_X], 0
+    planes = view[v.CHANNELS]
+    if abs(view[v.STEP_X]) > 1:
+        planes, between = 1, (planes - 1) * view[v.STEP_CHANNEL]
+    return planes, min(across, 0) + min(between, 0), abs(across) + abs(between) + 1
+
+
+@helper
+def _along_y(view: Any, records_at: int, size: int, height: int) -> Any:
+    source, step_channel, step_y, step_x = v.layout_of(view)
+    planes, lowest, span = _row_bytes(view)
+    width, records = view[v.WIDTH], pointer(records_at, np.int32)
+    target = v.renew(view, height, span, planes)
+    last = max(span - STRIP, 0)
+    for plane in range(planes if target else 0):
+        for y in range(height):
+            row = source + lowest + plane * step_channel + records[y * size] * step_y
+            out = target + plane * view[v.STEP_CHANNEL] + y * view[v.STEP_Y]
+            weights, taps = records_at + 4 * (y * size + 2), records[y * size + 1]
+            for x in range(0, span, STRIP):
+                weigh(out + min(x, last), row + min(x, last), step_y, weights, taps)
+    view[v.ADDRESS], view[v.WIDTH], view[v.STEP_X] = target - lowest, width, step_x
+    if planes < view[v.CHANNELS]:
+        view[v.STEP_CHANNEL] = step_channel
+    return target
+
+
+@helper
+def _along_x(view: Any, records_at: int, size: int, width: int, scratch: int) -> Any:
+    source, step_channel, step_y, step_x = v.layout_of(view)
+    planes, lowest, span = _row_bytes(view)
+    height, records = view[v.HEIGHT], pointer(records_at, np.int32)
+    target = v.renew(view, height, width, view[v.CHANNELS])
+    out_y, columns, sums = view[v.STEP_Y], scratch, scratch + STRIP * (span + HALF)
+    for strip in range(0, height if target else 0, STRIP):
+        y = min(strip, max(height - STRIP, 0))
+        for channel in range(view[v.CHANNELS]):
+            if channel < planes:
+                row = source + lowest + channel * step_channel + y * step_y
+                for block in range(0, span, HALF):
+                    x = min(block, max(span - HALF, 0))
+                    transpose((columns + STRIP * x, STRIP, HALF), (row + x, step_y, HALF * step_y))
+            origin = columns + STRIP * ((channel * step_channel if planes == 1 else 0) - lowest)
+            for x in range(width):
+                first, taps = origin + STRIP * step_x * records[x * size], records[x * size + 1]
+                weigh(
+                    sums + STRIP * x, first, STRIP * step_x, records_at + 4 * (x * size + 2), taps
+                )
+            out = target + channel * view[v.STEP_CHANNEL] + y * out_y
+            for x in range(0, width, HALF):
+                transpose((out + x, out_y, HALF * out_y), (sums + STRIP * x, STRIP, HALF))
+    return target
+
+
+def resize(view_at: int, fields_at: int) -> Any:
+    view, fields = pointer(view_at, np.int64), pointer(fields_at, np.int64)
+    old_height, old_width, kind = view[v.HEIGHT], view[v.WIDTH], fields[2]
+    height, width = fields[6], fields[7]
+    size_y = _record_size(kind, old_height, fields[0])
+    size_x = _record_size(kind, old_width, fields[1])
+    record_bytes = (4 * (height * size_y + width * size_x) + 63) // 64 * 64
+    scratch_bytes = max(8 * max(size_y, size_x), STRIP * (4 * old_width + width + 3 * HALF))
+    ys = v.reserve(view, v.SCRATCH, record_bytes + scratch_bytes)
+    if not ys:
+        return 1
+    xs, scratch = ys + 4 * height * size_y, ys + record_bytes
+    top, rows = _find_weights(ys, kind, old_height, fields[0], fields[4], height, scratch)
+    left, columns = _find_weights(xs, kind, old_width, fields[1], fields[5], width, scratch)
+    v.narrow(view, top, left, rows, columns)
+    step_x = abs(view[v.STEP_X])
+    usable = step_x == 1 or (step_x <= 4 and step_x != 0 and abs(view[v.STEP_CHANNEL]) == 1)
+    # Only the program's own buffers may be read a little past a small image's edges.
+    if (not usable or rows < STRIP or columns < STRIP) and call(view[v.OWN], (view_at, 0)):
+        return 1
+    for turn in range(2):
+        if turn != fields[3]:
+            if old_height != fields[0] and not _along_y(view, ys, size_y, height):
+                return 1
+        elif old_width != fields[1] and not _along_x(view, xs, size_x, width, scratch):
+            return 1
+    return 0
+
+
+@helper
+def _nearest_places(places: Any, old: int, new: int, first: int, count: int, step: int) -> Any:
+    """Pillow adds the scale up step by step, so its rounding errors count. True if all fit."""
+    scale = old / new
+    place = scale * 0.5
+    for number in range(first + count):
+        if number >= first:
+            places[number - first] = int(place) * step
+        if int(place) >= old:
+            return False
+        place += scale
+    return True
+
+
+def nearest(view_at: int, fields_at: int) -> Any:
+    view, fields = pointer(view_at, np.int64), pointer(fields_at, np.int64)
+    source, step_channel, step_y, step_x = v.layout_of(view)
+    height, width = fields[6], fields[7]
+    scratch = v.reserve(view, v.SCRATCH, 8 * (height + width))
+    ys, xs = pointer(scratch, np.int64), pointer(scratch + 8 * height, np.int64)
+    if not (
+        scratch
+        and _nearest_places(ys, view[v.HEIGHT], fields[0], fields[4], height, step_y)
+        and _nearest_places(xs, view[v.WIDTH], fields[1], fields[5], width, step_x)
+        and v.renew(view, height, width, view[v.CHANNELS])
+    ):
+        return 1
+    for y in range(height):
+        for channel in range(view[v.CHANNELS]):
+            row = pointer(source + channel * step_channel + ys[y], np.uint8)
+            out = v.row_of(view, channel, y)
+            for x in range(width):
+                out[x] = row[xs[x]]
+    return 0

@@ -1,0 +1,187 @@
+"""`stoker.Cache`, and the shelf: one loader's way into a cache's memory and directory."""
+
+import ctypes
+import os
+import re
+import threading
+import weakref
+from collections.abc import Sequence
+from contextlib import suppress
+from functools import cached_property
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+from xxhash import xxh3_128_digest
+
+from stoker.home import remember_directory
+from stoker.memory.disk import Disk, Steps
+from stoker.memory.host import job_mapping
+from stoker.memory.limits import ranks_on_host
+from stoker.memory.store import Entry, Store, mapping_size
+
+_SIZE = re.compile(r"(\d+(?:\.\d+)?) ?(?:([kmgt])(i?)b?|b)?", re.IGNORECASE)
+
+_auto: "weakref.WeakValueDictionary[None, Store]" = weakref.WeakValueDictionary()
+_opening = threading.Lock()
+
+
+class Cache:
+    """Where a loader keeps the costly, pure part of each sample. Loaders may share one.
+
+    Args:
+        memory: `"auto"` shares a quarter of the available memory among all loaders that ask for
+            it. Otherwise a size such as `"8GB"` or a number of bytes; 0 keeps nothing in memory.
+        directory: also keeps entries there, so that the next run starts warm.
+    """
+
+    def __init__(
+        self, memory: str | int = "auto", directory: str | os.PathLike[str] | None = None
+    ) -> None:
+        self.memory = memory
+        self.directory = None if directory is None else Path(directory).expanduser().absolute()
+        self._limit = None if memory == "auto" else _bytes(memory)
+        if self.directory and self.directory.exists() and not self.directory.is_dir():
+            raise NotADirectoryError(f"the cache's directory {str(self.directory)!r} is a file")
+
+    def __repr__(self) -> str:
+        directory = f", directory={str(self.directory)!r}" if self.directory else ""
+        return f"Cache(memory={self.memory!r}{directory})"
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name != "_store"}
+
+    @cached_property
+    def _store(self) -> Store | None:
+        if self._limit == 0:
+            return None
+        with _opening, suppress(OSError):
+            if self._limit is not None:
+                return _open_store(self._limit)
+            store = _auto[None] = _auto.get(None) or _open_store(None)
+            return store
+        return None
+
+
+def _open_store(limit: int | None) -> Store:
+    mapping = job_mapping(mapping_size(limit), f"cache of {limit}")
+    if mapping is None and limit is None and ranks_on_host() > 1:
+        # Ranks that cannot share divide the quarter.
+        limit = Store(None).budget() // ranks_on_host()
+    return Store(limit, mapping)
+
+
+def _bytes(size: Any) -> int:
+    if type(size) in (int, float, bool) and size is not True and 0 <= size < 1 << 62:
+        return int(size)
+    if isinstance(size, str) and (match := _SIZE.fullmatch(size.strip())):
+        number, prefix, binary = match.groups()
+        power = " kmgt".index((prefix or " ").lower())
+        return int(float(number) * (1024 if binary else 1000) ** power)
+    raise ValueError(
+        f'a cache\'s size should be "auto", a size such as "8GB" or a number of bytes, but got '
+        f"{size!r}. To keep a cache on disk, pass stoker.Cache(directory=...)."
+    )
+
+
+class Key(NamedTuple):
+    steps: Steps
+    name: bytes | None  # an absolute path or the arguments; None keeps it off the disk
+    digest: bytes  # covers the steps, the name and the state of the files
+
+
+def key_of(steps: Steps, name: bytes, stamp: bytes, durable: bool = True) -> Key:
+    return Key(steps, name if durable else None, xxh3_128_digest(steps.digest + stamp + name))
+
+
+class Shelf:
+    """It opens nothing until it is used."""
+
+    def __init__(self, cache: Cache) -> None:
+        self.cache = cache
+        self.hits = self.misses = 0
+
+    def __getstate__(self) -> dict[str, Any]:
+        """For a worker that is being started."""
+        return {**vars(self), "store": self.store}
+
+    @cached_property
+    def store(self) -> Store | None:
+        return self.cache._store
+
+    @cached_property
+    def disk(self) -> Disk | None:
+        if self.cache.directory is None:
+            return None
+        remember_directory(self.cache.directory)
+        return Disk(self.cache.directory)
+
+    def open(self) -> None:
+        """Before threads or workers start, so that they all get the same store."""
+        _ = self.store, self.disk
+
+    def count(self, hits: int, misses: int) -> None:
+        self.hits += hits
+        self.misses += misses
+
+    def take_counts(self) -> tuple[int, int]:
+        counts, self.hits, self.misses = (self.hits, self.misses), 0, 0
+        return counts
+
+    @property
+    def bytes_used(self) -> int:
+        store = vars(self).get("store")
+        return store.used if store else 0
+
+    def find(self, key: Key) -> Entry | None:
+        entry = self.store.find(key.digest) if self.store else None
+        if entry or not (self.disk and key.name):
+            return entry
+        entry = self.disk.read(key.steps, xxh3_128_digest(key.name), key.digest)
+        if entry and self.store and (copy := self.store.reserve([(entry.meta, entry.size)])[0]):
+            ctypes.memmove(copy.address, entry.address, entry.size)
+            self.store.publish([(key.digest, copy)])
+            return copy
+        return entry
+
+    def reserve(self, wanted: Sequence[tuple[bytes, int]]) -> list[Entry | None]:
+        """Room for each (meta, size) that will be kept. Fill it, then `commit` it."""
+        entries: list[Entry | None] = [None] * len(wanted)
+        if self.store and wanted:
+            entries = self.store.reserve(wanted)
+        if self.disk and not self.disk.failure:
+            return [entry or _loose(*each) for entry, each in zip(entries, wanted, strict=True)]
+        return entries
+
+    def commit(self, filled: Sequence[tuple[Key, Entry]]) -> None:
+        held = [(key.digest, entry) for key, entry in filled if entry.owner is self.store]
+        if self.store and held:
+            self.store.publish(held)
+        for key, entry in filled if self.disk else ():
+            if self.disk and key.name:
+                self.disk.write(key.steps, xxh3_128_digest(key.name), key.digest, entry)
+
+    def __str__(self) -> str:
+        store, parts = self.store, []
+        if store:
+            used, budget = spell_bytes(store.used), spell_bytes(store.budget())
+            parts.append(f"{store.count:,} entries in memory, {used} of {budget}")
+        if self.cache.directory:
+            failure = (
+                f" (not growing: {self.disk.failure})" if self.disk and self.disk.failure else ""
+            )
+            parts.append(f"on disk in {str(self.cache.directory)!r}{failure}")
+        return f"Cache: {'; '.join(parts) or 'no memory'}."
+
+
+def _loose(meta: bytes, size: int) -> Entry:
+    data = np.empty(size, np.uint8)
+    return Entry(meta, data.ctypes.data, size, data)
+
+
+def spell_bytes(size: float) -> str:
+    for unit in ("B", "kB", "MB", "GB"):
+        if size < 999.5:
+            return f"{size:.3g} {unit}"
+        size /= 1000
+    return f"{size:.3g} TB"

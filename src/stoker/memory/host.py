@@ -1,0 +1,48 @@
+"""Lets the ranks of one job on one host open the same nameless memory."""
+
+import os
+import sys
+import tempfile
+from contextlib import suppress
+
+from xxhash import xxh3_64_hexdigest
+
+from stoker.memory.arena import Mapping, nameless_file
+from stoker.memory.limits import ranks_on_host
+
+# What tells one job from another under torchrun, Slurm and MPI.
+_JOB = ("MASTER_ADDR", "MASTER_PORT", "TORCHELASTIC_RUN_ID", "SLURM_JOB_ID", "PMIX_NAMESPACE")
+
+
+def job_mapping(size: int, purpose: str) -> Mapping | None:
+    """The mapping that another rank has for `purpose`, or a new one that they will find.
+
+    None if this process is the only rank, or the ranks cannot meet.
+    """
+    job = [os.environ.get(name) for name in _JOB]
+    if sys.platform != "linux" or ranks_on_host() == 1 or not any(job):
+        return None
+    import fcntl
+
+    label = f"stoker-{xxh3_64_hexdigest(ascii((os.getuid(), job, size, purpose)).encode())}"
+    flags = os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW
+    path = os.path.join(tempfile.gettempdir(), label)
+    with suppress(OSError), open(os.open(path, flags, 0o600), "r+") as notice:
+        if os.fstat(notice.fileno()).st_uid != os.getuid():
+            return None
+        fcntl.flock(notice, fcntl.LOCK_EX)
+        holders = [each for each in notice.read().split() if _holds(each, label)]
+        descriptor = os.open(holders[0], os.O_RDWR) if holders else nameless_file(label)
+        os.ftruncate(descriptor, size)
+        notice.seek(0)
+        notice.truncate()
+        print(*holders, f"/proc/{os.getpid()}/fd/{descriptor}", file=notice, flush=True)
+        return Mapping(size, descriptor)
+    return None
+
+
+def _holds(link: str, label: str) -> bool:
+    try:
+        return os.readlink(link).startswith(f"/memfd:{label} ")
+    except OSError:
+        return False

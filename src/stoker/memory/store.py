@@ -1,0 +1,161 @@
+"""Cached entries in memory that threads, workers and the ranks of one host all share.
+
+Entries are only ever added, so reading takes no lock. An entry becomes visible with one last
+write, and a writer that is killed before it loses nothing but the space.
+"""
+
+import os
+import struct
+import sys
+import tempfile
+import threading
+import time
+import uuid
+import weakref
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+import psutil
+from filelock import FileLock
+
+from stoker.memory.arena import Mapping
+from stoker.memory.limits import available_bytes, ranks_on_host
+
+# Before each entry's data: the next entry of its bucket, its key, and the two lengths.
+_ENTRY = struct.Struct("<q16sqq24x")
+_END, _ALLOWED, _COUNT, _FIELDS = 0, 1, 2, 8
+_BYTES_A_BUCKET, _MAX_BUCKETS = 16 * 1024, 1 << 20
+_GROWTH_BETWEEN_CHECKS = 64 << 20
+_SECONDS_BETWEEN_CHECKS = 1.0
+# Of the memory that would be available without this store. A size that was asked for may go higher.
+_AUTO_SHARE, _MOST_SHARE = 0.25, 0.9
+
+_stores: "weakref.WeakSet[Store]" = weakref.WeakSet()
+
+
+class Entry(NamedTuple):
+    meta: bytes
+    address: int
+    size: int
+    owner: Any  # keeps the memory at `address` alive
+
+
+class Store:
+    def __init__(self, limit: int | None, mapping: Mapping | None = None, lock: str = "") -> None:
+        """With no `limit`, it takes a quarter of the available memory."""
+        self.limit = limit
+        self.mapping = mapping or Mapping(mapping_size(limit))
+        self._memory = self.mapping.memory
+        self._base = np.frombuffer(self._memory, np.uint8).ctypes.data
+        self._buckets = min(self.mapping.size // _BYTES_A_BUCKET // 8 * 8 + 8, _MAX_BUCKETS)
+        self._start = 8 * (_FIELDS + self._buckets)
+        self._words = memoryview(self._memory)[: self._start].cast("q")
+        self._threads = threading.Lock()
+        self._refused_at, self._last_budget = -_SECONDS_BETWEEN_CHECKS, 0
+        self._lock_path = lock
+        if sys.platform != "linux" and not lock:
+            self._lock_path = os.path.join(tempfile.gettempdir(), f"stoker-{uuid.uuid4().hex}")
+            weakref.finalize(self, Path(self._lock_path).unlink, missing_ok=True)
+        _stores.add(self)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Store, (self.limit, self.mapping, self._lock_path)
+
+    @property
+    def used(self) -> int:
+        return self._words[_END]
+
+    @property
+    def count(self) -> int:
+        return self._words[_COUNT]
+
+    def budget(self) -> int:
+        """How many bytes it may hold, as the machine is now."""
+        room = available_bytes() * ranks_on_host() + self.used
+        if self.limit is not None:
+            return min(self.limit, self.mapping.size, int(room * _MOST_SHARE))
+        promised = sum(max((other.limit or 0) - other.used, 0) for other in list(_stores))
+        return min(int(max(room - promised, 0) * _AUTO_SHARE), self.mapping.size)
+
+    def find(self, key: bytes) -> Entry | None:
+        memory, at = self._memory, self._words[self._bucket(key)]
+        while at:
+            following, found, size, meta_size = _ENTRY.unpack_from(memory, at)
+            if found == key:
+                at += _ENTRY.size
+                return Entry(memory[at + size : at + size + meta_size], self._base + at, size, self)
+            at = following
+        return None
+
+    def reserve(self, wanted: Sequence[tuple[bytes, int]]) -> list[Entry | None]:
+        """Room for each (meta, size) that fits. Fill it, then `publish` it."""
+        entries: list[Entry | None] = []
+        with self._locked():
+            for meta, size in wanted:
+                at = self.used or self._start
+                end = at + _ENTRY.size + -(-(size + len(meta)) // 64) * 64
+                if end > self._words[_ALLOWED] and not self._allow(end):
+                    entries.append(None)
+                    continue
+                self._words[_END] = end
+                entries.append(Entry(meta, self._base + at + _ENTRY.size, size, self))
+        return entries
+
+    def publish(self, filled: Sequence[tuple[bytes, Entry]]) -> None:
+        with self._locked():
+            for key, (meta, address, size, _) in filled:
+                at, bucket = address - self._base, self._bucket(key)
+                self._memory[at + size : at + size + len(meta)] = meta
+                at -= _ENTRY.size
+                _ENTRY.pack_into(self._memory, at, self._words[bucket], key, size, len(meta))
+                # Taking a lock is a memory barrier, for processors that reorder writes.
+                with threading.Lock():
+                    self._words[bucket] = at
+                self._words[_COUNT] += 1
+
+    def _bucket(self, key: bytes) -> int:
+        return _FIELDS + int.from_bytes(key[:4], "little") % self._buckets
+
+    def _allow(self, end: int) -> bool:
+        if time.monotonic() < self._refused_at + _SECONDS_BETWEEN_CHECKS and (
+            self._words[_ALLOWED] == self._last_budget
+        ):
+            return False
+        budget = self._last_budget = self.budget()
+        self._words[_ALLOWED] = min(budget, end + _GROWTH_BETWEEN_CHECKS)
+        if end > budget:
+            self._refused_at = time.monotonic()
+        return end <= budget
+
+    @contextmanager
+    def _locked(self) -> Iterator[None]:
+        """The system lets go of a file's lock when its holder is killed."""
+        with self._threads:
+            if sys.platform == "linux":
+                import fcntl
+
+                try:
+                    fcntl.lockf(self.mapping.handle, fcntl.LOCK_EX)
+                    yield
+                finally:
+                    fcntl.lockf(self.mapping.handle, fcntl.LOCK_UN)
+            else:
+                with FileLock(self._lock_path).acquire(poll_interval=1e-3):
+                    yield
+
+
+def mapping_size(limit: int | None) -> int:
+    total = int(psutil.virtual_memory().total)
+    return max(min(limit, total) if limit is not None else int(total * _AUTO_SHARE), 4096)
+
+
+def _after_fork() -> None:
+    for store in list(_stores):
+        store._threads = threading.Lock()
+
+
+with suppress(AttributeError):
+    os.register_at_fork(after_in_child=_after_fork)

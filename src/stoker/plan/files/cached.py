@@ -1,0 +1,122 @@
+"""`@stoker.cached`."""
+
+import functools
+import threading
+import warnings
+from collections.abc import Callable
+from typing import Any, ParamSpec, TypeVar
+
+from stoker.memory.cache import Cache, Shelf, key_of
+from stoker.memory.disk import Steps
+from stoker.order.generators import state_of
+from stoker.plan.compare import difference
+from stoker.plan.files.codec import Packed, unpack
+from stoker.plan.files.identity import Identity
+from stoker.plan.files.scope import current, pillow_settings
+from stoker.plan.steps import Unsupported
+
+P = ParamSpec("P")
+T = TypeVar("T")
+
+# These make a generator of their own, whose draws no snapshot would show.
+_FRESH_RANDOMNESS = {"default_rng", "RandomState", "Random", "SystemRandom", "urandom", "uuid4"}
+_READERS = {
+    "open",
+    "imread",
+    "load",
+    "dcmread",
+    "read_image",
+    "decode_image",
+    "read_csv",
+    "fromfile",
+}
+
+# For calls outside Stoker's loaders.
+_shared = Shelf(Cache())
+
+
+def cached(function: Callable[P, T]) -> Callable[P, T]:
+    """Keep a pure function's results in the cache that all workers and epochs share.
+
+    It may return arrays, tensors, PIL images, numbers and strings, alone or in tuples, lists and
+    dicts. Each call gets a copy of its own. A result is used again only while the function's code,
+    the globals and attributes that it reads, its arguments, and any file or folder that an
+    argument names are unchanged.
+    """
+    if not callable(function) or isinstance(function, (type, staticmethod, classmethod)):
+        raise TypeError(
+            f"stoker.cached goes directly on a function, with no arguments, but got {function!r}"
+        )
+    # Opened now, so that the workers of torch's own loader inherit it too.
+    _shared.open()
+
+    @functools.wraps(function)
+    def through_cache(*arguments: P.args, **options: P.kwargs) -> T:
+        return call_cached(function, arguments, options)  # type: ignore[no-any-return]
+
+    return through_cache
+
+
+def call_cached(function: Any, arguments: tuple[Any, ...], options: dict[str, Any]) -> Any:
+    shelf, memo = current.scope or (_shared, {})
+    if shelf is None:
+        return function(*arguments, **options)
+    name = getattr(function, "__qualname__", type(function).__name__)
+    try:
+        identity = Identity(function, memo)
+        call = identity.call((arguments, options))
+    except Unsupported as reason:
+        raise TypeError(
+            f"stoker.cached cannot tell one call of {name} from another: {reason}. Give it "
+            "paths, numbers, strings or arrays, and open anything else inside it."
+        ) from None
+    stamps = identity.stamps
+    if None in stamps:
+        return _pure_result(function, arguments, options, identity, name)
+    blind = not stamps and identity.names & _READERS
+    steps = Steps(identity.code, f"{name}()")
+    stamp = ascii((stamps, pillow_settings())).encode()
+    key = key_of(steps, call, stamp, durable=not blind)
+    if entry := shelf.find(key):
+        shelf.hits += 1
+        return unpack(entry)
+    shelf.misses += 1
+    result = _pure_result(function, arguments, options, identity, name)
+    if blind:
+        warnings.warn(
+            f"{name} seems to read a file, but none of its arguments is a path, so stoker.cached "
+            "cannot notice if the file changes. Pass the path as an argument.",
+            RuntimeWarning,
+            stacklevel=3,
+        )
+    try:
+        packed = Packed(result)
+    except Unsupported as reason:
+        raise TypeError(
+            f"stoker.cached cannot keep what {name} returned: {reason}. Return arrays, tensors, "
+            "PIL images, numbers or strings, alone or in tuples, lists and dicts."
+        ) from None
+    # A decoder says None for a file that it could not read, which may be a passing fault.
+    if result is not None:
+        packed.keep(shelf, key)
+    return packed.copy()
+
+
+def _pure_result(function: Any, arguments: Any, options: Any, identity: Identity, name: str) -> Any:
+    def drew() -> tuple[Any, bool]:
+        before = list(map(state_of, identity.generators))
+        result = function(*arguments, **options)
+        return result, difference(list(map(state_of, identity.generators)), before) is not None
+
+    result, random = drew()
+    if identity.names & _FRESH_RANDOMNESS:
+        random = random or difference(function(*arguments, **options), result) is not None
+    elif random and threading.current_thread() is not threading.main_thread():
+        # The training loop may have drawn meanwhile, so here only another result is proof.
+        random = difference(function(*arguments, **options), result) is not None
+    if random:
+        raise RuntimeError(
+            f"{name} draws random numbers, so stoker.cached would give every epoch the same ones. "
+            "Move the random part out of it, and cache only the reading and decoding."
+        )
+    return result

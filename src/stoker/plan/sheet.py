@@ -1,0 +1,55 @@
+"""What the columns of one batch share while it is being written."""
+
+from collections.abc import Hashable, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from stoker.kernels.native import address_of, kernels
+from stoker.memory.cache import Key, Shelf
+from stoker.order.seeds import SeedTable
+from stoker.order.tasks import Task
+
+
+class GiveUp(Exception):
+    """This batch must take the plain path: an index is out of range, or the data has moved."""
+
+
+def first_words(table: SeedTable, positions: range, count: int) -> NDArray[np.uint32]:
+    """The words that torch's generator would give each sample after seeding: [word, row]."""
+    size = len(positions)
+    words = np.empty((count, size), np.uint32)
+    if kernels.draws(table.at(positions).tobytes(), size, count, address_of(words), 0, size):
+        raise GiveUp
+    return words
+
+
+class Sheet:
+    def __init__(self, task: Task, seeds: SeedTable, shelf: Shelf | None, threads: int) -> None:
+        self.shelf, self.threads = shelf, threads
+        self.hits = self.misses = 0
+        self.unread: set[int] = set()  # rows whose files could not be read
+        self.earlier: set[Hashable] = set()  # the receipts of work that was done ahead
+        self.receipts: set[Hashable] = set()
+        self._task, self._seeds = task, seeds
+
+    def words(self, count: int) -> NDArray[np.uint32]:
+        return first_words(self._seeds, self._task.positions, count)
+
+    def seed(self, row: int) -> int:
+        return int(self._seeds.at(self._task.positions)[0, row])
+
+    def has(self, node: Any, fill: Any, out: torch.Tensor, keys: Sequence[Key | None]) -> bool:
+        """Whether `out` already holds what these steps make of these files, as they are now."""
+        if None in keys:
+            return False
+        rows = None if fill.rows is None else fill.rows.tobytes()
+        receipt = (node.signature(), out.data_ptr(), rows, *(key and key.digest for key in keys))
+        self.receipts.add(receipt)
+        return receipt in self.earlier
+
+    def note(self, fill: Any, hits: int, unread: list[int]) -> None:
+        self.hits, self.misses = self.hits + hits, self.misses + fill.count - hits
+        self.unread.update(unread if fill.rows is None else fill.rows[unread].tolist())

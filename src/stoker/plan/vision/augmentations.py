@@ -1,0 +1,182 @@
+"""Rules for the transforms that resize, recolour, erase or branch. They write on a `Sketch`."""
+
+import math
+import sys
+from functools import lru_cache
+from typing import Any
+
+import torch
+
+from stoker.kernels import layout
+from stoker.kernels.layout import X, Y
+from stoker.plan.steps import Unsupported
+from stoker.plan.vision.rules import BOTH, V1, V2, Stage, rule, version_of, whole_numbers
+from stoker.plan.vision.sketch import Sketch
+
+_FILTERS = {"nearest": layout.NEAREST, "bilinear": layout.BILINEAR, "bicubic": layout.BICUBIC}
+_ATTEMPTS = 10
+
+
+def _filter(transform: Any) -> int:
+    mode = transform.interpolation
+    if type(mode) is int and mode in _FILTERS.values():
+        return mode
+    if type(mode) is sys.modules[V1].InterpolationMode:
+        mode = mode._value_
+    elif version_of(transform) == V1:
+        mode = None
+    kind = _FILTERS.get("nearest" if mode == "nearest-exact" else mode)
+    if kind is None:
+        raise Unsupported("only nearest, bilinear and bicubic are compiled")
+    return kind
+
+
+def _span(values: Any, least: float = -math.inf, most: float = math.inf) -> Any:
+    numbers = type(values) in (tuple, list) and {int, float}.issuperset(map(type, values))
+    if not (numbers and len(values) == 2 and least <= values[0] <= values[1] <= min(most, 1e9)):
+        raise Unsupported(f"{values!r:.40} is not a range of plain numbers")
+    return values
+
+
+def _log_ratios(transform: Any) -> Any:
+    if "_log_ratio" in vars(transform):
+        return _span(transform._log_ratio.tolist())
+    return _logs(*_span(transform.ratio, 1e-9))
+
+
+@lru_cache(maxsize=64)
+def _logs(low: float, high: float) -> list[float]:
+    return torch.log(torch.tensor((low, high), dtype=torch.float32)).tolist()
+
+
+@rule(
+    "Resize",
+    BOTH,
+    *({"size": 9}, {"size": (20, 7)}, {"size": [40], "max_size": 44}),
+    *({"size": (11, 35), "interpolation": kind} for kind in (0, 3)),
+    stage=Stage.PILLOW,
+)
+def _resize(sketch: Sketch, transform: Any) -> Sketch:
+    size, most = transform.size, transform.max_size
+    size = whole_numbers([size] if type(size) is int else size, 1, 2)
+    if most is not None and (type(most) is not int or len(size) != 1 or most <= size[0]):
+        raise Unsupported("max_size does not go with this size")
+    if len(size) == 1:
+        short, long = sorted((sketch.height, sketch.width))
+        short, long = size[0], int(size[0] * long / short)
+        if most is not None and long > most:
+            short, long = int(most * short / long), most
+        size = [long, short] if sketch.width <= sketch.height else [short, long]
+    return sketch.resize(size[0], size[1], _filter(transform))
+
+
+@rule(
+    "RandomResizedCrop",
+    BOTH,
+    *({"size": 12}, {"size": (40, 9), "scale": (0.9, 1), "ratio": (2, 3)}),
+    *({"size": 33, "interpolation": kind} for kind in (0, 3)),
+    stage=Stage.PILLOW,
+    random=True,
+)
+def _random_resized_crop(sketch: Sketch, transform: Any) -> Sketch:
+    size = whole_numbers(transform.size, 2)
+    scale, logs = _span(transform.scale, 0), _log_ratios(transform)
+    height, width = sketch.height, sketch.width
+    for _ in range(_ATTEMPTS):
+        columns, rows = sketch.draws.sides(height * width, scale, logs)
+        if 0 < columns <= width and 0 < rows <= height:
+            sketch.crop(Y, rows, None).crop(X, columns, None)
+            break
+    else:
+        narrowest, widest = _span(transform.ratio, 1e-9)
+        rows = round(width / narrowest) if width / height < narrowest else height
+        columns = round(height * widest) if width / height > widest else width
+        sketch.crop(Y, rows, (height - rows) // 2).crop(X, columns, (width - columns) // 2)
+    return sketch.resize(size[0], size[1], _filter(transform))
+
+
+@rule("Grayscale", BOTH, {}, {"num_output_channels": 3}, stage=Stage.PILLOW)
+def _grayscale(sketch: Sketch, transform: Any) -> Sketch:
+    channels = transform.num_output_channels
+    if type(channels) is not int or channels not in (1, 3):
+        raise Unsupported("num_output_channels is not 1 or 3")
+    return sketch.grey(channels)
+
+
+@rule("RandomGrayscale", BOTH, {"p": 0.5}, stage=Stage.PILLOW, random=True)
+def _random_grayscale(sketch: Sketch, transform: Any) -> Sketch:
+    return sketch.grey(sketch.channels) if sketch.happens(transform.p) else sketch
+
+
+@rule(
+    "ColorJitter",
+    BOTH,
+    {"brightness": 0.4, "contrast": 0.4, "saturation": 0.4, "hue": 0.1},
+    *({"contrast": (1.5, 3)}, {"hue": 0.5, "saturation": 2}, {}),
+    stage=Stage.PILLOW,
+    random=True,
+)
+def _color_jitter(sketch: Sketch, transform: Any) -> Sketch:
+    draws = sketch.draws
+    order = draws.order(4)
+    spans = (transform.brightness, transform.contrast, transform.saturation)
+    factors = [None if span is None else draws.uniform(*_span(span, 0)) for span in spans]
+    factors.append(
+        None if transform.hue is None else draws.uniform(*_span(transform.hue, -0.5, 0.5))
+    )
+    for kind in order:
+        factor = factors[kind]
+        if factor is not None and kind < 3:
+            sketch.blend(kind, factor)
+        elif factor is not None:
+            sketch.turn_hue(int(factor * 255) & 255)
+    return sketch
+
+
+def erasing_values(transform: Any, channels: int) -> list[float] | None:
+    """One for each channel; None for noise."""
+    value = transform.value
+    if value is None or value == "random":
+        return None
+    values = list(value) if type(value) in (tuple, list) else [value]
+    if len(values) not in (1, channels) or not {int, float}.issuperset(map(type, values)):
+        raise Unsupported("value is not a number, or one for each channel")
+    return list(map(float, values)) * (channels // len(values))
+
+
+@rule(
+    "RandomErasing",
+    BOTH,
+    *({}, {"p": 1, "value": (0.1, 2, 3), "scale": (0.3, 0.9)}, {"value": "random", "p": 0.8}),
+    stage=Stage.ERASE,
+    random=True,
+)
+def _random_erasing(sketch: Sketch, transform: Any) -> Sketch:
+    """`transform.entry` is its value's place in the table; None for noise."""
+    draws, height, width = sketch.draws, sketch.height, sketch.width
+    for _ in range(_ATTEMPTS if sketch.happens(transform.p) else 0):
+        rows, columns = draws.sides(
+            height * width, _span(transform.scale, 0), _log_ratios(transform)
+        )
+        if rows < height and columns < width:
+            value = transform.entry or draws.normal(sketch.channels, rows, columns)
+            top, left = draws.below(height - rows + 1), draws.below(width - columns + 1)
+            sketch.erased += ((value, top, left, rows, columns),)
+            break
+    return sketch
+
+
+def _apply_if(sketch: Sketch, transform: Any, or_equal: bool) -> Sketch:
+    for step in transform.steps if sketch.happens(transform.p, or_equal) else ():
+        step.apply(sketch, step.transform)
+    return sketch
+
+
+@rule("RandomApply", (V1,), stage=Stage.BRANCH, random=True)
+def _random_apply_v1(sketch: Sketch, transform: Any) -> Sketch:
+    return _apply_if(sketch, transform, or_equal=True)
+
+
+@rule("RandomApply", (V2,), stage=Stage.BRANCH, random=True)
+def _random_apply_v2(sketch: Sketch, transform: Any) -> Sketch:
+    return _apply_if(sketch, transform, or_equal=False)

@@ -1,0 +1,141 @@
+"""torchvision's Datasets, which hand a PIL image to their transforms and pair it with a label."""
+
+import sys
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any
+
+import torch
+
+from stoker.plan.files.stamps import PATHS
+from stoker.plan.nodes import Aids, Column, Fill, GiveUp, Node, twin_of
+from stoker.plan.rows import Numbers
+from stoker.plan.steps import AS_IS, CACHED, COMPILED, Step, Unsupported
+from stoker.plan.vision.images import FileImages, Stack, stack_column
+from stoker.plan.vision.photos import Reader
+from stoker.plan.vision.rules import flatten, is_known, library_change, rule_for
+from stoker.plan.vision.segments import Chain, ReadingChain, transform_steps
+from stoker.stock import patch_in
+
+
+class _Labelled(Node):
+    dear = True
+
+    def __init__(self, dataset: Any, channels: int) -> None:
+        super().__init__(dataset)
+        if reason := library_change():
+            raise Unsupported(reason)
+        self._channels = channels
+        self._transforms = flatten(dataset.transform)
+        known = [transform for transform in self._transforms if is_known(transform)]
+        self.unknown = len(known) < len(self._transforms) or dataset.target_transform is not None
+        self.random = any(rule_for(transform).random for transform in known)
+
+    def _plan_batches(self, images: Callable[[], Node], labels: Callable[[], Node]) -> None:
+        try:
+            self._images = images()
+            if self.dataset.target_transform is not None:
+                raise Unsupported("target_transform needs each sample")
+            self._labels = labels()
+        except Unsupported as reason:
+            self.why = str(reason)
+            return
+        for name in ("words", "sketched", "draws_alone", "gil_bound"):
+            setattr(self, name, getattr(self._images, name))
+        self.outline = [self._images.outline, self._labels.outline]
+
+    def attributes(self) -> list[dict[str, Any]]:
+        return [vars(self.dataset)]
+
+    def signature(self) -> Hashable:
+        return self._images.signature(), self._labels.signature()
+
+    def fill(self, fill: Fill, outs: Sequence[torch.Tensor], words: int) -> None:
+        self._images.fill(fill, outs, words)
+        self._labels.fill(fill, outs, 0)
+
+    def steps(self, why: str | None) -> list[Step]:
+        why = why and (self.why or why)
+        name = f"{type(self.dataset).__name__}[i]"
+        steps = [Step(name, "pure", AS_IS, why) if why else Step(name, "pure", COMPILED)]
+        steps += transform_steps(self._transforms, self._channels, not why, self.caches)
+        if self.dataset.target_transform is not None:
+            steps.append(Step("target_transform", "opaque", AS_IS, "no rule covers it"))
+        return steps
+
+
+class InMemory(_Labelled):
+    def __init__(self, dataset: Any, axes: str, labels: Callable[[], Node]) -> None:
+        stack = Stack(dataset.data, axes)
+        super().__init__(dataset, stack.channels)
+        self._plan_batches(lambda: stack_column(stack, self._transforms), labels)
+
+    def stand_in(self, aids: Aids) -> Any:
+        if not any(map(is_known, self._transforms)):
+            return self.dataset
+        return twin_of(self.dataset, transform=Chain(self._transforms, aids.guard))
+
+
+class Folder(_Labelled):
+    """`DatasetFolder`, and so `ImageFolder` and `ImageNet`."""
+
+    def __init__(self, dataset: Any) -> None:
+        super().__init__(dataset, 3)
+        samples = dataset.samples
+        if not isinstance(samples, (list, tuple)) or type(samples).__name__ not in _SEQUENCES:
+            raise Unsupported("its samples are not in a list")
+        self._reader = Reader(dataset.loader, 3, converts=True)
+        self.caches = _is_pillow_loader(dataset.loader)
+        if not self.caches:
+            self.unknown, self.why = True, "no rule covers its loader"
+            return
+        labels = Numbers(lambda indices: self._field(indices, 1), Column("int", (), torch.int64))
+        self._plan_batches(self._plan_images, lambda: self._checked(labels))
+
+    def _plan_images(self) -> Node:
+        return FileImages(self._paths, len(self.dataset.samples), self._reader, self._transforms)
+
+    def _checked(self, labels: Node) -> Node:
+        if type(self._field([0], 1)[0]) is not int:
+            raise Unsupported("the labels are not plain integers")
+        return labels
+
+    def _paths(self, indices: list[int]) -> list[Any]:
+        paths = self._field(indices, 0)
+        if not PATHS.issuperset(map(type, paths)):
+            raise GiveUp
+        return paths
+
+    def _field(self, indices: list[int], place: int) -> list[Any]:
+        try:
+            pairs = list(map(self.dataset.samples.__getitem__, indices))
+        except IndexError:
+            raise GiveUp from None
+        if not {tuple, list}.issuperset(map(type, pairs)) or set(map(len, pairs)) != {2}:
+            raise GiveUp
+        return [pair[place] for pair in pairs]
+
+    def stand_in(self, aids: Aids) -> Any:
+        if not self.caches:
+            return twin_of(self.dataset, transform=Chain(self._transforms, aids.guard))
+        chain = ReadingChain(self._reader, self._transforms, aids)
+        return twin_of(self.dataset, loader=_unchanged, transform=chain)
+
+    def steps(self, why: str | None) -> list[Step]:
+        own, *rest = super().steps(why)
+        if self.caches:
+            return [own, Step("decode", "pure", CACHED), *rest]
+        return [own, Step("loader", "opaque", AS_IS, "no rule covers it"), *rest]
+
+
+# A worker's stand-in for a long list is a subclass.
+_SEQUENCES = ("list", "tuple", "_List")
+
+
+def _unchanged(path: Any) -> Any:
+    return path
+
+
+def _is_pillow_loader(loader: Any) -> bool:
+    folder, package = sys.modules["torchvision.datasets.folder"], sys.modules["torchvision"]
+    by_default = loader is folder.default_loader and package._image_backend == "PIL"
+    return (by_default or loader is folder.pil_loader) and not patch_in(folder)

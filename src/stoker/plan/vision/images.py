@@ -1,0 +1,224 @@
+"""A batch's column of images, from an array or from files, with all of their transforms."""
+
+import os
+from collections.abc import Callable, Hashable, Sequence
+from contextlib import suppress
+from typing import Any
+
+import torch
+
+from stoker.kernels.layout import MAX_WORDS
+from stoker.kernels.native import address_of, kernels
+from stoker.plan.files.stamps import stamp_of
+from stoker.plan.nodes import Column, Fill, GiveUp, Node
+from stoker.plan.rows import View
+from stoker.plan.steps import Unsupported
+from stoker.plan.vision.draws import Draws, Replay, Unsure, calibrate
+from stoker.plan.vision.photos import Photos, Reader, is_jpeg_name, spreader_for
+from stoker.plan.vision.pipeline import Pipeline
+from stoker.plan.vision.program import program
+from stoker.plan.vision.recipe import Recipe
+from stoker.plan.vision.rules import Stage, name_of, rule_for
+from stoker.plan.vision.sketch import Sketch, render
+
+# Words replayed for each step. The rare sample that needs more is drawn by torch.
+_WORDS_A_STEP = 12
+_FILES_SAMPLED = 8
+# Decoding a smaller file is mostly Python, which threads cannot share.
+_THREADED_FILE_BYTES = 32 * 1024
+
+
+class Stack:
+    """uint8 images in one array. `axes` names those after the first: "hw", "hwc" or "chw"."""
+
+    def __init__(self, data: Any, axes: str) -> None:
+        view = self.view = View(data)
+        sizes = dict(zip(axes, view.shape[1:], strict=False))
+        if view.dtype != torch.uint8 or len(view.shape) != len(axes) + 1 or sizes.get("c", 3) != 3:
+            raise Unsupported("its images are not uint8, grey or RGB")
+        steps = dict(zip(axes, view.steps[1:], strict=True))
+        self.channels, self.height, self.width = sizes.get("c", 1), sizes["h"], sizes["w"]
+        self.steps = (view.steps[0], steps.get("c", 0), steps["h"], steps["w"])
+
+
+def stack_column(stack: Stack, transforms: Sequence[Any]) -> Node:
+    recipe = Recipe.start(stack.channels, stack.height, stack.width)
+    for transform in transforms:
+        try:
+            if (rule := rule_for(transform)).stage not in (Stage.VALUES, Stage.MOVES):
+                break
+            recipe = rule.apply(recipe, transform)
+        except Unsupported as reason:
+            raise Unsupported(f"{name_of(transform)}: {reason}") from None
+    else:
+        return _Moved(stack, recipe)
+    return _SketchedStack(stack, transforms)
+
+
+class _Moved(Node):
+    """Images of one size that are only padded, cropped and flipped: one kernel does it all."""
+
+    unknown, dear = False, True
+
+    def __init__(self, stack: Stack, recipe: Recipe) -> None:
+        super().__init__(None)
+        if not recipe.is_tensor:
+            raise Unsupported("the samples are PIL images")
+        if len(recipe.moduli) > MAX_WORDS:
+            raise Unsupported("a sample draws too many numbers")
+        self._stack, self._recipe, self.words = stack, recipe, len(recipe.moduli)
+        self.random = self.words > 0
+        self.on_disk = stack.view.on_disk
+        shape = (recipe.channels, recipe.height, recipe.width)
+        self.outline = Column("tensor", shape, recipe.table.dtype)
+        self._source: tuple[int, ...] = ()
+
+    def signature(self) -> Hashable:
+        return self._stack.steps, self._recipe.table_key, self._recipe.moves
+
+    def fill(self, fill: Fill, outs: Sequence[torch.Tensor], words: int) -> None:
+        self._stack.view.check()
+        source = self._source or self._lay_out()
+        where = (fill.indices_at, fill.rows_at, words, fill.size, outs[0].data_ptr())
+        fill.calls += (kernels.addresses["pixels"], fill.count, *source, *where)
+
+    def _lay_out(self) -> tuple[int, ...]:
+        recipe, view = self._recipe, self._stack.view
+        out_steps = (recipe.height * recipe.width, recipe.width, 1)
+        parts = program(recipe, view.shape[0], self._stack.steps, out_steps)
+        # Two threads may get here at once, and each must keep its own alive.
+        vars(self).setdefault("_programs", []).append(parts)
+        self._source = (*map(address_of, parts), view.address)
+        return self._source
+
+
+class _Sketched(Node):
+    """Each sample gets a program of its own."""
+
+    unknown, dear, sketched = False, True, True
+
+    def __init__(
+        self, transforms: Sequence[Any], channels: int, sizes: Callable[[], list[tuple[int, int]]]
+    ) -> None:
+        super().__init__(None)
+        pipeline = self._pipeline = Pipeline(transforms, channels, whole=True)
+        if pipeline.why or not pipeline.converts:
+            raise Unsupported(pipeline.why or "the samples are PIL images")
+        size = pipeline.size_for() or pipeline.size_for(sizes())
+        if size is None:
+            raise Unsupported("the samples differ in size")
+        self.random = self.draws_alone = pipeline.random
+        self.outline = Column(
+            "tensor", (pipeline.values.channels, *size), pipeline.values.table.dtype
+        )
+        if self.random:
+            calibrate()
+
+    def signature(self) -> Hashable:
+        return self._pipeline.signature, self.outline
+
+    def fill(self, fill: Fill, outs: Sequence[torch.Tensor], words: int) -> None:
+        pipeline, out = self._pipeline, outs[0]
+        rows = range(fill.count) if fill.rows is None else fill.rows.tolist()
+        count = min(_WORDS_A_STEP * (len(pipeline.steps) - pipeline.pure), MAX_WORDS)
+        drawn = fill.sheet.words(count).T.tolist() if self.random else None
+        _, height, width = self.outline.shape
+        address, row_bytes = out.data_ptr(), out.stride(0) * out.itemsize
+        steps, noisy = (height * width, width, 1), {}
+
+        def finish(number: int, begun: Sketch, done: int) -> Sketch:
+            row, sketch = rows[number], begun.copy() if drawn else begun
+            try:
+                sketch.draws = Replay(drawn[row] if drawn else ())
+                pipeline.apply(sketch, done)
+            except (Unsure, StopIteration):
+                sketch = begun
+                sketch.draws = Draws(torch.Generator().manual_seed(fill.sheet.seed(row)))
+                noisy[row] = pipeline.apply(sketch, done).erased
+            if sketch.height != height or sketch.width != width:
+                raise GiveUp
+            pipeline.write(sketch, address + row * row_bytes, steps)
+            return sketch
+
+        try:
+            self._render(fill, out, finish)
+        except Unsupported:
+            raise GiveUp from None
+        for row, erased in noisy.items():
+            for value, top, left, tall, wide in erased:
+                if type(value) is not int:
+                    out[row, :, top : top + tall, left : left + wide] = value
+
+    def _render(self, fill: Fill, out: torch.Tensor, finish: Any) -> None:
+        raise NotImplementedError
+
+
+class _SketchedStack(_Sketched):
+    def __init__(self, stack: Stack, transforms: Sequence[Any]) -> None:
+        super().__init__(transforms, stack.channels, lambda: [(stack.height, stack.width)])
+        self._stack = stack
+        self.on_disk = stack.view.on_disk
+
+    def _render(self, fill: Fill, out: torch.Tensor, finish: Any) -> None:
+        stack, sketches = self._stack, []
+        stack.view.check()
+        length, (step, *steps) = stack.view.shape[0], stack.steps
+        for number, index in enumerate(fill.indices.tolist()):
+            if not -length <= index < length:
+                raise GiveUp
+            sketch = Sketch(stack.height, stack.width, stack.channels)
+            sketch.read(stack.view.address + index % length * step, *steps)
+            sketches.append(finish(number, sketch, 0))
+        if any(render(sketches, spreader_for(fill.sheet.threads))):
+            raise GiveUp
+
+
+class FileImages(_Sketched):
+    caches = True
+
+    def __init__(
+        self,
+        paths: Callable[[list[int]], list[Any]],
+        length: int,
+        reader: Reader,
+        transforms: Sequence[Any],
+    ) -> None:
+        """`paths` gives the files of some indices, or raises `GiveUp`."""
+        self._paths = paths
+        some = sample_paths(paths, length)
+        super().__init__(transforms, reader.channels, lambda: _sizes_of(some))
+        self._photos = Photos(reader, self._pipeline, with_info=False)
+        self.gil_bound = not (
+            reader.channels == 3 and all(is_jpeg_name(os.fsencode(p)) for p in some)
+        )
+        self.gil_bound = self.gil_bound and are_small(some)
+
+    def signature(self) -> Hashable:
+        return super().signature(), self._photos.steps
+
+    def _render(self, fill: Fill, out: torch.Tensor, finish: Any) -> None:
+        sheet = fill.sheet
+        files = self._photos.look_at(self._paths(fill.indices.tolist()), sheet.shelf)
+        if not sheet.has(self, fill, out, [file.key for file in files]):
+            sheet.note(fill, *self._photos.render(files, sheet.shelf, finish, sheet.threads))
+
+
+def sample_paths(paths: Callable[[list[int]], list[Any]], length: int) -> list[Any]:
+    try:
+        return paths(sorted({length * n // _FILES_SAMPLED for n in range(_FILES_SAMPLED)}))
+    except GiveUp:
+        raise Unsupported("its samples' paths are not plain strings or paths") from None
+
+
+def are_small(paths: list[Any]) -> bool:
+    return sum(stamp_of(path).size for path in paths) < _THREADED_FILE_BYTES * len(paths)
+
+
+def _sizes_of(paths: list[Any]) -> list[tuple[int, int]]:
+    from PIL import Image
+
+    sizes = []
+    for path in paths:
+        with suppress(Exception), Image.open(path) as image:
+            sizes.append((image.height, image.width))
+    return sizes

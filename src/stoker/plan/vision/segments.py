@@ -1,0 +1,249 @@
+"""Fuses the known transforms on either side of an unknown one, a sample at a time."""
+
+import gc
+from collections.abc import Callable, Sequence
+from itertools import groupby
+from time import perf_counter
+from typing import Any
+
+import numpy as np
+import torch
+
+from stoker.kernels.native import address_of, all_ready
+from stoker.order.generators import save
+from stoker.plan.compare import difference
+from stoker.plan.contents import same_objects
+from stoker.plan.files.stamps import PATHS
+from stoker.plan.guard import Guard
+from stoker.plan.nodes import Aids
+from stoker.plan.steps import AS_IS, CACHED, COMPILED, FUSED, Step, Unsupported
+from stoker.plan.vision.photos import Photos, Reader, sketch_of
+from stoker.plan.vision.pipeline import Pipeline
+from stoker.plan.vision.rules import Stage, branch_of, is_known, name_of, rule_for
+from stoker.plan.vision.sketch import CHANNELS, MODES, Sketch, render
+
+# Past this size Pillow's own crop and flip beat copying the image out and back in.
+_MAX_PIL_BYTES = 16 * 1024
+_KEPT_FORMS = 256
+
+
+class Chain:
+    """Stands in for a Dataset's `transform`."""
+
+    def __init__(self, transforms: Sequence[Any], guard: Guard) -> None:
+        self._parts: list[Callable[[Any], Any]] = []
+        for known, group in groupby(transforms, is_known):
+            run = list(group)
+            self._parts += [_ImageSegment(run, guard)] if known else run
+
+    def __call__(self, value: Any) -> Any:
+        return _apply(self._parts, value)
+
+
+class ReadingChain(Chain):
+    """Stands in for a reader and the transforms after it, and so takes a path."""
+
+    def __init__(self, reader: Reader, transforms: Sequence[Any], aids: Aids) -> None:
+        known = next(
+            (n for n, each in enumerate(transforms) if not is_known(each)), len(transforms)
+        )
+        super().__init__(transforms[known:], aids.guard)
+        self._parts.insert(0, _FileSegment(reader, list(transforms[:known]), aids))
+
+
+class _Segment:
+    """Known transforms in a row. What it does not recognise at run time goes to the library."""
+
+    def __init__(self, transforms: list[Any], guard: Guard) -> None:
+        self._transforms, self._guard = transforms, guard
+        # An unknown step may set their parameters, by assignment or in place.
+        attributes = list(map(vars, _with_branches(transforms)))
+        mutable = (v for each in attributes for v in each.values() if type(v) in (list, dict) and v)
+        self._holders = [*attributes, *mutable]
+        self._parameters = gc.get_referents(*self._holders)
+        self._pipelines: dict[int, Pipeline] = {}
+        self._forms: dict[Any, Any] = {}
+        self._seconds = 0.0
+
+    def __call__(self, value: Any) -> Any:
+        guard = self._guard
+        ready = not guard.failure and all_ready()
+        same = ready and same_objects(gc.get_referents(*self._holders), self._parameters)
+        pipeline = self._pipeline_for(value) if same else None
+        if pipeline is None:
+            return self._by_library(value, len(self._transforms))
+        rewind, began = save(torch.default_generator), perf_counter()
+        try:
+            if guard.is_new(pipeline.signature) or guard.is_due(self._seconds):
+                result = self._checked(pipeline, value, rewind)
+            else:
+                result = self._fused(pipeline, value, rewind)
+                self._seconds = perf_counter() - began
+        except Unsupported:
+            result = None
+        if result is None:
+            rewind()
+            return self._by_library(value, len(self._transforms))
+        return _apply(self._transforms[pipeline.count :], result)
+
+    def _pipeline_for(self, value: Any) -> Pipeline | None:
+        raise NotImplementedError
+
+    def _fused(self, pipeline: Pipeline, value: Any, rewind: Callable[[], object]) -> Any:
+        raise NotImplementedError
+
+    def _by_library(self, value: Any, count: int) -> Any:
+        return _apply(self._transforms[:count], value)
+
+    def _pipeline(self, channels: int) -> Pipeline:
+        if channels not in self._pipelines:
+            self._pipelines[channels] = Pipeline(self._transforms, channels, whole=False)
+        return self._pipelines[channels]
+
+    def _finish(self, pipeline: Pipeline, sketch: Sketch, done: int) -> Callable[[], Any]:
+        """Complete the sketch. The function gives its result, once it has been rendered."""
+        from PIL import Image
+
+        pipeline.apply(sketch, done)
+        mode, size = MODES[sketch.channels], (sketch.width, sketch.height)
+        if not pipeline.converts:
+            pixels = np.empty(sketch.height * sketch.width * sketch.channels, np.uint8)
+            sketch.store(address_of(pixels), planar=False)
+
+            def image() -> Any:
+                result = Image.frombytes(mode, size, pixels)  # type: ignore[arg-type]
+                result.info = dict(sketch.info or {})
+                return result
+
+            return image
+        if (mode, size) not in self._forms:
+            if len(self._forms) >= _KEPT_FORMS:
+                self._forms.clear()
+            like = _apply(pipeline.on_tensors, Image.new(mode, size))
+            self._forms[mode, size] = (type(like), like.shape, like.stride(), like.dtype)
+        cls, shape, strides, dtype = self._forms[mode, size]
+        out = torch.empty_strided(shape, strides, dtype=dtype)
+        pipeline.write(sketch, out.data_ptr(), strides)
+        return lambda: out if cls is torch.Tensor else out.as_subclass(cls)
+
+    def _checked(self, pipeline: Pipeline, value: Any, rewind: Callable[[], object]) -> Any:
+        got = (self._fused(pipeline, value, rewind), torch.get_rng_state())
+        want = [got]
+
+        def compare() -> str | None:
+            rewind()
+            want[0] = (self._by_library(value, pipeline.count), torch.get_rng_state())
+            return difference(got, want[0], "(image, generator)")
+
+        if found := self._guard.check(pipeline.signature, compare):
+            # The user may have changed a parameter or the file since.
+            self._pipelines.clear()
+            self._forms.clear()
+            fresh = self._pipeline_for(value)
+            if fresh is not None and fresh.signature == pipeline.signature:
+                rewind()
+                got = (self._fused(fresh, value, rewind), torch.get_rng_state())
+                if compare():
+                    self._guard.fail(found)
+        return want[0][0]
+
+
+class _ImageSegment(_Segment):
+    def _pipeline_for(self, value: Any) -> Pipeline | None:
+        from PIL import Image
+
+        if type(value) is not Image.Image or value.mode not in CHANNELS or 0 in value.size:
+            return None
+        pipeline = self._pipeline(CHANNELS[value.mode])
+        small = CHANNELS[value.mode] * value.height * value.width <= _MAX_PIL_BYTES
+        worth_it = small or any(Stage.PILLOW in step.stages for step in pipeline.steps)
+        return pipeline if pipeline.converts or (pipeline.steps and worth_it) else None
+
+    def _fused(self, pipeline: Pipeline, value: Any, rewind: Callable[[], object]) -> Any:
+        sketch = sketch_of(value)
+        sketch.info = None if pipeline.converts else value.info
+        result = self._finish(pipeline, sketch, 0)
+        if any(render([sketch], None)):
+            raise Unsupported("a kernel refused the image")
+        return result()
+
+
+class _FileSegment(_Segment):
+    def __init__(self, reader: Reader, transforms: list[Any], aids: Aids) -> None:
+        super().__init__(transforms, aids.guard)
+        self._reader, self._shelf = reader, aids.shelf
+        self._photos: tuple[Pipeline, Photos] | None = None
+
+    def _pipeline_for(self, value: Any) -> Pipeline | None:
+        pipeline = self._pipeline(self._reader.channels)
+        # With no step, the user's code would see that this is not the file's own class of image.
+        usable = type(value) in PATHS and (self._reader.converts or pipeline.converts)
+        return pipeline if usable else None
+
+    def _by_library(self, path: Any, count: int) -> Any:
+        return super()._by_library(self._reader.read(path), count)
+
+    def _fused(self, pipeline: Pipeline, value: Any, rewind: Callable[[], object]) -> Any:
+        if self._photos is None or self._photos[0] is not pipeline:
+            self._photos = (pipeline, Photos(self._reader, pipeline, not pipeline.converts))
+        photos, shelf = self._photos[1], self._shelf
+        results: list[Callable[[], Any]] = []
+
+        def finish(_: int, sketch: Sketch, done: int) -> Sketch:
+            if results:
+                rewind()
+            results.append(self._finish(pipeline, sketch, done))
+            return sketch
+
+        hits, failed = photos.render(photos.look_at([value], shelf), shelf, finish, threads=1)
+        if failed:
+            raise Unsupported("the file could not be read")
+        if shelf:
+            shelf.count(hits, 1 - hits)
+        return results[-1]()
+
+
+def transform_steps(
+    transforms: Sequence[Any], channels: int, whole: bool, from_files: bool
+) -> list[Step]:
+    """For `explain()`."""
+    steps: list[Step] = []
+    only_if, is_tensor = "", False
+    for known, group in groupby(transforms, is_known):
+        run = list(group)
+        if not known:
+            steps += [Step(name_of(each), "opaque", AS_IS, _why_unknown(each)) for each in run]
+            only_if = "fused only if the step before gives a PIL image"
+            continue
+        pipeline = Pipeline(run, channels, whole)
+        count = len(run) if whole else 0 if is_tensor else pipeline.count
+        cached = pipeline.pure if from_files and not steps else 0
+        for number, each in enumerate(run):
+            how, why = (COMPILED if whole else FUSED, only_if)
+            if number >= count:
+                how, why = AS_IS, "it is given a tensor"
+                if number == count and not is_tensor:
+                    why = pipeline.why.partition(": ")[2]
+            kind = "random" if rule_for(each).random else "pure"
+            steps.append(Step(name_of(each), kind, CACHED if number < cached else how, why))  # type: ignore[arg-type]
+        channels, is_tensor = pipeline.values.channels, is_tensor or pipeline.converts
+    return steps
+
+
+def _why_unknown(transform: Any) -> str:
+    try:
+        rule_for(transform)
+    except Unsupported as reason:
+        return str(reason)
+    return ""
+
+
+def _with_branches(transforms: list[Any]) -> list[Any]:
+    branches = [branch_of(each) for each in transforms if rule_for(each).stage is Stage.BRANCH]
+    return transforms + [inner for branch in branches for inner in _with_branches(branch)]
+
+
+def _apply(transforms: Sequence[Callable[[Any], Any]], value: Any) -> Any:
+    for transform in transforms:
+        value = transform(value)
+    return value

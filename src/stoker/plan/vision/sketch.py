@@ -1,0 +1,169 @@
+"""One image's program for the `render` kernel, written as its transforms draw their numbers.
+
+It has the moves that a `Recipe` has, so one rule serves both.
+"""
+
+import struct
+from array import array
+from collections.abc import Callable, Sequence
+from itertools import accumulate, chain
+from typing import Any
+
+from stoker.kernels import layout
+from stoker.kernels.native import address_of, photo_kernels
+from stoker.kernels.threads import Spreader
+from stoker.plan.steps import Unsupported
+from stoker.plan.vision.draws import Draws, single
+from stoker.plan.vision.pillow import pass_order
+from stoker.plan.vision.recipe import PAD_KINDS, check_padding, ramp
+
+MODES = {1: "L", 3: "RGB"}
+CHANNELS = {"L": 1, "RGB": 3}
+_MAX_SIDE = 1 << 20
+_NO_DRAWS = Draws()
+
+_fills: dict[tuple[str, int], int] = {}
+
+
+class Sketch:
+    is_tensor = False
+
+    def __init__(self, height: int, width: int, channels: int, keeps: Any = None) -> None:
+        self.height, self.width, self.channels = height, width, channels
+        self.keeps = [keeps]  # the owners of the memory that it reads and writes
+        self.fields: list[int] = []
+        self.draws = _NO_DRAWS
+        self.info: dict[Any, Any] | None = None  # Pillow's, where a later step may read it
+        self.converted = False  # the library's image would be a tensor by now
+        self.erased: tuple[tuple[Any, ...], ...] = ()
+        self._window = 0  # where the last operation's top, left, height and width are, if it has
+
+    @property
+    def table(self) -> Any:
+        return ramp(self.channels)
+
+    def copy(self) -> "Sketch":
+        twin = object.__new__(Sketch)
+        twin.__dict__ = {**self.__dict__, "fields": self.fields[:]}
+        return twin
+
+    def add(self, kernel: str, *fields: int, window: bool = False) -> "Sketch":
+        """With `window`, a crop that follows becomes a part of this operation."""
+        if window:
+            fields = (*fields, 0, 0, self.height, self.width)
+        self.fields += (photo_kernels.addresses.get(kernel, 0), len(fields) + 2, *fields)
+        self._window = len(self.fields) - 4 if window else 0
+        return self
+
+    def read(self, address: int, step_channel: int, step_y: int, step_x: int) -> "Sketch":
+        shape = (self.height, self.width, self.channels)
+        return self.add("source", address, *shape, step_channel, step_y, step_x)
+
+    def read_dense(self, address: int, planar: bool) -> "Sketch":
+        if planar or self.channels == 1:
+            return self.read(address, self.height * self.width, self.width, 1)
+        return self.read(address, 1, 3 * self.width, 3)
+
+    def store(self, address: int, planar: bool) -> "Sketch":
+        return self.add("store", address, not planar and self.channels == 3)
+
+    def crop(self, axis: int, size: int, start: int | None) -> "Sketch":
+        room = (self.width if axis else self.height) - size
+        if size < 1 or room < 0:
+            raise Unsupported("the crop does not fit the image")
+        if not self._window:
+            self.add("crop", window=True)
+        self.fields[self._window + axis] += self.draws.below(room + 1) if start is None else start
+        self.fields[self._window + 2 + axis] = size
+        self.height, self.width = (self.height, size) if axis else (size, self.width)
+        return self
+
+    def flip(self, axis: int, chance: Any) -> "Sketch":
+        return self.add("flip", axis) if self.happens(chance) else self
+
+    def happens(self, chance: Any, or_equal: bool = False) -> bool:
+        if type(chance) not in (int, float) or not 0 <= chance <= 1:
+            raise Unsupported("p is not a number from 0 to 1")
+        drawn, chance = self.draws.fraction(), single(chance)
+        return drawn < chance or (or_equal and drawn == chance)
+
+    def pad(
+        self, sides: list[int], mode: str, pad_right: Callable[[Any], Any], key: str
+    ) -> "Sketch":
+        if self.converted:
+            raise Unsupported("padding after the conversion to a tensor needs one image size")
+        check_padding(self.height, self.width, sides, mode)
+        if (key, self.channels) not in _fills:
+            try:
+                fill = pad_right(self.table).tobytes()[-self.channels :]
+            except Exception as error:
+                raise Unsupported(f"it fails on this image: {error}") from None
+            _fills[key, self.channels] = int.from_bytes(fill, "little")
+        self.height, self.width = (
+            self.height + sides[1] + sides[3],
+            self.width + sides[0] + sides[2],
+        )
+        self._forget_info()
+        return self.add("pad", *sides, PAD_KINDS[mode], _fills[key, self.channels])
+
+    def resize(self, height: int, width: int, kind: int) -> "Sketch":
+        old, order = (self.height, self.width), pass_order()
+        if (height, width) == old:
+            return self
+        if not (0 < height < _MAX_SIDE and 0 < width < _MAX_SIDE and max(old) < _MAX_SIDE):
+            raise Unsupported("a side would be empty, or too long")
+        if order is None:
+            raise Unsupported("this Pillow resizes in a way that Stoker does not know")
+        self.height, self.width = height, width
+        kernel = "nearest" if kind == layout.NEAREST else "resize"
+        return self.add(kernel, height, width, kind, order(*old, height, width), window=True)
+
+    def grey(self, channels: int) -> "Sketch":
+        self._convert_info("L")
+        if channels == 3:
+            self._forget_info()
+        self.channels = channels
+        return self.add("grey", channels)
+
+    def blend(self, kind: int, factor: float) -> "Sketch":
+        if kind == layout.SATURATION:
+            self._convert_info("L", MODES[self.channels])
+        else:
+            self._forget_info()
+        return self.add("blend", kind, int.from_bytes(struct.pack("<f", factor), "little"))
+
+    def turn_hue(self, shift: int) -> "Sketch":
+        if self.channels == 1:
+            return self
+        self._forget_info()
+        return self.add("hue", shift)
+
+    def _forget_info(self) -> None:
+        self.info = self.info and {}
+
+    def _convert_info(self, *modes: str) -> None:
+        if self.info:
+            image = self.table.crop((0, 0, 1, 1))
+            image.info = self.info
+            for mode in modes:
+                image = image.convert(mode)
+            self.info = image.info
+
+
+def render(sketches: Sequence[Sketch], spreader: Spreader | None) -> bytearray:
+    """Run the programs. The result has a byte for each, which is 1 if it failed."""
+    failed = bytearray(len(sketches))
+    if sketches:
+        programs = [sketch.fields for sketch in sketches]
+        fields = array("q", list(chain.from_iterable(programs)))
+        starts = array("q", accumulate(map(len, programs), initial=0))
+        places = (fields.buffer_info()[0], starts.buffer_info()[0], address_of(failed))
+        arguments = (*places, photo_kernels.addresses["own"], 0, 0, 0, 0, 0)
+        if spreader is None:
+            status = photo_kernels.render(*arguments, 0, len(sketches))
+        else:
+            call = [photo_kernels.addresses["render"], len(sketches), *arguments]
+            status = spreader.run(call, len(sketches))
+        if status:
+            raise MemoryError("no memory for the image kernel's scratch space")
+    return failed

@@ -1,0 +1,208 @@
+"""`@stoker.cached`."""
+
+import random
+import threading
+
+import numpy as np
+import pandas as pd
+import pytest
+import torch
+from PIL import Image
+from support import (
+    Samples,
+    TorchLoader,
+    assert_same,
+    eager_workers,
+    epoch,
+    pixels,
+    run_script,
+    settle,
+)
+
+import stoker
+from stoker import DataLoader
+
+SCALE = 2
+
+
+@stoker.cached
+def load(path, shift=0):
+    return np.load(path) * SCALE + shift
+
+
+def arrays(folder, count=12):
+    paths = [folder / f"{number}.npy" for number in range(count)]
+    for number, path in enumerate(paths):
+        np.save(path, pixels(4, 5, seed=number))
+    settle()
+    return paths
+
+
+def lookups(loader):
+    assert_same(epoch(loader), epoch(DataLoader(loader.dataset, loader.batch_size, compile=False)))
+    return loader.stats().cache_hits, loader.stats().cache_misses
+
+
+@pytest.mark.parametrize(
+    "arguments", [{"num_workers": 0}, {"num_workers": 3}, {}, {"executor": "threads"}], ids=str
+)
+def test_shared_across_workers_and_epochs_and_never_stale(tmp_path, monkeypatch, arguments):
+    paths = arrays(tmp_path)
+    loader = DataLoader(Samples(lambda i: load(paths[i]), 12), 2, cache="1MB", **arguments)
+    with eager_workers():
+        assert [lookups(loader), lookups(loader)] == [(0, 12), (12, 0)]
+        assert loader.stats().workers or arguments.get("num_workers") == 0
+        np.save(paths[3], pixels(4, 5, seed=77))
+        settle()
+        assert lookups(loader) == (11, 1)
+        monkeypatch.setitem(globals(), "SCALE", 3)
+        assert lookups(loader) == (0, 12)
+
+
+def test_torchs_own_workers_fill_it_too(tmp_path):
+    paths = arrays(tmp_path)
+    dataset = Samples(lambda i: load(paths[i]), 12)
+    list(TorchLoader(dataset, 2, num_workers=2))
+    assert lookups(DataLoader(dataset, 2)) == (12, 0)
+    assert lookups(DataLoader(dataset, 2, cache=False)) == (0, 0)
+
+
+class Slices(torch.utils.data.Dataset):
+    def __init__(self, paths):
+        self.paths, self.rows, self.lock = paths, 2, threading.Lock()
+        self.gains = pd.DataFrame({"gain": range(12), "name": list("abcdefghijkl")})
+
+    def __len__(self):
+        return len(self.paths)
+
+    def __getitem__(self, index):
+        values = self.read(self.paths[index], index)
+        values += 1
+        return values
+
+    @stoker.cached
+    def read(self, path, index):
+        return self.cut(np.load(path)) * self.gains["gain"][index]
+
+    def cut(self, values):
+        return values[: self.rows]
+
+
+def test_a_method_follows_the_attributes_that_it_reads_and_no_others(tmp_path):
+    dataset = Slices(arrays(tmp_path))
+    loader = DataLoader(dataset, 4, cache="1MB")
+    assert lookups(loader) == (0, 12)
+    dataset.unrelated = 1
+    assert lookups(loader) == (12, 0)
+    dataset.rows = 3
+    assert lookups(loader) == (0, 12)
+    dataset.gains.loc[2, "gain"] = 50
+    assert lookups(loader) == (0, 12)
+
+
+def test_a_folder_argument_covers_its_files(tmp_path):
+    total = stoker.cached(lambda folder: sum(np.load(p).sum() for p in folder.rglob("*.npy")))
+    (tmp_path / "inner").mkdir()
+    seen = {total(tmp_path)}
+    paths = arrays(tmp_path / "inner", 2)
+    seen |= {total(tmp_path), total(tmp_path)}
+    np.save(paths[0], pixels(4, 5, seed=9))
+    seen.add(total(tmp_path))
+    assert len(seen) == 3
+
+
+def palette_image():
+    image = Image.fromarray(pixels(5, 6, 3)).convert("P")
+    image.info["transparency"] = 2
+    return image
+
+
+RESULTS = [
+    lambda: pixels(4, 5, 3)[:, :, ::-1],
+    lambda: np.asfortranarray(pixels(4, 5)).astype(">f8"),
+    lambda: np.broadcast_to(np.arange(3), (2, 3)),
+    lambda: (np.empty((0, 3)), np.array(2.5), np.float32(1), np.array(["a", "bc"])),
+    lambda: torch.arange(24).reshape(2, 3, 4).permute(2, 0, 1).bfloat16(),
+    lambda: [torch.tensor(True), torch.empty(0), torch.arange(9)[::2], torch.ones(1).expand(3)],
+    lambda: {"text": "é\ud800", 3: [None, float("nan"), -0.0, 1 << 80, b"\0\xff", ("list", 1)]},
+    lambda: [Image.new(mode, (3, 2), 1) for mode in ("1", "L", "I;16", "F", "RGBA", "CMYK")],
+    palette_image,
+]
+
+
+@pytest.mark.parametrize("make", RESULTS)
+def test_results_come_back_as_they_were(make):
+    function, want = stoker.cached(make), make()
+    for got in (function(), function()):
+        assert_same(got, want)
+        assert getattr(got, "strides", None) == getattr(want, "strides", None)
+
+
+def test_arguments_that_differ_in_any_way_are_other_calls():
+    describe = stoker.cached(lambda *values, **named: repr((values, named)))
+    zeros = np.zeros(4)
+    values = [1, 1.0, True, "1", b"1", (1,), [1], 0.0, -0.0, None, np.float32(1), {1: 2}, {2: 1}]
+    values += [zeros, zeros.reshape(2, 2), zeros.astype("i8"), zeros + 1, torch.zeros(4)]
+    for value in values * 2:
+        assert describe(value) == repr(((value,), {}))
+        assert describe(x=value) == repr(((), {"x": value}))
+
+
+def test_closures_and_defaults_are_part_of_a_function():
+    adders = [stoker.cached(lambda x, a=a: x + a) for a in (1, 2)]
+    scalers = list(map(lambda b: stoker.cached(lambda x: x * b), (3, 4)))  # noqa: C417
+    assert [function(10) for function in adders + scalers] == [11, 12, 30, 40]
+
+
+HELD = np.random.default_rng(0)
+
+
+@pytest.mark.parametrize(
+    "draw",
+    [
+        lambda: torch.rand(1),
+        lambda: np.random.randn(),
+        lambda: random.random() < 2,
+        lambda: HELD.random(),
+        lambda: np.random.default_rng().random(),
+    ],
+)
+def test_a_function_that_draws_is_refused(draw):
+    with pytest.raises(RuntimeError, match="draws random numbers"):
+        stoker.cached(draw)()
+
+
+def test_what_cannot_be_kept_or_compared_gets_a_clear_error():
+    with pytest.raises(TypeError, match=r"what .* returned: a builtins.set"):
+        stoker.cached(lambda: {1})()
+    with pytest.raises(TypeError, match=r"cannot tell one call .*lock"):
+        stoker.cached(lambda lock: 1)(threading.Lock())
+    with pytest.raises(TypeError, match="directly on a function"):
+        stoker.cached("8GB")
+
+
+def test_a_file_that_is_not_an_argument_draws_a_warning(tmp_path):
+    paths = arrays(tmp_path, 1)
+    with pytest.warns(RuntimeWarning, match="Pass the path"):
+        stoker.cached(lambda index: np.load(paths[index]))(0)
+
+
+def test_a_later_run_finds_it_on_disk_until_the_code_changes(tmp_path):
+    arrays(tmp_path, 3)
+    source = f"""
+        import glob, numpy as np, stoker
+        @stoker.cached
+        def read(path):
+            return np.load(path) * FACTOR
+        class Files:
+            paths = glob.glob({str(tmp_path / "*.npy")!r})
+            __len__ = lambda self: 3
+            __getitem__ = lambda self, i: read(self.paths[i])
+        cache = stoker.Cache(directory={str(tmp_path / "disk")!r})
+        loader = stoker.DataLoader(Files(), cache=cache, num_workers=WORKERS)
+        list(loader)
+        print(loader.stats().cache_hits)
+    """
+    runs = [("2", '1, multiprocessing_context="spawn"'), ("2", "0"), ("3", "0")]
+    scripts = [source.replace("FACTOR", factor).replace("WORKERS", how) for factor, how in runs]
+    assert [run_script(tmp_path, script) for script in scripts] == ["0\n", "3\n", "0\n"]
