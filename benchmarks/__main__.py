@@ -13,32 +13,45 @@ from rich.table import Table
 
 from benchmarks.catalogue import WORKLOADS
 from benchmarks.footprint import footprint
-from benchmarks.harness import judge, measure, warm
-from benchmarks.in_memory import Unavailable
+from benchmarks.harness import Unavailable, judge, measure, warm
 from stoker.kernels import store
-from stoker.kernels.native import kernels
+from stoker.kernels.native import kernels, photo_kernels
 from stoker.memory.limits import cores
 
-console = Console(markup=False, highlight=False, width=None if sys.stdout.isatty() else 110)
+console = Console(markup=False, highlight=False, width=None if sys.stdout.isatty() else 120)
+
+
+def is_installed(module):
+    package = module.rpartition(".")[0]
+    return bool((not package or find_spec(package)) and find_spec(module))
 
 
 def run(name, epochs, with_footprint):
     workload = WORKLOADS[name]()
     for absent in [
-        each for each in workload.contenders if each.needs and not find_spec(each.needs)
+        each for each in workload.contenders if each.needs and not is_installed(each.needs)
     ]:
         console.print(f"{name}: {absent.name} is skipped, as {absent.needs} is not installed")
         workload.contenders.remove(absent)
         workload.targets = [each for each in workload.targets if each.peer != absent.name]
     times, best, wrong = measure(workload, epochs)
     targets = [judge(target, times, best) for target in workload.targets]
+    samples, budget = workload.samples, workload.memory_budget
+    other = budget[1] if budget else best or workload.contenders[1].name
     del workload
     footprints = {}
+    if with_footprint or budget:
+        footprints = {each: footprint(name, each) for each in ("stoker", other)}
     if with_footprint:
-        footprints = {each: footprint(name, each) for each in ("stoker", best or "torch")}
         footprints["stoker, empty compile cache"] = footprint(name, "stoker", empty_cache=True)
+    if budget:
+        added = footprints[budget[0]]["added_bytes"] - footprints[other]["added_bytes"]
+        # PSS of a whole process is not exact, so a tenth is allowed on top.
+        budget = {"wanted": budget[2], "measured": added, "met": added <= 1.1 * budget[2]}
     return {
         "seconds": times,
+        "samples": samples,
+        "memory_budget": budget,
         "best_torch": best,
         "wrong": wrong,
         "targets": targets,
@@ -47,12 +60,15 @@ def run(name, epochs, with_footprint):
 
 
 def show(name, result):
-    table = Table("Contender", "Cold ms", "Warm ms", "Range", "Start-up ms", "Added MB", title=name)
+    table = Table(
+        "Contender", "Cold ms", "Warm ms", "Range", "Per s", "Start-up ms", "Added MB", title=name
+    )
     for each in {**result["seconds"], **result["footprints"]}:
-        cells = [each + " (best)" * (each == result["best_torch"]), "", "", ""]
+        cells = [each + " (best)" * (each == result["best_torch"]), "", "", "", ""]
         if seconds := result["seconds"].get(each):
             spread = f"{min(seconds[1:]) * 1e3:,.1f} to {max(seconds[1:]) * 1e3:,.1f}"
-            cells[1:] = f"{seconds[0] * 1e3:,.1f}", f"{warm(seconds) * 1e3:,.1f}", spread
+            rate = f"{result['samples'] / warm(seconds):,.0f}" if result["samples"] else ""
+            cells[1:] = f"{seconds[0] * 1e3:,.1f}", f"{warm(seconds) * 1e3:,.1f}", spread, rate
         if used := result["footprints"].get(each):
             cells += (
                 f"{used['first_batch_seconds'] * 1e3:,.0f}",
@@ -69,6 +85,9 @@ def show(name, result):
         console.print(
             f"{'met   ' if target['met'] else 'MISSED'} {text} (target {target['wanted']}x)"
         )
+    if budget := result["memory_budget"]:
+        text = f"the cache added {budget['measured'] / 1e6:.0f} MB of {budget['wanted'] / 1e6:.0f}"
+        console.print(f"{'met   ' if budget['met'] else 'MISSED'} {text}")
     for difference in result["wrong"]:
         console.print(f"WRONG  {difference}", style="red")
 
@@ -82,7 +101,7 @@ def main():
     arguments = parser.parse_args()
     if unknown := set(arguments.workloads) - set(WORKLOADS):
         parser.error(f"no workload is called {min(unknown)}; choose from {', '.join(WORKLOADS)}")
-    kernels.wait()
+    kernels.wait(), photo_kernels.wait()
     machine = {
         "cores": cores(),
         "processor": store.processor()[0],
@@ -99,7 +118,8 @@ def main():
         show(name, results[name])
         report = {"format_version": 1, "machine": machine, "workloads": results}
         arguments.json.write_text(json.dumps(report, indent=1))
-    missed = any(not each["met"] for result in results.values() for each in result["targets"])
+    goals = [goal for r in results.values() for goal in (*r["targets"], r["memory_budget"]) if goal]
+    missed = not all(goal["met"] for goal in goals)
     return 2 if any(result["wrong"] for result in results.values()) else int(missed)
 
 

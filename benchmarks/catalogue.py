@@ -2,8 +2,8 @@
 
 import warnings
 
-from benchmarks import in_memory, scale, unknown_code
+from benchmarks import in_memory, photos, scale, unknown_code
 
 warnings.filterwarnings("ignore", "This DataLoader will create")
 
-WORKLOADS = {**in_memory.WORKLOADS, **unknown_code.WORKLOADS, **scale.WORKLOADS}
+WORKLOADS = {**in_memory.WORKLOADS, **unknown_code.WORKLOADS, **photos.WORKLOADS, **scale.WORKLOADS}

@@ -1,12 +1,17 @@
 """Times a workload's contenders in one run, an epoch each in turn."""
 
+import atexit
 import gc
+import shutil
 import statistics
+import tempfile
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from functools import partial
+from functools import cache, partial
+from pathlib import Path
 
+import numpy as np
 import torch
 
 import stoker
@@ -42,6 +47,56 @@ class Workload:
     targets: list[Target] = field(default_factory=list)
     consume: Callable | None = None  # runs an epoch, and returns the seconds that count
     verified_batches: int | None = None
+    samples: int | None = None  # in an epoch, to show rates
+    # The first contender may take this many bytes more than the second.
+    memory_budget: tuple[str, str, int] | None = None
+
+
+class Unavailable(Exception):
+    """The workload's data is not on this machine."""
+
+
+def shared(name):
+    path = Path(__file__).parents[2] / "shared" / "data" / name
+    if not path.exists():
+        raise Unavailable(f"needs ../shared/data/{name}")
+    return path
+
+
+@cache
+def scratch():
+    """A folder for generated files, which lasts as long as the process."""
+    folder = tempfile.mkdtemp(prefix="stoker-benchmark-")
+    atexit.register(shutil.rmtree, folder, ignore_errors=True)
+    return Path(folder)
+
+
+def warm_only(name, dataset, batch_size, **options):
+    """Stoker with no work done ahead, as that would fall outside the timed epoch."""
+    arguments = (dataset, batch_size, True)
+    return contender(name, stoker.DataLoader, *arguments, overlap_epochs=False, **options)
+
+
+def cold(name, dataset, batch_size, make_cache=lambda: "6GB"):
+    """A new loader with an empty cache for every epoch."""
+
+    return Contender(name, partial(Fresh, dataset, batch_size, make_cache))
+
+
+class Fresh:
+    def __init__(self, *arguments):
+        self.arguments, self.loader = arguments, None
+
+    def prepare(self):
+        """Some virtual machines hand free memory back to their host within seconds, and take
+        3 s a GB to get it again. Memory that was in use a moment ago costs what it does elsewhere.
+        The first epoch of the other Stoker contenders shows the time without this."""
+        np.ones(1_500_000_000, np.uint8)
+
+    def __iter__(self):
+        dataset, batch_size, make_cache = self.arguments
+        self.loader = warm_only("", dataset, batch_size, cache=make_cache()).make()
+        return iter(self.loader)
 
 
 def contender(name, loader_class, *arguments, swept=False, **options):
@@ -83,9 +138,13 @@ def measure(workload, epochs):
     for number in range(epochs + 1):
         for name, loader in loaders.items():
             gc.collect()
+            if isinstance(loader, Fresh):
+                loader.prepare()
             # Let the last contender's threads stop spinning.
             time.sleep(0.1)
             times[name].append(consume(loader))
+            if isinstance(loader, Fresh):
+                loader.loader = None
         if number == 1 and swept:
             best = min(times[name][1] for name in swept)
             for name in swept:

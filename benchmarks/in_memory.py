@@ -10,13 +10,17 @@ from torch.utils.data import TensorDataset, random_split
 from torchvision import datasets, transforms
 from torchvision.transforms import v2
 
-from benchmarks.harness import Contender, Target, TorchLoader, Workload, contender, torch_sweep
+from benchmarks.harness import (
+    Contender,
+    Target,
+    TorchLoader,
+    Unavailable,
+    Workload,
+    contender,
+    torch_sweep,
+)
 from stoker import DataLoader
 from stoker.cli import demo_data
-
-
-class Unavailable(Exception):
-    """The workload's data is not on this machine."""
 
 
 class ByHand:

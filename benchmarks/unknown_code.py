@@ -1,9 +1,7 @@
 """Workloads whose Dataset no plan follows, so that only the workers and the tuner can help."""
 
-import tempfile
 import time
-from functools import partial
-from pathlib import Path
+from functools import cache, partial
 
 import numpy as np
 import torch
@@ -15,12 +13,11 @@ from benchmarks.harness import (
     TorchLoader,
     Workload,
     contender,
+    scratch,
+    shared,
     torch_sweep,
 )
-from benchmarks.in_memory import Unavailable
 from stoker import DataLoader
-
-VIDEO = Path(__file__).parents[2] / "shared/data/video/one-by-one-person-detection.mp4"
 
 
 class Spinning:
@@ -118,25 +115,21 @@ class SlowFrames:
         return torch.from_numpy(image).permute(2, 0, 1).float() / 255
 
 
+@cache
 def frame_files():
     import cv2
 
-    if not VIDEO.exists():
-        raise Unavailable(f"needs {VIDEO.name} in ../shared/data/video")
-    folder, video, paths = tempfile.TemporaryDirectory(), cv2.VideoCapture(str(VIDEO)), []
+    video, paths = cv2.VideoCapture(str(shared("video/one-by-one-person-detection.mp4"))), []
     while (frame := video.read()[1]) is not None:
-        paths.append(f"{folder.name}/{len(paths):05}.jpg")
+        paths.append(f"{scratch()}/{len(paths):05}.jpg")
         cv2.imwrite(paths[-1], frame)
-    return folder, paths
+    return paths
 
 
 def latency():
-    folder, paths = frame_files()
-    dataset = SlowFrames(paths)
+    dataset = SlowFrames(frame_files())
 
     class WithSpdl:
-        files = folder
-
         def __iter__(self):
             from spdl.pipeline import PipelineBuilder
 
@@ -146,7 +139,7 @@ def latency():
             with pipeline.auto_stop():
                 yield from pipeline
 
-    workload = Workload(
+    return Workload(
         [
             contender("stoker", DataLoader, dataset, 32, shuffle=True),
             contender("stoker persistent", DataLoader, dataset, 32, True, persistent_workers=True),
@@ -157,8 +150,6 @@ def latency():
         [Target("stoker", BEST_TORCH, 0.9, epoch=1), Target("stoker", BEST_TORCH, 0.9)],
         verified_batches=2,
     )
-    workload.files = folder
-    return workload
 
 
 class Windows:

@@ -1,5 +1,6 @@
 import gc
 import os
+import signal
 from pathlib import Path
 
 import pytest
@@ -12,6 +13,9 @@ from stoker.plan.guard import Guard
 
 # Albumentations would ask the network for its latest version.
 os.environ["NO_ALBUMENTATIONS_UPDATE"] = "1"
+
+# A shell ignores Ctrl-C in what it runs in the background, and some tests press it.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 settings.register_profile(
     "quick",

@@ -150,7 +150,7 @@ def test_arguments_that_differ_in_any_way_are_other_calls():
 
 def test_closures_and_defaults_are_part_of_a_function():
     adders = [stoker.cached(lambda x, a=a: x + a) for a in (1, 2)]
-    scalers = list(map(lambda b: stoker.cached(lambda x: x * b), (3, 4)))  # noqa: C417
+    scalers = list(map(lambda b: stoker.cached(lambda x: x * b), (3, 4)))
     assert [function(10) for function in adders + scalers] == [11, 12, 30, 40]
 
 

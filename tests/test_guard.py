@@ -107,7 +107,7 @@ def test_the_plain_path_serves_while_kernels_compile_and_damage_is_repaired(tmp_
 
     assert run() == ["False", "True", "True", "False"]
     assert run() == ["True", "False", "True", "False"]
-    kernel = next(tmp_path.rglob("gather.kernel"))
+    kernel = next(tmp_path.rglob("gather.gather.kernel"))
     kernel.write_bytes(kernel.read_bytes()[:-9])
     assert run() == ["False", "True", "True", "False"]
 

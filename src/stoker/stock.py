@@ -10,7 +10,7 @@ from types import BuiltinFunctionType, FunctionType
 from typing import Any
 
 _STDLIB = sysconfig.get_path("stdlib") + os.sep
-_TRUSTED = ("torch", "torchvision", "PIL", "typing_extensions")
+_TRUSTED = ("torch", "torchvision", "PIL", "stoker", "typing_extensions")
 
 # Checks run at every epoch, so a verdict is kept for as long as the namespace is unchanged.
 _verdicts: dict[Any, tuple[list[Any], list[str]]] = {}
@@ -60,7 +60,7 @@ def _library_bases(cls: type) -> list[type]:
     return [
         base
         for base in cls.__mro__
-        if base.__module__.startswith(("torch.utils.data", "torchvision."))
+        if base.__module__.startswith(("torch.utils.data", "torchvision.", "stoker.sources"))
     ]
 
 

@@ -20,7 +20,7 @@ import psutil
 from numpy.typing import NDArray
 
 from stoker.memory.leases import on_release
-from stoker.memory.pages import make_private
+from stoker.memory.pages import make_private, map_aligned
 
 _GRAIN = 1 << 20
 _BOARD_BYTES = 1 << 16
@@ -54,6 +54,13 @@ class Mapping:
     def __reduce__(self) -> tuple[Any, ...]:
         windows = sys.platform == "win32"
         return Mapping, (self.size, self.handle if windows else reduction.DupFd(self.handle))
+
+    def aligned(self) -> memoryview:
+        """The same bytes, at an address that allows large pages."""
+        if sys.platform == "linux":
+            with suppress(OSError):
+                return map_aligned(self.handle, self.size)
+        return memoryview(self.memory)
 
     def view(self, block: Block) -> NDArray[np.uint8]:
         return np.frombuffer(self.memory, np.uint8, block.size, block.start)

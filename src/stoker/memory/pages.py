@@ -3,18 +3,22 @@
 import ctypes
 import mmap
 import os
+import sys
 from typing import Any
 
 import numpy as np
 import torch
 
+LARGE_PAGE = 2 << 20
+_FIXED, _POPULATE, _COLLAPSE = 0x10, 23, 25
 CAN_PROTECT = os.name == "posix"
 # One type for all sizes, as ctypes keeps a type for each size that it is asked for.
 _EVERYTHING = ctypes.c_ubyte * (1 << 46)
 
 if CAN_PROTECT:
     _mprotect = ctypes.CDLL(None).mprotect
-    _mprotect.argtypes = (ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int)
+    _madvise = ctypes.CDLL(None).madvise
+    _mprotect.argtypes = _madvise.argtypes = (ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int)
 
 
 def extent(array: Any) -> tuple[int, int]:
@@ -44,11 +48,37 @@ def set_writable(address: int, size: int, writable: bool) -> bool:
 
 def make_private(address: int, content: bytes) -> None:
     """Put this process's own pages, holding `content`, in the place of shared ones."""
-    fixed, access = 0x10, mmap.PROT_READ | mmap.PROT_WRITE
-    flags = mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS | fixed
-    where = (ctypes.c_void_p(address), ctypes.c_size_t(len(content)))
-    if ctypes.CDLL(None).mmap(*where, access, flags, -1, ctypes.c_long(0)) != -1:
+    if _map_at(address, len(content), mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS, -1):
         ctypes.memmove(address, content, len(content))
+
+
+def map_aligned(descriptor: int, size: int) -> memoryview:
+    """Map a file so that its start is that of a large page."""
+    no_reserve = 0x4000
+    room = mmap.mmap(-1, size + LARGE_PAGE, mmap.MAP_PRIVATE | no_reserve)
+    address = np.frombuffer(room, np.uint8).ctypes.data
+    skew = -address % LARGE_PAGE
+    if not _map_at(address + skew, size, mmap.MAP_SHARED, descriptor):
+        raise OSError("the memory could not be mapped")
+    room.madvise(mmap.MADV_DONTDUMP)
+    return memoryview(room)[skew : skew + size]
+
+
+def make_large(address: int) -> bool:
+    """One large page costs a tenth of its 512 small ones, to set up and to look up."""
+    return sys.platform == "linux" and not (
+        _madvise(address, mmap.PAGESIZE, _POPULATE) or _madvise(address, LARGE_PAGE, _COLLAPSE)
+    )
+
+
+def _map_at(address: int, size: int, flags: int, descriptor: int) -> bool:
+    where, access = (
+        (ctypes.c_void_p(address), ctypes.c_size_t(size)),
+        mmap.PROT_READ | mmap.PROT_WRITE,
+    )
+    function = ctypes.CDLL(None).mmap
+    function.restype = ctypes.c_void_p
+    return bool(function(*where, access, flags | _FIXED, descriptor, ctypes.c_long(0)) == address)
 
 
 def bytes_at(address: int, size: int) -> memoryview:

@@ -23,6 +23,7 @@ from filelock import FileLock
 
 from stoker.memory.arena import Mapping
 from stoker.memory.limits import available_bytes, ranks_on_host
+from stoker.memory.pages import LARGE_PAGE, make_large
 
 # Before each entry's data: the next entry of its bucket, its key, and the two lengths.
 _ENTRY = struct.Struct("<q16sqq24x")
@@ -48,14 +49,14 @@ class Store:
         """With no `limit`, it takes a quarter of the available memory."""
         self.limit = limit
         self.mapping = mapping or Mapping(mapping_size(limit))
-        self._memory = self.mapping.memory
+        self._memory = self.mapping.aligned()
         self._base = np.frombuffer(self._memory, np.uint8).ctypes.data
         self._buckets = min(self.mapping.size // _BYTES_A_BUCKET // 8 * 8 + 8, _MAX_BUCKETS)
         self._start = 8 * (_FIELDS + self._buckets)
-        self._words = memoryview(self._memory)[: self._start].cast("q")
+        self._words = self._memory[: self._start].cast("q")
         self._threads = threading.Lock()
         self._refused_at, self._last_budget = -_SECONDS_BETWEEN_CHECKS, 0
-        self._lock_path = lock
+        self._lock_path, self._large_tries = lock, 16
         if sys.platform != "linux" and not lock:
             self._lock_path = os.path.join(tempfile.gettempdir(), f"stoker-{uuid.uuid4().hex}")
             weakref.finalize(self, Path(self._lock_path).unlink, missing_ok=True)
@@ -86,7 +87,8 @@ class Store:
             following, found, size, meta_size = _ENTRY.unpack_from(memory, at)
             if found == key:
                 at += _ENTRY.size
-                return Entry(memory[at + size : at + size + meta_size], self._base + at, size, self)
+                meta = memory[at + size : at + size + meta_size].tobytes()
+                return Entry(meta, self._base + at, size, self)
             at = following
         return None
 
@@ -94,6 +96,7 @@ class Store:
         """Room for each (meta, size) that fits. Fill it, then `publish` it."""
         entries: list[Entry | None] = []
         with self._locked():
+            before = self.used
             for meta, size in wanted:
                 at = self.used or self._start
                 end = at + _ENTRY.size + -(-(size + len(meta)) // 64) * 64
@@ -102,6 +105,13 @@ class Store:
                     continue
                 self._words[_END] = end
                 entries.append(Entry(meta, self._base + at + _ENTRY.size, size, self))
+            after = self.used
+        # A large page belongs to the call that reaches its start, and must fit in the budget.
+        stop = min(after + LARGE_PAGE - 1, self._words[_ALLOWED]) // LARGE_PAGE
+        for page in range(max(-(-before // LARGE_PAGE), 1), stop):
+            # A try that fails may have made the system search its memory at length.
+            if self._large_tries > 0 and not make_large(self._base + page * LARGE_PAGE):
+                self._large_tries -= 1
         return entries
 
     def publish(self, filled: Sequence[tuple[bytes, Entry]]) -> None:

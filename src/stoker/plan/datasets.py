@@ -37,6 +37,11 @@ def recognise(dataset: Any) -> Node:
         _seen.reset(token)
 
 
+def register(cls: type, rule: Callable[[Any], Node]) -> None:
+    """For Stoker's own Datasets, which lie in a layer above. The rule may raise `Unsupported`."""
+    _RULES[f"{cls.__module__}.{cls.__qualname__}"] = rule
+
+
 def _part(dataset: Any) -> Node:
     """Many `Subset`s may share one Dataset, which is planned once."""
     seen = _seen.get()

@@ -11,7 +11,7 @@ import numpy as np
 
 from stoker.kernels import layout as at
 from stoker.kernels.loops import view as v
-from stoker.kernels.loops.intrinsics import call, helper, pointer
+from stoker.kernels.loops.intrinsics import call, helper, pointer, prefetch
 from stoker.kernels.loops.strips import HALF, PRECISION, STRIP, transpose, weigh
 
 
@@ -32,33 +32,56 @@ def _record_size(kind: int, old: int, new: int) -> Any:
 
 
 @helper
+def _inputs_of(output: int, kind: int, old: int, scale: float) -> Any:
+    centre, reach = (output + 0.5) * scale, (kind - 1) * max(scale, 1.0)
+    return max(int(centre - reach + 0.5), 0), min(int(centre + reach + 0.5), old)
+
+
+@helper
 def _find_weights(
     records_at: int, kind: int, old: int, new: int, first: int, count: int, scratch: int
 ) -> Any:
-    """Returns the first input that is needed, which the records count from, and how many are."""
+    """Returns the first input that is needed, which the records count from, and how many are.
+
+    All outputs get the same number of inputs, some with no weight, so that no branch is in doubt.
+    """
     if old == new:
         return first, count
     records, size = pointer(records_at, np.int32), _record_size(kind, old, new)
-    exact = pointer(scratch, np.float64)
-    scale = old / new
-    stretch = max(scale, 1.0)
-    reach, inverse = (kind - 1) * stretch, 1.0 / stretch
-    lowest = stop = 0
+    exact, scale, taps = pointer(scratch, np.float64), old / new, 1
+    inverse = 1.0 / max(scale, 1.0)
+    lowest = _inputs_of(first, kind, old, scale)[0]
+    highest = _inputs_of(first + count - 1, kind, old, scale)[1]
     for number in range(count):
-        centre = (first + number + 0.5) * scale
-        start, stop = max(int(centre - reach + 0.5), 0), min(int(centre + reach + 0.5), old)
-        if number == 0:
-            lowest = start
-        total = 0.0
-        for tap in range(stop - start):
-            exact[tap] = _filter(kind, (start + tap - centre + 0.5) * inverse)
+        start, stop = _inputs_of(first + number, kind, old, scale)
+        taps = max(taps, stop - start)
+    for number in range(count):
+        start, stop = _inputs_of(first + number, kind, old, scale)
+        centre, earliest, total = (first + number + 0.5) * scale, min(start, highest - taps), 0.0
+        for tap in range(taps):
+            place = earliest + tap
+            weight = _filter(kind, (place - centre + 0.5) * inverse)
+            exact[tap] = weight if start <= place < stop else 0.0
             total += exact[tap]
-        record = number * size
-        records[record], records[record + 1] = start - lowest, stop - start
-        for tap in range(stop - start):
-            weight = (exact[tap] / total if total != 0.0 else exact[tap]) * (1 << PRECISION)
+        record, total = number * size, total if total != 0.0 else 1.0
+        records[record], records[record + 1] = earliest - lowest, taps
+        for tap in range(taps):
+            weight = exact[tap] / total * (1 << PRECISION)
             records[record + 2 + tap] = int(weight - 0.5 if weight < 0 else weight + 0.5)
-    return lowest, stop - lowest
+    return lowest, highest - lowest
+
+
+@helper
+def _sum(target: int, source: int, step: int, weights: int, taps: int) -> None:
+    # A constant count is unrolled.
+    if taps == 2:
+        weigh(target, source, step, weights, 2)
+    elif taps == 3:
+        weigh(target, source, step, weights, 3)
+    elif taps == 4:
+        weigh(target, source, step, weights, 4)
+    else:
+        weigh(target, source, step, weights, taps)
 
 
 @helper
@@ -77,14 +100,14 @@ def _along_y(view: Any, records_at: int, size: int, height: int) -> Any:
     planes, lowest, span = _row_bytes(view)
     width, records = view[v.WIDTH], pointer(records_at, np.int32)
     target = v.renew(view, height, span, planes)
-    last = max(span - STRIP, 0)
+    last, taps = max(span - STRIP, 0), records[1]
     for plane in range(planes if target else 0):
         for y in range(height):
             row = source + lowest + plane * step_channel + records[y * size] * step_y
             out = target + plane * view[v.STEP_CHANNEL] + y * view[v.STEP_Y]
-            weights, taps = records_at + 4 * (y * size + 2), records[y * size + 1]
+            weights = records_at + 4 * (y * size + 2)
             for x in range(0, span, STRIP):
-                weigh(out + min(x, last), row + min(x, last), step_y, weights, taps)
+                _sum(out + min(x, last), row + min(x, last), step_y, weights, taps)
     view[v.ADDRESS], view[v.WIDTH], view[v.STEP_X] = target - lowest, width, step_x
     if planes < view[v.CHANNELS]:
         view[v.STEP_CHANNEL] = step_channel
@@ -98,20 +121,23 @@ def _along_x(view: Any, records_at: int, size: int, width: int, scratch: int) ->
     height, records = view[v.HEIGHT], pointer(records_at, np.int32)
     target = v.renew(view, height, width, view[v.CHANNELS])
     out_y, columns, sums = view[v.STEP_Y], scratch, scratch + STRIP * (span + HALF)
+    taps, channels = records[1], view[v.CHANNELS]
     for strip in range(0, height if target else 0, STRIP):
         y = min(strip, max(height - STRIP, 0))
-        for channel in range(view[v.CHANNELS]):
+        for channel in range(channels):
             if channel < planes:
                 row = source + lowest + channel * step_channel + y * step_y
                 for block in range(0, span, HALF):
                     x = min(block, max(span - HALF, 0))
                     transpose((columns + STRIP * x, STRIP, HALF), (row + x, step_y, HALF * step_y))
             origin = columns + STRIP * ((channel * step_channel if planes == 1 else 0) - lowest)
+            # The next strip's rows are on their way while this one is summed.
+            for later in range(y + STRIP, min(y + 2 * STRIP, height) if channel < planes else 0):
+                for x in range(0, span, 64):
+                    prefetch(source + lowest + channel * step_channel + later * step_y + x)
             for x in range(width):
-                first, taps = origin + STRIP * step_x * records[x * size], records[x * size + 1]
-                weigh(
-                    sums + STRIP * x, first, STRIP * step_x, records_at + 4 * (x * size + 2), taps
-                )
+                first = origin + STRIP * step_x * records[x * size]
+                _sum(sums + STRIP * x, first, STRIP * step_x, records_at + 4 * (x * size + 2), taps)
             out = target + channel * view[v.STEP_CHANNEL] + y * out_y
             for x in range(0, width, HALF):
                 transpose((out + x, out_y, HALF * out_y), (sums + STRIP * x, STRIP, HALF))

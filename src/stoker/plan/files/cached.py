@@ -6,13 +6,13 @@ import warnings
 from collections.abc import Callable
 from typing import Any, ParamSpec, TypeVar
 
-from stoker.memory.cache import Cache, Shelf, key_of
+from stoker.memory.cache import key_of
 from stoker.memory.disk import Steps
 from stoker.order.generators import state_of
 from stoker.plan.compare import difference
 from stoker.plan.files.codec import Packed, unpack
 from stoker.plan.files.identity import Identity
-from stoker.plan.files.scope import current, pillow_settings
+from stoker.plan.files.scope import pillow_settings, scope_now, shared
 from stoker.plan.steps import Unsupported
 
 P = ParamSpec("P")
@@ -31,9 +31,6 @@ _READERS = {
     "fromfile",
 }
 
-# For calls outside Stoker's loaders.
-_shared = Shelf(Cache())
-
 
 def cached(function: Callable[P, T]) -> Callable[P, T]:
     """Keep a pure function's results in the cache that all workers and epochs share.
@@ -48,7 +45,7 @@ def cached(function: Callable[P, T]) -> Callable[P, T]:
             f"stoker.cached goes directly on a function, with no arguments, but got {function!r}"
         )
     # Opened now, so that the workers of torch's own loader inherit it too.
-    _shared.open()
+    shared.open()
 
     @functools.wraps(function)
     def through_cache(*arguments: P.args, **options: P.kwargs) -> T:
@@ -58,7 +55,7 @@ def cached(function: Callable[P, T]) -> Callable[P, T]:
 
 
 def call_cached(function: Any, arguments: tuple[Any, ...], options: dict[str, Any]) -> Any:
-    shelf, memo = current.scope or (_shared, {})
+    shelf, memo = scope_now()
     if shelf is None:
         return function(*arguments, **options)
     name = getattr(function, "__qualname__", type(function).__name__)

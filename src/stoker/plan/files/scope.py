@@ -4,7 +4,7 @@ import sys
 import threading
 from typing import Any, NamedTuple
 
-from stoker.memory.cache import Shelf
+from stoker.memory.cache import Cache, Shelf
 
 # Libraries keep their settings as globals of these.
 SETTINGS = (
@@ -26,6 +26,12 @@ class _Current(threading.local):
 
 
 current = _Current()
+# For calls outside Stoker's loaders.
+shared = Shelf(Cache())
+
+
+def scope_now() -> Scope:
+    return current.scope or Scope(shared, {})
 
 
 def pillow_settings() -> tuple[Any, ...]:

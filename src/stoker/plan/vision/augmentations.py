@@ -2,8 +2,8 @@
 
 import math
 import sys
-from functools import lru_cache
-from typing import Any
+from collections.abc import Callable
+from typing import Any, TypeVar
 
 import torch
 
@@ -16,7 +16,22 @@ from stoker.plan.vision.sketch import Sketch
 _FILTERS = {"nearest": layout.NEAREST, "bilinear": layout.BILINEAR, "bicubic": layout.BICUBIC}
 _ATTEMPTS = 10
 
+T = TypeVar("T")
 
+
+def _once(read: Callable[[Any], T]) -> Callable[[Any], T]:
+    """Rules are given private copies of transforms, so their parameters need checking only once."""
+
+    def remembered(transform: Any) -> T:
+        state = transform.__dict__
+        if read not in state:
+            state[read] = read(transform)
+        return state[read]  # type: ignore[no-any-return]
+
+    return remembered
+
+
+@_once
 def _filter(transform: Any) -> int:
     mode = transform.interpolation
     if type(mode) is int and mode in _FILTERS.values():
@@ -38,15 +53,25 @@ def _span(values: Any, least: float = -math.inf, most: float = math.inf) -> Any:
     return values
 
 
-def _log_ratios(transform: Any) -> Any:
-    if "_log_ratio" in vars(transform):
-        return _span(transform._log_ratio.tolist())
-    return _logs(*_span(transform.ratio, 1e-9))
+@_once
+def _box_ranges(transform: Any) -> tuple[Any, Any]:
+    """Those of a box's share of the area, and of the log of its sides' ratio."""
+    logs = vars(transform).get("_log_ratio")
+    if logs is None:
+        logs = torch.tensor(_span(transform.ratio, 1e-9), dtype=torch.float32).log()
+    return _span(transform.scale, 0), _span(logs.tolist())
 
 
-@lru_cache(maxsize=64)
-def _logs(low: float, high: float) -> list[float]:
-    return torch.log(torch.tensor((low, high), dtype=torch.float32)).tolist()
+@_once
+def _two_sides(transform: Any) -> list[int]:
+    return whole_numbers(transform.size, 2)
+
+
+@_once
+def _jitter_ranges(transform: Any) -> list[Any]:
+    spans = (transform.brightness, transform.contrast, transform.saturation)
+    hue = None if transform.hue is None else _span(transform.hue, -0.5, 0.5)
+    return [*(None if span is None else _span(span, 0) for span in spans), hue]
 
 
 @rule(
@@ -79,8 +104,7 @@ def _resize(sketch: Sketch, transform: Any) -> Sketch:
     random=True,
 )
 def _random_resized_crop(sketch: Sketch, transform: Any) -> Sketch:
-    size = whole_numbers(transform.size, 2)
-    scale, logs = _span(transform.scale, 0), _log_ratios(transform)
+    size, (scale, logs) = _two_sides(transform), _box_ranges(transform)
     height, width = sketch.height, sketch.width
     for _ in range(_ATTEMPTS):
         columns, rows = sketch.draws.sides(height * width, scale, logs)
@@ -119,11 +143,7 @@ def _random_grayscale(sketch: Sketch, transform: Any) -> Sketch:
 def _color_jitter(sketch: Sketch, transform: Any) -> Sketch:
     draws = sketch.draws
     order = draws.order(4)
-    spans = (transform.brightness, transform.contrast, transform.saturation)
-    factors = [None if span is None else draws.uniform(*_span(span, 0)) for span in spans]
-    factors.append(
-        None if transform.hue is None else draws.uniform(*_span(transform.hue, -0.5, 0.5))
-    )
+    factors = [span and draws.uniform(*span) for span in _jitter_ranges(transform)]
     for kind in order:
         factor = factors[kind]
         if factor is not None and kind < 3:
@@ -155,9 +175,7 @@ def _random_erasing(sketch: Sketch, transform: Any) -> Sketch:
     """`transform.entry` is its value's place in the table; None for noise."""
     draws, height, width = sketch.draws, sketch.height, sketch.width
     for _ in range(_ATTEMPTS if sketch.happens(transform.p) else 0):
-        rows, columns = draws.sides(
-            height * width, _span(transform.scale, 0), _log_ratios(transform)
-        )
+        rows, columns = draws.sides(height * width, *_box_ranges(transform))
         if rows < height and columns < width:
             value = transform.entry or draws.normal(sketch.channels, rows, columns)
             top, left = draws.below(height - rows + 1), draws.below(width - columns + 1)

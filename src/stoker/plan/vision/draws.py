@@ -3,7 +3,7 @@
 import math
 import struct
 from collections.abc import Sequence
-from functools import cache
+from functools import cache, lru_cache
 from typing import Any
 
 import torch
@@ -21,6 +21,11 @@ class Unsure(Exception):
 def single(value: float) -> float:
     """Round to float32."""
     return _FLOAT.unpack(_FLOAT.pack(value))[0]  # type: ignore[no-any-return]
+
+
+@lru_cache(maxsize=256)
+def _ends(low: float, high: float) -> tuple[float, float, float]:
+    return single(low), single(high), single(single(high) - single(low))
 
 
 class Draws:
@@ -66,8 +71,8 @@ class Replay(Draws):
         return self._next() % count
 
     def uniform(self, low: float, high: float) -> float:
-        low, high = single(low), single(high)
-        part = self._next() % _STEPS / _STEPS * single(high - low)
+        low, high, span = _ends(low, high)
+        part = self._next() % _STEPS / _STEPS * span
         if not self.fused:
             part = single(part)
         exact = part + low

@@ -22,7 +22,7 @@ from stoker.plan.vision.rules import Stage, name_of, rule_for
 from stoker.plan.vision.sketch import Sketch, render
 
 # Words replayed for each step. The rare sample that needs more is drawn by torch.
-_WORDS_A_STEP = 12
+_WORDS_A_STEP = 8
 _FILES_SAMPLED = 8
 # Decoding a smaller file is mostly Python, which threads cannot share.
 _THREADED_FILE_BYTES = 32 * 1024

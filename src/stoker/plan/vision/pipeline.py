@@ -86,8 +86,8 @@ class Pipeline:
         return results.pop() if len(results) == 1 else None
 
     def apply(self, sketch: Sketch, start: int = 0, stop: int | None = None) -> Sketch:
-        for apply, transform, _, _ in self.steps[start:stop]:
-            apply(sketch, transform)
+        for step in self.steps[start:stop]:
+            step.apply(sketch, step.transform)
         return sketch
 
     def smallest(self, source: Sketch) -> tuple[int, Sketch]:

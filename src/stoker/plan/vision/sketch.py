@@ -30,7 +30,7 @@ class Sketch:
 
     def __init__(self, height: int, width: int, channels: int, keeps: Any = None) -> None:
         self.height, self.width, self.channels = height, width, channels
-        self.keeps = [keeps]  # the owners of the memory that it reads and writes
+        self.keeps = keeps  # the owner of the memory that it reads
         self.fields: list[int] = []
         self.draws = _NO_DRAWS
         self.info: dict[Any, Any] | None = None  # Pillow's, where a later step may read it
@@ -43,8 +43,9 @@ class Sketch:
         return ramp(self.channels)
 
     def copy(self) -> "Sketch":
-        twin = object.__new__(Sketch)
-        twin.__dict__ = {**self.__dict__, "fields": self.fields[:]}
+        twin = Sketch(self.height, self.width, self.channels, self.keeps)
+        twin.fields, twin.draws, twin.info = self.fields[:], self.draws, self.info
+        twin.converted, twin.erased, twin._window = self.converted, self.erased, self._window
         return twin
 
     def add(self, kernel: str, *fields: int, window: bool = False) -> "Sketch":
