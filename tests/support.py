@@ -116,7 +116,10 @@ class Samples:
         return self.length
 
     def __getitem__(self, index):
-        return self.function(index)
+        try:
+            return self.function(index)
+        finally:
+            pass
 
 
 def noisy(index):

@@ -163,7 +163,7 @@ def test_the_disk_is_keyed_by_files_steps_and_decoders(dataset, tmp_path, monkey
     assert len(entries_in(tmp_path / "disk")) == 40
     dataset.transform = v1.Compose([v1.Resize((40, 40), 3), v1.ToTensor()])
     assert run() == (0, 40)
-    monkeypatch.setattr("stoker.plan.vision.photos._decoders", lambda: ("99.0",))
+    monkeypatch.setattr("PIL.__version__", "99.0")
     assert run() == (0, 40)
 
 
@@ -233,3 +233,25 @@ def test_the_command_lists_and_clears_only_its_own_files(dataset, tmp_path, monk
     assert all(text in listing for text in ("[red]disk", "Resize", "40 entries"))
     assert "Removed: 40 entries" in command(directory, "--clear")
     assert [path.name for path in directory.rglob("*") if path.is_file()] == ["notes.txt"]
+
+
+def test_a_cache_that_is_full_of_what_nobody_uses_starts_again(dataset):
+    loader = DataLoader(dataset, 8, True, cache=45 * ENTRY_BYTES, overlap_epochs=False)
+    hits = []
+    for side in (40, 40, 41, 41, 41, 41):
+        dataset.transform = v1.Compose([v1.Resize((side, side)), v1.ToTensor()])
+        list(loader)
+        hits.append(loader.stats().cache_hits)
+    assert hits[1] == hits[-1] == 40
+
+
+def test_a_bad_file_takes_no_more_room_each_epoch(dataset):
+    path = Path(dataset.samples[0][0])
+    path.write_bytes(path.read_bytes()[:-200])
+    settle()
+    loader, used = DataLoader(dataset, 8, cache="5MB", on_error="skip"), []
+    with pytest.warns(RuntimeWarning):
+        for _ in range(4):
+            list(loader)
+            used.append(loader.stats().cache_bytes)
+    assert used[1] == used[3]

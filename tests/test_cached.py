@@ -1,7 +1,12 @@
 """`@stoker.cached`."""
 
+import collections
+import dataclasses
+import os
 import random
+import re
 import threading
+import types
 
 import numpy as np
 import pandas as pd
@@ -206,3 +211,80 @@ def test_a_later_run_finds_it_on_disk_until_the_code_changes(tmp_path):
     runs = [("2", '1, multiprocessing_context="spawn"'), ("2", "0"), ("3", "0")]
     scripts = [source.replace("FACTOR", factor).replace("WORKERS", how) for factor, how in runs]
     assert [run_script(tmp_path, script) for script in scripts] == ["0\n", "3\n", "0\n"]
+
+
+@dataclasses.dataclass(frozen=True)
+class Settings:
+    size: object
+
+    def __fspath__(self):
+        return str(self.size)
+
+
+Record = collections.namedtuple("Record", "path label")
+
+
+def test_an_object_counts_with_all_that_it_holds():
+    as_text, as_dict = (
+        stoker.cached(lambda s: f"{s}"),
+        stoker.cached(lambda s: dataclasses.asdict(s)),
+    )
+    for size in (8, 16, 8):
+        assert (as_text(Settings(size)), as_dict(Settings(size))) == (
+            f"Settings(size={size})",
+            {"size": size},
+        )
+    length = stoker.cached(lambda pattern: len(pattern.pattern))
+    assert [length(re.compile("a" * count)) for count in (300, 301)] == [300, 301]
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        lambda path: (lambda record: np.load(record.path), Record(str(path), 1)),
+        lambda path: (lambda row: np.load(row["path"]), pd.Series({"path": str(path), "n": 1})),
+        lambda path: (lambda settings: np.load(settings), Settings(path)),
+        lambda path: (lambda entry: np.load(entry), next(os.scandir(path.parent))),
+        lambda path: (lambda root, name: np.load(root / name), path.parent, path.name),
+    ],
+)
+def test_a_path_is_checked_wherever_it_lies_in_the_arguments(tmp_path, call):
+    path = arrays(tmp_path, 1)[0]
+    function, *arguments = call(path)
+    function = stoker.cached(function)
+    function(*arguments)
+    np.save(path, np.ones(2))
+    settle()
+    assert_same(function(*arguments), np.ones(2))
+
+
+class Annotated:
+    def __init__(self):
+        self.items = [(number, types.SimpleNamespace(label=0)) for number in range(300)]
+
+    def __len__(self):
+        return 6
+
+    def __getitem__(self, index):
+        return self.label(index)
+
+    @stoker.cached
+    def label(self, index):
+        return self.items[index][1].label
+
+
+def test_objects_in_a_long_list_count():
+    loader = DataLoader(dataset := Annotated(), 6)
+    assert lookups(loader) == (0, 6)
+    dataset.items[4][1].label = 1
+    assert next(iter(loader)).tolist() == [0, 0, 0, 0, 1, 0]
+
+
+def test_a_library_with_generators_of_its_own_is_caught():
+    def crop(image):
+        import albumentations
+
+        return albumentations.RandomCrop(4, 4)(image=image)["image"]
+
+    with pytest.raises(RuntimeError, match="draws random numbers"):
+        stoker.cached(crop)(pixels(99, 99, 3))

@@ -22,6 +22,7 @@ from support import (
     photo_folder,
     picture,
     pixels,
+    run_script,
     settle,
     vision,
 )
@@ -32,6 +33,8 @@ from torchvision.transforms import v2
 
 from stoker import Cache, DataLoader
 from stoker.plan.vision import draws, jpeg, photos
+from stoker.plan.vision import pipeline as pipelines
+from stoker.plan.vision.pipeline import Pipeline
 from stoker.plan.vision.sketch import Sketch, render
 
 NORMALIZE = ([0.485, 0.456, 0.406], [0.229, 0.224, 0.225])
@@ -414,3 +417,46 @@ def test_the_guard_catches_a_resize_in_the_wrong_order(tmp_path, monkeypatch, re
     monkeypatch.setattr(Sketch, "add", swapped)
     with pytest.warns(RuntimeWarning, match="disagree"):
         assert_same(epoch(DataLoader(dataset, 5, True, num_workers=0)), plain(dataset))
+
+
+@pytest.mark.parametrize("recipe", ["transforms train", "transforms unknown in the middle"])
+def test_wrappers_around_samples_that_load_one_at_a_time(tmp_path, recipe):
+    folder, in_memory = (
+        photo_folder(tmp_path, RECIPES[recipe]),
+        vision(datasets.CIFAR10, RECIPES[recipe]),
+    )
+    split = data.ConcatDataset([data.Subset(each, [3, 1, 8]) for each in (folder, in_memory)])
+    loader = DataLoader(split, 5, True, collate_fn=list)
+    assert_same(epoch(loader), plain(split, collate_fn=list))
+
+
+def test_threads_that_lay_out_one_conversion_at_once_keep_each_others(monkeypatch):
+    pipeline, real = Pipeline([v1.ToTensor()], 3, whole=True), pipelines.program
+    sketches = [Sketch(4, 4, 3), Sketch(4, 4, 3)]
+
+    def overtaken(*arguments):
+        monkeypatch.undo()
+        pipeline.write(sketches[1], 0, (16, 4, 1))
+        return real(*arguments)
+
+    monkeypatch.setattr(pipelines, "program", overtaken)
+    pipeline.write(sketches[0], 0, (16, 4, 1))
+    assert sketches[0].fields == sketches[1].fields
+
+
+def test_a_fork_can_use_the_loader_and_the_program_ends_cleanly(tmp_path):
+    photo_folder(tmp_path / "photos", count=60)
+    source = f"""
+        import os, stoker, torch
+        from torchvision import datasets, transforms as t
+        torch.set_num_threads(1)
+        chain = t.Compose([t.Resize((99, 99)), t.ToTensor(), t.RandomErasing(1, value="random")])
+        photos = datasets.ImageFolder({str(tmp_path / "photos")!r}, chain)
+        loader = stoker.DataLoader(photos, 6, num_workers=4)
+        list(loader)
+        if not os.fork():
+            os._exit(len(list(loader)))
+        print(os.waitstatus_to_exitcode(os.wait()[1]))
+        next(iter(loader))
+    """
+    assert run_script(tmp_path, source) == "10\n"

@@ -17,6 +17,7 @@ from stoker.order.samplers import stock_inner
 from stoker.order.schedule import Sampling, Schedule
 from stoker.plan.errors import Skipped
 from stoker.plan.plain import Work
+from stoker.plan.rows import expected_index_type
 from stoker.plan.steps import Explanation
 from stoker.run.batches import Batches
 from stoker.run.engine import Engine
@@ -150,7 +151,7 @@ class DataLoader(data.DataLoader[T_co]):
             self._persistent.close()
         engine.stats, engine.skipped = Stats(epoch=self._schedule.next_epoch), []
         if engine.shelf:
-            engine.shelf.take_counts()
+            engine.shelf.begin_epoch()
         length = None
         if not options.stream and (
             self._extras.progress or stock_inner(*self._sampling_basis()) is not None
@@ -264,9 +265,9 @@ class DataLoader(data.DataLoader[T_co]):
         compiles = bool(self._extras.compile) and os.environ.get("STOKER_COMPILE") != "0"
         skips = self._extras.on_error == "skip"
         shelf = self._engine.shelf_for(compiles and self._extras.cache, self.dataset)
-        return Work(
-            self.dataset, self.collate_fn, self._auto_collation, compiles, skips, shelf=shelf
-        )
+        index_type = expected_index_type(self.sampler)
+        basis = (self.dataset, self.collate_fn, self._auto_collation)
+        return Work(*basis, compiles, skips, shelf=shelf, index_type=index_type)
 
     def _options(self, quiet: bool = False) -> Options:
         workers = None if _is_auto(self.num_workers) else self.num_workers

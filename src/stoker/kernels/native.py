@@ -23,6 +23,7 @@ class Kernels:
     """Kernels take addresses (ints or `bytes`) and int64s, and release the GIL."""
 
     team: Callable[..., int]
+    gather: Callable[..., int]
     draws: Callable[..., int]
     pixels: Callable[..., int]
     render: Callable[..., int]

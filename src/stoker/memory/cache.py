@@ -3,7 +3,6 @@
 import ctypes
 import os
 import re
-import threading
 import weakref
 from collections.abc import Sequence
 from contextlib import suppress
@@ -22,8 +21,7 @@ from stoker.memory.store import Entry, Store, mapping_size
 
 _SIZE = re.compile(r"(\d+(?:\.\d+)?) ?(?:([kmgt])(i?)b?|b)?", re.IGNORECASE)
 
-_auto: "weakref.WeakValueDictionary[None, Store]" = weakref.WeakValueDictionary()
-_opening = threading.Lock()
+_auto: "weakref.WeakValueDictionary[None, _Room]" = weakref.WeakValueDictionary()
 
 
 class Cache:
@@ -49,26 +47,36 @@ class Cache:
         return f"Cache(memory={self.memory!r}{directory})"
 
     def __getstate__(self) -> dict[str, Any]:
-        return {name: value for name, value in vars(self).items() if name != "_store"}
+        return {name: value for name, value in vars(self).items() if name != "_room"}
 
     @cached_property
-    def _store(self) -> Store | None:
-        if self._limit == 0:
-            return None
-        with _opening, suppress(OSError):
-            if self._limit is not None:
-                return _open_store(self._limit)
-            store = _auto[None] = _auto.get(None) or _open_store(None)
-            return store
+    def _room(self) -> "_Room":
+        if self._limit is not None:
+            return _Room(self._limit)
+        room = _auto[None] = _auto.get(None) or _Room(None)
+        return room
+
+
+class _Room:
+    """A store that is opened on first use, and may be replaced by an empty one."""
+
+    def __init__(self, limit: int | None) -> None:
+        self.limit, self.renewals = limit, 0
+
+    @cached_property
+    def store(self) -> Store | None:
+        limit = self.limit
+        with suppress(OSError):
+            mapping = limit != 0 and job_mapping(mapping_size(limit), f"{limit}, {self.renewals}")
+            if not mapping and limit is None and ranks_on_host() > 1:
+                # Ranks that cannot share divide the quarter.
+                limit = Store(None).budget() // ranks_on_host()
+            return Store(limit, mapping or None) if limit != 0 else None
         return None
 
-
-def _open_store(limit: int | None) -> Store:
-    mapping = job_mapping(mapping_size(limit), f"cache of {limit}")
-    if mapping is None and limit is None and ranks_on_host() > 1:
-        # Ranks that cannot share divide the quarter.
-        limit = Store(None).budget() // ranks_on_host()
-    return Store(limit, mapping)
+    def renew(self) -> None:
+        self.renewals += 1
+        del self.store
 
 
 def _bytes(size: Any) -> int:
@@ -100,14 +108,32 @@ class Shelf:
     def __init__(self, cache: Cache) -> None:
         self.cache = cache
         self.hits = self.misses = 0
+        self.spoilt: set[Key] = set()  # room was taken for these, and then their decoding failed
+        self._room = cache._room
+        self._traffic: tuple[int | None, int, int] = (None, 0, 0)
 
     def __getstate__(self) -> dict[str, Any]:
         """For a worker that is being started."""
-        return {**vars(self), "store": self.store}
+        self.open()
+        return vars(self)
 
-    @cached_property
+    @property
     def store(self) -> Store | None:
-        return self.cache._store
+        return self._room.store
+
+    @property
+    def renewals(self) -> int:
+        return self._room.renewals
+
+    def begin_epoch(self) -> None:
+        """A full store that has served nobody for an epoch holds only what is out of use."""
+        store, (serial, hits, refusals) = vars(self._room).get("store"), self._traffic
+        now = store.traffic if store else (0, 0)
+        self._traffic = (self.renewals if store and store.count else None, now[0], now[1])
+        if serial == self.renewals and now[0] == hits and now[1] > refusals and self.misses:
+            self._room.renew()
+            self._traffic = (None, 0, 0)
+        self.take_counts()
 
     @cached_property
     def disk(self) -> Disk | None:
@@ -130,7 +156,7 @@ class Shelf:
 
     @property
     def bytes_used(self) -> int:
-        store = vars(self).get("store")
+        store = vars(self._room).get("store")
         return store.used if store else 0
 
     def find(self, key: Key) -> Entry | None:
@@ -140,7 +166,7 @@ class Shelf:
         entry = self.disk.read(key.steps, xxh3_128_digest(key.name), key.digest)
         if entry and self.store and (copy := self.store.reserve([(entry.meta, entry.size)])[0]):
             ctypes.memmove(copy.address, entry.address, entry.size)
-            self.store.publish([(key.digest, copy)])
+            copy.owner.publish([(key.digest, copy)])
             return copy
         return entry
 
@@ -154,9 +180,9 @@ class Shelf:
         return entries
 
     def commit(self, filled: Sequence[tuple[Key, Entry]]) -> None:
-        held = [(key.digest, entry) for key, entry in filled if entry.owner is self.store]
-        if self.store and held:
-            self.store.publish(held)
+        held = [(key.digest, entry) for key, entry in filled if type(entry.owner) is Store]
+        if held:
+            held[0][1].owner.publish(held)
         for key, entry in filled if self.disk else ():
             if self.disk and key.name:
                 self.disk.write(key.steps, xxh3_128_digest(key.name), key.digest, entry)

@@ -27,7 +27,7 @@ from stoker.memory.pages import LARGE_PAGE, make_large
 
 # Before each entry's data: the next entry of its bucket, its key, and the two lengths.
 _ENTRY = struct.Struct("<q16sqq24x")
-_END, _ALLOWED, _COUNT, _FIELDS = 0, 1, 2, 8
+_END, _ALLOWED, _COUNT, _HITS, _REFUSALS, _FIELDS = 0, 1, 2, 3, 4, 8
 _BYTES_A_BUCKET, _MAX_BUCKETS = 16 * 1024, 1 << 20
 _GROWTH_BETWEEN_CHECKS = 64 << 20
 _SECONDS_BETWEEN_CHECKS = 1.0
@@ -73,6 +73,11 @@ class Store:
     def count(self) -> int:
         return self._words[_COUNT]
 
+    @property
+    def traffic(self) -> tuple[int, int]:
+        """Counts that rise with each hit, and with each entry that found no room."""
+        return self._words[_HITS], self._words[_REFUSALS]
+
     def budget(self) -> int:
         """How many bytes it may hold, as the machine is now."""
         room = available_bytes() * ranks_on_host() + self.used
@@ -87,6 +92,7 @@ class Store:
             following, found, size, meta_size = _ENTRY.unpack_from(memory, at)
             if found == key:
                 at += _ENTRY.size
+                self._words[_HITS] += 1
                 meta = memory[at + size : at + size + meta_size].tobytes()
                 return Entry(meta, self._base + at, size, self)
             at = following
@@ -102,6 +108,7 @@ class Store:
                 end = at + _ENTRY.size + -(-(size + len(meta)) // 64) * 64
                 if end > self._words[_ALLOWED] and not self._allow(end):
                     entries.append(None)
+                    self._words[_REFUSALS] += 1
                     continue
                 self._words[_END] = end
                 entries.append(Entry(meta, self._base + at + _ENTRY.size, size, self))

@@ -7,18 +7,16 @@ from time import perf_counter
 from typing import Any, NamedTuple
 
 import torch
-from torch.utils._pytree import tree_map
 
 from stoker.kernels.native import address_of
 from stoker.kernels.threads import Spreader
-from stoker.memory.cache import Shelf
 from stoker.memory.leases import Allocator
 from stoker.order.seeds import SAMPLE, TORCH, SeedTable
 from stoker.order.tasks import Task
 from stoker.plan.compare import difference
-from stoker.plan.nodes import Fill, GiveUp, Node, assemble, columns_of
-from stoker.plan.plain import PlainPath
-from stoker.plan.rows import int_array
+from stoker.plan.nodes import TEXT, Fill, GiveUp, Node, assemble, columns_of
+from stoker.plan.plain import PlainPath, Work
+from stoker.plan.rows import index_type_of, int_array
 from stoker.plan.sheet import Sheet, first_words
 from stoker.plan.steps import Unsupported
 
@@ -38,16 +36,19 @@ class Draft(NamedTuple):
 class Batches:
     """For one thread."""
 
-    def __init__(self, root: Node, allocator: Allocator, threads: int, shelf: Shelf | None) -> None:
-        self._root, self._threads, self._shelf = root, threads, shelf
+    def __init__(self, root: Node, allocator: Allocator, threads: int, work: Work) -> None:
+        self._root, self._threads, self._shelf = root, threads, work.shelf
+        # The user's code may treat a NumPy integer or a tensor otherwise than an int.
+        self._index_type = work.index_type if root.users else None
         self._columns = [(column.shape, column.dtype) for column in columns_of(root.outline)]
-        self._flat = root.outline == columns_of(root.outline)
+        self._texts = [column is TEXT for column in columns_of(root.outline)]
+        self._flat = root.outline == columns_of(root.outline) and not any(self._texts)
         self._allocator = allocator
         sample_bytes = sum(prod(shape) * dtype.itemsize for shape, dtype in self._columns)
         self._spreader = Spreader(sample_bytes, threads)
         self._seeds = _NO_SEEDS
         self._size = 0
-        self._makers: list[Callable[[], torch.Tensor]] = []
+        self._makers: list[Callable[[], Any]] = []
 
     @cached_property
     def signature(self) -> int:
@@ -55,6 +56,10 @@ class Batches:
 
     def run(self, task: Task, sheet: Sheet | None = None, outs: Any = None) -> Any:
         indices = task.indices if task.is_array else _as_array(task.indices)
+        if self._index_type and self._index_type is not (
+            int if task.is_array else index_type_of(task.indices)
+        ):
+            raise GiveUp
         root, size = self._root, len(indices)
         outs = outs or self._allocate(size)
         words = first_words(self._table(task), task.positions, root.words) if root.words else None
@@ -79,7 +84,10 @@ class Batches:
     def _allocate(self, size: int) -> list[torch.Tensor]:
         if size != self._size:
             self._size, maker = size, self._allocator.maker
-            self._makers = [maker((size, *shape), dtype) for shape, dtype in self._columns]
+            self._makers = [
+                ([""] * size).copy if is_text else maker((size, *shape), dtype)
+                for is_text, (shape, dtype) in zip(self._texts, self._columns, strict=True)
+            ]
         return [make() for make in self._makers]
 
     def _table(self, task: Task) -> SeedTable:
@@ -114,4 +122,10 @@ def spot_check(plain: PlainPath, task: Task, batch: Any, count: int, turn: int) 
 
 
 def rows_of(batch: Any, rows: list[int]) -> Any:
-    return tree_map(lambda tensor: torch.stack([tensor[row] for row in rows]), batch)
+    if isinstance(batch, torch.Tensor):
+        return torch.stack([batch[row] for row in rows])
+    if isinstance(batch, dict):
+        return {name: rows_of(part, rows) for name, part in batch.items()}
+    if isinstance(batch[0], str):
+        return type(batch)(batch[row] for row in rows)
+    return [rows_of(part, rows) for part in batch]

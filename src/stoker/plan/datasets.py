@@ -7,10 +7,12 @@ from typing import Any
 import numpy as np
 import torch
 
-from stoker.plan.nodes import Node
-from stoker.plan.rows import Rows, int_array, python_ints
+from stoker.plan.nodes import ABSENT, Node
+from stoker.plan.reading.node import Written
+from stoker.plan.reading.objects import class_attribute
+from stoker.plan.rows import Rows, expected_index_type, int_array, python_ints
 from stoker.plan.steps import Unsupported
-from stoker.plan.vision.datasets import Folder, InMemory
+from stoker.plan.vision.datasets import Folder, InMemory, is_pillow_loader
 from stoker.plan.wrappers import Concatenation, Fields, Selection
 from stoker.stock import patch_on
 
@@ -25,14 +27,16 @@ _READ = {
 _BUILT_IN = (tuple, list, dict, str, int, float, torch.Tensor, np.ndarray)
 
 
-_seen: ContextVar[dict[int, Node]] = ContextVar("seen")
+# The parts planned so far, and the type of the indices that the present one is given.
+_seen: ContextVar[dict[tuple[int, type], Node]] = ContextVar("seen")
+_index_type: ContextVar[type] = ContextVar("index type", default=int)
 
 
-def recognise(dataset: Any) -> Node:
+def recognise(dataset: Any, index_type: type = int) -> Node:
     """The plan for a Dataset. It runs none of the user's code."""
     token = _seen.set({})
     try:
-        return _part(dataset)
+        return _part(dataset, index_type)
     finally:
         _seen.reset(token)
 
@@ -42,12 +46,31 @@ def register(cls: type, rule: Callable[[Any], Node]) -> None:
     _RULES[f"{cls.__module__}.{cls.__qualname__}"] = rule
 
 
-def _part(dataset: Any) -> Node:
+def _part(dataset: Any, index_type: type | None = None) -> Node:
     """Many `Subset`s may share one Dataset, which is planned once."""
-    seen = _seen.get()
-    if id(dataset) not in seen:
-        seen[id(dataset)] = _recognise(dataset)
-    return seen[id(dataset)]
+    token = _index_type.set(index_type or _index_type.get())
+    try:
+        seen, key = _seen.get(), (id(dataset), _index_type.get())
+        if key not in seen:
+            seen[key] = _recognise(dataset)
+        return seen[key]
+    finally:
+        _index_type.reset(token)
+
+
+def _written(dataset: Any) -> Node:
+    if isinstance(dataset, torch.utils.data.IterableDataset):
+        return Node(dataset, "a stream has no indices to plan for")
+    if (
+        "__getitems__" in getattr(dataset, "__dict__", ())
+        or class_attribute(type(dataset), "__getitems__") is not ABSENT
+    ):
+        return Node(dataset, "it has a __getitems__ of its own")
+    return Written(dataset, _index_type.get(), recognise)
+
+
+def _subset(dataset: Any) -> Node:
+    return Selection(dataset, [_part(dataset.dataset, expected_index_type(dataset.indices))])
 
 
 def _recognise(dataset: Any) -> Node:
@@ -59,7 +82,7 @@ def _recognise(dataset: Any) -> Node:
     owner = next((base for base in cls.__mro__ if "__getitem__" in vars(base)), cls)
     rule = _RULES.get(f"{owner.__module__}.{owner.__qualname__}")
     if rule is None:
-        return Node(dataset, f"no rule covers {owner.__name__}.__getitem__")
+        return _written(dataset)
     if patch := patch_on(dataset, owner):
         return Node(dataset, f"{patch} is patched")
     for base in cls.__mro__:
@@ -137,6 +160,11 @@ def _qmnist(dataset: Any) -> Node:
     return _images(dataset, torch.Tensor, "hw", labels)
 
 
+def _folder(dataset: Any) -> Node:
+    # A loader of the user's own can be read, as a part of the library's `__getitem__`.
+    return Folder(dataset) if is_pillow_loader(dataset.loader) else _written(dataset)
+
+
 def _tensors(dataset: Any) -> Node:
     if type(dataset.tensors) not in (list, tuple):
         raise Unsupported("its tensors are not in a list or tuple")
@@ -158,11 +186,11 @@ _RULES: dict[str, Callable[[Any], Node]] = {
     f"{_TORCH}.TensorDataset": _tensors,
     f"{_TORCH}.StackDataset": lambda d: Fields(d, _parts(d.datasets)),
     f"{_TORCH}.ConcatDataset": _concatenation,
-    f"{_TORCH}.Subset": lambda d: Selection(d, [_part(d.dataset)]),
+    f"{_TORCH}.Subset": _subset,
     f"{_VISION}.mnist.MNIST": lambda d: _images(
         d, torch.Tensor, "hw", lambda: _int_labels(d.targets)
     ),
-    f"{_VISION}.folder.DatasetFolder": Folder,
+    f"{_VISION}.folder.DatasetFolder": _folder,
     f"{_VISION}.mnist.QMNIST": _qmnist,
     f"{_VISION}.cifar.CIFAR10": lambda d: _images(d, np.ndarray, "hwc", lambda: _labels(d.targets)),
     f"{_VISION}.svhn.SVHN": lambda d: _images(d, np.ndarray, "chw", lambda: _int_labels(d.labels)),

@@ -7,6 +7,7 @@ from time import perf_counter
 # The share of the compiled steps' time that goes to checking them.
 _SHARE = 0.015
 _KEPT_SIGNATURES = 256
+_GIVE_UPS_ALLOWED = 4
 
 
 class Guard:
@@ -14,9 +15,20 @@ class Guard:
 
     def __init__(self) -> None:
         self.failure: str | None = None
-        self.checks = 0
+        self.checks = self.successes = self._give_ups = 0
+        self._fruitless: set[int] = set()
         self._seen: set[Hashable] = set()
         self._credit = 0.0
+
+    def note_give_up(self, signature: int) -> None:
+        self._give_ups += 1
+        if self._give_ups > self.successes + _GIVE_UPS_ALLOWED:
+            self._fruitless.add(signature)
+            self.successes = self._give_ups = 0
+
+    def is_fruitless(self, signature: Callable[[], Hashable]) -> bool:
+        """Whether such a plan has left most batches to the plain path."""
+        return bool(self._fruitless) and hash(signature()) in self._fruitless
 
     def is_new(self, signature: Hashable) -> bool:
         return signature not in self._seen

@@ -17,6 +17,7 @@ import types
 import uuid
 from collections.abc import Callable
 from functools import lru_cache
+from itertools import pairwise
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
@@ -73,6 +74,8 @@ _OFFSET_NAMES = {
     "av.container.core.Container",
     "decord.video_reader.VideoReader",
 }
+_ON_ATTRIBUTE = ("LOAD_ATTR", "LOAD_METHOD", "STORE_ATTR", "LOAD_SUPER_ATTR")
+_STORES = ("STORE_GLOBAL", "STORE_ATTR", "STORE_DEREF", "DELETE_GLOBAL", "DELETE_ATTR")
 _LIBRARIES = {"stoker", "torch", "torchvision", "numpy", "PIL", "datasets"}
 
 
@@ -148,6 +151,7 @@ class Names(NamedTuple):
     globals: tuple[str, ...]
     imports: tuple[str, ...]
     all: frozenset[str]
+    stored: frozenset[str]  # globals, attributes and closures' variables that are assigned
 
 
 @lru_cache(maxsize=4096)
@@ -157,10 +161,36 @@ def names_in(code: types.CodeType) -> Names:
     global_names = {name for operation, name in used if operation.endswith("_GLOBAL")}
     imports = {name for operation, name in used if operation == "IMPORT_NAME"}
     every = set(code.co_names)
+    stored = {
+        name
+        for operation, name in used
+        if operation in _STORES and (operation != "STORE_DEREF" or name in code.co_freevars)
+    }
     for constant in code.co_consts:
         if isinstance(constant, types.CodeType):
             inner = names_in(constant)
             global_names.update(inner.globals)
             imports.update(inner.imports)
             every.update(inner.all)
-    return Names(tuple(sorted(global_names)), tuple(sorted(imports)), frozenset(every))
+            stored.update(inner.stored)
+    return Names(
+        tuple(sorted(global_names)), tuple(sorted(imports)), frozenset(every), frozenset(stored)
+    )
+
+
+@lru_cache(maxsize=1024)
+def only_reads_attributes(code: types.CodeType, name: str = "") -> bool:
+    """Whether `self` is never handed to other code, but for `len`."""
+    name = name or next(iter(code.co_varnames), "")
+    steps = [each for each in dis.get_instructions(code) if each.opname != "EXTENDED_ARG"]
+    for number, (step, following) in enumerate(pairwise(steps)):
+        loaded = step.argval if type(step.argval) is tuple else (step.argval,)
+        is_load = step.opname.startswith(("LOAD_FAST", "LOAD_DEREF", "STORE_FAST_LOAD"))
+        stays = following.opname in _ON_ATTRIBUTE and name not in loaded[:-1]
+        # `self.count += 1` copies it first.
+        stays |= following.opname in ("COPY", "DUP_TOP") and steps[number + 2].opname == "LOAD_ATTR"
+        measured = "len" in (each.argval for each in steps[max(number - 2, 0) : number])
+        if is_load and name in loaded and not (stays or measured):
+            return False
+    inner = (c for c in code.co_consts if type(c) is types.CodeType and name in c.co_freevars)
+    return all(only_reads_attributes(each, name) for each in inner)

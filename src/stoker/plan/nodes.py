@@ -23,6 +23,23 @@ class Aids(NamedTuple):
     guard: Guard
     shelf: Shelf | None
 
+    @staticmethod
+    def idle() -> "Aids":
+        """For a stand-in that is only looked at."""
+        return Aids(Guard(), None)
+
+
+ABSENT: Any = object()
+
+
+class Taken(NamedTuple):
+    """A name whose value a plan depends on."""
+
+    namespace: Any
+    name: str
+    value: Any
+    owner: Any = None  # the class or the closure's cell, if it is not in a plain dict
+
 
 @dataclass(frozen=True)
 class Column:
@@ -33,6 +50,10 @@ class Column:
     dtype: torch.dtype
 
 
+# A field of strings. Its `out` is a list.
+TEXT = Column("str", (), torch.uint8)
+
+
 def columns_of(outline: Any) -> list[Column]:
     if isinstance(outline, Column):
         return [outline]
@@ -40,9 +61,9 @@ def columns_of(outline: Any) -> list[Column]:
     return [column for part in parts for column in columns_of(part)]
 
 
-def assemble(outline: Any, tensors: Iterator[torch.Tensor]) -> Any:
+def assemble(outline: Any, tensors: Iterator[Any]) -> Any:
     if isinstance(outline, list):
-        return [next(tensors) if type(p) is Column else assemble(p, tensors) for p in outline]
+        return [tuple(next(tensors)) if p is TEXT else assemble(p, tensors) for p in outline]
     if isinstance(outline, dict):
         return {name: assemble(part, tensors) for name, part in outline.items()}
     return next(tensors)
@@ -72,15 +93,19 @@ class Fill:
         self.rows, self.rows_at = rows, 0 if rows is None else address_of(rows)
         self.size = size  # of the whole batch
         self.calls = calls
-        self.parts: tuple[Fill, ...] = ()
+        self.parts: tuple[Any, ...] = ()
+
+    def keep(self, value: Any) -> Any:
+        """Keep it alive until the calls have been made."""
+        self.parts += (value,)
+        return value
 
     def part(self, indices: Indices, rows: Indices | None) -> "Fill":
         """For an inner Dataset. Its arrays, which must be contiguous, live as long as this does."""
-        self.parts += (Fill(indices, rows, self.size, self.calls, self.sheet),)
-        return self.parts[-1]
+        return self.keep(Fill(indices, rows, self.size, self.calls, self.sheet))  # type: ignore[no-any-return]
 
 
-def twin_of(dataset: Any, **changes: Any) -> Any:
+def twin_of(dataset: Any, /, **changes: Any) -> Any:
     """A shallow copy, unless its `__del__` would clean up after the original."""
     if hasattr(dataset, "__del__"):
         return dataset
@@ -101,7 +126,9 @@ class Node:
     sketched = False  # it needs the photo kernels
     draws_alone = False  # it replays a sample's draws from the first word on, by itself
     caches = False  # it reads files through the cache
-    gil_bound = False  # too much of that is Python for threads to help
+    gil_bound = False  # so much of its work is Python that only processes could share it
+    users = False  # it is read from the user's code, which is not known beyond what was traced
+    taken: Sequence[Taken] = ()
     dear = False  # a sample takes the plain path far longer than a kernel call
 
     def __init__(self, dataset: Any, why: str = "") -> None:

@@ -36,6 +36,7 @@ class Work:
     skip_errors: bool = False
     seeded: bool = True  # False where the user has declared the code not random
     shelf: Shelf | None = None
+    index_type: type = int  # what the sampler is expected to give
 
 
 def takes_batches(dataset: Any) -> bool:

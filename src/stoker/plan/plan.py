@@ -5,6 +5,7 @@ import warnings
 from dataclasses import replace
 from functools import cached_property
 from time import perf_counter
+from types import BuiltinFunctionType, ModuleType
 from typing import Any
 
 import torch
@@ -20,7 +21,7 @@ from stoker.plan.contents import same_objects
 from stoker.plan.datasets import recognise
 from stoker.plan.errors import Skipped
 from stoker.plan.guard import Guard
-from stoker.plan.nodes import Aids, GiveUp, Node
+from stoker.plan.nodes import ABSENT, Aids, GiveUp, Node, Taken
 from stoker.plan.plain import Nothing, PlainPath, Work
 from stoker.plan.reach import Reach, reach
 from stoker.plan.steps import AS_IS, CACHED, COMPILED, FUSED, Step
@@ -46,14 +47,21 @@ class Plan:
         self._veto = None if work.compile else "compile is off"
         self.ambient = _ambient_change()
         self._veto = self._veto or self._guard.failure or self.ambient
-        self.root = Node(work.dataset, self._veto) if self._veto else recognise(work.dataset)
+        self.root = (
+            Node(work.dataset, self._veto)
+            if self._veto
+            else recognise(work.dataset, work.index_type)
+        )
         self._collate_why = why_not_stock(work.collate_fn) if work.batched else "batch_size is None"
         self._why = self._veto or self.root.why or self._collate_why
         if not self._why and self.root.words > MAX_WORDS:
             self._why = "a sample draws too many numbers"
+        if not self._why and self._guard.is_fruitless(self.root.signature):
+            self._why = "most batches proved unlike the first sample"
         self._batches = None if self._why else self._batches_for(self._threads)
         self._sheets = self.root.sketched or self.root.caches
         self._attributes = self.root.attributes()
+        self._taken = [each for each in self.root.taken if not _is_library(each)]
         self._assigned = gc.get_referents(*self._attributes)
         self._batches_run = self._samples_run = 0
         for stale in ("plain", "reach", "_reference"):
@@ -99,18 +107,18 @@ class Plan:
         work, root = self.work, self.root
         if self.in_background and work.seeded:
             work = replace(work, seeded=False)
-        if (self._batches is None or root.caches) and work.seeded:
+        if (self._batches is None or root.caches) and work.seeded and not self._veto:
             work = replace(work, dataset=root.stand_in(Aids(self._guard, work.shelf)))
         return PlainPath(
             work,
-            self.reach.generators if self.unknown else {},
+            self.reach.generators if self.unknown or root.users else {},
             collate=None if self._veto or self._collate_why else Collator(self._allocator),
-            samples_draw=root.unknown or root.random,
+            samples_draw=root.unknown or root.random or root.users,
             collate_draws=self.unknown,
         )
 
     def run(self, task: Task) -> Any:
-        if self._attributes and self.follows_changes:
+        if (self._attributes or self.root.taken) and self.follows_changes:
             self._follow_changes(len(task.positions))
         batches = self._batches
         if batches is None or not ((kernels.loaded and not self._sheets) or self.ready):
@@ -121,7 +129,8 @@ class Plan:
         try:
             batch = batches.run(task)
         except GiveUp:
-            return self._run_plain(task)
+            return self._give_up(batches, task)
+        guard.successes += 1
         due = guard.is_new(batches.signature) or guard.is_due(perf_counter() - began)
         if due and not (self.in_background and self.root.random):
             return self._checked(batches, task, batch)
@@ -133,7 +142,7 @@ class Plan:
             root = self.root
             if self._batches is None or root.outline is None:
                 return None
-            return Batches(root, self._allocator, threads, self.work.shelf).draft(task, earlier)
+            return Batches(root, self._allocator, threads, self.work).draft(task, earlier)
         except GiveUp:
             return None
 
@@ -147,7 +156,8 @@ class Plan:
     def _hand_over(self, task: Task, draft: Draft | None) -> Any:
         guard, batches, shelf = self._guard, self._batches, self.work.shelf
         if draft is None or batches is None:
-            return self._run_plain(task)
+            return self._give_up(batches, task)
+        guard.successes += 1
         if shelf:
             shelf.count(draft.sheet.hits, draft.sheet.misses)
         if draft.sheet.unread:
@@ -156,6 +166,11 @@ class Plan:
         if due and not (self.in_background and self.root.random):
             return self._checked(batches, task, draft.batch)
         return draft.batch
+
+    def _give_up(self, batches: Batches | None, task: Task) -> Any:
+        if batches:
+            self._guard.note_give_up(batches.signature)
+        return self._run_plain(task)
 
     def _without_unread(self, task: Task, draft: Draft) -> Any:
         """Drop the rows whose files are bad, if the plain path would drop exactly those."""
@@ -171,11 +186,13 @@ class Plan:
         return self._run_plain(task)
 
     def _batches_for(self, threads: int) -> Batches:
-        return Batches(self.root, self._allocator, threads, self.work.shelf)
+        return Batches(self.root, self._allocator, threads, self.work)
 
     def _follow_changes(self, samples: int) -> None:
         """Plan again after an assignment, and after each pass of an iterator that never ends."""
         passed = self._batches_run >= _MIN_BATCHES_A_PLAN and self._samples_run >= self._length
+        for namespace, name, value, _ in self._taken:
+            passed |= namespace.get(name, ABSENT) is not value
         if passed or not same_objects(gc.get_referents(*self._attributes), self._assigned):
             self.recognise()
         self._batches_run += 1
@@ -226,7 +243,9 @@ class Plan:
     def _reference(self) -> PlainPath:
         work = replace(self.work, skip_errors=False, seeded=True, shelf=None)
         collate = Collator(self._allocator)
-        return PlainPath(work, {}, collate, samples_draw=self.root.random, collate_draws=False)
+        return PlainPath(
+            work, {}, collate, samples_draw=self.root.random or self.root.users, collate_draws=False
+        )
 
     def steps(self, fuses: bool) -> list[Step]:
         failure = self._failure and f"the kernels could not be built ({self._failure})"
@@ -249,6 +268,13 @@ class Plan:
             return [*steps, Step(name, "pure", "stacked into reused memory")]
         stock = self.work.collate_fn in (default_collate, default_convert)
         return [*steps, Step(name, "pure" if stock else "opaque", "as it is, per batch")]
+
+
+def _is_library(taken: Taken) -> bool:
+    """Those are checked at each epoch, and the user's own at each batch."""
+    return (taken.owner is not None and callable(taken.value)) or isinstance(
+        taken.value, (ModuleType, BuiltinFunctionType)
+    )
 
 
 def _ambient_change() -> str | None:

@@ -74,6 +74,7 @@ class Reach:
     hazards: list[Hazard] = field(default_factory=list)
     names: set[str] = field(default_factory=set)  # every name in the user's code
     global_names: set[str] = field(default_factory=set)
+    stored: set[str] = field(default_factory=set)
     classes: list[type] = field(default_factory=list)  # the user's
     libraries: list[Any] = field(default_factory=list)  # other people's modules and classes
     user_modules: bool = False
@@ -243,6 +244,7 @@ class _Walk:
         names = names_in(code)
         self._found.names.update(names.all)
         self._found.global_names.update(names.globals)
+        self._found.stored.update(names.stored)
         module = sys.modules.get(namespace.get("__name__", ""))
         owner = module if module is not None and vars(module) is namespace else None
         for name in names.globals:

@@ -68,7 +68,7 @@ class Rows(Node):
         view = self._view = View(data)
         self.on_disk = view.on_disk
         self.outline = Column(origin or _origin(data, view), view.shape[1:], view.dtype)
-        offsets, size = _pieces(view.shape[1:], view.steps[1:], view.dtype.itemsize)
+        offsets, size = pieces_of(view.shape[1:], view.steps[1:], view.dtype.itemsize)
         pieces = len(offsets) // 8
         self._offsets = offsets
         source = (view.address, view.shape[0], view.steps[0])
@@ -111,7 +111,7 @@ def _origin(data: Any, view: View) -> str:
     if type(data) is torch.Tensor:
         origin = "tensor"
     elif data.ndim == 1:
-        if not _scalars_collate(data.dtype):
+        if not scalars_collate(data.dtype):
             raise Unsupported(f"torch does not collate {data.dtype} scalars as they are")
         return "int" if view.dtype == torch.int64 else "scalar"
     elif any(step < 0 or step % data.itemsize for step in view.steps[1:]):
@@ -127,7 +127,7 @@ def _origin(data: Any, view: View) -> str:
 
 
 @cache
-def _scalars_collate(dtype: np.dtype[Any]) -> bool:
+def scalars_collate(dtype: np.dtype[Any]) -> bool:
     try:
         return torch.as_tensor([dtype.type(0)]).dtype == TORCH_DTYPES[dtype]
     except (TypeError, RuntimeError):
@@ -135,7 +135,7 @@ def _scalars_collate(dtype: np.dtype[Any]) -> bool:
 
 
 @lru_cache(maxsize=32)
-def _pieces(shape: tuple[int, ...], steps: tuple[int, ...], size: int) -> tuple[bytes, int]:
+def pieces_of(shape: tuple[int, ...], steps: tuple[int, ...], size: int) -> tuple[bytes, int]:
     """Cut a row into contiguous runs: their offsets as int64, and their size."""
     axes = [(length, step) for length, step in zip(shape, steps, strict=True) if length > 1]
     while axes and axes[-1][1] == size:
@@ -172,6 +172,21 @@ def int_array(values: Any) -> Indices:
         ):
             return int_array(torch.stack(values))
     raise Unsupported("they are not plain integers")
+
+
+def index_type_of(values: Any) -> type | None:
+    """The one type of integer that indexing `values` gives; None if there is no such type."""
+    if type(values) in (np.ndarray, torch.Tensor):
+        kinds = {values.dtype.type if type(values) is np.ndarray else torch.Tensor}
+    else:
+        kinds = set(map(type, values)) if type(values) in (list, tuple) else {int}
+    is_integer = kinds <= {int, np.int64, np.int32, torch.Tensor}
+    return kinds.pop() if len(kinds) == 1 and is_integer else None
+
+
+def expected_index_type(sampler: Any) -> type:
+    values = sampler.indices if type(sampler) is torch.utils.data.SubsetRandomSampler else sampler
+    return index_type_of(values[:1] if type(values) in (list, tuple) else values) or int
 
 
 def python_ints(values: Any) -> Indices:

@@ -8,13 +8,13 @@ import numpy as np
 import torch
 
 from stoker.plan.nodes import Aids, Fill, GiveUp, Node, columns_of, twin_of
-from stoker.plan.rows import int_array
+from stoker.plan.rows import index_type_of, int_array
 from stoker.plan.steps import Step, Unsupported
 
 # True of a wrapper if true of any part.
 _INHERITED = (
     *("unknown", "random", "on_disk", "dear", "uneven"),
-    *("sketched", "draws_alone", "caches", "gil_bound"),
+    *("sketched", "draws_alone", "caches", "gil_bound", "users"),
 )
 _FEW_PARTS = 16
 # Writing to one part costs about as much as this many rows on the plain path.
@@ -27,6 +27,7 @@ class Wrapper(Node):
         self.parts = parts
         for name in _INHERITED:
             setattr(self, name, any(getattr(part, name) for part in parts))
+        self.taken = [each for part in parts[:_FEW_PARTS] for each in part.taken]
         self.words = max(part.words for part in parts)
         try:
             for part in parts:
@@ -74,6 +75,8 @@ class Selection(Wrapper):
             self._indices = int_array(self.dataset.indices)
         except Unsupported:
             raise Unsupported("the Subset's indices are not plain integers") from None
+        if self.users and index_type_of(self.dataset.indices) is None:
+            raise Unsupported("the Subset's indices are of several types")
         return self.parts[0].outline
 
     def fill(self, fill: Fill, outs: Sequence[torch.Tensor], words: int) -> None:

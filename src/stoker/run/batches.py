@@ -106,7 +106,7 @@ class Batches:
         if placement.drafts:
             options = self._options = options.for_drafts()
         engine.tuned = None
-        if plan.unknown and options.workers != 0:
+        if (plan.unknown or not plan.compiled) and options.workers != 0:
             self._limit = OneThread()
         if placement.workers is None:
             self._autopilot = Autopilot(

@@ -1,5 +1,6 @@
 """A pool of workers, with what is needed to tell whether it may serve another epoch."""
 
+import os
 import warnings
 from collections import deque
 from collections.abc import Callable
@@ -61,6 +62,7 @@ class Crew:
     ) -> None:
         self.ahead: deque[Job] = deque()  # begun for the next epoch
         self.budget = available_bytes() // _MEMORY_SHARE
+        self._process, self._renewals = os.getpid(), _renewals(plan)
         self._work, self._options = plan.work, options
         copies = (options.auto or options.keeps_workers) and not options.drafts
         self.watch = Watch(plan.reach) if copies else None
@@ -82,6 +84,8 @@ class Crew:
     def fits(self, plan: Plan, options: Options) -> bool:
         """Whether the workers still have what the loader has."""
         old, new = self._work, plan.work
+        if self._process != os.getpid():
+            return False
         if isinstance(self.pool, Drafters):
             # They copy nothing, and what they did ahead is checked as it is handed over.
             self.pool.plan = plan
@@ -91,6 +95,7 @@ class Crew:
             and (old.compile, old.skip_errors, old.shelf)
             == (new.compile, new.skip_errors, new.shelf)
             and _worker_options(options) == _worker_options(self._options)
+            and self._renewals == _renewals(plan)
             and not (self.watch is None or self.watch.change())
             and not (self._contents is None or self._contents.change())
             and (options.keeps_workers or bool(self.fingerprint and self.fingerprint.matches()))
@@ -104,6 +109,10 @@ class Crew:
     def close(self) -> None:
         self.drop_ahead()
         self.pool.close()
+
+
+def _renewals(plan: Plan) -> int:
+    return plan.work.shelf.renewals if plan.work.shelf else 0
 
 
 def _processes(

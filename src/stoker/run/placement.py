@@ -25,7 +25,7 @@ def place(plan: Plan, options: Options) -> Placement:
         )
     if not options.custom_init and plan.drafts:
         return Placement(options.workers, f"num_workers={options.workers}", drafts=True)
-    waits = plan.root.on_disk or plan.root.caches or plan.root.sketched
+    waits = plan.root.on_disk or plan.root.caches or plan.root.sketched or plan.root.gil_bound
     if plan.compiled and not options.custom_init and not waits:
         return Placement(0, "every step is compiled, so workers would only add a hand-over")
     if options.threads and plan.root.random:

@@ -1,8 +1,11 @@
 """The thread executor, for code that the user has declared thread-safe and not random."""
 
+import atexit
 import sys
 import threading
+import time
 import traceback
+import weakref
 from collections.abc import Callable
 from functools import partial
 from queue import Empty, SimpleQueue
@@ -16,6 +19,22 @@ from stoker.plan.errors import sample_name
 from stoker.plan.intraop import keep_this_thread_single
 from stoker.plan.plan import Plan
 from stoker.run.jobs import Job, Mode, Part, Status, Stopwatch, perform, split
+
+_EXIT_SECONDS = 2.0
+
+_threads: "weakref.WeakKeyDictionary[threading.Thread, Any]" = weakref.WeakKeyDictionary()
+
+
+@atexit.register
+def _end_threads() -> None:
+    """A daemon thread that is inside torch when Python ends aborts the process."""
+    threads, deadline = list(_threads.items()), time.monotonic() + _EXIT_SECONDS
+    for _, (pool, inbox) in threads:
+        if pool():
+            pool().close()
+        inbox.put(None)
+    for thread, _ in threads:
+        thread.join(max(deadline - time.monotonic(), 0))
 
 
 class Threads:
@@ -53,7 +72,9 @@ class Threads:
                 arguments = (self._make_plan(), self._inbox, self._outbox, self._running)
                 # Daemons, so that a sample that hangs cannot keep the program from ending.
                 name, grad = "stoker-worker", torch.is_grad_enabled()
-                threading.Thread(None, _serve, name, (*arguments, grad), daemon=True).start()
+                thread = threading.Thread(None, _serve, name, (*arguments, grad), daemon=True)
+                thread.start()
+                _threads[thread] = (weakref.ref(self), self._inbox)
             else:
                 self._inbox.put(None)
             self._started += 1 if self._started < self.count else -1

@@ -1,8 +1,10 @@
 """`@stoker.cached`."""
 
 import functools
+import sys
 import threading
 import warnings
+from collections import Counter
 from collections.abc import Callable
 from typing import Any, ParamSpec, TypeVar
 
@@ -12,7 +14,7 @@ from stoker.order.generators import state_of
 from stoker.plan.compare import difference
 from stoker.plan.files.codec import Packed, unpack
 from stoker.plan.files.identity import Identity
-from stoker.plan.files.scope import pillow_settings, scope_now, shared
+from stoker.plan.files.scope import decoder_facts, scope_now, shared
 from stoker.plan.steps import Unsupported
 
 P = ParamSpec("P")
@@ -21,15 +23,16 @@ T = TypeVar("T")
 # These make a generator of their own, whose draws no snapshot would show.
 _FRESH_RANDOMNESS = {"default_rng", "RandomState", "Random", "SystemRandom", "urandom", "uuid4"}
 _READERS = {
-    "open",
-    "imread",
-    "load",
-    "dcmread",
-    "read_image",
-    "decode_image",
-    "read_csv",
-    "fromfile",
+    *("open", "load", "read", "imread", "dcmread", "read_file", "read_image", "decode_image"),
+    *("loadtxt", "genfromtxt", "loadmat", "fromfile", "read_text", "read_bytes", "read_csv"),
+    *("read_parquet", "File", "VideoCapture", "ReadImage", "listdir", "glob"),
 }
+# Any other library might draw from a generator of its own.
+_WITHOUT_OWN_DRAWS = {"numpy", "torch", "torchvision", "PIL", "cv2", "pydicom", "pandas", "scipy"}
+_TRIES = 3
+
+# How often each function has given one result twice.
+_repeated: Counter[bytes] = Counter()
 
 
 def cached(function: Callable[P, T]) -> Callable[P, T]:
@@ -61,7 +64,7 @@ def call_cached(function: Any, arguments: tuple[Any, ...], options: dict[str, An
     name = getattr(function, "__qualname__", type(function).__name__)
     try:
         identity = Identity(function, memo)
-        call = identity.call((arguments, options))
+        call = identity.call(arguments, options)
     except Unsupported as reason:
         raise TypeError(
             f"stoker.cached cannot tell one call of {name} from another: {reason}. Give it "
@@ -70,9 +73,9 @@ def call_cached(function: Any, arguments: tuple[Any, ...], options: dict[str, An
     stamps = identity.stamps
     if None in stamps:
         return _pure_result(function, arguments, options, identity, name)
-    blind = not stamps and identity.names & _READERS
+    blind = not stamps and identity.names & _READERS - {getattr(function, "__name__", "")}
     steps = Steps(identity.code, f"{name}()")
-    stamp = ascii((stamps, pillow_settings())).encode()
+    stamp = ascii((stamps, decoder_facts("PIL" * ("PIL.Image" in identity.libraries)))).encode()
     key = key_of(steps, call, stamp, durable=not blind)
     if entry := shelf.find(key):
         shelf.hits += 1
@@ -96,7 +99,7 @@ def call_cached(function: Any, arguments: tuple[Any, ...], options: dict[str, An
     # A decoder says None for a file that it could not read, which may be a passing fault.
     if result is not None:
         packed.keep(shelf, key)
-    return packed.copy()
+    return unpack(packed.loose())
 
 
 def _pure_result(function: Any, arguments: Any, options: Any, identity: Identity, name: str) -> Any:
@@ -106,7 +109,10 @@ def _pure_result(function: Any, arguments: Any, options: Any, identity: Identity
         return result, difference(list(map(state_of, identity.generators)), before) is not None
 
     result, random = drew()
-    if identity.names & _FRESH_RANDOMNESS:
+    packages = {name.partition(".")[0] for name in identity.libraries}
+    unseen = packages - _WITHOUT_OWN_DRAWS - sys.stdlib_module_names - {"stoker"}
+    if identity.names & _FRESH_RANDOMNESS or (unseen and _repeated[identity.code] < _TRIES):
+        _repeated[identity.code] += 1
         random = random or difference(function(*arguments, **options), result) is not None
     elif random and threading.current_thread() is not threading.main_thread():
         # The training loop may have drawn meanwhile, so here only another result is proof.

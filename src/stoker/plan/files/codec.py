@@ -19,7 +19,7 @@ from stoker.plan.kinds import is_image
 from stoker.plan.steps import Unsupported
 
 _PLAIN = (type(None), bool, int, float, str)
-_SEQUENCES = {"tuple": tuple, "list": list}
+_SEQUENCES = {"tuple": tuple, "list": list, "Size": torch.Size}
 
 
 class Packed:
@@ -28,17 +28,20 @@ class Packed:
     def __init__(self, value: Any) -> None:
         self.size = 0
         self._pieces: list[tuple[int, int, int, Any]] = []  # offset, address, size, its owner
-        self.meta = json.dumps(self._node(value), separators=(",", ":")).encode()
+        self.outline = self._node(value)
+        self.meta = json.dumps(self.outline, separators=(",", ":")).encode()
 
     def write(self, address: int) -> None:
         for offset, source, size, _ in self._pieces:
             ctypes.memmove(address + offset, source, size)
 
-    def copy(self) -> Any:
-        """What a later hit would give."""
+    def loose(self) -> Entry:
+        """An entry that is in no cache."""
+        if len(self._pieces) == 1:
+            return Entry(self.meta, self._pieces[0][1], self.size, self)
         data = np.empty(self.size, np.uint8)
         self.write(data.ctypes.data)
-        return unpack(Entry(self.meta, data.ctypes.data, self.size, data))
+        return Entry(self.meta, data.ctypes.data, self.size, data)
 
     def keep(self, shelf: Shelf, key: Key) -> Entry | None:
         entry = shelf.reserve([(self.meta, self.size)])[0]
@@ -51,7 +54,7 @@ class Packed:
         cls = type(value)
         if cls in _PLAIN:
             return value
-        if cls in (tuple, list):
+        if cls in _SEQUENCES.values():
             return [cls.__name__, *map(self._node, value)]
         if cls is dict:
             return ["dict", *(self._node(part) for item in value.items() for part in item)]

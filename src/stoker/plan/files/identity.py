@@ -1,28 +1,40 @@
 """A digest of a call: its function's code, all that the code can read, and its arguments."""
 
 import enum
+import importlib
+import marshal
 import os
-import pathlib
+import re
 import sys
 import types
+from collections.abc import Sequence
 from contextlib import suppress
-from functools import lru_cache, partial
+from functools import cached_property, lru_cache, partial
 from typing import Any
 
 import numpy as np
 import torch
+from torch.utils.data import Dataset
 from xxhash import xxh3_128
 
 from stoker.order.generators import GLOBALS, KINDS
-from stoker.plan.files.stamps import stamp_of
-from stoker.plan.kinds import ATOMS, Kind, is_image, is_users, kind_of, names_in, slot_names
+from stoker.plan.files.stamps import folder_stamp, stamp_of
+from stoker.plan.kinds import (
+    ATOMS,
+    Kind,
+    is_image,
+    is_users,
+    kind_of,
+    names_in,
+    only_reads_attributes,
+    slot_names,
+)
 from stoker.plan.reach import BULK, LRU_CACHE, scratch_names
 from stoker.plan.steps import Unsupported
 
 _SMALL_ARRAY_BYTES = 32 * 1024
 _MAX_DEPTH = 40
 _MAX_PATH = 4096
-_MAX_FOLDER_ENTRIES = 20_000
 # Code that uses these can read any attribute.
 _DYNAMIC = {"getattr", "vars", "__dict__", "__getattribute__", "attrgetter"}
 _TEXTUAL = (range, slice, enum.Enum, np.dtype, np.generic, torch.dtype, torch.device, type(...))
@@ -31,74 +43,99 @@ _TEXTUAL = (range, slice, enum.Enum, np.dtype, np.generic, torch.dtype, torch.de
 class Identity:
     """`memo` keeps the digests of large state, for as long as its owner knows it is current."""
 
-    def __init__(self, function: Any, memo: dict[int, tuple[Any, bytes]]) -> None:
+    def __init__(self, function: Any, memo: dict[Any, Any]) -> None:
         self.generators: list[Any] = list(GLOBALS)
         self.names: set[str] = set()
-        self.stamps: list[bytes | None] = []
+        self.libraries: set[str] = set()
+        self.stamps: list[Any] = []
         self._package = str(getattr(function, "__module__", "")).partition(".")[0]
         self._memo, self._hash = memo, xxh3_128()
         self._seen: dict[int, tuple[int, Any]] = {}
-        # The user's objects, classes and modules count only by the attributes that code names.
+        self.receiver: Any = None  # `self`, where the function is a method
+        self._is_method = getattr(getattr(function, "__code__", None), "co_varnames", ())[:1] == (
+            "self",
+        )
+        self._paths: list[str] | None = None  # the strings in the arguments
+        # That Dataset, classes and modules count only by the attributes that code names.
         self._owners: list[tuple[Any, set[str]]] = []
+        self._called: set[type] = set()  # classes whose special methods any code may call
         self._state(function, 0)
         self._follow_names()
         self.code = self._hash.digest()
 
-    def call(self, arguments: Any) -> bytes:
-        self._argument(arguments, 0)
+    def call(self, arguments: Sequence[Any], options: dict[str, Any]) -> bytes:
+        paths = self._paths = []
+        self._say(len(arguments), *options)
+        self.receiver = arguments[0] if self._is_method and arguments else None
+        for value in (*arguments, *options.values()):
+            # An argument may be a buffer that is filled anew for each call.
+            (self._contents if isinstance(value, (np.ndarray, torch.Tensor)) else self._state)(
+                value, 0
+            )
+        self._paths = None
         self._follow_names()
+        self._stamp(paths)
+        if self.names & {"environ", "getenv"}:
+            self._say(sorted(os.environ.items()))
         return self._hash.digest()
 
     def _say(self, *facts: Any) -> None:
         self._hash.update(ascii(facts).encode())
 
-    def _argument(self, value: Any, depth: int) -> None:
-        cls = type(value)
-        if isinstance(value, (str, bytes, pathlib.PurePath)):
-            self._state(value, depth)
-            if len(path := os.fspath(value)) < _MAX_PATH:
-                self._stamp(path)
-        elif cls in (tuple, list, dict) and depth < _MAX_DEPTH:
-            self._say(cls.__name__, len(value))
-            for part in value.items() if cls is dict else value:
-                self._argument(part, depth + 1)
-        elif isinstance(value, (np.ndarray, torch.Tensor)):
-            self._contents(value, depth)
-        else:
-            self._state(value, depth)
-
-    def _stamp(self, path: Any) -> None:
-        stamp = stamp_of(path)
-        if stamp.size >= 0:
-            self.stamps.append(stamp.value)
+    def _stamp(self, texts: list[str]) -> None:
+        folders = [text for text in texts if os.path.isdir(text)]
+        # `load(root, name)` reads one thing in the folder.
+        inner = [
+            (f, os.path.join(f, text)) for f in folders for text in texts if text not in folders
+        ]
+        inner = [
+            (folder, path) for folder, path in inner if path != folder and os.path.exists(path)
+        ]
+        whole = [text for text in texts if text not in dict(inner)]
+        for path in (*whole, *(path for _, path in inner)):
+            stamp = stamp_of(path)
+            if stamp.size >= 0:
+                self.stamps.append(stamp.value)
+            elif os.path.isdir(path):
+                if path not in self._memo:
+                    self._memo[path] = folder_stamp(path)
+                self.stamps.append(self._memo[path])
+            else:
+                continue
             self._say(os.path.abspath(path))
-        elif os.path.isdir(path):
-            self.stamps.append(os.fsencode(os.path.abspath(path)))
-            for folder, inner, names in os.walk(path, followlinks=True):
-                inner.sort()
-                for name in sorted(names):
-                    value = stamp_of(os.path.join(folder, name))
-                    settled = value.value or (b"" if value.size < 1 else None)
-                    self.stamps += (os.fsencode(os.path.join(folder, name)), settled)
-                self.stamps.append(b"/")
-                if len(self.stamps) > 2 * _MAX_FOLDER_ENTRIES:
-                    raise Unsupported(f"the folder {path!r} holds too many files to check")
 
     def _follow_names(self) -> None:
         count = -1
-        while count != (count := len(self.names) + len(self._owners)):
+        while count != (count := len(self.names) + len(self._owners) + len(self._called)):
             for number, (owner, done) in enumerate(self._owners):
                 attributes = _attributes(owner)
-                whole = self.names & _DYNAMIC
-                for name in sorted(attributes if whole else self.names & attributes.keys()):
-                    if name not in done:
-                        done.add(name)
-                        self._say(number, name)
-                        self._state(attributes[name], 0)
+                names = attributes.keys() & {*self.names, "__getattr__", "__len__"}
+                if isinstance(owner, type) and owner in self._called:
+                    names |= {
+                        name for name in attributes if name.startswith("__") or name == "forward"
+                    }
+                if isinstance(owner, type) and owner.__name__ not in self.names:
+                    names -= {"__init__", "__post_init__"}
+                for name in sorted((attributes.keys() if self.names & _DYNAMIC else names) - done):
+                    done.add(name)
+                    self._say(number, name)
+                    self._state(attributes[name], 0)
 
     def _state(self, value: Any, depth: int) -> None:
         cls = type(value)
-        if cls in ATOMS or isinstance(value, (*_TEXTUAL, pathlib.PurePath)):
+        if cls is str or hasattr(cls, "__fspath__"):
+            text = os.fspath(value)
+            if self._paths is not None and 0 < len(text) < _MAX_PATH:
+                self._paths.append(os.fsdecode(text))
+            if cls is str or kind_of(cls) is not Kind.PYTHON:
+                return self._say(cls.__name__, text)
+        if cls in ATOMS or isinstance(value, _TEXTUAL):
+            if (
+                isinstance(value, (bytes, np.str_))
+                and self._paths is not None
+                and len(value) < _MAX_PATH
+            ):
+                self._paths.append(os.fsdecode(value))
             exact = value.tobytes() if isinstance(value, np.generic) else value
             return self._say(cls.__name__, exact)
         if id(value) in self._seen and cls is not tuple:
@@ -107,18 +144,17 @@ class Identity:
             raise Unsupported("its arguments or state are nested too deeply")
         if cls is not tuple:
             self._seen[id(value)] = (len(self._seen), value)
-        if not _is_large(value):
+        if self._paths is not None or not _is_large(value):
             return self._contents(value, depth + 1)
         if id(value) not in self._memo:
-            outer, self._hash = self._hash, xxh3_128()
-            seen, self._seen = self._seen, dict(self._seen)
-            self._contents(value, depth + 1)
-            self._memo[id(value)] = (value, self._hash.digest())
-            self._hash, self._seen = outer, seen
-        return self._say(self._memo[id(value)][1])
+            self._memo[id(value)] = (value, _Large(value, self._package))
+        large = self._memo[id(value)][1]
+        self.generators += large.generators
+        return self._say(large.code)
 
     def _contents(self, value: Any, depth: int) -> None:
-        cls, parts = type(value), []
+        cls = type(value)
+        parts: list[Any] = []
         self._say(cls.__qualname__)
         if isinstance(value, (np.ndarray, torch.Tensor)):
             parts = self._array(value)
@@ -127,7 +163,7 @@ class Identity:
             parts = list(value.items() if isinstance(value, dict) else value)
             if isinstance(value, (set, frozenset)):
                 parts.sort(key=ascii)
-            if ATOMS.issuperset(map(type, parts)):
+            if self._paths is None and ATOMS.issuperset(map(type, parts)):
                 return self._say(parts)
         elif isinstance(value, (*KINDS, np.random.Generator)):
             self.generators.append(getattr(value, "bit_generator", value))
@@ -148,7 +184,11 @@ class Identity:
         if isinstance(value, torch.Tensor):
             value = value.detach().cpu().resolve_conj().contiguous().reshape(-1)
             value = value.view(torch.uint8).numpy() if value.numel() else np.empty(0)
-        elif value.dtype.hasobject or isinstance(value, np.ma.MaskedArray):
+        elif (
+            value.dtype.kind in "OSU"
+            or value.dtype.hasobject
+            or isinstance(value, np.ma.MaskedArray)
+        ):
             return [value.tolist()]
         self._hash.update(np.ascontiguousarray(value).reshape(-1).view(np.uint8).data)
         return []
@@ -162,13 +202,15 @@ class Identity:
         if isinstance(value, (type, types.ModuleType)):
             home = value.__module__ if isinstance(value, type) else value.__name__
             self._say(getattr(value, "__qualname__", home), *_library(home))
-            if self._is_users(home):
-                self._owners.append((value, set()))
-                self.names.update(("__call__", "__getitem__", "__len__", "__iter__", "forward"))
-                self.names.update(
-                    ("__init__",) if cls is type and value.__name__ in self.names else ()
-                )
-            return list(value.__bases__) if isinstance(value, type) and self._is_users(home) else []
+            if not self._is_users(home):
+                self.libraries.add(home)
+                return []
+            self._owners.append((value, set()))
+            if isinstance(value, type) and value.__name__ in self.names:
+                self._called.add(value)
+            return list(value.__bases__) if isinstance(value, type) else []
+        if cls is re.Pattern:
+            return [value.pattern, value.flags]
         if kind_of(cls) is Kind.INERT or cls is types.BuiltinFunctionType:
             owner = getattr(value, "__self__", None)
             self._say(getattr(value, "__qualname__", None) or ascii(value))
@@ -177,9 +219,13 @@ class Identity:
             raise Unsupported(
                 f"a {cls.__module__}.{cls.__qualname__} cannot be part of a cache key"
             )
-        if self._is_users(cls.__module__) and not _runs_library_code(cls, self._is_users):
+        is_dataset = isinstance(value, Dataset) or all(
+            hasattr(cls, name) for name in ("__getitem__", "__len__")
+        )
+        if is_dataset and value is self.receiver and self._is_users(cls.__module__):
             self._owners.append((value, set()))
             return [cls]
+        self._called.update(cls.__mro__)
         scratch = scratch_names(cls)
         return [cls, {n: each for n, each in _attributes(value).items() if n not in scratch}]
 
@@ -191,17 +237,21 @@ class Identity:
                 parts.append(cell.cell_contents)
         home = namespace.get("__name__")
         if not is_users(home, code.co_filename, self._package):
+            self.libraries.add(str(home))
             self._say(code.co_name, function.__qualname__, *_library(home))
             return [part for part in parts if type(part) in (*ATOMS, types.FunctionType)]
         names = names_in(code)
         self.names.update(names.all)
-        self._say(_code_digest(code))
-        parts += [function.__defaults__, function.__kwdefaults__]
-        return (
-            parts
-            + [namespace.get(name) for name in names.globals]
-            + [sys.modules.get(name) or name for name in names.imports if self._is_users(name)]
+        is_receivers = (
+            self._is_method and code.co_varnames[:1] == ("self",) and code.co_name[:2] != "__"
         )
+        if is_receivers and (not only_reads_attributes(code) or "super" in names.globals):
+            # It hands `self` to other code, which may read any of it.
+            self.names.add("__dict__")
+        self._say(_code_digest(code))
+        attributes = {name: each for name, each in vars(function).items() if name[:2] != "__"}
+        parts += [function.__defaults__, function.__kwdefaults__, attributes]
+        return [*parts, *map(namespace.get, names.globals), *map(_imported, names.imports)]
 
     def _is_users(self, module: str) -> bool:
         found = sys.modules.get(module)
@@ -212,16 +262,37 @@ _PARTS: dict[type, tuple[str, ...]] = {
     types.MethodType: ("__func__", "__self__"),
     partial: ("func", "args", "keywords"),
     property: ("fget",),
+    cached_property: ("func",),
     staticmethod: ("__func__",),
     classmethod: ("__func__",),
     LRU_CACHE: ("__wrapped__",),
 }
 
 
-def _runs_library_code(cls: type, is_users_module: Any) -> bool:
-    """Whether a base class may read attributes that the user's code never names."""
-    harmless = ("builtins", "typing", "abc", "torch.utils.data.dataset")
-    return any(not (b.__module__ in harmless or is_users_module(b.__module__)) for b in cls.__mro__)
+class _Large:
+    """Plain data is hashed by marshal, which is fifty times as fast as a walk."""
+
+    def __init__(self, value: Any, package: str) -> None:
+        self.generators: list[Any] = []
+        first = next(iter(value), None) if type(value) in (list, tuple) else value
+        if type(first) in (str, int, float) or (
+            type(first) is tuple and ATOMS.issuperset(map(type, first))
+        ):
+            with suppress(ValueError):
+                self.code = xxh3_128(marshal.dumps(value, 2)).digest()
+                return
+        identity = Identity(None, {})
+        identity._package = package
+        identity._contents(value, 0)
+        identity._follow_names()
+        self.code, self.generators = identity._hash.digest(), identity.generators[len(GLOBALS) :]
+
+
+def _imported(name: str) -> Any:
+    """The function would import it anyway, and its code is a part of the function's."""
+    with suppress(ImportError, ValueError):
+        return importlib.import_module(name)
+    return name
 
 
 def _attributes(owner: Any) -> dict[str, Any]:
@@ -238,8 +309,7 @@ def _is_large(value: Any) -> bool:
     if isinstance(value, (np.ndarray, torch.Tensor)):
         return value.nbytes > _SMALL_ARRAY_BYTES
     if type(value) in (tuple, list, dict, set):
-        first = next(iter(value.values() if type(value) is dict else value), None)
-        return len(value) > BULK and type(first) in (*ATOMS, tuple, list, dict, pathlib.PosixPath)
+        return len(value) > BULK
     return kind_of(type(value)) is Kind.FRAME
 
 

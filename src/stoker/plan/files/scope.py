@@ -2,7 +2,10 @@
 
 import sys
 import threading
+from functools import cache
 from typing import Any, NamedTuple
+
+import torch
 
 from stoker.memory.cache import Cache, Shelf
 
@@ -14,6 +17,7 @@ SETTINGS = (
     ("torchvision", "_image_backend"),
     ("torchvision.tv_tensors._torch_function_helpers", "_TORCHFUNCTION_SUBCLASS"),
 )
+_DECODERS = ("cv2", "torchvision", "pydicom")
 
 
 class Scope(NamedTuple):
@@ -34,7 +38,19 @@ def scope_now() -> Scope:
     return current.scope or Scope(shared, {})
 
 
-def pillow_settings() -> tuple[Any, ...]:
-    """Those that decide whether a file is refused. They are the defaults until it is imported."""
-    image, file = sys.modules.get("PIL.Image"), sys.modules.get("PIL.ImageFile")
-    return getattr(image, "MAX_IMAGE_PIXELS", None), getattr(file, "LOAD_TRUNCATED_IMAGES", False)
+def decoder_facts(names: str) -> tuple[Any, ...]:
+    """The versions and settings of the libraries that `names` mentions, and of NumPy and torch."""
+    packages = ["numpy", "torch", *(name for name in _DECODERS if name in names)]
+    facts = [getattr(sys.modules.get(name), "__version__", None) for name in packages]
+    if "PIL" in names or "folder" in names:
+        from PIL import Image, ImageFile, __version__
+
+        facts += [__version__, Image.MAX_IMAGE_PIXELS, ImageFile.LOAD_TRUNCATED_IMAGES, _codecs()]
+    return (*map(str, facts), str(torch.get_default_dtype()))
+
+
+@cache
+def _codecs() -> str:
+    from PIL import features
+
+    return str([features.version(name) for name in ("libjpeg_turbo", "jpg", "jpg_2000", "webp")])

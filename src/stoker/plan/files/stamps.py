@@ -12,6 +12,7 @@ from functools import cache
 from typing import Any, NamedTuple
 
 import numpy as np
+from xxhash import xxh3_128
 
 from stoker.kernels.layout import FILE_CALLS
 from stoker.kernels.native import address_of, photo_kernels
@@ -50,6 +51,20 @@ def stamps_of(paths: Sequence[bytes]) -> list[Stamp]:
         _stamp(each, now) if each[0] >= 0 else stamp_of(path)
         for path, each in zip(paths, _STAMP.iter_unpack(fields), strict=True)
     ]
+
+
+def folder_stamp(path: str) -> bytes | None:
+    """Covers the names and stamps of all files in it, at any depth."""
+    digest = xxh3_128()
+    for folder, inner, names in os.walk(path):
+        inner.sort()
+        paths = [os.fsencode(os.path.join(folder, name)) for name in sorted(names)]
+        for name, (size, value) in zip(paths, stamps_of(paths), strict=True):
+            if value is None and size > 0:
+                return None
+            digest.update(ascii((name, value)).encode())
+        digest.update(ascii(inner).encode())
+    return digest.digest()
 
 
 def read_files(paths: Sequence[bytes], sizes: Sequence[int]) -> list[memoryview | None]:

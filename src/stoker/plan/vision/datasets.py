@@ -76,7 +76,9 @@ class InMemory(_Labelled):
 
 
 class Folder(_Labelled):
-    """`DatasetFolder`, and so `ImageFolder` and `ImageNet`."""
+    """`DatasetFolder`, and so `ImageFolder` and `ImageNet`, with Pillow as its loader."""
+
+    caches = True
 
     def __init__(self, dataset: Any) -> None:
         super().__init__(dataset, 3)
@@ -84,10 +86,6 @@ class Folder(_Labelled):
         if not isinstance(samples, (list, tuple)) or type(samples).__name__ not in _SEQUENCES:
             raise Unsupported("its samples are not in a list")
         self._reader = Reader(dataset.loader, 3, converts=True)
-        self.caches = _is_pillow_loader(dataset.loader)
-        if not self.caches:
-            self.unknown, self.why = True, "no rule covers its loader"
-            return
         labels = Numbers(lambda indices: self._field(indices, 1), Column("int", (), torch.int64))
         self._plan_batches(self._plan_images, lambda: self._checked(labels))
 
@@ -95,7 +93,8 @@ class Folder(_Labelled):
         return FileImages(self._paths, len(self.dataset.samples), self._reader, self._transforms)
 
     def _checked(self, labels: Node) -> Node:
-        if type(self._field([0], 1)[0]) is not int:
+        first = self.dataset.samples[0]
+        if type(first) not in (tuple, list) or type(first[-1]) is not int:
             raise Unsupported("the labels are not plain integers")
         return labels
 
@@ -115,16 +114,12 @@ class Folder(_Labelled):
         return [pair[place] for pair in pairs]
 
     def stand_in(self, aids: Aids) -> Any:
-        if not self.caches:
-            return twin_of(self.dataset, transform=Chain(self._transforms, aids.guard))
         chain = ReadingChain(self._reader, self._transforms, aids)
         return twin_of(self.dataset, loader=_unchanged, transform=chain)
 
     def steps(self, why: str | None) -> list[Step]:
         own, *rest = super().steps(why)
-        if self.caches:
-            return [own, Step("decode", "pure", CACHED), *rest]
-        return [own, Step("loader", "opaque", AS_IS, "no rule covers it"), *rest]
+        return [own, Step("decode", "pure", CACHED), *rest]
 
 
 # A worker's stand-in for a long list is a subclass.
@@ -135,7 +130,7 @@ def _unchanged(path: Any) -> Any:
     return path
 
 
-def _is_pillow_loader(loader: Any) -> bool:
+def is_pillow_loader(loader: Any) -> bool:
     folder, package = sys.modules["torchvision.datasets.folder"], sys.modules["torchvision"]
     by_default = loader is folder.default_loader and package._image_backend == "PIL"
     return (by_default or loader is folder.pil_loader) and not patch_in(folder)

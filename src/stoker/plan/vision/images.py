@@ -25,7 +25,7 @@ from stoker.plan.vision.sketch import Sketch, render
 _WORDS_A_STEP = 8
 _FILES_SAMPLED = 8
 # Decoding a smaller file is mostly Python, which threads cannot share.
-_THREADED_FILE_BYTES = 32 * 1024
+_THREADED_FILE_BYTES = 16 * 1024
 
 
 class Stack:
@@ -186,11 +186,9 @@ class FileImages(_Sketched):
         """`paths` gives the files of some indices, or raises `GiveUp`."""
         self._paths = paths
         some = sample_paths(paths, length)
-        super().__init__(transforms, reader.channels, lambda: _sizes_of(some))
+        super().__init__(transforms, reader.channels, lambda: _sizes_of(some, reader))
         self._photos = Photos(reader, self._pipeline, with_info=False)
-        self.gil_bound = not (
-            reader.channels == 3 and all(is_jpeg_name(os.fsencode(p)) for p in some)
-        )
+        self.gil_bound = not (reader.is_native and all(is_jpeg_name(os.fsencode(p)) for p in some))
         self.gil_bound = self.gil_bound and are_small(some)
 
     def signature(self) -> Hashable:
@@ -214,11 +212,11 @@ def are_small(paths: list[Any]) -> bool:
     return sum(stamp_of(path).size for path in paths) < _THREADED_FILE_BYTES * len(paths)
 
 
-def _sizes_of(paths: list[Any]) -> list[tuple[int, int]]:
+def _sizes_of(paths: list[Any], reader: Reader) -> list[tuple[int, int]]:
     from PIL import Image
 
     sizes = []
     for path in paths:
-        with suppress(Exception), Image.open(path) as image:
+        with suppress(Exception), (reader.read if reader.steps else Image.open)(path) as image:
             sizes.append((image.height, image.width))
     return sizes

@@ -4,7 +4,6 @@ import os
 import struct
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
-from functools import cache
 from typing import Any, NamedTuple
 
 from xxhash import xxh3_128_digest
@@ -15,7 +14,7 @@ from stoker.memory.cache import Key, Shelf, key_of
 from stoker.memory.disk import Steps
 from stoker.memory.store import Entry
 from stoker.plan.files.codec import Packed, build, parse
-from stoker.plan.files.scope import pillow_settings
+from stoker.plan.files.scope import decoder_facts
 from stoker.plan.files.stamps import read_files, stamps_of
 from stoker.plan.steps import Unsupported
 from stoker.plan.vision import jpeg
@@ -39,6 +38,11 @@ class Reader(NamedTuple):
     read: Callable[[Any], Any]
     channels: int
     converts: bool  # it converts to its mode; otherwise only files of that mode are compiled
+    steps: Steps | None = None  # what it does, if that is more than to open and convert
+
+    @property
+    def is_native(self) -> bool:
+        return self.channels == 3 and self.steps is None
 
 
 class File(NamedTuple):
@@ -59,9 +63,16 @@ class Photos:
     def __init__(self, reader: Reader, pipeline: Pipeline, with_info: bool) -> None:
         self._reader, self._pipeline, self._with_info = reader, pipeline, with_info
         mode = MODES[reader.channels]
-        facts = (_decoders(), pillow_settings(), mode, reader.converts, with_info, pipeline.prefix)
+        facts = (
+            decoder_facts("PIL torchvision"),
+            mode,
+            reader.converts,
+            with_info,
+            pipeline.prefix,
+            reader.steps,
+        )
         names = [name_of(step.transform) for step in pipeline.steps[: pipeline.pure]]
-        about = ", ".join([f"Pillow {_decoders()[0]} as {mode}", *names])
+        about = ", ".join([reader.steps.about if reader.steps else f"Pillow as {mode}", *names])
         self.steps = Steps(xxh3_128_digest(ascii(facts).encode()), about)
 
     def look_at(self, paths: Sequence[Any], shelf: Shelf | None) -> list[File]:
@@ -110,7 +121,7 @@ class Photos:
         return sketch, done
 
     def _open(self, files: list[File], natively: bool, failed: list[int]) -> Iterator[_Source]:
-        natively = bool(files and natively and self._reader.channels == 3 and jpeg.decoder())
+        natively = bool(files and natively and self._reader.is_native and jpeg.decoder())
         for some in _runs(iter(files), lambda file: file.size, _READ_BYTES, 1):
             jpegs = [f for f in some if natively and f.size > 0 and is_jpeg_name(f.name)]
             contents = read_files([f.name for f in jpegs], [f.size for f in jpegs])
@@ -147,12 +158,13 @@ class Photos:
     ) -> list[File]:
         """Returns the files that a kernel refused."""
         wanted = {}
-        for file, source, _ in sources if shelf else ():
+        spoilt = shelf.spoilt if shelf else set()
+        for file, source, data in sources if shelf else ():
             done, best = self._pipeline.smallest(source)
             with suppress(Unsupported):
                 info = Packed(best.info) if self._with_info else None
                 meta = _META.pack(best.height, best.width, best.channels, done > 0, done)
-                if file.key and not (info and info.size):
+                if file.key and not (info and info.size) and not (data and file.key in spoilt):
                     size = best.height * best.width * best.channels
                     wanted[file.number] = (meta + (info.meta if info else b""), size)
         entries = dict(zip(wanted, shelf.reserve([*wanted.values()]) if shelf else (), strict=True))
@@ -164,7 +176,9 @@ class Photos:
         good = [source.file for source, bad in zip(sources, failures, strict=True) if not bad]
         if shelf:
             shelf.commit([(f.key, e) for f in good if f.key and (e := entries.get(f.number))])
-        return [source.file for source, bad in zip(sources, failures, strict=True) if bad]
+        refused = [source.file for source, bad in zip(sources, failures, strict=True) if bad]
+        spoilt.update(file.key for file in refused if file.key)
+        return refused
 
     def _begin(self, source: _Source, entry: Entry | None) -> tuple[Sketch, int]:
         sketch, data = source.sketch, source.data
@@ -208,13 +222,3 @@ def _runs(items: Iterator[Any], size_of: Any, most: int, least: int) -> Iterator
             run, total = [], 0
     if run:
         yield run
-
-
-@cache
-def _decoders() -> tuple[Any, ...]:
-    import PIL
-    import torchvision
-    from PIL import features
-
-    libraries = ("libjpeg_turbo", "jpg", "jpg_2000", "libtiff", "webp")
-    return PIL.__version__, torchvision.__version__, *map(features.version, libraries)

@@ -105,7 +105,8 @@ class Pipeline:
         if (layout := self._layouts.get(form)) is None:
             recipe = replace(self.values, height=sketch.height, width=sketch.width)
             parts = program(recipe, 1, (0, 0, 0, 1), steps)
-            layout = self._layouts[form] = (parts, tuple(map(address_of, parts)))
+            # Another thread may have got here first, and its addresses must stay good.
+            layout = self._layouts.setdefault(form, (parts, tuple(map(address_of, parts))))
         header, table, formula = layout[1]
         sketch.add("convert", kernels.addresses["pixels"], header, table, formula, address)
         for value, *box in sketch.erased:

@@ -68,10 +68,10 @@ def rule(
 
 
 def rule_for(transform: Any) -> Rule:
-    found = RULES.get(_identify(transform))
+    found = RULES.get(identify(transform))
     if found is None:
         raise Unsupported("no rule covers it")
-    if reason := _altered(transform):
+    if reason := altered(transform):
         raise Unsupported(reason)
     if found.stage is Stage.BRANCH and not all(map(is_known, branch_of(transform))):
         raise Unsupported("no rule covers a transform inside it")
@@ -113,7 +113,7 @@ def flatten(transform: Any) -> list[Any]:
         return []
     if type(transform) in _TORCH_CHAINS and _is_untouched(transform):
         return [leaf for part in transform._modules.values() for leaf in flatten(part)]
-    if _identify(transform)[1] == "Compose" and not _altered(transform):
+    if identify(transform)[1] == "Compose" and not altered(transform):
         parts = transform.transforms
         if type(parts) in (list, tuple) and parts and all(map(callable, parts)):
             return [leaf for part in parts for leaf in flatten(part)]
@@ -122,7 +122,7 @@ def flatten(transform: Any) -> list[Any]:
 
 def _is_untouched(module: torch.nn.Module) -> bool:
     patched = "forward" in vars(module) or patch_in(type(module))
-    return not (patched or _altered(module)) and None not in module._modules.values()
+    return not (patched or altered(module)) and None not in module._modules.values()
 
 
 def library_change() -> str | None:
@@ -138,7 +138,7 @@ def library_change() -> str | None:
     return pillow_change()
 
 
-def _identify(transform: Any) -> tuple[str, str]:
+def identify(transform: Any) -> tuple[str, str]:
     cls = type(transform)
     for version in BOTH:
         found = getattr(sys.modules.get(version), cls.__name__, None)
@@ -147,7 +147,7 @@ def _identify(transform: Any) -> tuple[str, str]:
     return "", ""
 
 
-def _altered(transform: Any) -> str | None:
+def altered(transform: Any) -> str | None:
     if patch := patch_on(transform):
         return f"{patch} is patched"
     state = vars(transform)

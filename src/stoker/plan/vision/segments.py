@@ -25,6 +25,7 @@ from stoker.plan.vision.sketch import CHANNELS, MODES, Sketch, render
 # Past this size Pillow's own crop and flip beat copying the image out and back in.
 _MAX_PIL_BYTES = 16 * 1024
 _KEPT_FORMS = 256
+_ONLY_IF = "fused only if the step before gives a PIL image"
 
 
 class Chain:
@@ -152,11 +153,14 @@ class _ImageSegment(_Segment):
     def _pipeline_for(self, value: Any) -> Pipeline | None:
         from PIL import Image
 
-        if type(value) is not Image.Image or value.mode not in CHANNELS or 0 in value.size:
+        is_stock = isinstance(value, Image.Image) and type(value).__module__.startswith("PIL.")
+        if not is_stock or value.mode not in CHANNELS or 0 in value.size:
             return None
         pipeline = self._pipeline(CHANNELS[value.mode])
         small = CHANNELS[value.mode] * value.height * value.width <= _MAX_PIL_BYTES
         worth_it = small or any(Stage.PILLOW in step.stages for step in pipeline.steps)
+        # A step that changes nothing would hand on the file's own class of image.
+        worth_it &= type(value) is Image.Image
         return pipeline if pipeline.converts or (pipeline.steps and worth_it) else None
 
     def _fused(self, pipeline: Pipeline, value: Any, rewind: Callable[[], object]) -> Any:
@@ -178,7 +182,8 @@ class _FileSegment(_Segment):
         pipeline = self._pipeline(self._reader.channels)
         # With no step, the user's code would see that this is not the file's own class of image.
         usable = type(value) in PATHS and (self._reader.converts or pipeline.converts)
-        return pipeline if usable else None
+        gains = self._shelf is not None or pipeline.count > 0
+        return pipeline if usable and gains else None
 
     def _by_library(self, path: Any, count: int) -> Any:
         return super()._by_library(self._reader.read(path), count)
@@ -204,16 +209,16 @@ class _FileSegment(_Segment):
 
 
 def transform_steps(
-    transforms: Sequence[Any], channels: int, whole: bool, from_files: bool
+    transforms: Sequence[Any], channels: int, whole: bool, from_files: bool, of_image: bool = True
 ) -> list[Step]:
     """For `explain()`."""
     steps: list[Step] = []
-    only_if, is_tensor = "", False
+    only_if, is_tensor = "" if of_image else _ONLY_IF, False
     for known, group in groupby(transforms, is_known):
         run = list(group)
         if not known:
             steps += [Step(name_of(each), "opaque", AS_IS, _why_unknown(each)) for each in run]
-            only_if = "fused only if the step before gives a PIL image"
+            only_if = _ONLY_IF
             continue
         pipeline = Pipeline(run, channels, whole)
         count = len(run) if whole else 0 if is_tensor else pipeline.count

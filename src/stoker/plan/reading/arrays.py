@@ -1,0 +1,231 @@
+"""Steps on one sample's array that give the same bits when done to a stack of them at once."""
+
+import operator
+from collections.abc import Callable
+from functools import partial
+from typing import Any, Literal, NamedTuple
+
+import numpy as np
+import torch
+
+from stoker.memory.leases import NUMPY_DTYPES
+from stoker.plan.collate import TORCH_DTYPES
+from stoker.plan.compare import difference
+from stoker.plan.reading.library import family_of
+from stoker.plan.reading.terms import Effect, Term, example_of
+from stoker.plan.sheet import GiveUp
+from stoker.plan.vision.rules import identify
+
+
+def _names(words: str) -> frozenset[str]:
+    return frozenset(words.split())
+
+
+_CASTS = _names("""builtins.int builtins.float .item .astype .copy .clone .detach .contiguous
+    .numpy .float .double .half .long .int .bool .byte .to .type numpy.array numpy.asarray
+    numpy.ascontiguousarray numpy.float32 numpy.float64 numpy.int64 numpy.int32 numpy.uint8
+    torch.tensor torch.as_tensor torch.from_numpy torch.FloatTensor torch.LongTensor
+    torch.Tensor""")
+_RESHAPES = _names(""".reshape .view .flatten .ravel .squeeze .unsqueeze numpy.reshape numpy.squeeze
+    numpy.expand_dims torch.reshape torch.flatten torch.squeeze torch.unsqueeze""")
+_PERMUTES = _names(""".permute .transpose .swapaxes .t numpy.transpose numpy.moveaxis numpy.swapaxes
+    torch.permute""")
+_ARITHMETIC = _names("""add sub mul truediv neg .add .sub .mul .div .clip .clamp numpy.clip
+    torch.clamp .abs numpy.abs gt ge lt le eq ne""")
+_DISTINCT_SIZES = (2, 3, 4, 5, 6, 7)
+_EXACT_IN_FLOAT64 = 1 << 53
+
+
+class BatchStep(NamedTuple):
+    kind: Literal["same", "layout", "values"]  # "same" only copies, or changes the library
+    apply: Callable[[Any], Any]  # takes and gives a stack: a tensor if the sample is one
+    on_table: Callable[[Any], Any] | None = None  # for a stack whose other axes are broadcast
+    constant: tuple[str, Any] = ("", None)
+
+
+def dtype_of(value: Any) -> Any:
+    """A tensor's dtype, or the NumPy dtype for anything else; None if it is not plain numbers."""
+    if isinstance(value, torch.Tensor):
+        dense = value.layout == torch.strided and not value.is_nested and family_of(value)
+        return (
+            value.dtype
+            if dense and (value.dtype in NUMPY_DTYPES or value.dtype == torch.bfloat16)
+            else None
+        )
+    if type(value) in (int, float, bool):
+        return np.dtype({int: np.int64, float: np.float64, bool: np.bool_}[type(value)])
+    if type(value) is list and value and len({type(each) for each in value}) == 1:
+        return dtype_of(value[0]) if type(value[0]) in (int, float, bool) else None
+    is_plain = family_of(value) == "array" and value.dtype in TORCH_DTYPES
+    return value.dtype if is_plain else None
+
+
+def stack_of(value: Any) -> Any:
+    if isinstance(value, torch.Tensor):
+        return value.clone()[None]
+    return np.array(value, dtype_of(value))[None]
+
+
+def batch_step(term: Term) -> list[BatchStep] | None:
+    """What to do to a stack of the term's one varying input. It is tried on the example first."""
+    if term.effect is not Effect.PURE or len(term.varying) != 1:
+        return None
+    before, after = term.varying[0].example, term.example
+    if dtype_of(before) is None or dtype_of(after) is None or type(after) is list:
+        return None
+    try:
+        steps = _steps(term, before, after)
+        if not steps or (
+            all(step.kind == "same" for step in steps) and np.shape(before) == np.shape(after)
+        ):
+            return steps
+        stack = stack_of(before)
+        for step in steps:
+            stack = step.apply(stack)
+    except Exception:
+        return None
+    return None if difference(_dense(stack), _dense(stack_of(after))) else steps
+
+
+def _dense(stack: Any) -> Any:
+    return (
+        stack.reshape(-1).contiguous().clone()
+        if isinstance(stack, torch.Tensor)
+        else np.array(stack)
+    )
+
+
+def _steps(term: Term, before: Any, after: Any) -> list[BatchStep] | None:
+    name, source, shape = term.name, term.varying[0], tuple(np.shape(after))
+    is_array = family_of(before) in ("array", "tensor")
+    if name == "transform":
+        return _transform_steps(term.args[0], before, after)
+    if name in _CASTS and term.args[0] is source:
+        flat = [_reshape(shape)] if shape != np.shape(before) else []
+        return [_cast(dtype_of(before), dtype_of(after)), *flat]
+    if not is_array:
+        return None
+    if name in _RESHAPES and term.args[0] is source and before.dtype == after.dtype:
+        return [_reshape(shape)]
+    if name in _PERMUTES or (name, *map(str, term.args[1:2])) == ("getattr", "T"):
+        sizes = _DISTINCT_SIZES[: before.ndim]
+        probe = torch.empty(sizes) if isinstance(before, torch.Tensor) else np.empty(sizes)
+        turned = term.call(lambda each: probe if each is source else each.example)
+        return [_permute([sizes.index(size) for size in turned.shape])]
+    if name == "getitem" and term.args[0] is source:
+        return [_index(example_of(term.args[1]), len(shape))]
+    return _arithmetic(term, before, after) if name in _ARITHMETIC else None
+
+
+def _reshape(shape: tuple[int, ...]) -> BatchStep:
+    return BatchStep(
+        "layout", lambda stack: stack.reshape(len(stack), *shape), _uniform(len(shape))
+    )
+
+
+def _permute(order: list[int]) -> BatchStep:
+    axes = (0, *(axis + 1 for axis in order))
+
+    def apply(stack: Any) -> Any:
+        return stack.permute(axes) if isinstance(stack, torch.Tensor) else stack.transpose(axes)
+
+    return BatchStep("layout", apply, apply)
+
+
+def _index(key: Any, ndim: int) -> BatchStep:
+    parts = key if type(key) is tuple else (key,)
+    if not all(type(part) in (int, slice, type(None), type(...)) for part in parts):
+        raise ValueError("only plain indexing keeps the first axis first")
+    return BatchStep("layout", operator.itemgetter((slice(None), *parts)), _uniform(ndim))
+
+
+def _uniform(ndim: int) -> Callable[[Any], Any]:
+    """It fails if the table differs along any axis, as it would then have to be laid out too."""
+    return lambda table: table.reshape(len(table), *[1] * ndim)
+
+
+def _cast(old: Any, new: Any) -> BatchStep:
+    """Where the libraries' ways for one number and for many could differ, the batch gives up."""
+    source, target = (NUMPY_DTYPES.get(each, each) for each in (old, new))
+    to_tensor, bounds = isinstance(new, torch.dtype), None
+    if source != target:
+        if not (isinstance(source, np.dtype) and source.kind in "biuf"):
+            raise ValueError("not a plain number")
+        if not isinstance(target, np.dtype) or target == np.float16:
+            if not (to_tensor and np.can_cast(source, np.float32)):
+                raise ValueError("it might be rounded twice")
+        elif target.kind in "iu" and not np.can_cast(source, target):
+            bounds = (np.iinfo(target).min, min(np.iinfo(target).max, _EXACT_IN_FLOAT64))
+        elif target.kind == "f" and source.kind in "iu" and source.itemsize == 8:
+            bounds = (-_EXACT_IN_FLOAT64, _EXACT_IN_FLOAT64)
+        elif target.kind == "c":
+            raise ValueError("not a plain number")
+
+    def apply(stack: Any) -> Any:
+        if bounds and not bounds[0] <= stack.min().item() <= stack.max().item() <= bounds[1]:
+            raise GiveUp
+        if not to_tensor:
+            return np.asarray(stack).astype(new, copy=False)
+        if not isinstance(stack, torch.Tensor):
+            stack = torch.from_numpy(stack if min(stack.strides) >= 0 else stack.copy())
+        return stack.to(new)
+
+    return BatchStep("same" if source == target else "values", apply)
+
+
+def _arithmetic(term: Term, before: Any, after: Any) -> list[BatchStep] | None:
+    source = term.varying[0]
+    others = [
+        example_of(each) for each in (*term.args, *term.options.values()) if each is not source
+    ]
+    for other in others:
+        # The libraries choose the type of a sum of two single numbers by other rules.
+        is_number = type(other) in (int, float, type(None))
+        if not (
+            is_number
+            or (before.ndim and dtype_of(other) is not None and np.ndim(other) <= before.ndim)
+        ):
+            return None
+    is_half = any(
+        each.dtype.itemsize < 4 and "float" in str(each.dtype) for each in (before, after)
+    )
+    compares = "bool" in str(after.dtype) and not before.ndim
+    if is_half or compares or before.shape != after.shape or "complex" in str(after.dtype):
+        return None
+
+    def apply(stack: Any) -> Any:
+        return term.call(lambda each: stack if each is source else each.example)
+
+    op = getattr(term.op, "op", None)
+    if op is not None:
+        # A table must be free to grow, so it is not written in place, and is cast back.
+        def widened(table: Any) -> Any:
+            made = getattr(operator, term.name)(table, *others)
+            return _cast(dtype_of(made), after.dtype).apply(made)
+
+        return [BatchStep("values", apply, widened, (term.name, others[0]))]
+    is_first = term.args[0] is source and len(others) == 1
+    return [
+        BatchStep(
+            "values", apply, None, (term.name.lstrip("."), others[0]) if is_first else ("", None)
+        )
+    ]
+
+
+def _transform_steps(transform: Any, before: Any, after: Any) -> list[BatchStep] | None:
+    name = identify(transform)[1]
+    if name == "ToTensor" and type(before) is np.ndarray:
+        layout = _permute([2, 0, 1]) if before.ndim == 3 else _reshape((1, *before.shape))
+        steps = [layout, _cast(before.dtype, after.dtype)]
+        scaled = BatchStep("values", partial(torch.div, other=255))
+        return [*steps, scaled] if before.dtype == np.uint8 else steps
+    if name == "Normalize" and before.ndim == 3 and before.dtype.itemsize >= 4:
+        mean, std = (
+            torch.as_tensor(each, dtype=before.dtype).reshape(-1, 1, 1).clone()
+            for each in (transform.mean, transform.std)
+        )
+        return [
+            BatchStep("values", partial(torch.sub, other=mean), None, ("sub", mean)),
+            BatchStep("values", partial(torch.div, other=std), None, ("div", std)),
+        ]
+    return None

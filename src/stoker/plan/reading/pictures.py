@@ -1,0 +1,114 @@
+"""Writes a field that is a PIL image put through torchvision's transforms."""
+
+from collections.abc import Hashable
+from typing import Any
+
+import numpy as np
+import torch
+
+from stoker.plan.files.stamps import PATHS
+from stoker.plan.nodes import Fill, Node
+from stoker.plan.reading.columns import Writer, gathered, laid_out, steps_before
+from stoker.plan.reading.origins import origin_of
+from stoker.plan.reading.prefix import reader_for
+from stoker.plan.reading.terms import Term
+from stoker.plan.reading.values import Values
+from stoker.plan.sheet import GiveUp
+from stoker.plan.steps import Unsupported
+from stoker.plan.vision.images import FileImages, Stack, stack_column
+from stoker.plan.vision.sketch import CHANNELS
+
+_FROM_ARRAY = ("PIL.Image.fromarray", "torchvision.utils._Image_fromarray", "ToPILImage")
+
+
+class Picture(Writer):
+    node: Node
+
+    def signature(self) -> Hashable:
+        return self.node.signature()
+
+
+def picture_for(run: Term, index: Term, length: int) -> Picture:
+    transforms, image = run.args
+    if reader := reader_for(image):
+        return _FromFiles(image.args[0], index, length, reader, transforms)
+    if image.name == ".convert" and len(image.args) == 2 and not image.options:
+        before = image.args[0].example
+        if before.mode == image.example.mode:
+            image = image.args[0]
+        elif (before.mode, image.example.mode) == ("L", "RGB"):
+            from torchvision.transforms import Grayscale
+
+            image, transforms = image.args[0], (Grayscale(3), *transforms)
+    if image.name in _FROM_ARRAY and len(image.varying) == 1 and image.example.mode in CHANNELS:
+        return _FromArrays(image, index, transforms)
+    raise Unsupported("the image is not straight from a file or an array of bytes")
+
+
+class _FromFiles(Picture):
+    def __init__(self, path: Any, index: Term, length: int, reader: Any, transforms: Any) -> None:
+        if type(path) is not Term:
+            raise Unsupported("every sample reads the same file")
+
+        def paths(indices: list[int]) -> list[Any]:
+            try:
+                fill = Fill(np.array(indices, np.int64), None, len(indices), [], None)
+                found = Values(index, fill).of(path)
+            except Exception:
+                raise GiveUp from None
+            if not PATHS.issuperset(map(type, found)):
+                raise GiveUp
+            return found
+
+        self.node = FileImages(paths, length, reader, transforms)
+        self.outline, self.needs = self.node.outline, [path]
+
+    def write(self, values: Values, out: Any, words: int) -> None:
+        self.node.fill(values.fill, [out], words)
+
+
+class _FromArrays(Picture):
+    def __init__(self, image: Term, index: Term, transforms: Any) -> None:
+        array = image.varying[0].example
+        self._axes = (
+            "hw" if array.ndim == 2 else "chw" if isinstance(array, torch.Tensor) else "hwc"
+        )
+        self._transforms, pixels = transforms, np.array(array.tolist(), np.int64)
+        self._source, self._steps = steps_before(image.varying[0])
+        like = np.asarray(image.example)
+        same = np.array_equal(
+            (np.moveaxis(pixels, 0, -1) if self._axes == "chw" else pixels).ravel(), like.ravel()
+        )
+        if "uint8" not in str(array.dtype) or not same:
+            raise Unsupported("the image is not straight from an array of bytes")
+        self.origin = origin = origin_of(self._source, index)
+        self.needs = origin.needs if origin else [self._source]
+        in_memory = (
+            origin and not origin.signature() and all(s.kind != "values" for s in self._steps)
+        )
+        self._view = laid_out(origin.view, self._steps) if origin and in_memory else None
+        self.node = self._column(
+            pixels.astype(np.uint8)[None] if self._view is None else self._view
+        )
+        self.outline = self.node.outline
+
+    def _column(self, images: Any) -> Node:
+        channel = self._axes.find("c") + 1
+        if channel and images.shape[channel] == 1:
+            return stack_column(Stack(images.squeeze(channel), "hw"), self._transforms)
+        return stack_column(Stack(images, self._axes), self._transforms)
+
+    def write(self, values: Values, out: Any, words: int) -> None:
+        fill, origin = values.fill, self.origin
+        if origin and self._view is not None:
+            return self.node.fill(fill.part(origin.locate(values), fill.rows), [out], words)
+        if origin:
+            stack = gathered(origin, self._source, origin.locate(values))
+        else:
+            stack = values.stack(self._source)
+        for step in self._steps:
+            stack = step.apply(stack)
+        node: Node = fill.keep(self._column(stack))
+        if node.outline != self.outline or node.words != self.node.words:
+            raise GiveUp
+        return node.fill(fill.part(np.arange(fill.count), fill.rows), [out], words)

@@ -1,0 +1,179 @@
+"""Readers that answer from the cache, for functions that are called as they are."""
+
+import functools
+import io
+import os
+import sys
+import weakref
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Any
+
+from xxhash import xxh3_128_digest
+
+from stoker.memory.cache import Key, Shelf, key_of
+from stoker.memory.disk import Steps
+from stoker.plan.files.codec import Packed, unpack
+from stoker.plan.files.scope import decoder_facts, scope_now
+from stoker.plan.files.stamps import PATHS, stamp_of
+from stoker.plan.reading.library import is_immutable, known_functions
+from stoker.plan.steps import Unsupported
+from stoker.plan.vision.pillow import pillow_change
+
+READER_NAMES = frozenset({"imread", "read_image", "decode_image", "dcmread", "read_file", "open"})
+_LAZY_FORMATS = ("JPEG", "PNG")
+# What Pillow's own `load` may change, besides the pixels, for its work to be replayed.
+_LOADING = {"_im", "im", "tile", "fp", "map", "readonly", "_readonly", "palette"}
+
+
+def cached_reader(function: Any, known: Any = None) -> Callable[..., Any] | None:
+    name = getattr((known or known_functions()).get(id(function)), "name", "")
+    through = _READERS.get(name)
+    return through and functools.wraps(function)(functools.partial(through, name, function))
+
+
+def _key(name: str, file: Any, settings: Any) -> tuple[Shelf, Key] | None:
+    shelf, path = scope_now().shelf, file
+    if type(file) is io.BufferedReader and not file.closed and file.tell() == 0:
+        path, file = file.name, file.fileno()
+    if shelf is None or type(path) not in PATHS or (stamp := stamp_of(file).value) is None:
+        return None
+    steps = _steps(name, ascii(settings), decoder_facts(name))
+    return shelf, key_of(steps, os.path.abspath(os.fsencode(path)), stamp)
+
+
+@functools.lru_cache(maxsize=64)
+def _steps(name: str, settings: str, facts: Any) -> Steps:
+    return Steps(xxh3_128_digest(ascii((name, settings, facts)).encode()), name)
+
+
+def _find(shelf: Shelf, key: Key) -> Any:
+    entry = shelf.find(key)
+    shelf.count(bool(entry), not entry)
+    return entry
+
+
+def _keep(shelf: Shelf, key: Key, value: Any) -> None:
+    with suppress(Unsupported):
+        Packed(value).keep(shelf, key)
+
+
+def _array(name: str, read: Any, /, *arguments: Any, **options: Any) -> Any:
+    settings = (*arguments[1:], *sorted(options.items()))
+    plain = all(
+        is_immutable(each) or type(each).__name__ == "ImageReadMode"
+        for each in (*arguments[1:], *options.values())
+    )
+    place = (
+        _key(name, arguments[0], settings)
+        if plain and arguments and type(arguments[0]) in PATHS
+        else None
+    )
+    if place and (entry := _find(*place)):
+        if name.startswith("cv2") and type(arguments[0]) is not str:
+            sys.modules["cv2"].haveImageReader(arguments[0])  # raises where a path must be a str
+        return unpack(entry)
+    value = read(*arguments, **options)
+    if place and value is not None:
+        _keep(*place, value)
+    return value
+
+
+def _image(name: str, open_image: Any, /, *arguments: Any, **options: Any) -> Any:
+    """The file's own image object, whose first `load` may take the pixels from the cache."""
+    place = _key(name, arguments[0], ()) if len(arguments) == 1 and not options else None
+    image = open_image(*arguments, **options)
+    is_stock = type(image).__module__.startswith("PIL.") and image.format in _LAZY_FORMATS
+    if place and is_stock and not getattr(image, "is_animated", False) and not pillow_change():
+        image.load = functools.partial(_load, weakref.ref(image), _state(image), *place)
+    return image
+
+
+def _state(image: Any) -> tuple[Any, ...]:
+    return (
+        list(image.tile),
+        image.size,
+        image.mode,
+        dict(image.info),
+        image.decoderconfig,
+        id(image.palette),
+    )
+
+
+def _load(reference: Any, opened: Any, shelf: Shelf, key: Key) -> Any:
+    from PIL import Image
+
+    image = reference()
+    vars(image).pop("load", None)
+    if _state(image) != opened or getattr(image.fp, "closed", True):
+        return image.load()
+    if entry := _find(shelf, key):
+        pixels, changes = unpack(entry)
+        image.im, image.tile, image.readonly, image.map = pixels.im, [], 0, None
+        vars(image).update(changes)
+        if image._exclusive_fp and image._close_exclusive_fp_after_loading:
+            image.fp.close()
+        image.fp = None
+        return Image.Image.load(image)
+    before = dict(vars(image))
+    access = image.load()
+    changes = {
+        n: v for n, v in vars(image).items() if n not in _LOADING and before.get(n, n) is not v
+    }
+    if image.mode == opened[2] and image.mode != "P":
+        _keep(shelf, key, (Image.Image()._new(image.im), {**changes, "info": image.info}))
+    return access
+
+
+def _dicom(name: str, read: Any, /, *arguments: Any, **options: Any) -> Any:
+    is_plain = len(arguments) == 1 and type(arguments[0]) in PATHS and set(options) <= {"force"}
+    recent = int(sys.modules["pydicom"].__version__.partition(".")[0]) >= 3
+    place = _key(name, arguments[0], options) if is_plain and recent else None
+    if place and (entry := _find(*place)):
+        path = arguments[0] if os.path.isabs(arguments[0]) else os.path.abspath(arguments[0])
+        return _unread_dicom()(functools.partial(read, path, **options), unpack(entry))
+    dataset = read(*arguments, **options)
+    if place:
+        # If it fails, it fails again when the user's code asks.
+        with suppress(Exception):
+            _keep(*place, dataset.pixel_array)
+    return dataset
+
+
+@functools.cache
+def _unread_dicom() -> type:
+    from pydicom import dataset as module
+
+    def parse(unread: Any) -> None:
+        state = object.__getattribute__(unread, "__dict__")
+        real, pixels = state["read"](), state["pixels"]
+        real._pixel_array, real._pixel_id = pixels, vars(module)["get_image_pixel_ids"](real)
+        object.__setattr__(unread, "__class__", type(real))
+        object.__setattr__(unread, "__dict__", vars(real))
+
+    class FileDataset(module.FileDataset):
+        """It becomes the parsed file as soon as anything but its pixels is asked for."""
+
+        def __init__(self, read: Any, pixels: Any) -> None:
+            object.__getattribute__(self, "__dict__").update(read=read, pixels=pixels)
+
+        def __getattribute__(self, name: str) -> Any:
+            if name == "pixel_array":
+                return object.__getattribute__(self, "__dict__")["pixels"]
+            parse(self)
+            return getattr(self, name)
+
+        def __setattr__(self, name: str, value: Any) -> None:
+            parse(self)
+            setattr(self, name, value)
+
+    return FileDataset
+
+
+_READERS: dict[str, Any] = {
+    **dict.fromkeys(
+        ("cv2.imread", "torchvision.io.read_image", "torchvision.io.decode_image"), _array
+    ),
+    **dict.fromkeys(("pydicom.dcmread", "pydicom.read_file"), _dicom),
+    "PIL.Image.open": _image,
+}

@@ -1,0 +1,93 @@
+"""A trace, run for one sample at a time: cached and fused where it can be, else as it is."""
+
+from collections.abc import Callable
+from typing import Any
+
+from stoker.plan import errors
+from stoker.plan.nodes import Aids
+from stoker.plan.reading.prefix import reader_for
+from stoker.plan.reading.substitute import Substitutes
+from stoker.plan.reading.terms import Effect, Term
+from stoker.plan.reading.trace import Trace
+from stoker.plan.vision.segments import Chain, ReadingChain
+
+
+class Program:
+    """Stands in for the Dataset."""
+
+    def __init__(self, dataset: Any, trace: Trace, aids: Aids, substitutes: Substitutes) -> None:
+        self._dataset, self._index_type = dataset, type(trace.index.example)
+        self._as_it_is = substitutes.getitem_of(dataset)
+        self._start: list[Any] = [None]
+        self._slots = {trace.index: 0}
+        self._calls: list[tuple[Callable[..., Any], list[int], dict[str, int], int, Term]] = []
+        absorbed = {
+            term.args[1] for term in trace.terms if term.name == "run" and reader_for(term.args[1])
+        }
+        for term in trace.terms:
+            # A value that the function makes anew may be written to, so it is made anew here too.
+            borrowed = term.owner is None and not term.name.startswith("make_")
+            if term.constant and borrowed:
+                self._slots[term] = self._slot(term.example)
+            elif term not in absorbed:
+                op, args = _specialised(term, aids, substitutes)
+                places = list(map(self._slot, args))
+                named = {name: self._slot(value) for name, value in term.options.items()}
+                self._slots[term] = self._slot(None)
+                self._calls.append((op, places, named, self._slots[term], term))
+        self._result = self._slots[trace.result]
+
+    def _slot(self, value: Any) -> int:
+        if type(value) is Term:
+            return self._slots[value]
+        self._start.append(value)
+        return len(self._start) - 1
+
+    def __len__(self) -> int:
+        return len(self._dataset)
+
+    def __getitem__(self, index: Any) -> Any:
+        if type(index) is not self._index_type or getattr(index, "ndim", None):
+            return self._as_it_is(index)
+        values, repeatable = self._start.copy(), True
+        values[0] = index
+        try:
+            for op, places, named, place, term in self._calls:
+                repeatable &= term.effect in _REPEATABLE
+                if named:
+                    options = {name: values[at] for name, at in named.items()}
+                    values[place] = op(*[values[at] for at in places], **options)
+                else:
+                    values[place] = op(*[values[at] for at in places])
+            return values[self._result]
+        except Exception as error:
+            if not repeatable:
+                # Among this frame's variables, it tells the caller which file is at fault.
+                path = self._path(values)  # noqa: F841
+                errors.add_note(error, f"Stoker: raised at {term.site}, `{term.site.text}`.")
+                raise
+        return self._as_it_is(index)
+
+    def _path(self, values: list[Any]) -> Any:
+        reads = (places for _, places, _, _, term in self._calls if _reads(term))
+        return next((values[places[0]] for places in reads), None)
+
+
+_REPEATABLE = (Effect.PURE, Effect.READS)
+
+
+def _reads(term: Term) -> bool:
+    return term.effect is Effect.READS or (term.name == "run" and bool(reader_for(term.args[1])))
+
+
+def _specialised(term: Term, aids: Aids, substitutes: Substitutes) -> tuple[Any, Any]:
+    if term.name == "run":
+        transforms, image = term.args
+        if reader := reader_for(image):
+            return ReadingChain(reader, transforms, aids), image.args[:1]
+        return Chain(transforms, aids.guard), (image,)
+    if term.effect is Effect.OPAQUE and term.name != "transform":
+        first = [substitutes.of(each) for each in term.args[:1] if type(each) is not Term]
+        is_lookup = getattr(term.op, "__name__", "") == "getitem" and first
+        return substitutes.of(term.op), (*first, *term.args[1:]) if is_lookup else term.args
+    return term.op, term.args

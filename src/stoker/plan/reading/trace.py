@@ -1,0 +1,129 @@
+"""Traces a Dataset's `__getitem__`, and tidies the terms."""
+
+import warnings
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+
+from stoker.plan.kinds import is_image
+from stoker.plan.nodes import Taken
+from stoker.plan.reading import terms as t
+from stoker.plan.reading.calls import Calls
+from stoker.plan.reading.objects import class_attribute, is_readable
+from stoker.plan.reading.syntax import LeaveAlone, Walker
+from stoker.plan.reading.terms import UNKNOWN, Effect, NoPlan, Site, Term
+from stoker.plan.reading.tracer import BadExample
+
+_MAX_LEFT_ALONE = 8
+
+
+@dataclass
+class Trace:
+    index: Term
+    terms: list[Term]  # in the order in which the function runs them
+    result: Term
+    taken: list[Taken]
+    length: int
+    first_unknown: Site | None
+    helpers: dict[Any, str]  # those that are called as they are, and why
+
+    def tidy(self) -> None:
+        """Drop what nothing needs, and list each term's users."""
+        roots = [term for term in self.terms if not (term.optional or term.constant)]
+        needed = set(t.needed_for([*roots, self.result]))
+        self.terms = [term for term in self.terms if term in needed]
+        for term in (self.index, *self.terms):
+            term.users = []
+        for term in self.terms:
+            for source in term.inputs:
+                source.users.append(term)
+
+
+def typed_index(number: int, index_type: type) -> Any:
+    return torch.tensor(number) if index_type is torch.Tensor else index_type(number)
+
+
+def trace(dataset: Any, index_type: type) -> Trace:
+    """It runs library code on one sample, and none of the user's."""
+    package = type(dataset).__module__.partition(".")[0]
+    function = class_attribute(type(dataset), "__getitem__")
+    if not is_readable(function, package):
+        raise NoPlan(f"no rule covers {type(dataset).__name__}.__getitem__")
+    helpers: dict[Any, str] = {}
+    with warnings.catch_warnings(), np.errstate(all="ignore"):
+        warnings.simplefilter("ignore")
+        length = _length(dataset, package)
+        examples = list(dict.fromkeys((0, length // 2, length - 1) if length else (0, 1, 2)))
+        while True:
+            try:
+                tracer = Calls(typed_index(examples[0], index_type), package, set(helpers))
+                return _follow(tracer, dataset, length or examples[0] + 1, helpers)
+            except BadExample:
+                if not (examples := examples[1:]):
+                    raise
+            except LeaveAlone as failure:
+                if len(helpers) == _MAX_LEFT_ALONE:
+                    raise failure.reason from None
+                helpers[failure.function] = str(failure.reason)
+            except NoPlan as reason:
+                # What a helper could not follow is often why its caller cannot go on.
+                raise NoPlan(next(iter(helpers.values()), str(reason))) from None
+            except Exception as error:
+                raise NoPlan(f"{tracer.site} `{tracer.site.text}`: {error!r:.80}") from None
+
+
+def _length(dataset: Any, package: str) -> int:
+    try:
+        tracer = Calls(0, package, set())
+        Walker(tracer)
+        length = tracer.call(len, (dataset,), {})
+    except Exception:
+        return 0
+    return max(length, 0) if type(length) is int else 0
+
+
+def _follow(tracer: Calls, dataset: Any, length: int, helpers: dict[Any, str]) -> Trace:
+    function = tracer.lookups.on_class(type(dataset), "__getitem__")
+    result = tracer.lift(Walker(tracer).inline(function, (dataset, tracer.index), {}), escapes=True)
+    if type(result) is not Term:
+        tracer.refuse("it returns the same value for every index")
+    if tracer.first_unknown and (name := tracer.lookups.shared_with(tracer.unknown)):
+        tracer.site = tracer.first_unknown
+        tracer.refuse(f"unknown code could change {name}, which __getitem__ reads too")
+    found = Trace(
+        tracer.index,
+        tracer.terms,
+        result,
+        tracer.lookups.taken,
+        length,
+        tracer.first_unknown,
+        helpers,
+    )
+    found.tidy()
+    _join_transforms(found)
+    return found
+
+
+def _join_transforms(found: Trace) -> None:
+    """Known transforms in a row become one "run", which takes a list of them and an image."""
+    previous: Any = None
+    for term in found.terms:
+        if term.name == "transform":
+            transform, source = term.args
+            if source is previous and source.name == "run" and source.users == [term]:
+                term.become("run", run, (*source.args[0], transform), source.args[1])
+                term.effect = max(term.effect, source.effect, key=lambda effect: effect.value)
+                source.optional = True
+            elif source.example is UNKNOWN or is_image(source.example):
+                term.become("run", run, (transform,), source)
+        if term.name == "run" or term.effect is not Effect.PURE:
+            previous = term
+    found.tidy()
+
+
+def run(transforms: Any, value: Any) -> Any:
+    for transform in transforms:
+        value = transform(value)
+    return value

@@ -1,0 +1,106 @@
+"""A batch's values of any pure term, one Python object a sample."""
+
+import marshal
+from itertools import repeat
+from operator import attrgetter
+from typing import Any
+
+import numpy as np
+import torch
+
+from stoker.plan.nodes import Fill
+from stoker.plan.reading.arrays import dtype_of
+from stoker.plan.reading.library import PLAIN_TYPES
+from stoker.plan.reading.terms import Effect, Term
+from stoker.plan.rows import int_array
+from stoker.plan.sheet import GiveUp
+
+# How marshal writes an int and a float: a tag, then the number.
+_MARSHALLED = {int: (b"i", "<i4"), float: (b"g", "<f8")}
+_array_form = attrgetter("__class__", "dtype", "shape", "strides")
+_tensor_form = attrgetter("__class__", "dtype", "shape", "layout", "is_cpu", "requires_grad")
+
+
+class Values:
+    def __init__(self, index: Term, fill: Fill) -> None:
+        self.fill, self._index = fill, index
+        self._known: dict[Term, list[Any]] = {}
+
+    def of(self, term: Term) -> list[Any]:
+        if term not in self._known:
+            self._known[term] = self._compute(term)
+        return self._known[term]
+
+    def integers(self, term: Term) -> Any:
+        return self.fill.indices if term is self._index else int_array(self.of(term))
+
+    def stack(self, term: Term) -> Any:
+        """They must all be like the example."""
+        if term is self._index and type(term.example) in (int, np.int64):
+            return self.fill.indices
+        values, example = self.of(term), term.example
+        if isinstance(example, torch.Tensor):
+            if set(map(_tensor_form, values)) != {_tensor_form(example)}:
+                raise GiveUp
+            if example.ndim > 3 and {each.stride() for each in values} != {example.stride()}:
+                raise GiveUp
+            return torch.stack(values)
+        if type(example) is list:
+            return _stack_lists(values, example)
+        form = _array_form if isinstance(example, np.ndarray) else type
+        if set(map(form, values)) != {form(example)}:
+            raise GiveUp
+        return np.array(values, dtype_of(example))
+
+    def _compute(self, term: Term) -> list[Any]:
+        fill = self.fill
+        if term is self._index:
+            kind = type(term.example)
+            if kind is torch.Tensor:
+                return list(torch.tensor(fill.indices))
+            return fill.indices.tolist() if kind is int else list(fill.indices.astype(kind))
+        if term.constant:
+            return [term.example] * fill.count
+        if term.effect is Effect.READS:
+            paths = self._column(term.args[0])
+            loaded = [term.op.load(path, fill.sheet.shelf) for path in paths]  # type: ignore[attr-defined]
+            fill.sheet.note(fill, sum(hit for _, hit in loaded), [])
+            return [value for value, _ in loaded]
+        op, count, names = term.op, len(term.args), list(term.options)
+        columns = map(self._column, (*term.args, *term.options.values()))
+        if names:
+            rows = zip(*columns, strict=True)
+            values = [
+                op(*row[:count], **dict(zip(names, row[count:], strict=True))) for row in rows
+            ]
+        else:
+            values = list(map(op, *columns))
+        # An entry of the user's list may be of a class whose operators are the user's code.
+        if not term.fixed and set(map(type, values)) - PLAIN_TYPES - {type(term.example)}:
+            raise GiveUp
+        return values
+
+    def _column(self, value: Any) -> Any:
+        return self.of(value) if type(value) is Term else repeat(value, self.fill.count)
+
+
+def _stack_lists(values: list[Any], example: list[Any]) -> Any:
+    kind, dtype = type(example[0]), dtype_of(example)
+    if kind in _MARSHALLED:
+        # marshal checks every type and length, and converts, several times as fast as NumPy.
+        tag, number = _MARSHALLED[kind]
+        items = ([("tag", "S1"), ("value", number)], len(example))
+        row, packed = (
+            np.dtype([("tag", "S1"), ("length", "<i4"), ("items", *items)]),
+            marshal.dumps(values, 2),
+        )
+        if len(packed) == 5 + len(values) * row.itemsize:
+            rows = np.frombuffer(packed, row, offset=5)
+            regular = (rows["tag"] == b"[").all() and (rows["length"] == len(example)).all()
+            if regular and (rows["items"]["tag"].view(np.uint8) == tag[0]).all():
+                return rows["items"]["value"].astype(dtype)
+    if {(type(each), len(each), *set(map(type, each))) for each in values} != {
+        (list, len(example), kind)
+    }:
+        raise GiveUp
+    return np.array(values, dtype)
