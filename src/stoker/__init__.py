@@ -4,12 +4,13 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from stoker import sources
     from stoker.doctor.verify import verify
     from stoker.loader import DataLoader
     from stoker.memory.cache import Cache
     from stoker.plan.files.cached import cached
 
-__all__ = ["Cache", "DataLoader", "cached", "verify"]
+__all__ = ["Cache", "DataLoader", "cached", "sources", "verify"]
 __version__ = "0.1.0"
 
 _HOMES = {
@@ -22,6 +23,8 @@ _HOMES = {
 
 def __getattr__(name: str) -> Any:
     # Lazy, so that the command line and the kernel compiler start without importing torch.
+    if name == "sources":
+        return import_module("stoker.sources")
     if name not in _HOMES:
         raise AttributeError(f"module 'stoker' has no attribute {name!r}")
     value = globals()[name] = getattr(import_module(_HOMES[name]), name)

@@ -1,0 +1,99 @@
+"""Checks of what both Datasets are given."""
+
+import operator
+import os
+from collections.abc import Iterable, Mapping, Set
+from importlib import import_module
+from numbers import Integral
+from typing import Any
+
+import numpy as np
+import torch
+
+Path = str | os.PathLike[str]
+Size = tuple[int, int]
+
+# For one frame or slice: 16K video fits.
+MAX_PIXELS = 1 << 27
+
+
+def library(name: str, extra: str) -> Any:
+    try:
+        return import_module(name)
+    except ImportError as error:
+        raise ImportError(
+            f"This needs the package {name.partition('.')[0]!r}, from Stoker's {extra!r} extra. "
+            f"{how_to_install(extra)}"
+        ) from error
+
+
+def how_to_install(extra: str) -> str:
+    return f'Install it with pip install "/path/to/stoker[{extra}]", or from Stoker\'s git URL.'
+
+
+def checked_paths(paths: Any, name: str) -> list[str]:
+    """Absolute, so that a change of directory changes nothing."""
+    if isinstance(paths, Set):
+        raise TypeError(f"{name} is a set, whose order changes from run to run. Pass a list.")
+    single = isinstance(paths, (str, bytes)) or not isinstance(paths, Iterable)
+    found = []
+    for path in [paths] if single else paths:
+        if not isinstance(path, (str, bytes, os.PathLike)):
+            raise TypeError(f"{name} should be a path or a list of paths, but got {path!r:.80}")
+        found.append(os.path.abspath(os.path.expanduser(os.fsdecode(path))))
+        if not os.path.exists(found[-1]):
+            raise FileNotFoundError(f"{found[-1]!r} does not exist. Check the paths in {name}.")
+    if not found:
+        raise ValueError(f"{name} is empty. Pass at least one path.")
+    return found
+
+
+def checked_count(value: Any, name: str) -> int:
+    if not _is_count(value):
+        raise ValueError(f"{name} should be a whole number of 1 or more, but got {value!r:.80}")
+    return int(value)
+
+
+def checked_size(size: Any) -> Size | None:
+    if size is None:
+        return None
+    if not (isinstance(size, (tuple, list)) and len(size) == 2 and all(map(_is_count, size))):
+        raise ValueError(f"size should be (height, width) in pixels, but got {size!r:.80}")
+    height, width = map(int, size)
+    if height * width > MAX_PIXELS:
+        raise ValueError(f"size={size!r} is over the limit of {MAX_PIXELS:,} pixels")
+    return height, width
+
+
+def checked_labels(labels: Any, count: int, owners: str) -> Any:
+    if labels is None:
+        return None
+    unordered = isinstance(labels, (str, bytes, Mapping, Set))
+    if unordered or not isinstance(labels, Iterable) or getattr(labels, "ndim", 1) == 0:
+        raise TypeError(
+            f"labels should be a list, array or tensor in the order of the {owners}, but got a "
+            f"{type(labels).__name__}"
+        )
+    if not isinstance(labels, (list, tuple, np.ndarray, torch.Tensor)):
+        # pandas would look a label up by its index, not by its place.
+        labels = np.array(labels) if getattr(labels, "ndim", 1) > 1 else list(labels)
+    if len(labels) != count:
+        raise ValueError(f"Got {len(labels)} labels for {count} {owners}. Pass one for each.")
+    return labels
+
+
+def checked_transform(transform: Any) -> Any:
+    if transform is not None and not callable(transform):
+        raise TypeError(f"transform should be callable, but got a {type(transform).__name__}")
+    return transform
+
+
+def checked_index(index: Any, length: int) -> int:
+    number = operator.index(index)
+    if not -length <= number < length:
+        raise IndexError(f"index {number} is out of range for {length} samples")
+    return number % length
+
+
+def _is_count(value: Any) -> bool:
+    return isinstance(value, Integral) and not isinstance(value, bool) and int(value) > 0

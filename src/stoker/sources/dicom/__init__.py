@@ -1,0 +1,1 @@
+"""`DicomVolumes`, on pydicom."""

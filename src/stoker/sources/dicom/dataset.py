@@ -1,0 +1,106 @@
+"""`stoker.sources.DicomVolumes`."""
+
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, Literal
+
+import numpy as np
+import torch
+from torch.utils.data import Dataset
+
+from stoker.plan.datasets import register
+from stoker.plan.files.scope import scope_now, shared
+from stoker.sources import arguments
+from stoker.sources.arguments import Path, Size
+from stoker.sources.dicom.headers import pydicom
+from stoker.sources.dicom.plan import Volumes
+from stoker.sources.dicom.study import Study, current, scan
+from stoker.sources.dicom.volume import Settings, Volume
+from stoker.sources.entries import array_of
+
+
+class DicomVolumes(Dataset[Any]):
+    """One float32 tensor (slices of all series, H, W) for each study, in modality units.
+
+    Args:
+        studies: a list of folders, or one.
+        series: the sub-folders or series descriptions to stack, in order. Without it, each study
+            must hold one series.
+        size: resize each slice to (height, width).
+        slices: take this many from each series, and pad a shorter one with zeros.
+        sampling: which ones: evenly spread, from the middle, or drawn anew for each sample.
+        window: (center, width) in modality units, which is mapped to 0 to 1.
+        labels: one for each study. A sample is then (tensor, label).
+        transform: called on each sample's tensor.
+    """
+
+    def __init__(
+        self,
+        studies: Path | Iterable[Path],
+        *,
+        series: str | Sequence[str] | None = None,
+        size: Size | None = None,
+        slices: int | None = None,
+        sampling: Literal["uniform", "center", "random"] = "uniform",
+        window: tuple[float, float] | None = None,
+        labels: Any = None,
+        transform: Callable[[torch.Tensor], Any] | None = None,
+    ) -> None:
+        pydicom()
+        settings = Settings.checked(size, slices, sampling, window)
+        self.size, self.slices = settings.size, settings.slices
+        self.sampling, self.window = sampling, settings.window
+        self.transform = arguments.checked_transform(transform)
+        paths, names = arguments.checked_paths(studies, "studies"), _checked_names(series)
+        self.labels = arguments.checked_labels(labels, len(paths), "studies")
+        self._studies = tuple(scan(path, names) for path in paths)
+        for study in self._studies:
+            settings.shape_of(study)
+        # Opened now, so that the workers of torch's own loader inherit it too.
+        shared.open()
+
+    @property
+    def studies(self) -> tuple[str, ...]:
+        return tuple(study.path for study in self._studies)
+
+    @property
+    def series(self) -> tuple[str, ...] | None:
+        return self._studies[0].names
+
+    def __len__(self) -> int:
+        return len(self._studies)
+
+    def __getitem__(self, index: int) -> Any:
+        number = arguments.checked_index(index, len(self._studies))
+        volume = self._read(self._studies[number])
+        sample = volume if self.transform is None else self.transform(volume)
+        return sample if self.labels is None else (sample, self.labels[number])
+
+    def _settings(self) -> Settings:
+        return Settings.checked(self.size, self.slices, self.sampling, self.window)
+
+    def _read(self, study: Study) -> torch.Tensor:
+        volume, shelf = Volume(current(study), self._settings(), None), scope_now().shelf
+        entries = volume.fetch(shelf)
+        if shelf:
+            shelf.count(not volume.decoded, volume.decoded)
+        out = np.zeros(volume.shape, np.float32)
+        for start, entry in zip(volume.starts, entries, strict=True):
+            planes = array_of(entry, np.float32)
+            out[start : start + len(planes)] = planes
+        return torch.from_numpy(out)
+
+
+def _checked_names(series: Any) -> tuple[str, ...] | None:
+    if series is None:
+        return None
+    names = [series] if isinstance(series, str) else series
+    if not (
+        isinstance(names, (list, tuple)) and names and all(isinstance(n, str) and n for n in names)
+    ):
+        raise ValueError(
+            f"series should be a list of sub-folders or series descriptions, but got {series!r:.80}"
+        )
+    return tuple(names)
+
+
+register(DicomVolumes, lambda dataset: Volumes(dataset, DicomVolumes))

@@ -1,0 +1,130 @@
+"""What a DICOM file's header says about its frames.
+
+Nothing that pydicom says is passed on, as its messages may quote the header.
+"""
+
+import math
+from collections.abc import Callable
+from typing import Any, NamedTuple, TypeVar
+
+from stoker.sources.arguments import MAX_PIXELS, library
+from stoker.sources.entries import Shape
+
+T = TypeVar("T")
+Vector = tuple[float, ...]
+
+MAX_FRAMES = 1 << 16
+_SUFFIXES = (".dcm", ".dicom", ".ima")
+# A file without the usual preamble begins with an element of one of these groups.
+_FIRST_GROUPS = (b"\x02\x00", b"\x08\x00")
+_SERIES_UID = 0x0020000E
+_PER_FRAME, _SHARED = "PerFrameFunctionalGroupsSequence", "SharedFunctionalGroupsSequence"
+
+
+class Header(NamedTuple):
+    path: str
+    series: bytes
+    description: str
+    instance: int | None
+    shape: Shape  # of one frame
+    positions: list[Vector | None]  # one for each frame
+    orientations: list[Vector | None]
+
+
+class Refused(Exception):
+    """Its message holds nothing from the file but sizes and the names of standard things."""
+
+
+def pydicom() -> Any:
+    return library("pydicom", "dicom")
+
+
+def attempt(path: str, fault: str, read: Callable[[], T]) -> T:
+    fix = "Copy it again, or move it out of the study."
+    try:
+        return read()
+    except Refused as error:
+        cause = str(error)
+    except (ImportError, MemoryError):
+        raise
+    except Exception as error:
+        if isinstance(error, OSError) and error.filename:
+            raise
+        cause = f"{fault} ({type(error).__name__}). {fix}"
+    # Raised out here, so that the error does not carry pydicom's as its context.
+    raise ValueError(f"Cannot read the DICOM file {path!r}: {cause}")
+
+
+def read_header(path: str) -> Header | None:
+    """None for a file that is not a DICOM image."""
+    return attempt(path, "its header is damaged or cut short", lambda: _read(path))
+
+
+def of_frame(data: Any, frame: int, sequence: str) -> Any:
+    """The item of an enhanced file's `sequence` that applies to a frame, if there is one."""
+    for name, number in ((_PER_FRAME, frame), (_SHARED, 0)):
+        if (groups := data.get(name)) and (items := groups[number].get(sequence)):
+            return items[0]
+    return None
+
+
+def _read(path: str) -> Header | None:
+    with open(path, "rb") as file:
+        head = file.read(132)
+        claimed = head[128:] == b"DICM" or path.lower().endswith(_SUFFIXES)
+        if not (claimed or (head[:2] in _FIRST_GROUPS and head[3:4] == b"\0")):
+            return None
+        file.seek(0)
+        try:
+            data = pydicom().dcmread(file, stop_before_pixels=True, force=True)
+        except Exception:
+            if claimed:
+                raise
+            return None
+    if "Rows" in data and "BitsAllocated" in data:
+        return _describe(path, data)
+    kind = data.file_meta.get("MediaStorageSOPClassUID") or data.get("SOPClassUID")
+    # A report or a DICOMDIR has no image either, but says what it is.
+    is_other = kind and len(data) and "Image Storage" not in kind.name
+    if is_other or not (claimed or kind):
+        return None
+    raise EOFError
+
+
+def _describe(path: str, data: Any) -> Header:
+    rows, columns, frames = int(data.Rows), int(data.Columns), int(data.get("NumberOfFrames") or 1)
+    if not (0 < rows * columns <= MAX_PIXELS and 0 < frames <= MAX_FRAMES):
+        raise Refused(
+            f"it claims {frames:,} frames of {rows}x{columns}, and the limits are {MAX_FRAMES:,} "
+            f"frames of {MAX_PIXELS:,} pixels. Move it out of the study."
+        )
+    colour = data.get("SamplesPerPixel") == 3 or is_palette(data)
+    positions, orientations = [], []
+    for frame in range(frames):
+        place = of_frame(data, frame, "PlanePositionSequence") or (data if frames == 1 else {})
+        plane = of_frame(data, frame, "PlaneOrientationSequence") or data
+        positions.append(_vector(place.get("ImagePositionPatient"), 3))
+        orientations.append(_vector(plane.get("ImageOrientationPatient"), 6))
+    # Left as bytes: pydicom would warn of a malformed one, and quote it.
+    series = bytes(getattr(data.get_item(_SERIES_UID), "value", None) or b"").rstrip(b"\0 ")
+    number = data.get("InstanceNumber")
+    instance = int(number) if isinstance(number, int) else None
+    description, shape = _description(data), (3 if colour else 1, rows, columns)
+    return Header(path, series, description, instance, shape, positions, orientations)
+
+
+def is_palette(data: Any) -> bool:
+    return bool(data.get("PhotometricInterpretation") == "PALETTE COLOR")
+
+
+def _description(data: Any) -> str:
+    return str(data.get("SeriesDescription") or "").strip()
+
+
+def _vector(values: Any, length: int) -> Vector | None:
+    if not values:
+        return None
+    vector = tuple(map(float, values))
+    if len(vector) != length or not all(map(math.isfinite, vector)):
+        raise ValueError
+    return vector

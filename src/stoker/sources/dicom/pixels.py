@@ -1,0 +1,119 @@
+"""Turns a file's frames into float32 planes: rescaled, in one polarity, windowed and resized."""
+
+from functools import lru_cache
+from importlib import metadata
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from stoker.memory.disk import Steps
+from stoker.sources.arguments import Size, how_to_install
+from stoker.sources.dicom.headers import Refused, attempt, is_palette, of_frame, pydicom
+from stoker.sources.entries import steps_of
+
+Window = tuple[float, float]
+
+# pydicom chooses among those that are installed, and lossy ones differ in their results.
+_DECODERS = (
+    *("pillow", "pyjpegls", "python-gdcm"),
+    *("pylibjpeg", "pylibjpeg-libjpeg", "pylibjpeg-openjpeg", "pylibjpeg-rle"),
+)
+
+
+@lru_cache(maxsize=64)
+def slice_steps(size: Size | None, window: Window | None) -> Steps:
+    about = f"pydicom {pydicom().__version__} slices"
+    about += f", window {window[0]:g}/{window[1]:g}" if window else ""
+    about += f", resized to {size[0]}x{size[1]}" if size else ""
+    return steps_of(about, window, str(torch.__version__), *map(_version, _DECODERS))
+
+
+def read_frames(
+    path: str, frames: list[int], size: Size | None, window: Window | None
+) -> list[NDArray[np.float32]]:
+    def read() -> list[NDArray[np.float32]]:
+        data = pydicom().dcmread(path, force=True)
+        _check_decoder(data)
+        return [_finish(_values(data, frame), size, window) for frame in frames]
+
+    return attempt(path, "its pixel data is damaged, cut short or of an unknown kind", read)
+
+
+def _check_decoder(data: Any) -> None:
+    uid, syntax = pydicom().uid, data.file_meta.get("TransferSyntaxUID")
+    if not syntax:
+        implicit, little = data.original_encoding
+        explicit = uid.ExplicitVRLittleEndian if little else uid.ExplicitVRBigEndian
+        data.file_meta.TransferSyntaxUID = uid.ImplicitVRLittleEndian if implicit else explicit
+        return
+    try:
+        decoder = pydicom().pixels.get_decoder(syntax)
+    except NotImplementedError:
+        name = syntax.name if syntax.keyword else "a private transfer syntax"
+        raise Refused(f"pydicom has no decoder for {name}. Convert it to another.") from None
+    if not decoder.is_available:
+        # The extra leaves out the JPEG decoders, whose licences or platforms are narrower.
+        fix = "Install one." if syntax in uid.JPEGTransferSyntaxes else how_to_install("dicom")
+        raise Refused(
+            f"{syntax.name} needs one of these decoders: "
+            f"{'; '.join(decoder.missing_dependencies)}. {fix}"
+        )
+    only_pillow = syntax in uid.JPEGTransferSyntaxes and decoder.available_plugins == ("pillow",)
+    if only_pillow and data.BitsStored > 8:
+        raise Refused(
+            f"{syntax.name} of over 8 bits needs pylibjpeg-libjpeg or python-gdcm. Install one."
+        )
+
+
+def _values(data: Any, frame: int) -> NDArray[Any]:
+    """(planes, height, width)."""
+    tools = pydicom().pixels
+    stored: NDArray[Any] = tools.pixel_array(data, index=frame)
+    if is_palette(data):
+        stored = tools.apply_color_lut(stored, data)[..., :3]
+    if stored.ndim == 3:
+        return stored.transpose(2, 0, 1)
+    scale = of_frame(data, frame, "PixelValueTransformationSequence") or data
+    values = _rescaled(stored, scale)
+    if data.PhotometricInterpretation == "MONOCHROME1":
+        if table := scale.get("ModalityLUTSequence"):
+            ends = (1 << table[0].LUTDescriptor[2]) - 1
+        else:
+            count = 1 << data.BitsStored
+            lowest = -count // 2 if data.PixelRepresentation else 0
+            ends = _rescaled(np.array([lowest, lowest + count - 1]), scale).sum()
+        values = ends - values.astype(np.float64)
+    return values[None]
+
+
+def _rescaled(stored: NDArray[Any], scale: Any) -> NDArray[Any]:
+    if scale.get("ModalityLUTSequence"):
+        return pydicom().pixels.apply_modality_lut(stored, scale)  # type: ignore[no-any-return]
+    slope, intercept = scale.get("RescaleSlope"), scale.get("RescaleIntercept")
+    slope, intercept = 1.0 if slope in (None, "") else float(slope), float(intercept or 0)
+    return stored if (slope, intercept) == (1, 0) else stored.astype(np.float64) * slope + intercept
+
+
+def _finish(values: NDArray[Any], size: Size | None, window: Window | None) -> NDArray[np.float32]:
+    if window:
+        centre, width = window
+        values = ((values.astype(np.float64) - (centre - width / 2)) / width).clip(0, 1)
+    planes = np.array(values, np.float32, order="C")
+    if size is None or size == planes.shape[1:]:
+        return planes
+    resized = torch.nn.functional.interpolate(
+        torch.from_numpy(planes)[None], size, mode="bilinear", antialias=True
+    )
+    planes = resized[0].numpy()
+    # The weights' sum may round to a little over one.
+    return planes.clip(0, 1) if window else planes
+
+
+@lru_cache
+def _version(package: str) -> str | None:
+    try:
+        return metadata.version(package)
+    except metadata.PackageNotFoundError:
+        return None

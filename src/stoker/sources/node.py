@@ -1,0 +1,126 @@
+"""What the plans of both Datasets share: labels, transforms, and the copy into a batch."""
+
+from collections.abc import Hashable, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+
+from stoker.kernels.native import address_of, kernels
+from stoker.kernels.threads import Spreader
+from stoker.plan.nodes import Column, Fill, GiveUp, Indices, Node
+from stoker.plan.rows import Numbers, Rows
+from stoker.plan.steps import AS_IS, CACHED, COMPILED, Step, Unsupported
+from stoker.plan.vision.rules import flatten, is_known, library_change, name_of, rule_for
+
+# The kernels index an array of this many one-byte rows at address 0, so an index is an address.
+ALL_MEMORY = (1 << 63) - 1
+
+_NO_OFFSETS = bytes(8)
+_NUMBERS = {int: torch.int64, float: torch.float64, bool: torch.bool}
+
+
+class Source(Node):
+    """Without an outline, the Dataset's own `__getitem__` reads through the cache."""
+
+    caches = dear = True
+
+    def __init__(self, dataset: Any, cls: Any) -> None:
+        if type(dataset) is not cls:
+            raise Unsupported(f"it is a subclass of {cls.__name__}")
+        super().__init__(dataset)
+        self._transforms = flatten(dataset.transform)
+        known = list(filter(is_known, self._transforms))
+        self._change = library_change() if known else None
+        self.unknown = len(known) < len(self._transforms) or self._change is not None
+        self.random = any(rule_for(transform).random for transform in known)
+        self._labels: Node | None = None
+        try:
+            column = self._plan_images()
+            if dataset.labels is not None:
+                self._labels = _labels_node(dataset.labels)
+        except Unsupported as reason:
+            self.why = str(reason)
+        else:
+            self.outline = [column, self._labels.outline] if self._labels else column
+
+    def _plan_images(self) -> Column:
+        raise NotImplementedError
+
+    def _write(self, fill: Fill, indices: Indices, out: torch.Tensor, words: int) -> Indices:
+        """Write the images, and return the number of each sample's label."""
+        raise NotImplementedError
+
+    def _reading_steps(self, why: str | None) -> list[Step]:
+        return [Step("decode", "pure", CACHED)]
+
+    def attributes(self) -> list[dict[str, Any]]:
+        return [vars(self.dataset)]
+
+    def signature(self) -> Hashable:
+        return repr(self.outline), self._labels and self._labels.signature()
+
+    def fill(self, fill: Fill, outs: Sequence[torch.Tensor], words: int) -> None:
+        length = len(self.dataset)
+        if fill.indices.min() < -length or fill.indices.max() >= length:
+            raise GiveUp
+        owners = self._write(fill, fill.indices % length, outs[0], words)
+        if self._labels:
+            self._labels.fill(fill.part(owners, fill.rows), outs, 0)
+
+    def steps(self, why: str | None) -> list[Step]:
+        why = why and (self.why or why)
+        how, name = AS_IS if why else COMPILED, f"{type(self.dataset).__name__}[i]"
+        steps = [Step(name, "pure", how, why or ""), *self._reading_steps(why)]
+        for each in self._transforms:
+            if self._change or not is_known(each):
+                steps.append(Step(name_of(each), "opaque", how, self._change or _why_unknown(each)))
+            else:
+                steps.append(
+                    Step(name_of(each), "random" if rule_for(each).random else "pure", how)
+                )
+        return steps
+
+
+def _why_unknown(transform: Any) -> str:
+    try:
+        rule_for(transform)
+    except Unsupported as reason:
+        return str(reason)
+    return ""
+
+
+def _labels_node(labels: Any) -> Node:
+    if type(labels) not in (list, tuple):
+        return Rows(labels)
+    kinds = set(map(type, labels))
+    if len(kinds) != 1 or not kinds <= _NUMBERS.keys():
+        raise Unsupported("the labels are not an array, a tensor or Python numbers of one type")
+
+    def look_up(numbers: list[int]) -> list[Any]:
+        if max(numbers) >= len(labels):
+            raise GiveUp
+        return [labels[number] for number in numbers]
+
+    kind = kinds.pop()
+    return Numbers(look_up, Column(kind.__name__, (), _NUMBERS[kind]))
+
+
+def places(fill: Fill, numbers: list[int], pieces: int) -> Indices:
+    """Where the pieces of some samples go, in a batch whose rows have that many each."""
+    rows = np.array(numbers, np.int64) if fill.rows is None else fill.rows[numbers]
+    return (rows[:, None] * pieces + np.arange(pieces)).reshape(-1)
+
+
+def copy_pieces(fill: Fill, addresses: list[int], to: Indices, size: int, out: int) -> None:
+    sources = np.array(addresses, np.int64)
+    layout = (0, ALL_MEMORY, 1, address_of(_NO_OFFSETS), 1, size)
+    run_now(fill, "gather", len(to), size, *layout, address_of(sources), address_of(to), out)
+
+
+def run_now(fill: Fill, kernel: str, count: int, size: int, *arguments: int) -> None:
+    """Not left to `fill.calls`, as pieces that no cache holds live only as long as the caller."""
+    if Spreader(size, fill.sheet.threads).run(
+        [kernels.addresses[kernel], count, *arguments], count
+    ):
+        raise GiveUp

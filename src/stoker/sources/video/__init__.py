@@ -1,0 +1,1 @@
+"""`VideoFrames`, on PyAV."""

@@ -1,0 +1,145 @@
+"""`stoker.sources.VideoFrames`."""
+
+import os
+import warnings
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+import numpy as np
+import torch
+from torch.utils.data import Dataset
+
+from stoker.memory.limits import cores
+from stoker.plan.datasets import register
+from stoker.plan.files.scope import scope_now, shared
+from stoker.sources import arguments
+from stoker.sources.arguments import Path, Size
+from stoker.sources.entries import array_of
+from stoker.sources.video.frames import Cut, Request, fetch
+from stoker.sources.video.index import Video, index
+from stoker.sources.video.plan import Frames
+from stoker.sources.video.streams import pyav
+
+_SUFFIXES = (
+    *(".3gp", ".avi", ".flv", ".m2ts", ".m4v", ".mkv", ".mov", ".mp4"),
+    *(".mpeg", ".mpg", ".mts", ".mxf", ".ogv", ".ts", ".webm", ".wmv"),
+)
+_MAX_INDEXERS = 16
+
+
+class VideoFrames(Dataset[Any]):
+    """The frames or clips of videos, as upright uint8 RGB tensors: (C, H, W) or (T, C, H, W).
+
+    Args:
+        paths: a file, a folder or a list of them. A folder gives its videos, at any depth, sorted.
+        size: resize to (height, width).
+        clip_length: a sample is this many consecutive frames.
+        stride: frames from the start of one sample to the start of the next.
+        labels: one for each video. A sample is then (tensor, label).
+        transform: called on each sample's tensor.
+    """
+
+    def __init__(
+        self,
+        paths: Path | Iterable[Path],
+        *,
+        size: Size | None = None,
+        clip_length: int | None = None,
+        stride: int = 1,
+        labels: Any = None,
+        transform: Callable[[torch.Tensor], Any] | None = None,
+    ) -> None:
+        pyav()
+        self.size = arguments.checked_size(size)
+        self.transform = arguments.checked_transform(transform)
+        self._stride = arguments.checked_count(stride, "stride")
+        self._clip_length = (
+            None if clip_length is None else arguments.checked_count(clip_length, "clip_length")
+        )
+        files = [file for path in arguments.checked_paths(paths, "paths") for file in _files(path)]
+        self.labels = arguments.checked_labels(labels, len(files), "videos")
+        self._videos = _index_all(files)
+        counts = [self._cut().samples_in(len(video)) for video in self._videos]
+        if 0 in counts:
+            short = f"shorter than clip_length={clip_length}, such as {files[counts.index(0)]!r}"
+            if not any(counts):
+                raise ValueError(f"All of the videos are {short}. Choose a shorter clip.")
+            warnings.warn(
+                f"{counts.count(0)} of the videos are {short}, and give no sample.", stacklevel=2
+            )
+        self._starts = np.cumsum([0, *counts], dtype=np.int64)
+        # Opened now, so that the workers of torch's own loader inherit it too.
+        shared.open()
+
+    @property
+    def paths(self) -> tuple[str, ...]:
+        """The videos, in the order of their samples and labels."""
+        return tuple(video.path for video in self._videos)
+
+    @property
+    def clip_length(self) -> int | None:
+        return self._clip_length
+
+    @property
+    def stride(self) -> int:
+        return self._stride
+
+    def __len__(self) -> int:
+        return int(self._starts[-1])
+
+    def __getitem__(self, index: int) -> Any:
+        number = arguments.checked_index(index, int(self._starts[-1]))
+        owner = int(self._starts.searchsorted(number, "right")) - 1
+        frames = self._read(self._videos[owner], number - int(self._starts[owner]))
+        sample = frames if self.transform is None else self.transform(frames)
+        return sample if self.labels is None else (sample, self.labels[owner])
+
+    def _cut(self) -> Cut:
+        return Cut(arguments.checked_size(self.size), self._clip_length or 1, self._stride)
+
+    def _read(self, video: Video, sample: int) -> torch.Tensor:
+        path, cut, shelf = video.path, self._cut(), scope_now().shelf
+        request, numbers = Request(video, cut), cut.frames_of(sample)
+        request.want(numbers)
+        fetch([request], shelf)
+        if request.error:
+            raise request.error
+        if shelf:
+            shelf.count(not request.decoded, bool(request.decoded))
+        frames = [array_of(request.found[number], np.uint8) for number in numbers]
+        if len({frame.shape for frame in frames}) > 1:
+            raise ValueError(f"The frames of {path!r} change size within a clip. Pass size=.")
+        return torch.from_numpy(np.stack(frames) if self._clip_length else frames[0].copy())
+
+
+def _files(path: str) -> list[str]:
+    if not os.path.isdir(path):
+        return [path]
+    files = sorted(_walk(path), key=lambda file: file.split(os.sep))
+    if not files:
+        raise FileNotFoundError(
+            f"No file in {path!r} ends in one of {', '.join(_SUFFIXES)}. Pass others by name."
+        )
+    return files
+
+
+def _walk(folder: str) -> Iterator[str]:
+    for entry in list(os.scandir(folder)):
+        if entry.name.startswith("."):
+            continue
+        if entry.is_dir():
+            yield from _walk(entry.path)
+        elif entry.name.lower().endswith(_SUFFIXES):
+            yield entry.path
+
+
+def _index_all(files: list[str]) -> tuple[Video, ...]:
+    pool = ThreadPoolExecutor(min(cores(), _MAX_INDEXERS), "stoker-index")
+    try:
+        return tuple(pool.map(index, files))
+    finally:
+        pool.shutdown(cancel_futures=True)
+
+
+register(VideoFrames, lambda dataset: Frames(dataset, VideoFrames))

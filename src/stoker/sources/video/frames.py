@@ -1,0 +1,179 @@
+"""Gets frames from the cache, and decodes each group that is missing once."""
+
+import os
+import threading
+import weakref
+from collections.abc import Iterable, Iterator
+from contextlib import closing
+from dataclasses import dataclass, field
+from functools import lru_cache
+from typing import Any
+
+from stoker.memory.cache import Key, Shelf, key_of
+from stoker.memory.disk import Steps
+from stoker.memory.store import Entry
+from stoker.sources.arguments import Size
+from stoker.sources.entries import keep, loose, steps_of
+from stoker.sources.video.decoders import Lost, frames_near
+from stoker.sources.video.index import Video, current
+from stoker.sources.video.streams import pyav, unreadable
+
+
+@dataclass(frozen=True)
+class Cut:
+    """How a video is cut into samples."""
+
+    size: Size | None
+    length: int
+    stride: int
+
+    def samples_in(self, frames: int) -> int:
+        return max((frames - self.length) // self.stride + 1, 0)
+
+    def frames_of(self, sample: int) -> range:
+        return range(sample * self.stride, sample * self.stride + self.length)
+
+    def uses(self, number: int, frames: int) -> bool:
+        return number in self.frames_of(min(number // self.stride, self.samples_in(frames) - 1))
+
+
+@dataclass(eq=False)
+class Request:
+    """Some frames of one video."""
+
+    original: Video
+    cut: Cut
+    keys: dict[int, Key | None] = field(default_factory=dict)
+    found: dict[int, Entry] = field(default_factory=dict)
+    decoded: set[int] = field(default_factory=set)  # those that were not in the cache
+    error: Exception | None = None
+
+    def __post_init__(self) -> None:
+        self.video = current(self.original)
+        self._steps, self._name = frame_steps(self.cut.size), os.fsencode(self.video.path)
+
+    def want(self, numbers: Iterable[int]) -> None:
+        for number in numbers:
+            self.keys[number] = self.key(number)
+
+    def key(self, number: int) -> Key | None:
+        stamp = self.video.stamp
+        return key_of(self._steps, b"%s\0%d" % (self._name, number), stamp) if stamp else None
+
+
+@lru_cache(maxsize=64)
+def frame_steps(size: Size | None) -> Steps:
+    av = pyav()
+    resized = f", resized to {size[0]}x{size[1]}" if size else ""
+    return steps_of(f"PyAV {av.__version__} frames{resized}", av.library_versions)
+
+
+def fetch(requests: Iterable[Request], shelf: Shelf | None) -> None:
+    """Fill in each request's `found`, and its `error` if a frame is left out."""
+    busy = []
+    for request in requests:
+        for group, numbers in _by_group(request.video, _not_cached(request, request.keys, shelf)):
+            # Threads that miss the same groups share them out.
+            if not _fetch_group(request, group, numbers, shelf, wait=False):
+                busy.append((request, group, numbers))
+    for request, group, numbers in busy:
+        _fetch_group(request, group, numbers, shelf, wait=True)
+
+
+def _not_cached(request: Request, numbers: Iterable[int], shelf: Shelf | None) -> list[int]:
+    missing = []
+    for number in numbers:
+        key = request.keys[number]
+        if entry := shelf and key and shelf.find(key):
+            request.found[number] = entry
+        else:
+            missing.append(number)
+    return missing
+
+
+def _by_group(video: Video, numbers: list[int]) -> Iterator[tuple[int, list[int]]]:
+    groups: dict[int, list[int]] = {}
+    for number in sorted(numbers):
+        groups.setdefault(video.group_of(number), []).append(number)
+    return iter(groups.items())
+
+
+def _fetch_group(
+    request: Request, group: int, numbers: list[int], shelf: Shelf | None, wait: bool
+) -> bool:
+    turn = _turns.of((request.video.path, group)) if shelf else threading.Lock()
+    if not turn.acquire(wait):
+        return False
+    try:
+        # Grouped anew, as the video may have been indexed again meanwhile.
+        for _, some in _by_group(request.video, _not_cached(request, numbers, shelf)):
+            _decode(request, some, shelf)
+    except (ValueError, OSError) as error:
+        # Damage after the last frame that is wanted is no concern of this request.
+        if not request.found.keys() >= set(numbers):
+            request.error = request.error or error
+    finally:
+        turn.release()
+    return True
+
+
+def _decode(request: Request, numbers: list[int], shelf: Shelf | None) -> None:
+    try:
+        _run_through(request, numbers, shelf)
+    except Lost:
+        if not (numbers := [number for number in numbers if number not in request.found]):
+            return
+        if request.video.by_pixels:
+            raise unreadable(request.video.path, "it does not decode the same way twice") from None
+        # The packets have misled, so the frames themselves are indexed.
+        request.video = current(request.original, by_pixels=True)
+        for _, some in _by_group(request.video, numbers):
+            _decode(request, some, shelf)
+
+
+def _run_through(request: Request, numbers: list[int], shelf: Shelf | None) -> None:
+    """Decode up to the last of `numbers`, and on to the group's end while the cache has room."""
+    video, cut, wanted = request.video, request.cut, set(numbers)
+    room = shelf is not None and video.stamp is not None
+    with closing(frames_near(video, numbers[0])) as frames:
+        for number, frame, decoder in frames:
+            key, entry = request.key(number), None
+            keeps = room and cut.uses(number, len(video))
+            if keeps and shelf and key:
+                entry = shelf.find(key)
+            if entry is None and (keeps or number in wanted):
+                planes = decoder.planes(frame, cut.size)
+                entry = keep(planes, shelf, key) if keeps else None
+                room = entry is not None
+                if entry is None and number in wanted:
+                    entry = loose(planes)
+            if entry and number in wanted:
+                request.found[number] = entry
+                request.decoded.add(number)
+            if number >= numbers[-1] and not room:
+                return
+
+
+class _Turns:
+    """A lock for each group that is being decoded."""
+
+    def __init__(self) -> None:
+        self._locks: weakref.WeakValueDictionary[Any, threading.Lock]
+        self._locks = weakref.WeakValueDictionary()
+        self._making = threading.Lock()
+
+    def of(self, group: Any) -> threading.Lock:
+        with self._making:
+            return self._locks.setdefault(group, threading.Lock())
+
+
+_turns = _Turns()
+
+
+def _after_fork() -> None:
+    global _turns
+    _turns = _Turns()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_after_fork)

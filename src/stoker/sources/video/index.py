@@ -1,0 +1,180 @@
+"""Finds out which frames a sequential decode of a video gives, and where a decode can begin.
+
+Packets alone tell that for the usual codecs and containers. Any other video is decoded once, and
+each frame's checksum is kept. A header's frame count is never used.
+"""
+
+import weakref
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+from xxhash import xxh3_64_intdigest
+
+from stoker.plan.files.stamps import stamp_of
+from stoker.sources.arguments import Size
+from stoker.sources.video import streams
+from stoker.sources.video.streams import unreadable
+
+# These store the time at which each packet is shown, and these have one frame in each packet.
+_TIMED_CONTAINERS = {"mp4", "matroska"}
+_PLAIN_CODECS = {"h264", "hevc", "vp9", "av1", "mjpeg", "prores", "ffv1"}
+_UNKNOWN_OR_PROGRESSIVE = (0, 1)
+# The shift and mask that give a unit's type, and the types that hold decoding parameters.
+_PARAMETER_UNITS = {"h264": (0, 31, (7, 8)), "hevc": (1, 63, (32, 33, 34))}
+
+
+class Turn(NamedTuple):
+    """What makes a frame upright, in this order."""
+
+    transposed: bool = False
+    rows: int = 1  # -1 flips
+    columns: int = 1
+
+
+@dataclass(frozen=True, eq=False)
+class Video:
+    path: str
+    stamp: bytes | None
+    size: Size  # of the first frame, upright
+    turn: Turn
+    by_pixels: bool
+    marks: NDArray[np.int64]  # what each frame is known by: its time, or else its checksum
+    starts: NDArray[np.int64]  # the first frame of each group, then the number of frames
+    times: NDArray[np.int64]  # of each group's keyframe
+
+    def __len__(self) -> int:
+        return len(self.marks)
+
+    def group_of(self, number: int) -> int:
+        return int(self.starts.searchsorted(number, "right")) - 1
+
+
+# Kept apart from the Dataset, which must not change itself in a worker.
+_renewed: "weakref.WeakKeyDictionary[Video, Video]" = weakref.WeakKeyDictionary()
+
+
+def current(original: Video, by_pixels: bool = False) -> Video:
+    """The index of the file as it is now."""
+    video = _renewed.get(original, original)
+    unchanged = video.stamp and video.stamp == stamp_of(video.path).value
+    if not unchanged or by_pixels > video.by_pixels:
+        video = _renewed[original] = index(video.path, by_pixels)
+    if len(video) != len(original):
+        counts = f"{len(video)} frames, not the {len(original)} that were indexed"
+        if video.stamp == original.stamp and video.by_pixels > original.by_pixels:
+            raise unreadable(video.path, f"it decodes to {counts}")
+        raise ValueError(f"The video {video.path!r} now has {counts}. Make a new VideoFrames.")
+    return video
+
+
+def index(path: str, by_pixels: bool = False) -> Video:
+    stamp = stamp_of(path).value
+    try:
+        return (None if by_pixels else _from_packets(path, stamp)) or _from_frames(path, stamp)
+    except streams.pyav().FFmpegError as error:
+        raise unreadable(path, error) from None
+
+
+def checksum(frame: Any, scaler: Any) -> int:
+    pixels = scaler.reformat(frame, format="rgb24", threads=1).to_ndarray()
+    return xxh3_64_intdigest(np.ascontiguousarray(pixels).data) >> 1
+
+
+def _from_packets(path: str, stamp: bytes | None) -> Video | None:
+    container, stream = streams.open_stream(path)
+    with container:
+        if streams.is_cut_short(path, stream):
+            raise unreadable(path, "the file is cut short")
+        codec = stream.codec_context
+        if not _has_plain_packets(container, codec):
+            return None
+        shown: list[int] = []
+        hidden: list[int] = []
+        keys, brings_parameters = [], set()
+
+        def noted() -> Iterator[Any]:
+            for packet in streams.packets_of(container, stream):
+                if packet.is_corrupt:
+                    raise unreadable(path, "a packet is damaged or cut short")
+                if packet.size:
+                    (hidden if packet.is_discard else shown).append(packet.pts)
+                if packet.size and packet.is_keyframe:
+                    keys.append(packet.pts)
+                    brings_parameters.add(_has_new_parameters(packet, codec))
+                yield packet
+
+        packets = noted()
+        first = next(streams.decoded(packets), None)
+        for _ in packets:
+            pass
+        if first is None or not shown or None in shown + hidden or len(brings_parameters) != 1:
+            return None
+        marks = np.unique(np.array(shown, np.int64))
+        # Frames that are reordered although their times are in order have made-up times.
+        made_up = codec.has_b_frames and shown == marks.tolist()
+        cut = any(marks[0] <= time <= marks[-1] for time in hidden)
+        if made_up or cut or len(marks) < len(shown) or first.pts != marks[0]:
+            return None
+        later = np.intersect1d(np.array(keys, np.int64), marks[1:])
+        starts = np.concatenate([[0], marks.searchsorted(later), [len(marks)]])
+        return Video(path, stamp, *_upright(first), False, marks, starts, marks[starts[:-1]])
+
+
+def _from_frames(path: str, stamp: bytes | None) -> Video:
+    container, stream = streams.open_stream(path)
+    scaler, upright = streams.pyav().video.reformatter.VideoReformatter(), None
+    marks: list[int] = []
+    starts, times = [], []
+    with container:
+        for frame in streams.decoded(streams.packets_of(container, stream)):
+            upright = upright or _upright(frame)
+            if not marks or (frame.key_frame and frame.pts is not None):
+                starts.append(len(marks))
+                times.append(frame.pts or 0)
+            marks.append(checksum(frame, scaler))
+    if upright is None:
+        raise unreadable(path, "it has no frames")
+    arrays = (np.array(each, np.int64) for each in (marks, [*starts, len(marks)], times))
+    return Video(path, stamp, *upright, True, *arrays)
+
+
+def _has_plain_packets(container: Any, codec: Any) -> bool:
+    name = codec.codec.canonical_name
+    return (
+        name in _PLAIN_CODECS
+        and not _TIMED_CONTAINERS.isdisjoint(container.format.name.split(","))
+        # Each field of an interlaced frame may have a packet of its own.
+        and codec.field_order in _UNKNOWN_OR_PROGRESSIVE
+        # How this decodes depends on the encoder's version, which only the first packet holds.
+        and not (name == "h264" and "444" in (codec.pix_fmt or ""))
+    )
+
+
+def _has_new_parameters(packet: Any, codec: Any) -> bool:
+    """If only some keyframes bring any, what a seek gives depends on what was decoded before."""
+    units = _PARAMETER_UNITS.get(codec.codec.canonical_name)
+    if units is None:
+        return False
+    (shift, mask, kinds), data, at = units, memoryview(packet), 4
+    while at < len(data):
+        end = at + int.from_bytes(data[at - 4 : at], "big")
+        if data[at] >> shift & mask in kinds and bytes(data[at:end]) not in (
+            codec.extradata or b""
+        ):
+            return True
+        at = end + 4
+    return packet.has_sidedata("new_extradata")  # type: ignore[no-any-return]
+
+
+def _upright(frame: Any) -> tuple[Size, Turn]:
+    matrix = frame.side_data.get("DISPLAYMATRIX")
+    if matrix is None:
+        return (frame.height, frame.width), Turn()
+    # The pixel at (x, y) is shown at (a x + c y, b x + d y).
+    a, b, _, c, d = np.frombuffer(matrix, np.int32)[:5].tolist()
+    if abs(b) > abs(a):
+        return (frame.width, frame.height), Turn(True, -1 if b < 0 else 1, -1 if c < 0 else 1)
+    return (frame.height, frame.width), Turn(False, -1 if d < 0 else 1, -1 if a < 0 else 1)

@@ -1,0 +1,114 @@
+"""Writes a batch of frames or clips from the cache, with the transforms that a kernel can do."""
+
+from collections.abc import Hashable
+from contextlib import suppress
+from typing import Any
+
+import numpy as np
+import torch
+
+from stoker.kernels.native import address_of
+from stoker.memory.pages import bytes_at
+from stoker.plan.nodes import Column, Fill, GiveUp, Indices
+from stoker.plan.steps import CACHED, Step, Unsupported
+from stoker.plan.vision.program import program
+from stoker.plan.vision.recipe import Recipe
+from stoker.plan.vision.rules import Stage, name_of, rule_for
+from stoker.sources.arguments import Size
+from stoker.sources.entries import meta_of
+from stoker.sources.node import ALL_MEMORY, Source, copy_pieces, places, run_now
+from stoker.sources.video.frames import Cut, Request, fetch
+
+
+class Frames(Source):
+    def _plan_images(self) -> Column:
+        dataset = self.dataset
+        try:
+            self._cut: Cut = dataset._cut()
+        except ValueError as error:
+            raise Unsupported(str(error)) from None
+        self._videos, self._starts = dataset._videos, dataset._starts
+        sizes = {self._cut.size} if self._cut.size else {video.size for video in self._videos}
+        if len(sizes) > 1:
+            raise Unsupported("the videos differ in size")
+        if self._change:
+            raise Unsupported(self._change)
+        self._size: Size = sizes.pop()
+        recipe = self._recipe = _recipe(*self._size, self._transforms)
+        self.words = len(recipe.moduli)
+        clip = (dataset.clip_length,) if dataset.clip_length else ()
+        return Column("tensor", (*clip, 3, recipe.height, recipe.width), recipe.table.dtype)
+
+    def signature(self) -> Hashable:
+        return super().signature(), self._cut, self._recipe.table_key, self._recipe.moves
+
+    def _reading_steps(self, why: str | None) -> list[Step]:
+        return [Step("decode and resize" if self.dataset.size else "decode", "pure", CACHED)]
+
+    def _write(self, fill: Fill, indices: Indices, out: torch.Tensor, words: int) -> Indices:
+        owners: Indices = self._starts.searchsorted(indices, "right") - 1
+        clips = list(map(self._cut.frames_of, (indices - self._starts[owners]).tolist()))
+        requests: dict[int, Request] = {}
+        for owner in set(owners.tolist()):
+            # The plain path raises it, in its turn and with its notes.
+            with suppress(ValueError, OSError):
+                requests[owner] = Request(self._videos[owner], self._cut)
+        samples = list(zip(map(requests.get, owners.tolist()), clips, strict=True))
+        for request, clip in samples:
+            if request:
+                request.want(clip)
+        keys = [request.keys[n] if request else None for request, clip in samples for n in clip]
+        if not fill.sheet.has(self, fill, out, keys):
+            fetch(requests.values(), fill.sheet.shelf)
+            self._copy(fill, samples, out, words)
+        return owners
+
+    def _copy(
+        self, fill: Fill, samples: list[tuple[Request | None, range]], out: torch.Tensor, words: int
+    ) -> None:
+        meta, size = meta_of((3, *self._size)), 3 * self._size[0] * self._size[1]
+        addresses, read, unread, hits = [], [], [], 0
+        for number, (request, clip) in enumerate(samples):
+            if request is None or not all(map(request.found.__contains__, clip)):
+                unread.append(number)
+                continue
+            for entry in map(request.found.__getitem__, clip):
+                if entry.meta != meta or entry.size != size:
+                    raise GiveUp
+                addresses.append(entry.address)
+            read.append(number)
+            hits += request.decoded.isdisjoint(clip)
+        if read:
+            to = places(fill, read, self._cut.length)
+            if self._transforms:
+                self._transform(fill, addresses, to, out, words)
+            else:
+                copy_pieces(fill, addresses, to, size, out.data_ptr())
+        fill.sheet.note(fill, hits, unread)
+
+    def _transform(
+        self, fill: Fill, addresses: list[int], to: Indices, out: torch.Tensor, words: int
+    ) -> None:
+        recipe, (height, width), length = self._recipe, self._size, self._cut.length
+        if self.words:
+            # All frames of a clip get the same draws.
+            drawn = np.frombuffer(bytes_at(words, 4 * self.words * fill.size), np.uint32)
+            words = address_of(drawn := drawn.repeat(length))
+        plane, sources = recipe.height * recipe.width, np.array(addresses, np.int64)
+        parts = program(recipe, ALL_MEMORY, (1, height * width, width, 1), (plane, recipe.width, 1))
+        where = (address_of(sources), address_of(to), words, fill.size * length, out.data_ptr())
+        size = 3 * plane * out.itemsize
+        run_now(fill, "pixels", len(to), size, *map(address_of, parts), 0, *where)
+
+
+def _recipe(height: int, width: int, transforms: list[Any]) -> Recipe:
+    ramp = torch.arange(256, dtype=torch.uint8).repeat(3, 1, 1)
+    recipe = Recipe(3, height, width, ramp, (f"a uint8 tensor, {torch.get_default_dtype()}",))
+    for transform in transforms:
+        try:
+            if (rule := rule_for(transform)).stage not in (Stage.VALUES, Stage.MOVES):
+                raise Unsupported("it is not compiled for tensors")
+            recipe = rule.apply(recipe, transform)
+        except Unsupported as reason:
+            raise Unsupported(f"{name_of(transform)}: {reason}") from None
+    return recipe
