@@ -83,7 +83,9 @@ class Decoder:
         # No seek is sure to reach the very start.
         if group == 0 or self._container is None:
             self.close()
-            self._container, self._stream = streams.open_stream(self.video.path)
+            # Checksums show damage too, and do not take a seek into an open group for it.
+            strict = not self.video.by_pixels
+            self._container, self._stream = streams.open_stream(self.video.path, strict)
         if group:
             self._container.seek(int(self.video.times[group]), stream=self._stream)
         return streams.packets_of(self._container, self._stream)
@@ -99,6 +101,7 @@ def frames_near(video: Video, number: int) -> Generator[tuple[int, Any, Decoder]
     origins += dict.fromkeys((group, max(group - 1, 0), 0))
     try:
         for origin in origins:
+            position = _NOWHERE
             try:
                 if origin is not None:
                     decoder.move_to(origin)
@@ -113,7 +116,8 @@ def frames_near(video: Video, number: int) -> Generator[tuple[int, Any, Decoder]
             except streams.pyav().FFmpegError as error:
                 decoder.close()
                 # With a whole group's run-up, the fault is the file's and not the seek's.
-                if origin == 0 or (origin == group - 1 and not video.by_pixels):
+                run_up = origin == group - 1 and position >= video.starts[group]
+                if origin == 0 or (run_up and not video.by_pixels):
                     raise streams.unreadable(video.path, error) from None
         raise Lost
     finally:

@@ -22,8 +22,8 @@ from stoker.sources.video.streams import unreadable
 _TIMED_CONTAINERS = {"mp4", "matroska"}
 _PLAIN_CODECS = {"h264", "hevc", "vp9", "av1", "mjpeg", "prores", "ffv1"}
 _UNKNOWN_OR_PROGRESSIVE = (0, 1)
-# The shift and mask that give a unit's type, and the types that hold decoding parameters.
-_PARAMETER_UNITS = {"h264": (0, 31, (7, 8)), "hevc": (1, 63, (32, 33, 34))}
+# The shift and mask that give a unit's type, the types that start afresh, and those of parameters.
+_UNITS = {"h264": (0, 31, (5,), (7, 8)), "hevc": (1, 63, range(16, 22), (32, 33, 34))}
 
 
 class Turn(NamedTuple):
@@ -93,7 +93,7 @@ def _from_packets(path: str, stamp: bytes | None) -> Video | None:
             return None
         shown: list[int] = []
         hidden: list[int] = []
-        keys, brings_parameters = [], set()
+        keys, entrances = [], set()
 
         def noted() -> Iterator[Any]:
             for packet in streams.packets_of(container, stream):
@@ -103,14 +103,16 @@ def _from_packets(path: str, stamp: bytes | None) -> Video | None:
                     (hidden if packet.is_discard else shown).append(packet.pts)
                 if packet.size and packet.is_keyframe:
                     keys.append(packet.pts)
-                    brings_parameters.add(_has_new_parameters(packet, codec))
+                    entrances.add(_entrance(packet, codec))
                 yield packet
 
         packets = noted()
         first = next(streams.decoded(packets), None)
         for _ in packets:
             pass
-        if first is None or not shown or None in shown + hidden or len(brings_parameters) != 1:
+        # If only some keyframes bring parameters, a seek's result depends on what came before.
+        seekable = len(entrances) == 1 and entrances.pop()[0]
+        if first is None or not (shown and seekable) or None in shown + hidden:
             return None
         marks = np.unique(np.array(shown, np.int64))
         # Frames that are reordered although their times are in order have made-up times.
@@ -153,20 +155,19 @@ def _has_plain_packets(container: Any, codec: Any) -> bool:
     )
 
 
-def _has_new_parameters(packet: Any, codec: Any) -> bool:
-    """If only some keyframes bring any, what a seek gives depends on what was decoded before."""
-    units = _PARAMETER_UNITS.get(codec.codec.canonical_name)
-    if units is None:
-        return False
-    (shift, mask, kinds), data, at = units, memoryview(packet), 4
+def _entrance(packet: Any, codec: Any) -> tuple[bool, bool]:
+    """Whether a keyframe is sure to need no earlier frame, and whether it brings parameters."""
+    name = codec.codec.canonical_name
+    if name not in _UNITS:
+        return True, False
+    (shift, mask, fresh, parameters), data, at = _UNITS[name], memoryview(packet), 4
+    sure, brings, known = False, packet.has_sidedata("new_extradata"), codec.extradata or b""
     while at < len(data):
-        end = at + int.from_bytes(data[at - 4 : at], "big")
-        if data[at] >> shift & mask in kinds and bytes(data[at:end]) not in (
-            codec.extradata or b""
-        ):
-            return True
+        kind, end = data[at] >> shift & mask, at + int.from_bytes(data[at - 4 : at], "big")
+        sure = sure or kind in fresh
+        brings = brings or (kind in parameters and bytes(data[at:end]) not in known)
         at = end + 4
-    return packet.has_sidedata("new_extradata")  # type: ignore[no-any-return]
+    return sure, brings
 
 
 def _upright(frame: Any) -> tuple[Size, Turn]:

@@ -34,7 +34,7 @@ class Frames(Source):
         if self._change:
             raise Unsupported(self._change)
         self._size: Size = sizes.pop()
-        recipe = self._recipe = _recipe(*self._size, self._transforms)
+        recipe = self._recipe = _recipe_for(self._size, self._transforms)
         self.words = len(recipe.moduli)
         clip = (dataset.clip_length,) if dataset.clip_length else ()
         return Column("tensor", (*clip, 3, recipe.height, recipe.width), recipe.table.dtype)
@@ -101,9 +101,9 @@ class Frames(Source):
         run_now(fill, "pixels", len(to), size, *map(address_of, parts), 0, *where)
 
 
-def _recipe(height: int, width: int, transforms: list[Any]) -> Recipe:
+def _recipe_for(size: Size, transforms: list[Any]) -> Recipe:
     ramp = torch.arange(256, dtype=torch.uint8).repeat(3, 1, 1)
-    recipe = Recipe(3, height, width, ramp, (f"a uint8 tensor, {torch.get_default_dtype()}",))
+    recipe = Recipe(3, size[0], size[1], ramp, (f"a uint8 tensor, {torch.get_default_dtype()}",))
     for transform in transforms:
         try:
             if (rule := rule_for(transform)).stage not in (Stage.VALUES, Stage.MOVES):

@@ -20,7 +20,7 @@ def unreadable(path: str, cause: Any) -> ValueError:
     )
 
 
-def open_stream(path: str) -> tuple[Any, Any]:
+def open_stream(path: str, strict: bool = True) -> tuple[Any, Any]:
     """The container, which the caller closes, and its first video stream that is not a cover."""
     av, limit = pyav(), {"max_pixels": str(MAX_PIXELS)}
     try:
@@ -44,7 +44,7 @@ def open_stream(path: str) -> tuple[Any, Any]:
     # A decoder's threads would not survive a fork.
     codec.thread_count = 1
     # FFmpeg would paint over damage, with whatever it had decoded before.
-    codec.options = {**limit, "err_detect": "explode"}
+    codec.options = {**limit, "err_detect": "explode"} if strict else limit
     return container, stream
 
 
