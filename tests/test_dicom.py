@@ -285,12 +285,13 @@ def test_a_subclass_takes_the_plain_path(cohort):
 
 @pytest.mark.filterwarnings("ignore::UserWarning")
 @pytest.mark.parametrize("compress", [None, uid.RLELossless])
-def test_a_file_cut_anywhere_is_named(tmp_path, compress):
-    write_slice(tmp_path / "a.dcm", VALUES, 0)
-    content = write_slice(tmp_path / "b.dcm", VALUES, 1, compress=compress).read_bytes()
+@pytest.mark.parametrize("suffix", [".dcm", ""])
+def test_a_file_cut_anywhere_is_named(tmp_path, compress, suffix):
+    write_slice(tmp_path / f"IM1{suffix}", VALUES, 0)
+    content = write_slice(tmp_path / f"IM2{suffix}", VALUES, 1, compress=compress).read_bytes()
     for length in range(0, len(content) - 8, 7):
-        (tmp_path / "b.dcm").write_bytes(content[:length])
-        refusal(tmp_path, r"b\.dcm")
+        (tmp_path / f"IM2{suffix}").write_bytes(content[:length])
+        refusal(tmp_path, "IM2")
 
 
 def test_a_study_with_damaged_pixels_can_be_skipped(tmp_path):

@@ -27,6 +27,7 @@ from torchvision.transforms import v2
 from xxhash import xxh3_64_intdigest
 
 from stoker import Cache, DataLoader
+from stoker.plan.vision.rules import RULES, Stage
 from stoker.sources import VideoFrames
 from stoker.sources.video import decoders
 
@@ -219,6 +220,22 @@ def test_whole_batches_equal_the_plain_path(folder, name, length):
             assert_same(compiled_epoch(loader), want)
 
 
+@pytest.mark.parametrize("length", [None, 2])
+@pytest.mark.filterwarnings("ignore::UserWarning")
+def test_every_compiled_transform_on_tensors(folder, length):
+    dataset, compiled = VideoFrames(folder / "c.mov", size=(14, 18), clip_length=length), 0
+    for (version, name), rule in RULES.items():
+        for arguments in rule.examples if rule.stage is not Stage.BRANCH else ():
+            transform = getattr(sys.modules[version], name)(**arguments)
+            for chain in ([transform], [TO_FLOAT, transform], [v2.ToImage(), transform]):
+                dataset.transform = v1.Compose(chain)
+                loader = DataLoader(dataset, 7, True, num_workers=0)
+                if loader.explain().steps[0].how == "compiled, whole batch":
+                    assert_same(compiled_epoch(loader), plain(dataset))
+                    compiled += 1
+    assert compiled > 100
+
+
 @pytest.mark.parametrize(
     "labels", [None, [0.5, 1.0, 2.0], np.eye(3), torch.arange(3), ["a", "b", "c"], [1, 2.0, True]]
 )
@@ -276,7 +293,7 @@ def test_a_second_run_reads_the_disk_cache(folder, tmp_path, decodes):
     first = epoch(DataLoader(dataset, 7, True, cache=Cache(0, tmp_path)))
     decodes.reset_mock()
     assert_same(epoch(DataLoader(dataset, 7, True, cache=Cache(0, tmp_path))), first)
-    assert_same(decodes.call_count, 0)
+    assert decodes.call_count == 0
     assert len(list(tmp_path.glob("*/*/??/*"))) == len(dataset)
     assert_same(first, plain(dataset))
 

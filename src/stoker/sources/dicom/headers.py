@@ -14,6 +14,7 @@ T = TypeVar("T")
 Vector = tuple[float, ...]
 
 MAX_FRAMES = 1 << 16
+PREAMBLE_BYTES = 132
 _SUFFIXES = (".dcm", ".dicom", ".ima")
 # A file without the usual preamble begins with an element of one of these groups.
 _FIRST_GROUPS = (b"\x02\x00", b"\x08\x00")
@@ -70,7 +71,7 @@ def of_frame(data: Any, frame: int, sequence: str) -> Any:
 
 def _read(path: str) -> Header | None:
     with open(path, "rb") as file:
-        head = file.read(132)
+        head = file.read(PREAMBLE_BYTES)
         claimed = head[128:] == b"DICM" or path.lower().endswith(_SUFFIXES)
         if not (claimed or (head[:2] in _FIRST_GROUPS and head[3:4] == b"\0")):
             return None
@@ -109,16 +110,13 @@ def _describe(path: str, data: Any) -> Header:
     series = bytes(getattr(data.get_item(_SERIES_UID), "value", None) or b"").rstrip(b"\0 ")
     number = data.get("InstanceNumber")
     instance = int(number) if isinstance(number, int) else None
-    description, shape = _description(data), (3 if colour else 1, rows, columns)
+    description = str(data.get("SeriesDescription") or "").strip()
+    shape = (3 if colour else 1, rows, columns)
     return Header(path, series, description, instance, shape, positions, orientations)
 
 
 def is_palette(data: Any) -> bool:
     return bool(data.get("PhotometricInterpretation") == "PALETTE COLOR")
-
-
-def _description(data: Any) -> str:
-    return str(data.get("SeriesDescription") or "").strip()
 
 
 def _vector(values: Any, length: int) -> Vector | None:

@@ -1,6 +1,7 @@
 """Finds a study's series, and notices when its files change."""
 
 import os
+import re
 import time
 import weakref
 from dataclasses import dataclass
@@ -10,11 +11,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from stoker.plan.files.stamps import stamps_of
-from stoker.sources.dicom.headers import Header, read_header
+from stoker.sources.dicom.headers import PREAMBLE_BYTES, Header, read_header
 from stoker.sources.dicom.order import in_order
 from stoker.sources.entries import Shape
 
 _FILES_NAMED = 4
+_DIGITS = re.compile(r"[0-9]+")
 # A second change within one tick of the file system's clock would go unseen.
 _TICK, _COARSE_TICK = 20_000_000, 2_000_000_000
 
@@ -106,7 +108,10 @@ class _Finder:
         # Stamped first, so that a write during the reading is seen later.
         self.stamps.update(zip(new, _stamps(tuple(map(os.fsencode, new))), strict=True))
         self._headers.update((file, read_header(file)) for file in new)
-        return [header for file in files if (header := self._headers[file])]
+        headers = [header for file in files if (header := self._headers[file])]
+        if len(headers) < len(files):
+            _refuse_stubs([file for file in files if not self._headers[file]], headers)
+        return headers
 
     def _walk(self, folder: str) -> list[str]:
         self.folders.setdefault(folder, _folder_stamp(folder))
@@ -120,6 +125,17 @@ class _Finder:
             elif entry.is_file() or not os.path.exists(entry.path):
                 files.append(entry.path)
         return files
+
+
+def _refuse_stubs(strays: list[str], headers: list[Header]) -> None:
+    """A slice that has lost all its content, and has no suffix, is known only by its name."""
+    patterns = {_DIGITS.sub("0", header.path) for header in headers}
+    for path in strays:
+        if _DIGITS.sub("0", path) in patterns and os.path.getsize(path) < PREAMBLE_BYTES:
+            raise ValueError(
+                f"{path!r} is named like the slices beside it, but is empty or cut short. "
+                "Copy it again, or move it out of the study."
+            )
 
 
 def _stamps(files: tuple[bytes, ...]) -> tuple[bytes | None, ...]:

@@ -3,7 +3,6 @@
 import os
 import warnings
 from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import numpy as np
@@ -16,7 +15,7 @@ from stoker.plan.files.scope import scope_now, shared
 from stoker.sources import arguments
 from stoker.sources.arguments import Path, Size
 from stoker.sources.entries import array_of
-from stoker.sources.video.frames import Cut, Request, fetch
+from stoker.sources.video.frames import Cut, Request, fetch, in_parallel
 from stoker.sources.video.index import Video, index
 from stoker.sources.video.plan import Frames
 from stoker.sources.video.streams import pyav
@@ -25,7 +24,6 @@ _SUFFIXES = (
     *(".3gp", ".avi", ".flv", ".m2ts", ".m4v", ".mkv", ".mov", ".mp4"),
     *(".mpeg", ".mpg", ".mts", ".mxf", ".ogv", ".ts", ".webm", ".wmv"),
 )
-_MAX_INDEXERS = 16
 
 
 class VideoFrames(Dataset[Any]):
@@ -59,7 +57,7 @@ class VideoFrames(Dataset[Any]):
         )
         files = [file for path in arguments.checked_paths(paths, "paths") for file in _files(path)]
         self.labels = arguments.checked_labels(labels, len(files), "videos")
-        self._videos = _index_all(files)
+        self._videos = tuple(in_parallel(index, files, cores()))
         counts = [self._cut().samples_in(len(video)) for video in self._videos]
         if 0 in counts:
             short = f"shorter than clip_length={clip_length}, such as {files[counts.index(0)]!r}"
@@ -132,14 +130,6 @@ def _walk(folder: str) -> Iterator[str]:
             yield from _walk(entry.path)
         elif entry.name.lower().endswith(_SUFFIXES):
             yield entry.path
-
-
-def _index_all(files: list[str]) -> tuple[Video, ...]:
-    pool = ThreadPoolExecutor(min(cores(), _MAX_INDEXERS), "stoker-index")
-    try:
-        return tuple(pool.map(index, files))
-    finally:
-        pool.shutdown(cancel_futures=True)
 
 
 register(VideoFrames, lambda dataset: Frames(dataset, VideoFrames))

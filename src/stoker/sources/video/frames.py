@@ -3,11 +3,12 @@
 import os
 import threading
 import weakref
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from dataclasses import dataclass, field
-from functools import lru_cache
-from typing import Any
+from functools import lru_cache, partial
+from typing import Any, TypeVar
 
 from stoker.memory.cache import Key, Shelf, key_of
 from stoker.memory.disk import Steps
@@ -17,6 +18,10 @@ from stoker.sources.entries import keep, loose, steps_of
 from stoker.sources.video.decoders import Lost, frames_near
 from stoker.sources.video.index import Video, current
 from stoker.sources.video.streams import pyav, unreadable
+
+T = TypeVar("T")
+
+_MAX_THREADS = 16
 
 
 @dataclass(frozen=True)
@@ -68,16 +73,28 @@ def frame_steps(size: Size | None) -> Steps:
     return steps_of(f"PyAV {av.__version__} frames{resized}", av.library_versions)
 
 
-def fetch(requests: Iterable[Request], shelf: Shelf | None) -> None:
+def fetch(requests: Iterable[Request], shelf: Shelf | None, threads: int = 1) -> None:
     """Fill in each request's `found`, and its `error` if a frame is left out."""
-    busy = []
-    for request in requests:
-        for group, numbers in _by_group(request.video, _not_cached(request, request.keys, shelf)):
-            # Threads that miss the same groups share them out.
-            if not _fetch_group(request, group, numbers, shelf, wait=False):
-                busy.append((request, group, numbers))
-    for request, group, numbers in busy:
-        _fetch_group(request, group, numbers, shelf, wait=True)
+    jobs = [
+        partial(_fetch_group, request, group, numbers, shelf)
+        for request in requests
+        for group, numbers in _by_group(request.video, _not_cached(request, request.keys, shelf))
+    ]
+    # Batches that miss the same groups share them out: one that is taken is left until last.
+    done = in_parallel(lambda job: job(wait=False), jobs, threads)
+    for job, is_done in zip(jobs, done, strict=True):
+        if not is_done:
+            job(wait=True)
+
+
+def in_parallel(function: Callable[[Any], T], items: list[Any], threads: int) -> list[T]:
+    if min(threads, len(items)) < 2:
+        return list(map(function, items))
+    pool = ThreadPoolExecutor(min(threads, _MAX_THREADS), "stoker-video")
+    try:
+        return list(pool.map(function, items))
+    finally:
+        pool.shutdown(cancel_futures=True)
 
 
 def _not_cached(request: Request, numbers: Iterable[int], shelf: Shelf | None) -> list[int]:

@@ -59,7 +59,7 @@ class Frames(Source):
                 request.want(clip)
         keys = [request.keys[n] if request else None for request, clip in samples for n in clip]
         if not fill.sheet.has(self, fill, out, keys):
-            fetch(requests.values(), fill.sheet.shelf)
+            fetch(requests.values(), fill.sheet.shelf, fill.sheet.threads)
             self._copy(fill, samples, out, words)
         return owners
 
