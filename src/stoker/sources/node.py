@@ -71,23 +71,18 @@ class Source(Node):
     def steps(self, why: str | None) -> list[Step]:
         why = why and (self.why or why)
         how, name = AS_IS if why else COMPILED, f"{type(self.dataset).__name__}[i]"
-        steps = [Step(name, "pure", how, why or ""), *self._reading_steps(why)]
-        for each in self._transforms:
-            if self._change or not is_known(each):
-                steps.append(Step(name_of(each), "opaque", how, self._change or _why_unknown(each)))
-            else:
-                steps.append(
-                    Step(name_of(each), "random" if rule_for(each).random else "pure", how)
-                )
-        return steps
+        transforms = (self._transform_step(each, how) for each in self._transforms)
+        return [Step(name, "pure", how, why or ""), *self._reading_steps(why), *transforms]
 
-
-def _why_unknown(transform: Any) -> str:
-    try:
-        rule_for(transform)
-    except Unsupported as reason:
-        return str(reason)
-    return ""
+    def _transform_step(self, transform: Any, how: str) -> Step:
+        name = name_of(transform)
+        try:
+            random = rule_for(transform).random
+        except Unsupported as reason:
+            return Step(name, "opaque", how, str(reason))
+        if self._change:
+            return Step(name, "opaque", how, self._change)
+        return Step(name, "random" if random else "pure", how)
 
 
 def _labels_node(labels: Any) -> Node:
