@@ -11,7 +11,7 @@ from pathlib import Path
 from rich.console import Console
 from rich.table import Table
 
-from benchmarks.catalogue import WORKLOADS
+from benchmarks.catalogue import NAMED, WORKLOADS
 from benchmarks.footprint import footprint
 from benchmarks.harness import Unavailable, judge, measure, warm
 from stoker.kernels import store
@@ -92,15 +92,48 @@ def show(name, result):
         console.print(f"WRONG  {difference}", style="red")
 
 
+def show_exhibit(name, result):
+    ratio, rate = (
+        result["targets"][0]["measured"],
+        result["samples"] / warm(result["seconds"]["stoker"]),
+    )
+    console.print(
+        f"{name:34} {ratio:6.3g}x {result['best_torch']:22} {rate:12,.0f} samples/s",
+        *result["wrong"],
+    )
+
+
+def gallery_goal(results):
+    ratios = [
+        result["targets"][0]["measured"] for name, result in results.items() if name not in NAMED
+    ]
+    if len(ratios) < 2:
+        return None
+    share = sum(ratio >= 3 for ratio in ratios) / len(ratios)
+    verdict = "met   " if share >= 0.7 else "MISSED"
+    console.print(
+        f"{verdict} {share:.0%} of the gallery is at 3x best torch (target 70%); the least is {min(ratios):.3g}x"
+    )
+    return {"met": share >= 0.7}
+
+
 def main():
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
-    parser.add_argument("workloads", nargs="*", help=f"default: all of {', '.join(WORKLOADS)}")
+    parser.add_argument("workloads", nargs="*", help=f"default: all of {', '.join(NAMED)}, gallery")
     parser.add_argument("--epochs", type=int, default=5, help="warm epochs to take the median of")
     parser.add_argument("--no-footprint", action="store_true", help="skip start-up and memory")
     parser.add_argument("--json", type=Path, default=Path(__file__).with_name("results.json"))
     arguments = parser.parse_args()
-    if unknown := set(arguments.workloads) - set(WORKLOADS):
-        parser.error(f"no workload is called {min(unknown)}; choose from {', '.join(WORKLOADS)}")
+    gallery = [name for name in WORKLOADS if name not in NAMED]
+    names = [
+        n
+        for each in arguments.workloads or WORKLOADS
+        for n in (gallery if each == "gallery" else [each])
+    ]
+    if unknown := set(names) - set(WORKLOADS):
+        parser.error(
+            f"no workload is called {min(unknown)}; choose from {', '.join(NAMED)}, gallery"
+        )
     kernels.wait(), photo_kernels.wait()
     machine = {
         "cores": cores(),
@@ -109,17 +142,19 @@ def main():
     }
     machine |= {name: version(name) for name in ("torch", "torchvision", "numpy", "pillow")}
     results = {}
-    for name in arguments.workloads or WORKLOADS:
+    for name in names:
         try:
-            results[name] = run(name, arguments.epochs, not arguments.no_footprint)
+            results[name] = run(
+                name, arguments.epochs, not arguments.no_footprint and name in NAMED
+            )
         except Unavailable as reason:
             console.print(f"{name} is skipped: it {reason}")
             continue
-        show(name, results[name])
+        (show if name in NAMED else show_exhibit)(name, results[name])
         report = {"format_version": 1, "machine": machine, "workloads": results}
         arguments.json.write_text(json.dumps(report, indent=1))
     goals = [goal for r in results.values() for goal in (*r["targets"], r["memory_budget"]) if goal]
-    missed = not all(goal["met"] for goal in goals)
+    missed = not all(goal["met"] for goal in filter(None, (*goals, gallery_goal(results))))
     return 2 if any(result["wrong"] for result in results.values()) else int(missed)
 
 

@@ -2,8 +2,10 @@
 
 import warnings
 
-from benchmarks import in_memory, photos, scale, unknown_code
+from benchmarks import dicom, in_memory, own_classes, photos, scale, unknown_code, video
 
 warnings.filterwarnings("ignore", "This DataLoader will create")
 
-WORKLOADS = {**in_memory.WORKLOADS, **unknown_code.WORKLOADS, **photos.WORKLOADS, **scale.WORKLOADS}
+GROUPS = (in_memory, unknown_code, photos, own_classes, video, dicom, scale)
+NAMED = {name: make for group in GROUPS for name, make in group.WORKLOADS.items()}
+WORKLOADS = {**NAMED, **own_classes.EXHIBITS}

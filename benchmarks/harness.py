@@ -141,7 +141,7 @@ def measure(workload, epochs):
             if isinstance(loader, Fresh):
                 loader.prepare()
             # Let the last contender's threads stop spinning.
-            time.sleep(0.1)
+            time.sleep(0.03)
             times[name].append(consume(loader))
             if isinstance(loader, Fresh):
                 loader.loader = None

@@ -19,7 +19,7 @@ class Numbered:
         return self.count
 
     def __getitem__(self, index):
-        return index
+        return index if index % 2 else -index
 
 
 class Paths:
@@ -30,7 +30,7 @@ class Paths:
         return len(self.paths)
 
     def __getitem__(self, index):
-        return len(self.paths[index])
+        return len(self.paths[index]) if index % 2 else 0
 
 
 class FirstBatches:

@@ -163,8 +163,16 @@ class Windows:
         return self.series[index : index + self.length]
 
 
-def big(batch_size=28, batches=6):
-    dataset = Windows(torch.randn(1440 + batch_size * batches - 1, 3969), 1440)
+class UnknownWindows(Windows):
+    def __getitem__(self, index):
+        try:
+            return self.series[index : index + self.length]
+        except IndexError:
+            return None
+
+
+def big(kind, ratio, batch_size=28, batches=6):
+    dataset = kind(torch.randn(1440 + batch_size * batches - 1, 3969), 1440)
 
     class Copying:
         """The limit: the same bytes into one buffer, which no loader may reuse so freely."""
@@ -185,7 +193,8 @@ def big(batch_size=28, batches=6):
             *torch_sweep(dataset, batch_size, (0, 2), shuffle=True),
             Contender("copy_", Copying),
         ],
-        [Target("stoker", BEST_TORCH, 2), Target("stoker w=2", BEST_TORCH, 2)],
+        [Target(name, BEST_TORCH, ratio) for name in ("stoker", "stoker w=2")]
+        + [Target("stoker", "copy_", 0.75)] * (kind is Windows),
         verified_batches=1,
     )
 
@@ -196,5 +205,5 @@ WORKLOADS = {
     "opaque-20ms": partial(opaque, 20e-3, 96, 8),
     "first-batch": first_batch,
     "latency": latency,
-    "big": big,
+    "big-unknown": partial(big, UnknownWindows, 2),
 }

@@ -16,6 +16,7 @@ from support import assert_same, compiled_epoch, epoch, full_text, global_states
 from torch.utils import data
 
 from stoker import DataLoader
+from stoker.plan.reading.node import FAULT
 
 SERIAL = itertools.count()
 SIZE = 12
@@ -105,6 +106,7 @@ def outcome(dataset, between=None, **arguments):
 
 
 def assert_exact(body, between=None):
+    assert FAULT not in str(DataLoader(written(body)).explain())
     assert_same(outcome(written(body), between), outcome(written(body), between, compile=False))
 
 

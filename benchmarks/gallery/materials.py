@@ -45,7 +45,7 @@ class Materials:
             (self.folder / f"{name}.jpg").write_bytes(photo.read_bytes())
             with Image.open(photo) as image:
                 mask = image.convert("L").point(lambda level: 255 * (level > 128))
-            mask.save(self.folder / f"{name}.png", compress_level=1)
+            mask.save(self.folder / f"{name}.png", compress_level=1, icc_profile=None)
             np.save(self.folder / f"{name}.npy", self.random(64, 128) + number)
         return pd.DataFrame({"image_id": names, "label": self.integers(5, self.files)})
 

@@ -14,6 +14,7 @@ from stoker.kernels.native import kernels, photo_kernels
 from stoker.loader import Auto, DataLoader
 from stoker.order.generators import Generators
 from stoker.plan.compare import difference
+from stoker.plan.files.scope import Scope, current
 from stoker.plan.reach import reach
 from stoker.plan.steps import CACHED, COMPILED, FUSED, printable
 
@@ -165,7 +166,7 @@ class _Trial:
         return found, f"The order equals torch's; {why}, so their values were not compared with it."
 
     def time(self, loader: Any, limit: int | None) -> float:
-        with self._rewound(loader):
+        with self._rewound(loader), _uncached():
             began = perf_counter()
             batches = iter(loader)
             for _ in count() if limit is None else range(limit):
@@ -207,6 +208,16 @@ class _Trial:
                 if isinstance(loader, DataLoader):
                     loader._iterator = None
                     loader._schedule = copy.copy(self._loader._schedule)
+
+
+@contextmanager
+def _uncached() -> Iterator[None]:
+    """Outside Stoker's loaders, `cached` and the sources would use the cache that it has filled."""
+    outer, current.scope = current.scope, Scope(None, {})
+    try:
+        yield
+    finally:
+        current.scope = outer
 
 
 class _Side:

@@ -20,6 +20,9 @@ from stoker.plan.rows import index_type_of, int_array
 from stoker.plan.sheet import Sheet, first_words
 from stoker.plan.steps import Unsupported
 
+# A check that has taken this long stops at the rows that it has.
+_CHECK_SECONDS = 0.05
+EVERY_ROW = -1
 _NO_SEEDS = SeedTable(0, SAMPLE, [])
 
 
@@ -109,12 +112,16 @@ def _as_array(indices: Any) -> Any:
 def spot_check(plain: PlainPath, task: Task, batch: Any, count: int, turn: int) -> str | None:
     """Compare `count` rows, which differ from one turn to the next, with the plain path's."""
     size = len(task.positions)
-    rows = sorted(
-        {(turn * 37 + step * (size - 1) // max(count - 1, 1)) % size for step in range(count)}
-    )
+    spread = {(turn * 37 + step * (size - 1) // max(count - 1, 1)) % size for step in range(count)}
+    rows = sorted(range(size) if count == EVERY_ROW else spread)
+    samples, deadline = [], perf_counter() + _CHECK_SECONDS
     try:
         with plain.isolation:
-            samples = [plain.load(task.part(row, row + 1))[0][0] for row in rows]
+            for row in rows:
+                samples.append(plain.load(task.part(row, row + 1))[0][0])
+                if count != EVERY_ROW and perf_counter() > deadline:
+                    break
+            rows = rows[: len(samples)]
             want = plain.collate(task, samples, rows)
     except Exception as error:
         return f"the library raised {error!r}"

@@ -20,6 +20,12 @@ class Guard:
         self._seen: set[Hashable] = set()
         self._credit = 0.0
 
+    def for_worker(self) -> "Guard":
+        guard = Guard()
+        guard.failure, guard._credit = self.failure, self._credit
+        guard._seen = {each for each in self._seen if type(each) is int}
+        return guard
+
     def note_give_up(self, signature: int) -> None:
         self._give_ups += 1
         if self._give_ups > self.successes + _GIVE_UPS_ALLOWED:

@@ -15,7 +15,7 @@ from stoker.kernels.layout import MAX_WORDS
 from stoker.kernels.native import kernels, photo_kernels
 from stoker.memory.leases import Allocator
 from stoker.order.tasks import Task
-from stoker.plan.batches import Batches, Draft, rows_of, spot_check
+from stoker.plan.batches import EVERY_ROW, Batches, Draft, rows_of, spot_check
 from stoker.plan.collate import Collator, added_types, why_not_stock
 from stoker.plan.contents import same_objects
 from stoker.plan.datasets import recognise
@@ -223,7 +223,7 @@ class Plan:
         guard = self._guard
         rows = _FIRST_CHECK_ROWS if guard.is_new(batches.signature) else _LATER_CHECK_ROWS
         if again:
-            rows = len(task.positions)
+            rows = EVERY_ROW
         reference = self._reference
         found = guard.check(
             batches.signature, lambda: spot_check(reference, task, batch, rows, guard.checks)
@@ -257,10 +257,8 @@ class Plan:
                 replace(s, how=AS_IS, why=status) if s.how in (FUSED, CACHED) else s for s in steps
             ]
         if self.work.shelf is None:
-            how = FUSED if why else COMPILED
-            steps = [
-                replace(s, how=how, why="the cache is off") if s.how == CACHED else s for s in steps
-            ]
+            off = {"how": "every epoch", "why": "the cache is off"}
+            steps = [replace(s, **off) if s.how == CACHED else s for s in steps]  # type: ignore[arg-type]
         name = getattr(self.work.collate_fn, "__name__", type(self.work.collate_fn).__name__)
         if why is None:
             return [*steps, Step(name, "pure", COMPILED)]

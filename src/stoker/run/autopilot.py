@@ -1,9 +1,11 @@
 """`num_workers="auto"` in one epoch: times the work, and sees that workers change nothing."""
 
 from dataclasses import replace
+from functools import cached_property
 from time import perf_counter, thread_time
 from typing import Any
 
+import psutil
 import torch
 
 from stoker.memory.limits import cores
@@ -19,8 +21,10 @@ from stoker.run.tuner import Situation, Tuner
 
 _RETUNE_SECONDS = 0.1
 _PACE_SECONDS = 0.5
+_SURE_SECONDS = 0.04
 # Guesses at the cost of starting workers: each one, and the first on top of that.
 _THREAD_START, _FORK_START, _SPAWN_START = (1e-3, 2e-3), (0.012, 0.02), (0.1, 3.0)
+_FORK_SECONDS_A_GB = 0.12
 # Workers that are kept serve many epochs.
 _EPOCHS_KEPT = 10
 # The watch on the calling thread's own Dataset gets a twentieth of the time at most.
@@ -63,7 +67,7 @@ class Autopilot:
         device_use = probing and _device_use()
         self._stopwatch.start()
         batch = plan.run(task)
-        tuner.saw_load(self._stopwatch.stop(), len(task.positions), workers=0)
+        tuner.saw_load(self._stopwatch.stop(), len(task.positions), 0, provisional=not self._done)
         if path := next(filter(None, (lookout() for lookout in lookouts)), None):
             self.block(f"the first samples changed {path}")
         elif probing and _device_use() != device_use:
@@ -114,6 +118,7 @@ class Autopilot:
         return count
 
     def finish(self, current: int, complete: bool) -> None:
+        self._tuner.had_workers = current > 0
         self._tuner.usual_batches = None if complete else self._done
         if self._pace and complete and self._done >= self._pace[1] + 2 * current > self._pace[1]:
             self._report_pace(self._situation(current, 0), perf_counter())
@@ -126,6 +131,9 @@ class Autopilot:
         # Reading the machine's limits takes longer than a small epoch.
         load = self._tuner.sample_seconds * self.batch_size
         if not current and left * load < self._start_costs()[1]:
+            return 0
+        # An epoch's first batch pays for setting up, so a short one is no reason to start workers.
+        if not (current or self._tuner.had_workers) and self._done < 2 and load < _SURE_SECONDS:
             return 0
         situation = self._situation(current, left)
         if not (self._reads_ahead or not plan.plain.whole):
@@ -152,13 +160,20 @@ class Autopilot:
         costs = self._start_costs()
         return Situation(*self._limits, current, left, self.batch_size, *costs, self._reads_ahead)
 
+    @cached_property
+    def _gigabytes(self) -> float:
+        return psutil.Process().memory_info().rss / 1e9
+
     def _start_costs(self) -> tuple[float, float]:
         options = self._options
         each, first = (
             _THREAD_START if options.threads else _FORK_START if forks(options) else _SPAWN_START
         )
+        if forks(options) and not options.threads:
+            # A fork copies the page tables, and both sides then fault on every page they write.
+            first += self._gigabytes * _FORK_SECONDS_A_GB
         each = max(each, self._tuner.start_seconds)
-        kept = options.keeps_workers or self._tuner.keeps_workers
+        kept = options.keeps_workers or (self._tuner.keeps_workers and self._tuner.had_workers)
         return (each / _EPOCHS_KEPT, first / _EPOCHS_KEPT) if kept else (each, first)
 
 

@@ -131,7 +131,7 @@ def _processes(
         auto=auto,
         stream=options.stream,
         drop_last=options.drop_last,
-        guard_failure=guard.failure,
+        guard=guard.for_worker(),
     )
     if forks(options):
         setup.classes = found.classes

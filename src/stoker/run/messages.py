@@ -10,6 +10,7 @@ from stoker.memory.arena import Block, Mapping
 from stoker.order.tasks import Task
 from stoker.plan.bulk import StandIns
 from stoker.plan.errors import Skipped, add_note
+from stoker.plan.guard import Guard
 from stoker.plan.plain import Work
 from stoker.run.ambient import Ambient
 from stoker.run.jobs import Cost, Mode, Status
@@ -49,7 +50,7 @@ class Setup:
     auto: bool  # the user did not ask for workers, so they must make no difference
     stream: bool
     drop_last: bool
-    guard_failure: str | None
+    guard: Guard  # so that a worker does not repeat its first checks
     classes: list[type] = field(default_factory=list)
     foreign: list[int] = field(default_factory=list)  # inherited descriptors to let go of
     stand_ins: StandIns | None = None

@@ -55,15 +55,23 @@ class Tuner:
         self._drag = 1.0
         self._load_at_drag = 0.0
         self._inline_load = 0.0
+        self._was_low = self._provisional = False
+        self.had_workers = False  # at the end of the last epoch
 
     @property
     def sample_seconds(self) -> float:
         return self._busy.value + self._blocked.value
 
-    def saw_load(self, cost: Cost, samples: int, workers: int) -> None:
+    def saw_load(self, cost: Cost, samples: int, workers: int, provisional: bool = False) -> None:
+        """The next measurement replaces a `provisional` one."""
         self.has_measured = True
         self.batch_size = max(samples, self.batch_size - 1)
         seconds = (cost.busy + cost.blocked) / max(workers, 1)
+        # Two batches far below the mean, as when a cache has filled, make the old ones worthless.
+        is_low = 3 * (cost.busy + cost.blocked) < self.sample_seconds * samples
+        if (is_low and self._was_low) or self._provisional:
+            self._busy, self._blocked = _Average(), _Average()
+        self._was_low, self._provisional = is_low, provisional
         self._busy.add(cost.busy / max(samples, 1), seconds)
         self._blocked.add(cost.blocked / max(samples, 1), seconds)
         if not workers:

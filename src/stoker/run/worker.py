@@ -25,7 +25,6 @@ from stoker.plan import intraop
 from stoker.plan.bulk import StandIns
 from stoker.plan.collate import Collator, why_not_stock
 from stoker.plan.contents import Contents
-from stoker.plan.guard import Guard
 from stoker.plan.plain import Abandoned
 from stoker.plan.plan import Plan
 from stoker.plan.watch import Watch
@@ -104,9 +103,7 @@ class _Worker:
             leaves[torch.Tensor] = Collator(Buffers()).stack_tensors
 
     def _make_plan(self) -> None:
-        guard = Guard()
-        guard.failure = self._setup.guard_failure
-        self._plan = Plan(self._setup.work, guard, self._space, threads=1)
+        self._plan = Plan(self._setup.work, self._setup.guard, self._space, threads=1)
         self._plan.follows_changes = False
         found = self._plan.reach
         if self._setup.auto and self._stand_ins is None:

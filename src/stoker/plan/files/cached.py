@@ -1,6 +1,7 @@
 """`@stoker.cached`."""
 
 import functools
+import pickle
 import sys
 import threading
 import warnings
@@ -8,12 +9,14 @@ from collections import Counter
 from collections.abc import Callable
 from typing import Any, ParamSpec, TypeVar
 
+import torch
+
 from stoker.memory.cache import key_of
 from stoker.memory.disk import Steps
 from stoker.order.generators import state_of
 from stoker.plan.compare import difference
 from stoker.plan.files.codec import Packed, unpack
-from stoker.plan.files.identity import Identity
+from stoker.plan.files.identity import Identity, identity_of
 from stoker.plan.files.scope import decoder_facts, scope_now, shared
 from stoker.plan.steps import Unsupported
 
@@ -63,7 +66,7 @@ def call_cached(function: Any, arguments: tuple[Any, ...], options: dict[str, An
         return function(*arguments, **options)
     name = getattr(function, "__qualname__", type(function).__name__)
     try:
-        identity = Identity(function, memo)
+        identity = identity_of(function, memo)
         call = identity.call(arguments, options)
     except Unsupported as reason:
         raise TypeError(
@@ -103,12 +106,15 @@ def call_cached(function: Any, arguments: tuple[Any, ...], options: dict[str, An
 
 
 def _pure_result(function: Any, arguments: Any, options: Any, identity: Identity, name: str) -> Any:
-    def drew() -> tuple[Any, bool]:
-        before = list(map(state_of, identity.generators))
-        result = function(*arguments, **options)
-        return result, difference(list(map(state_of, identity.generators)), before) is not None
+    def states() -> bytes:
+        found = map(state_of, identity.generators)
+        return pickle.dumps(
+            [each.numpy() if isinstance(each, torch.Tensor) else each for each in found]
+        )
 
-    result, random = drew()
+    before = states()
+    result = function(*arguments, **options)
+    random = states() != before
     packages = {name.partition(".")[0] for name in identity.libraries}
     unseen = packages - _WITHOUT_OWN_DRAWS - sys.stdlib_module_names - {"stoker"}
     if identity.names & _FRESH_RANDOMNESS or (unseen and _repeated[identity.code] < _TRIES):

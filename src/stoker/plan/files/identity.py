@@ -18,6 +18,7 @@ from torch.utils.data import Dataset
 from xxhash import xxh3_128
 
 from stoker.order.generators import GLOBALS, KINDS
+from stoker.plan.contents import same_objects
 from stoker.plan.files.stamps import folder_stamp, stamp_of
 from stoker.plan.kinds import (
     ATOMS,
@@ -83,7 +84,8 @@ class Identity:
         self._hash.update(ascii(facts).encode())
 
     def _stamp(self, texts: list[str]) -> None:
-        folders = [text for text in texts if os.path.isdir(text)]
+        stamps = {text: stamp_of(text) for text in texts}
+        folders = [text for text in texts if stamps[text].size < 0 and os.path.isdir(text)]
         # `load(root, name)` reads one thing in the folder.
         inner = [
             (f, os.path.join(f, text)) for f in folders for text in texts if text not in folders
@@ -93,7 +95,7 @@ class Identity:
         ]
         whole = [text for text in texts if text not in dict(inner)]
         for path in (*whole, *(path for _, path in inner)):
-            stamp = stamp_of(path)
+            stamp = stamps.get(path) or stamp_of(path)
             if stamp.size >= 0:
                 self.stamps.append(stamp.value)
             elif os.path.isdir(path):
@@ -267,6 +269,28 @@ _PARTS: dict[type, tuple[str, ...]] = {
     classmethod: ("__func__",),
     LRU_CACHE: ("__wrapped__",),
 }
+
+
+def identity_of(function: Any, memo: dict[Any, Any]) -> Identity:
+    """One that reads only numbers, strings and libraries is walked again only if they change."""
+    if type(function) is not types.FunctionType or function.__closure__ or function.__kwdefaults__:
+        return Identity(function, memo)
+    code, read = function.__code__, [*(function.__defaults__ or ()), *vars(function).values()]
+    read += map(function.__globals__.get, names_in(code).globals)
+    known = memo.get(function)
+    if known is None or not same_objects([code, *read], known[0]):
+        identity = Identity(function, memo)
+        if identity._owners or not all(type(each) in (*ATOMS, types.ModuleType) for each in read):
+            return identity
+        known = memo[function] = ([code, *read], identity)
+    twin: Identity = object.__new__(Identity)
+    vars(twin).update(
+        {
+            n: v.copy() if n != "_memo" and hasattr(v, "copy") else v
+            for n, v in vars(known[1]).items()
+        }
+    )
+    return twin
 
 
 class _Large:

@@ -55,7 +55,7 @@ def dtype_of(value: Any) -> Any:
     if type(value) in (int, float, bool):
         return np.dtype({int: np.int64, float: np.float64, bool: np.bool_}[type(value)])
     if type(value) is list and value and len({type(each) for each in value}) == 1:
-        return dtype_of(value[0]) if type(value[0]) in (int, float, bool) else None
+        return dtype_of(value[0]) if isinstance(value[0], (int, float, np.generic)) else None
     is_plain = family_of(value) == "array" and value.dtype in TORCH_DTYPES
     return value.dtype if is_plain else None
 
@@ -71,7 +71,11 @@ def batch_step(term: Term) -> list[BatchStep] | None:
     if term.effect is not Effect.PURE or len(term.varying) != 1:
         return None
     before, after = term.varying[0].example, term.example
-    if dtype_of(before) is None or dtype_of(after) is None or type(after) is list:
+    if (
+        dtype_of(before) is None
+        or dtype_of(after) is None
+        or (type(after) is list and not _wraps(term))
+    ):
         return None
     try:
         steps = _steps(term, before, after)
@@ -87,12 +91,16 @@ def batch_step(term: Term) -> list[BatchStep] | None:
     return None if difference(_dense(stack), _dense(stack_of(after))) else steps
 
 
+def _wraps(term: Term) -> bool:
+    """Whether it is `[number]`."""
+    return term.name == "make_list" and len(term.args) == 1
+
+
 def _dense(stack: Any) -> Any:
-    return (
-        stack.reshape(-1).contiguous().clone()
-        if isinstance(stack, torch.Tensor)
-        else np.array(stack)
-    )
+    """Strides do not matter here, as the batch is written afterwards."""
+    if isinstance(stack, torch.Tensor):
+        return torch.empty(stack.shape, dtype=stack.dtype).copy_(stack)
+    return np.array(stack)
 
 
 def _steps(term: Term, before: Any, after: Any) -> list[BatchStep] | None:
@@ -100,6 +108,8 @@ def _steps(term: Term, before: Any, after: Any) -> list[BatchStep] | None:
     is_array = family_of(before) in ("array", "tensor")
     if name == "transform":
         return _transform_steps(term.args[0], before, after)
+    if _wraps(term):
+        return [_reshape(shape)]
     if name in _CASTS and term.args[0] is source:
         flat = [_reshape(shape)] if shape != np.shape(before) else []
         return [_cast(dtype_of(before), dtype_of(after)), *flat]

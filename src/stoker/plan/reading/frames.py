@@ -96,7 +96,7 @@ class _Rewriter:
         pandas, column = self._pandas, slice(None)
         if type(holder) is pandas.Series:
             table, by_position = holder, False
-        elif type(holder).__name__ in _BY_POSITION and holder.axis is None:
+        elif type(holder).__name__ in _BY_POSITION and getattr(holder, "axis", None) is None:
             table, by_position = holder.obj, _BY_POSITION[type(holder).__name__]
         else:
             return

@@ -23,6 +23,8 @@ from stoker.plan.vision.rules import name_of, rule_for
 from stoker.plan.vision.segments import transform_steps
 from stoker.plan.vision.sketch import CHANNELS
 
+FAULT = "planning failed"
+
 
 class Written(Node):
     users = True
@@ -34,10 +36,15 @@ class Written(Node):
         self._whole: Whole | None = None
         self._gains = False
         try:
-            found = self._trace = self._traced(rows_too=True)
-        except NoPlan as reason:
-            self.why = str(reason)
-            return
+            self._plan()
+        except Exception as error:
+            # The plain path has no need of a plan, so no fault in making one may stop it.
+            self.why = str(error) if isinstance(error, NoPlan) else f"{FAULT}: {error!r:.200}"
+            self._trace, self._whole, self.outline = None, None, None
+            self.unknown, self.caches, self._gains = True, False, False
+
+    def _plan(self) -> None:
+        found = self._trace = self._traced(rows_too=True)
         self.taken = list({(id(each.namespace), each.name): each for each in found.taken}.values())
         reads = [term for term in found.terms if term.effect is Effect.READS]
         self.caches = bool(reads)
