@@ -99,6 +99,7 @@ def show_exhibit(name, result):
     )
     console.print(
         f"{name:34} {ratio:6.3g}x {result['best_torch']:22} {rate:12,.0f} samples/s",
+        *["MISSED"] * (not result["targets"][0]["met"]),
         *result["wrong"],
     )
 
@@ -111,9 +112,7 @@ def gallery_goal(results):
         return None
     share = sum(ratio >= 3 for ratio in ratios) / len(ratios)
     verdict = "met   " if share >= 0.7 else "MISSED"
-    console.print(
-        f"{verdict} {share:.0%} of the gallery is at 3x best torch (target 70%); the least is {min(ratios):.3g}x"
-    )
+    console.print(f"{verdict} {share:.0%} of the gallery is at 3x best torch (target 70%)")
     return {"met": share >= 0.7}
 
 

@@ -128,6 +128,19 @@ def drain(loader):
     return time.perf_counter() - began
 
 
+def trainer(model):
+    """Like `drain`, with a training step on each batch."""
+    optimiser = torch.optim.SGD(model.parameters(), lr=0.01)
+
+    def steps(loader):
+        for images, labels in loader:
+            optimiser.zero_grad()
+            torch.nn.functional.cross_entropy(model(images), labels).backward()
+            yield optimiser.step()
+
+    return lambda loader: drain(steps(loader))
+
+
 def measure(workload, epochs):
     """Each contender's seconds: a cold epoch, then `epochs` warm ones."""
     consume = workload.consume or drain

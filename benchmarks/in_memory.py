@@ -1,6 +1,5 @@
 """Workloads over data that is already in memory."""
 
-import time
 from functools import partial
 
 import numpy as np
@@ -18,6 +17,7 @@ from benchmarks.harness import (
     Workload,
     contender,
     torch_sweep,
+    trainer,
 )
 from stoker import DataLoader
 from stoker.cli import demo_data
@@ -106,16 +106,7 @@ def cifar():
 def train():
     dataset = fashion_mnist()
     model = nn.Sequential(nn.Flatten(), nn.Linear(784, 128), nn.ReLU(), nn.Linear(128, 10))
-    optimiser = torch.optim.SGD(model.parameters(), lr=0.01)
-
-    def consume(loader):
-        began = time.perf_counter()
-        for images, labels in loader:
-            optimiser.zero_grad()
-            nn.functional.cross_entropy(model(images), labels).backward()
-            optimiser.step()
-        return time.perf_counter() - began
-
+    consume = trainer(model)
     limit = Contender("one repeated batch", lambda: [next(iter(TorchLoader(dataset, 500)))] * 120)
     ours = contender("stoker", DataLoader, dataset, 500, shuffle=True)
     contenders = [ours, *torch_sweep(dataset, 500, (0, 2), shuffle=True), limit]

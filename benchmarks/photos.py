@@ -1,12 +1,10 @@
 """An `ImageFolder` of real photos with the ImageNet recipes."""
 
 import shutil
-import time
 from functools import cache, partial
 from itertools import cycle, islice
 
 import numpy as np
-import torch
 from torch import nn
 from torchvision import datasets, transforms
 
@@ -20,6 +18,7 @@ from benchmarks.harness import (
     scratch,
     shared,
     torch_sweep,
+    trainer,
     warm_only,
 )
 from stoker import Cache
@@ -156,16 +155,7 @@ def train():
     dataset = folder("train")
     layers = [nn.Conv2d(3, 16, 8, 8), nn.ReLU(), nn.Conv2d(16, 32, 3, 2), nn.ReLU()]
     model = nn.Sequential(*layers, nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(32, 5))
-    optimiser = torch.optim.SGD(model.parameters(), lr=0.01)
-
-    def consume(loader):
-        began = time.perf_counter()
-        for images, labels in loader:
-            optimiser.zero_grad()
-            nn.functional.cross_entropy(model(images), labels).backward()
-            optimiser.step()
-        return time.perf_counter() - began
-
+    consume = trainer(model)
     limit = Contender("one repeated batch", lambda: [next(iter(TorchLoader(dataset, BATCH)))] * 31)
     sweep = torch_sweep(dataset, BATCH, (2,), shuffle=True)
     return Workload([warm_only("stoker", dataset, BATCH), *sweep, limit], [], consume, 2, COUNT)

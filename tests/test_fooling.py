@@ -68,7 +68,7 @@ def test_a_subclass_decides():
         Batched(rows),
     ]
     for dataset in [*overriding, vision(datasets.MNIST, Halved())]:
-        assert not is_compiled(DataLoader(dataset))
+        assert is_compiled(DataLoader(dataset)) == isinstance(dataset, Doubled)
         assert_like_torch(dataset, batch_size=4)
         assert_like_torch(data.Subset(dataset, [3, 1]), batch_size=4)
 

@@ -7,8 +7,9 @@ import shutil
 import cv2
 import numpy as np
 import pytest
+import torch
 from PIL import Image, ImageOps, PngImagePlugin
-from support import assert_same, epoch, full_text, picture, settle
+from support import assert_same, epoch, full_text, photo_folder, picture, settle
 from torchvision import io as vision_io
 from torchvision import transforms
 
@@ -184,7 +185,7 @@ def dicom_uses(pydicom):
             "Columns" in file,
             len(file),
             file.__class__.__name__,
-            file.pixel_array is pixels,
+            np.shares_memory(file.pixel_array, pixels),
             pixels,
         )
 
@@ -207,3 +208,39 @@ def test_dicom(shared_data, tmp_path, use):
     copies = [shutil.copy(path, tmp_path / f"{n}.dcm") for n, path in enumerate(found)]
     settle()
     assert_cached_and_exact(Files([*copies, shared_data / "README.md"], dicom_uses(pydicom)[use]))
+
+
+class WeakAndStrong(torch.utils.data.Dataset):
+    def __init__(self, folder, *chains):
+        self.folder, self.chains = folder, chains
+
+    def __len__(self):
+        return len(self.folder)
+
+    def __getitem__(self, index):
+        views = []
+        for chain in self.chains:
+            self.folder.transform = chain
+            views.append(self.folder[index])
+        return views
+
+
+def test_a_wrapper_that_sets_the_inner_datasets_transform(tmp_path):
+    sizes = [transforms.Compose([transforms.Resize((n, n)), transforms.ToTensor()]) for n in (5, 7)]
+    assert_cached_and_exact(WeakAndStrong(photo_folder(tmp_path), *sizes))
+
+
+def counted(path):
+    counted.calls += 1
+    return cv2.imread(path)
+
+
+def test_what_could_tell_a_substitute_apart(paths):
+    counted.calls, options = 0, [cv2.imread]
+    assert_cached_and_exact(Files(paths, lambda path: counted(path)))
+    assert counted.calls == 4 * len(paths)
+    assert_cached_and_exact(
+        Files(paths, lambda p: (cv2.imread(p), options[0] is cv2.imread)), False
+    )
+    dropped = Files(paths[:3], lambda path: (Image.open(path).load()[1, 1], cv2.imread(path)))
+    assert_cached_and_exact(dropped)

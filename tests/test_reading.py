@@ -306,3 +306,23 @@ def test_the_guard_catches_a_wrong_step(monkeypatch):
     monkeypatch.setattr(columns, "_through", lambda steps, stack: stack)
     with pytest.warns(RuntimeWarning, match="disagree"):
         assert_same(epoch(DataLoader(dataset, 5)), epoch(data.DataLoader(dataset, 5)))
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        "y = [0] * 5\ny[int(jitter(i)) % 5] = 1\nreturn y",
+        "y = [101] + [self.k] * 2\ny.append(i)\nreturn y",
+        "y = torch.FloatTensor([0, 0, 32])\ny += torch.randn(3)\nreturn y",
+        "y = [0] * 2\ny.append(i)\nreturn len(y), y[-1]",
+        "np.random.shuffle(self.mean)\nreturn self.f64[i] * self.mean[0]",
+        "np.random.shuffle(self.mean[:2])\nreturn self.f64[i] * self.mean[0]",
+        "self.f32.uniform_()\nreturn self.f64[i] * self.f32[0, 0, 0].item()",
+        "x = torch.tensor(self.f64[i])\nx.unsqueeze_(0)\nreturn x, x.shape[0], x.ndim, len(x)",
+        "x = self.f32[i]\nx.unsqueeze_(0)\nreturn x, x.shape[0]",
+        "x = jitter(i)\nreturn x, self.shuffled.loc[i + 3, 'a']",
+    ],
+)
+def test_unknown_code_that_writes_to_what_looked_constant(body):
+    # The look-up in a frame makes it worth running as a trace.
+    assert_exact(f"first = self.frame.iloc[i, 1]\n{body}")

@@ -79,6 +79,7 @@ def test_every_start_method_with_lambdas_local_classes_and_changed_globals(
     method, workers, monkeypatch
 ):
     monkeypatch.setitem(globals(), "FACTOR", 7)
+    monkeypatch.setattr("stoker.run.window._SPLIT_SECONDS", 0)
     monkeypatch.setattr(v1.ToTensor, "__call__", lambda self, image: torch.tensor(image.size))
     Local = namedtuple("Local", "image scaled draws")
     images, private = vision(datasets.MNIST, v1.ToTensor()), torch.Generator()

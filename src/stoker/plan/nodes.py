@@ -1,5 +1,7 @@
 """A plan's graph: what each part of a Dataset gives, and how to write a whole batch of it."""
 
+import gc
+import types
 from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -10,6 +12,7 @@ from numpy.typing import NDArray
 
 from stoker.kernels.native import address_of
 from stoker.memory.cache import Shelf
+from stoker.plan.contents import same_objects
 from stoker.plan.guard import Guard
 from stoker.plan.sheet import GiveUp as GiveUp
 from stoker.plan.steps import AS_IS, COMPILED, Step
@@ -30,6 +33,7 @@ class Aids(NamedTuple):
 
 
 ABSENT: Any = object()
+_OF_LIBRARIES = (types.ModuleType, types.BuiltinFunctionType)
 
 
 class Taken(NamedTuple):
@@ -135,8 +139,8 @@ class Node:
         self.dataset = dataset
         self.why = why  # why there is no outline
 
-    def attributes(self) -> list[dict[str, Any]]:
-        """The `__dict__`s that this was planned from."""
+    def attributes(self) -> list[Any]:
+        """The `__dict__`s and short lists that this was planned from."""
         return []
 
     def signature(self) -> Hashable:
@@ -158,3 +162,23 @@ class Node:
         if why is None:
             return [Step(name, kind, COMPILED)]  # type: ignore[arg-type]
         return [Step(name, kind, AS_IS, self.why or why)]  # type: ignore[arg-type]
+
+
+class Basis:
+    """What a node was planned from, as it was then."""
+
+    def __init__(self, node: Node) -> None:
+        self._attributes = node.attributes()
+        self._assigned = gc.get_referents(*self._attributes)
+        # Methods and libraries' functions are left to the next epoch's plan.
+        self._taken = [
+            each
+            for each in node.taken
+            if not (isinstance(each.value, _OF_LIBRARIES) or (each.owner and callable(each.value)))
+        ]
+
+    def holds(self) -> bool:
+        for namespace, name, value, _ in self._taken:
+            if namespace.get(name, ABSENT) is not value:
+                return False
+        return same_objects(gc.get_referents(*self._attributes), self._assigned)

@@ -1,11 +1,9 @@
 """One epoch's plan: whole batches where that is proven, else the plain path with what fuses."""
 
-import gc
 import warnings
 from dataclasses import replace
 from functools import cached_property
 from time import perf_counter
-from types import BuiltinFunctionType, ModuleType
 from typing import Any
 
 import torch
@@ -17,11 +15,10 @@ from stoker.memory.leases import Allocator
 from stoker.order.tasks import Task
 from stoker.plan.batches import EVERY_ROW, Batches, Draft, rows_of, spot_check
 from stoker.plan.collate import Collator, added_types, why_not_stock
-from stoker.plan.contents import same_objects
 from stoker.plan.datasets import recognise
 from stoker.plan.errors import Skipped
 from stoker.plan.guard import Guard
-from stoker.plan.nodes import ABSENT, Aids, GiveUp, Node, Taken
+from stoker.plan.nodes import Aids, Basis, GiveUp, Node
 from stoker.plan.plain import Nothing, PlainPath, Work
 from stoker.plan.reach import Reach, reach
 from stoker.plan.steps import AS_IS, CACHED, COMPILED, FUSED, Step
@@ -60,9 +57,8 @@ class Plan:
             self._why = "most batches proved unlike the first sample"
         self._batches = None if self._why else self._batches_for(self._threads)
         self._sheets = self.root.sketched or self.root.caches
-        self._attributes = self.root.attributes()
-        self._taken = [each for each in self.root.taken if not _is_library(each)]
-        self._assigned = gc.get_referents(*self._attributes)
+        self._basis = Basis(self.root)
+        self._may_change = bool(self.root.attributes() or self.root.taken)
         self._batches_run = self._samples_run = 0
         for stale in ("plain", "reach", "_reference"):
             vars(self).pop(stale, None)
@@ -118,7 +114,7 @@ class Plan:
         )
 
     def run(self, task: Task) -> Any:
-        if (self._attributes or self.root.taken) and self.follows_changes:
+        if self._may_change and self.follows_changes:
             self._follow_changes(len(task.positions))
         batches = self._batches
         if batches is None or not ((kernels.loaded and not self._sheets) or self.ready):
@@ -191,9 +187,7 @@ class Plan:
     def _follow_changes(self, samples: int) -> None:
         """Plan again after an assignment, and after each pass of an iterator that never ends."""
         passed = self._batches_run >= _MIN_BATCHES_A_PLAN and self._samples_run >= self._length
-        for namespace, name, value, _ in self._taken:
-            passed |= namespace.get(name, ABSENT) is not value
-        if passed or not same_objects(gc.get_referents(*self._attributes), self._assigned):
+        if passed or not self._basis.holds():
             self.recognise()
         self._batches_run += 1
         self._samples_run += samples
@@ -266,13 +260,6 @@ class Plan:
             return [*steps, Step(name, "pure", "stacked into reused memory")]
         stock = self.work.collate_fn in (default_collate, default_convert)
         return [*steps, Step(name, "pure" if stock else "opaque", "as it is, per batch")]
-
-
-def _is_library(taken: Taken) -> bool:
-    """Those are checked at each epoch, and the user's own at each batch."""
-    return (taken.owner is not None and callable(taken.value)) or isinstance(
-        taken.value, (ModuleType, BuiltinFunctionType)
-    )
 
 
 def _ambient_change() -> str | None:

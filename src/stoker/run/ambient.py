@@ -45,7 +45,11 @@ class Ambient:
 
 def is_imported(owner: Any) -> bool:
     if isinstance(owner, type):
-        return owner.__module__ != "__main__" and "<locals>" not in owner.__qualname__
+        # A named tuple that a function made has no "<locals>" in its name.
+        found = sys.modules.get(owner.__module__) if owner.__module__ != "__main__" else None
+        for name in owner.__qualname__.split("."):
+            found = getattr(found, "__dict__", {}).get(name)
+        return found is owner or owner.__module__ == "builtins"
     return bool(owner.__name__ != "__main__")
 
 

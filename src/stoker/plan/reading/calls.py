@@ -69,7 +69,7 @@ class Calls(Tracer):
             example = value.example
             if value.fixed and name in _FORM and library.is_pure_attribute(example, name):
                 return getattr(example, name)
-            exposed = example is UNKNOWN or (value.owner and value.owner.exposed)
+            exposed = example is UNKNOWN or value.exposed
             if not exposed and (
                 library.is_pure_attribute(example, name) or is_plain_field(example, name)
             ):
@@ -134,7 +134,12 @@ class Calls(Tracer):
         """What iterating gives. `count` is how many an assignment expects."""
         if type(value) is Bag and not value.term:
             return list(value.items)
-        if type(value) is Term and value.constant and type(value.example) in (list, tuple):
+        if (
+            type(value) is Term
+            and value.constant
+            and not value.exposed
+            and type(value.example) in (list, tuple)
+        ):
             count = len(value.example)
         if type(value) in (Items, tuple, list, dict, range, str, torch.Size):
             self.lookups.containers.append(value)

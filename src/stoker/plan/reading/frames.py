@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from stoker.memory.limits import available_bytes
 from stoker.plan.compare import difference
 from stoker.plan.reading import terms as t
 from stoker.plan.reading.library import family_of
@@ -21,6 +22,7 @@ _BY_POSITION = {
     "_AtIndexer": False,
 }
 _TO_ARRAY = (".to_numpy", "numpy.array", "numpy.asarray")
+_MEMORY_SHARE = 0.1
 _EXACT_IN_FLOAT64 = 1 << 53
 
 
@@ -39,12 +41,11 @@ class Position:
     """Where a label lies in an index that has each label once."""
 
     labels: Any
+    counts: bool  # they are 0, 1, 2 and so on
 
     def __call__(self, label: Any) -> int:
-        if type(label) not in (int, np.int64, str):
-            raise t.Surprise
-        if type(self.labels) is range:
-            return self.labels.index(operator.index(label))
+        if self.counts and type(label) is int and 0 <= label < len(self.labels):
+            return label
         return self.labels.get_loc(label)  # type: ignore[no-any-return]
 
 
@@ -128,15 +129,20 @@ class _Rewriter:
     def _note(self, term: Term, row: _Row) -> None:
         self._rows[term] = row
         numeric = type(term.example) is np.ndarray and term.example.dtype.kind in "biuf"
-        table = row.frame.iloc[:, row.columns] if numeric and self._rows_too else None
-        if table is not None and all(map(_is_numeric, set(table.dtypes))):
+        converted = len(term.users) == 1 and term.users[0].name in (*_TO_ARRAY, ".astype")
+        if not (numeric and self._rows_too) or converted:
+            return
+        # The array is a copy of those columns, and mixed ones pass through another.
+        if len(row.frame) * len(row.columns) * 8 > available_bytes() * _MEMORY_SHARE:
+            return
+        table = row.frame.iloc[:, row.columns]
+        dtypes = set(table.dtypes)
+        if all(map(_is_numeric, dtypes)) and not (len(dtypes) > 1 and np.dtype(bool) in dtypes):
             # A row of objects converts each value through float64.
-            wide = table.select_dtypes(["int64", "uint64"]).to_numpy(float)
-            mixed = len(set(table.dtypes)) > 1
-            if np.abs(wide).max(initial=0) < _EXACT_IN_FLOAT64 and not (
-                mixed and bool in set(table.dtypes)
-            ):
-                self._replace(term, row, np.ascontiguousarray(_cast(table.to_numpy(), row.casts)))
+            values = table.to_numpy()
+            is_wide = any(each.kind in "iu" and each.itemsize == 8 for each in dtypes)
+            if not is_wide or max(-float(np.nanmin(values)), np.nanmax(values)) < _EXACT_IN_FLOAT64:
+                self._replace(term, row, np.ascontiguousarray(_cast(values, row.casts)))
 
     def _replace(self, term: Term, row: _Row, values: Any) -> None:
         position = self._position(term, row)
@@ -152,7 +158,7 @@ class _Rewriter:
         index = row.frame.index
         if (id(index), row.key) not in self._positions:
             counts = index.equals(self._pandas.RangeIndex(len(index)))
-            find = Position(range(len(index)) if counts else index)
+            find = Position(index, counts)
             position = Term(
                 find, (row.key,), {}, term.site, "position", example=find(row.key.example)
             )

@@ -7,7 +7,7 @@ from typing import Any
 from torch.utils.data import IterableDataset
 
 from stoker.plan.kinds import is_image
-from stoker.plan.nodes import ABSENT, Aids, Fill, Node
+from stoker.plan.nodes import ABSENT, Aids, Basis, Fill, Node
 from stoker.plan.reach import reach
 from stoker.plan.reading import frames
 from stoker.plan.reading.objects import class_attribute, is_readable
@@ -23,6 +23,7 @@ from stoker.plan.vision.rules import name_of, rule_for
 from stoker.plan.vision.segments import transform_steps
 from stoker.plan.vision.sketch import CHANNELS
 
+_MAX_HELD_PLANS = 4
 FAULT = "planning failed"
 
 
@@ -75,6 +76,9 @@ class Written(Node):
         cache_prefixes(found)
         return found
 
+    def attributes(self) -> list[Any]:
+        return self._trace.containers if self._trace else []
+
     def signature(self) -> Hashable:
         assert self._whole and self._trace
         names = tuple(term.name for term in self._trace.terms)
@@ -107,10 +111,9 @@ class Written(Node):
         def inner(dataset: Any) -> Any:
             if dataset is self.dataset or isinstance(dataset, IterableDataset):
                 return None
-            node = self._recognise(dataset)
-            stand_in = node.stand_in(aids or Aids.idle())
-            self._inner.append(node)
-            return None if stand_in is dataset else stand_in
+            held = _Held(dataset, self._recognise, aids or Aids.idle())
+            self._inner.append(held.plans[0][0])
+            return None if held.plans[0][2] is dataset else held
 
         function = class_attribute(type(self.dataset), "__getitem__")
         readable = is_readable(function, type(self.dataset).__module__.partition(".")[0])
@@ -182,6 +185,26 @@ def _label(term: Term) -> str:
 
 def _names(term: Term) -> list[str]:
     return term.op.names if type(term.op) is Prefix else [term.name]
+
+
+class _Held:
+    """A Dataset inside the user's, whose attributes the outer one may set before each sample."""
+
+    def __init__(self, dataset: Any, recognise: Callable[[Any], Node], aids: Aids) -> None:
+        self._dataset, self._recognise, self._aids = dataset, recognise, aids
+        self.plans: list[tuple[Node, Basis, Any]] = []
+        self._plan()
+
+    def _plan(self) -> Any:
+        node = self._recognise(self._dataset)
+        self.plans.append((node, Basis(node), node.stand_in(self._aids)))
+        return self.plans[-1][2]
+
+    def __getitem__(self, index: Any) -> Any:
+        for _, basis, stand_in in self.plans:
+            if basis.holds():
+                return stand_in[index]
+        return (self._plan() if len(self.plans) < _MAX_HELD_PLANS else self._dataset)[index]
 
 
 class _AsItIs:

@@ -96,7 +96,9 @@ class Lookups:
     def shared_with(self, unknown: list[Any]) -> str | None:
         """Name something that was taken, and that the unknown code could change."""
         found = reach(**{f"argument {number}": each for number, each in enumerate(unknown)})
-        holders = {id(holder) for _, holder in (*found.holders, *found.bulk)}
+        holders = {
+            id(holder) for _, holder in (*found.holders, *found.bulk, *found.arrays, *found.frames)
+        }
         slots = {(id(slot.namespace), slot.name) for slot in found.slots}
         for namespace, name, _, owner in self.taken:
             # Only the user's code assigns to a global, a class's attribute or a closure's variable.
@@ -105,7 +107,7 @@ class Lookups:
                 return name
             if not is_shared_name and (id(namespace) in holders or (id(namespace), name) in slots):
                 return name
-        return next(("a list or dict" for each in self.containers if id(each) in holders), None)
+        return next(("some data" for each in self.containers if id(each) in holders), None)
 
 
 def bind(held: Any, instance: Any, cls: type) -> Any:

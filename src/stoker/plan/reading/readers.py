@@ -85,7 +85,9 @@ def _image(name: str, open_image: Any, /, *arguments: Any, **options: Any) -> An
     image = open_image(*arguments, **options)
     is_stock = type(image).__module__.startswith("PIL.") and image.format in _LAZY_FORMATS
     if place and is_stock and not getattr(image, "is_animated", False) and not pillow_change():
-        image.load = functools.partial(_load, weakref.ref(image), _state(image), *place)
+        # A weak reference, so that the file still closes as soon as the image is dropped.
+        again = functools.partial(open_image, arguments[0])
+        image.load = functools.partial(_load, weakref.ref(image), again, _state(image), *place)
     return image
 
 
@@ -100,10 +102,11 @@ def _state(image: Any) -> tuple[Any, ...]:
     )
 
 
-def _load(reference: Any, opened: Any, shelf: Shelf, key: Key) -> Any:
+def _load(reference: Any, again: Any, opened: Any, shelf: Shelf, key: Key) -> Any:
     from PIL import Image
 
-    image = reference()
+    if (image := reference()) is None:
+        return again().load()
     vars(image).pop("load", None)
     if _state(image) != opened or getattr(image.fp, "closed", True):
         return image.load()

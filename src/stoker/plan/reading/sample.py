@@ -5,9 +5,10 @@ from typing import Any
 
 from stoker.plan import errors
 from stoker.plan.nodes import Aids
+from stoker.plan.reading.library import is_immutable
 from stoker.plan.reading.prefix import reader_for
 from stoker.plan.reading.substitute import Substitutes
-from stoker.plan.reading.terms import Effect, Term
+from stoker.plan.reading.terms import Effect, Term, Unchanging
 from stoker.plan.reading.trace import Trace
 from stoker.plan.vision.segments import Chain, ReadingChain
 
@@ -25,9 +26,7 @@ class Program:
             term.args[1] for term in trace.terms if term.name == "run" and reader_for(term.args[1])
         }
         for term in trace.terms:
-            # A value that the function makes anew may be written to, so it is made anew here too.
-            borrowed = term.owner is None and not term.name.startswith("make_")
-            if term.constant and borrowed:
+            if _is_only_read(term):
                 self._slots[term] = self._slot(term.example)
             elif term not in absorbed:
                 op, args = _specialised(term, aids, substitutes)
@@ -76,6 +75,18 @@ class Program:
 _REPEATABLE = (Effect.PURE, Effect.READS)
 
 
+def _is_only_read(term: Term) -> bool:
+    """Whether a constant can be made once: nothing that could be written to comes of it."""
+    return (
+        term.constant
+        and bool(term.users)
+        and all(
+            user.effect is Effect.PURE and (is_immutable(user.example) or _is_only_read(user))
+            for user in term.users
+        )
+    )
+
+
 def _reads(term: Term) -> bool:
     return term.effect is Effect.READS or (term.name == "run" and bool(reader_for(term.args[1])))
 
@@ -90,4 +101,4 @@ def _specialised(term: Term, aids: Aids, substitutes: Substitutes) -> tuple[Any,
         first = [substitutes.of(each) for each in term.args[:1] if type(each) is not Term]
         is_lookup = getattr(term.op, "__name__", "") == "getitem" and first
         return substitutes.of(term.op), (*first, *term.args[1:]) if is_lookup else term.args
-    return term.op, term.args
+    return (term.op.op if type(term.op) is Unchanging else term.op), term.args

@@ -5,10 +5,12 @@ or object is changed, so no other code sees them.
 """
 
 import builtins
+import dis
 import sys
 import types
 from collections.abc import Callable
-from functools import partial
+from functools import lru_cache, partial
+from itertools import pairwise
 from typing import Any
 
 import torch
@@ -97,10 +99,8 @@ class Substitutes:
         if not is_readable(function, self._package):
             return function
         code, names = function.__code__, names_in(function.__code__)
-        if _REVEALING.intersection(names.globals) or names.stored & {
-            *names.globals,
-            *code.co_freevars,
-        }:
+        reveals = _REVEALING.intersection(names.globals) or _compares_identities(code)
+        if reveals or names.stored & {*names.globals, *code.co_freevars}:
             return function
         cells = tuple(map(self._cell, function.__closure__ or ()))
         if not self._gains(function, owner) and same_objects(
@@ -114,7 +114,7 @@ class Substitutes:
             function.__defaults__,
             cells,
         )
-        copied.__kwdefaults__ = function.__kwdefaults__
+        copied.__kwdefaults__, copied.__dict__ = function.__kwdefaults__, vars(function)
         return copied
 
     def _cell(self, cell: types.CellType) -> types.CellType:
@@ -150,6 +150,16 @@ class Substitutes:
                 found += (vars(value)[name] for name in names.all if name in vars(value))
         rest = [value for value in found if not isinstance(value, types.ModuleType)]
         return any([self.of(value) is not value for value in rest])  # noqa: C419
+
+
+@lru_cache(maxsize=1024)
+def _compares_identities(code: types.CodeType) -> bool:
+    """Whether it has an `is` with anything but a constant."""
+    steps = pairwise(dis.get_instructions(code))
+    inner = (each for each in code.co_consts if type(each) is types.CodeType)
+    return any(b.opname == "IS_OP" and a.opname != "LOAD_CONST" for a, b in steps) or any(
+        map(_compares_identities, inner)
+    )
 
 
 class _Fused:

@@ -42,6 +42,7 @@ _ADVICE = {
     "While": ("a while loop", ""),
     "Global": ("it writes to a global", ""),
 }
+_LIBRARY_CHAINS = ("torch.nn.modules.container", "albumentations.core.composition")
 _CHOICE = "Move a random choice into a transform, and a choice by the data into __init__"
 # Tests of what a value is, which few Datasets answer differently from sample to sample.
 _FORMAL = ("builtins.isinstance", "torch.is_tensor", "is_", "is_not")
@@ -170,7 +171,7 @@ class _Frame:
         old, other, name = self.value(node.target), self.value(node.value), self._operator(node.op)
         op = getattr(operator, f"i{name.rstrip('_')}")
         if is_immutable(example_of(old)):
-            self._assign(node.target, self._tracer.pure(Known(name), _Unchanging(op), old, other))
+            self._assign(node.target, self._tracer.pure(Known(name), t.Unchanging(op), old, other))
         else:
             self._assign(node.target, self._tracer.in_place(name, op, old, other))
 
@@ -266,7 +267,8 @@ class _Frame:
 
     def _refuse_write(self, target: ast.expr) -> Any:
         advice = "To cache, use @stoker.cached on a function that takes the path"
-        self._tracer.refuse(f"it writes to {ast.unparse(target)}", advice)
+        name = ast.unparse(target)
+        self._tracer.refuse(f"it writes to {name}", advice if "cache" in name.lower() else "")
 
     def _truth(self, node: ast.expr, guarded: bool = False) -> bool:
         if isinstance(node, ast.BoolOp):
@@ -287,12 +289,15 @@ class _Frame:
                 return bool(result)
             if result.example is not UNKNOWN and (guarded or value.name in _FORMAL):
                 return tracer.check(result)
-            tracer.refuse("a test on a per-sample value", _CHOICE)
+            advice = (
+                'Call convert("RGB") on every image' if ".mode" in tracer.site.text else _CHOICE
+            )
+            tracer.refuse("a test on a per-sample value", advice)
         if any(
             tracer.lookups.on_class(type(value), name) is not ABSENT
             for name in ("__bool__", "__len__")
         ):
-            if type(value).__module__ != "torch.nn.modules.container":
+            if not type(value).__module__.startswith(_LIBRARY_CHAINS):
                 tracer.refuse(f"a test on a {type(value).__name__}", "Write `is not None`")
             return bool(value)
         return True
@@ -485,15 +490,3 @@ class _Cell:
             return self._cell.cell_contents
         except ValueError:
             return default
-
-
-class _Unchanging:
-    """`x += y`, where x was a number or a string in the example. An array would be written to."""
-
-    def __init__(self, op: Any) -> None:
-        self.op = op
-
-    def __call__(self, target: Any, other: Any) -> Any:
-        if not is_immutable(target):
-            raise t.Surprise
-        return self.op(target, other)

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+from stoker.plan.reading.library import is_immutable
 from stoker.plan.reading.source import line_of
 from stoker.plan.steps import Unsupported
 
@@ -143,3 +144,15 @@ def unpack(values: Any, count: int) -> tuple[Any, ...]:
 
 def invoke(function: Any, /, *arguments: Any, **options: Any) -> Any:
     return function(*arguments, **options)
+
+
+class Unchanging:
+    """`x += y`, where x was a number or a string in the example. An array would be written to."""
+
+    def __init__(self, op: Any) -> None:
+        self.op = op
+
+    def __call__(self, target: Any, other: Any) -> Any:
+        if not is_immutable(target):
+            raise Surprise
+        return self.op(target, other)

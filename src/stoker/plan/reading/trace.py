@@ -25,6 +25,7 @@ class Trace:
     terms: list[Term]  # in the order in which the function runs them
     result: Term
     taken: list[Taken]
+    containers: list[Any]  # the short lists and dicts whose entries were taken
     length: int
     first_unknown: Site | None
     helpers: dict[Any, str]  # those that are called as they are, and why
@@ -92,11 +93,13 @@ def _follow(tracer: Calls, dataset: Any, length: int, helpers: dict[Any, str]) -
     if tracer.first_unknown and (name := tracer.lookups.shared_with(tracer.unknown)):
         tracer.site = tracer.first_unknown
         tracer.refuse(f"unknown code could change {name}, which __getitem__ reads too")
+    short = {id(c): c for c in tracer.lookups.containers if type(c) in (list, dict) and len(c) < 64}
     found = Trace(
         tracer.index,
         tracer.terms,
         result,
         tracer.lookups.taken,
+        [*short.values()],
         length,
         tracer.first_unknown,
         helpers,

@@ -20,6 +20,7 @@ _SHAPELY = {
     *(".astype", ".float", ".long", ".reshape", ".view", ".permute", ".transpose", ".numpy"),
     *(".unsqueeze", ".squeeze", ".copy", ".clone"),
 }
+_FORM = ("shape", "ndim", "dtype", "iloc", "loc", "at", "iat")
 _CASTS = {".float", ".double", ".half", ".long", ".int", ".to", ".type", "torch.as_tensor"}
 
 
@@ -68,7 +69,13 @@ class Tracer:
         if known.reads and family_of(term.example) not in ("array", "tensor", "image", "dicom"):
             self.refuse("it does not give an image or an array", error=BadExample)
         if term.constant:
-            self.lookups.containers += [each for each in args if type(each) in (list, dict)]
+            measures = known.name == "builtins.len" or (
+                known.name == "getattr" and args[1] in _FORM
+            )
+            if not measures or type(args[0]) in (list, dict):
+                self.lookups.containers += [
+                    each for each in term.args if type(each) is not Term and not is_immutable(each)
+                ]
             if is_immutable(term.example):
                 return term.example
         term.owner = self._owner(term) if known.aliases else term
@@ -80,14 +87,18 @@ class Tracer:
         term.effect, term.owner = Effect.OPAQUE, term
         self.first_unknown = self.first_unknown or self.site
         self.unknown.append(op)
+        # It can reach its arguments, what they hold, and the Dataset's data that they lie in.
         for given in t.needed_for(
-            [term], stop=lambda each: each is not term and not _is_made(each)
+            [term], stop=lambda each: each is not term and not _leads_on(each)
         ):
-            if given.owner and not is_immutable(given.example):
-                given.owner.exposed = True
-            if given is term or _is_made(given):
+            if given is term or _leads_on(given):
                 values = (*given.args, *given.options.values())
                 self.unknown += [each for each in values if type(each) is not Term]
+            if given is not term and not is_immutable(given.example):
+                for alias in self.terms:
+                    if alias.owner is given.owner and not is_immutable(alias.example):
+                        alias.exposed, alias.fixed = True, False
+                given.exposed, given.fixed = True, False
         return self._keep(term)
 
     def transform(self, transform: Any, random: bool, value: Any) -> Term:
@@ -99,7 +110,7 @@ class Tracer:
             drawn or (self.is_plain(value) and family_of(example_of(value)) in _PICTURES)
         ):
             term = self.opaque(t.invoke, transform, value)
-            self.unknown.remove(transform)
+            self.unknown = [each for each in self.unknown if each is not transform]
         elif random or drawn or vars(transform).get("inplace"):
             term = self._keep(self._term("", t.invoke, (transform, value), {}, escapes=False))
             term.effect, term.owner = Effect.DRAWS, value.owner if type(value) is Term else None
@@ -132,7 +143,7 @@ class Tracer:
             return all(map(self.is_plain, value))
         if type(value) is not Term:
             return family_of(value) is not None
-        exposed = value.owner and value.owner.exposed and not is_immutable(value.example)
+        exposed = value.exposed
         return not exposed and value.example is not UNKNOWN and family_of(value.example) is not None
 
     def lift(self, value: Any, escapes: bool) -> Any:
@@ -221,6 +232,10 @@ class OnCopy:
 
 def _is_made(term: Term) -> bool:
     return term.op in (t.make_tuple, t.make_list, t.make_dict)
+
+
+def _leads_on(term: Term) -> bool:
+    return _is_made(term) or (term.owner is None and not is_immutable(term.example))
 
 
 def _is_fixed(term: Term) -> bool:

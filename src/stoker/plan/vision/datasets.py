@@ -43,8 +43,9 @@ class _Labelled(Node):
             setattr(self, name, getattr(self._images, name))
         self.outline = [self._images.outline, self._labels.outline]
 
-    def attributes(self) -> list[dict[str, Any]]:
-        return [vars(self.dataset)]
+    def attributes(self) -> list[Any]:
+        chain = getattr(self.dataset.transform, "__dict__", {}).get("transforms")
+        return [vars(self.dataset), chain] if type(chain) is list else [vars(self.dataset)]
 
     def signature(self) -> Hashable:
         return self._images.signature(), self._labels.signature()

@@ -21,11 +21,12 @@ from stoker.stock import patch_in, patch_on
 V1, V2 = "torchvision.transforms", "torchvision.transforms.v2"
 BOTH = (V1, V2)
 
-# The modules whose functions the transforms call.
+# The modules whose functions the transforms and readers call.
 _V2_PARTS = ("", "._geometry", "._misc", "._type_conversion", "._color", "._augment")
 _FUNCTIONAL = (
     *(f"{V1}.{name}" for name in ("functional", "_functional_pil", "_functional_tensor")),
     *(f"{V2}.functional{name}" for name in _V2_PARTS),
+    *("torchvision.datasets.folder", "torchvision.io.image"),
 )
 _TORCH_CHAINS = (torch.nn.Sequential, torch.nn.Identity)
 
