@@ -36,6 +36,7 @@ class Work:
     skip_errors: bool = False
     seeded: bool = True  # False where the user has declared the code not random
     shelf: Shelf | None = None
+    as_it_is: bool = False  # planning has been found to gain nothing, so a worker skips it
     index_type: type = int  # what the sampler is expected to give
 
 
@@ -69,6 +70,7 @@ class PlainPath:
         self.wanted: Callable[[], bool] | None = None
         self.current: Any = [-1]  # the position being loaded, for whoever names a hang or a crash
         self._work, self._scope = work, Scope(work.shelf, {})
+        self.dataset = work.dataset
         self._collate = collate or work.collate_fn
         self._generators = Generators(held)
         self._seed_samples = work.seeded and samples_draw

@@ -44,11 +44,10 @@ class Plan:
         self._veto = None if work.compile else "compile is off"
         self.ambient = _ambient_change()
         self._veto = self._veto or self._guard.failure or self.ambient
-        self.root = (
-            Node(work.dataset, self._veto)
-            if self._veto
-            else recognise(work.dataset, work.index_type)
-        )
+        if self._veto or work.as_it_is:
+            self.root = Node(work.dataset, self._veto or "no step of it can be compiled")
+        else:
+            self.root = recognise(work.dataset, work.index_type)
         self._collate_why = why_not_stock(work.collate_fn) if work.batched else "batch_size is None"
         self._why = self._veto or self.root.why or self._collate_why
         if not self._why and self.root.words > MAX_WORDS:

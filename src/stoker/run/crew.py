@@ -121,8 +121,9 @@ def _processes(
     found, auto = plan.reach, options.auto
     if plan.work.shelf:
         plan.work.shelf.open()
+    as_it_is = plan.root.unknown and plan.plain.dataset is plan.work.dataset
     setup = Setup(
-        work=plan.work,
+        work=replace(plan.work, as_it_is=as_it_is and not plan.in_background),
         mapping=arena.mapping,
         board=arena.take_board(),
         count=count,
