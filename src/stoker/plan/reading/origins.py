@@ -46,7 +46,7 @@ def origin_of(term: Term, index: Term) -> Origin | None:
     try:
         if type(term.op) is Prefix:
             return _Entries(term)
-        if term.name == "getitem" and is_constant(term.args[0]):
+        if term.name == "getitem" and is_constant(term.args[0]) and not term.constant:
             return _InArray(term, index)
     except Unsupported:
         pass
