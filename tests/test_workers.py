@@ -266,7 +266,9 @@ def test_samples_that_cannot_be_sent_are_collated_where_they_were_loaded():
 
 
 @pytest.mark.parametrize("executor", [None, "threads"])
-def test_prefetch_factor_bounds_the_work_ahead(executor):
+def test_prefetch_factor_bounds_the_work_ahead(executor, monkeypatch):
+    # On a busy machine the first batch can be overdue, which lets the window stretch.
+    monkeypatch.setattr("stoker.run.window._STRETCH", 1)
     loaded = torch.zeros(100).share_memory_()
     dataset = Samples(lambda i: loaded[i].fill_(1).item(), 100)
     batches = iter(DataLoader(dataset, num_workers=2, prefetch_factor=3, executor=executor))
