@@ -66,12 +66,14 @@ class _Room:
     @cached_property
     def store(self) -> Store | None:
         limit = self.limit
+        if limit == 0:
+            return None
         with suppress(OSError):
-            mapping = limit != 0 and job_mapping(mapping_size(limit), f"{limit}, {self.renewals}")
+            mapping = job_mapping(mapping_size(limit), f"{limit}, {self.renewals}")
             if not mapping and limit is None and ranks_on_host() > 1:
                 # Ranks that cannot share divide the quarter.
                 limit = Store(None).budget() // ranks_on_host()
-            return Store(limit, mapping or None) if limit != 0 else None
+            return Store(limit, mapping) if limit != 0 else None
         return None
 
     def renew(self) -> None:

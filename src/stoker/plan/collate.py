@@ -34,8 +34,8 @@ _PLAIN |= {dtype.type for dtype in TORCH_DTYPES}
 _SMALL_ARRAY_BYTES = 8 * 1024
 _THREADED_BYTES = 2 * 1024 * 1024
 
-_array_form = attrgetter("__class__", "dtype", "shape", "strides")
-_tensor_form = attrgetter("__class__", "dtype", "shape", "layout", "is_cpu", "requires_grad")
+array_form = attrgetter("__class__", "dtype", "shape", "strides")
+tensor_form = attrgetter("__class__", "dtype", "shape", "layout", "is_cpu", "requires_grad")
 
 
 def why_not_stock(collate_fn: Callable[..., Any]) -> str | None:
@@ -105,7 +105,7 @@ def _fits_a_lease(batch: Sequence[Any]) -> bool:
     first = batch[0]
     if type(first) is not torch.Tensor or not first.is_cpu or first.requires_grad:
         return False
-    if set(map(type, batch)) != {torch.Tensor} or len(set(map(_tensor_form, batch))) > 1:
+    if set(map(type, batch)) != {torch.Tensor} or len(set(map(tensor_form, batch))) > 1:
         return False
     if first.ndim in (4, 5) and len(set(map(torch.Tensor.stride, batch))) > 1:
         return False
@@ -120,7 +120,7 @@ def _stack_arrays(batch: Sequence[Any], *, collate_fn_map: Any) -> Any:
         and first.dtype in TORCH_DTYPES
         and all(stride >= 0 and stride % first.itemsize == 0 for stride in first.strides)
         and set(map(type, batch)) == {np.ndarray}
-        and len(set(map(_array_form, batch))) == 1
+        and len(set(map(array_form, batch))) == 1
     ):
         return torch.from_numpy(np.array(batch, order="C"))
     return stock.collate_numpy_array_fn(batch, collate_fn_map=collate_fn_map)

@@ -126,10 +126,7 @@ class Plan:
         except GiveUp:
             return self._give_up(batches, task)
         guard.successes += 1
-        due = guard.is_new(batches.signature) or guard.is_due(perf_counter() - began)
-        if due and not (self.in_background and self.root.random):
-            return self._checked(batches, task, batch)
-        return batch
+        return self._checked_if_due(batches, task, batch, perf_counter() - began)
 
     def draft(self, task: Task, threads: int, earlier: Draft | None = None) -> Draft | None:
         """Any thread may call this: it touches no generator, and runs none of the user's code."""
@@ -157,10 +154,13 @@ class Plan:
             shelf.count(draft.sheet.hits, draft.sheet.misses)
         if draft.sheet.unread:
             return self._without_unread(task, draft)
-        due = guard.is_new(batches.signature) or guard.is_due(draft.seconds)
+        return self._checked_if_due(batches, task, draft.batch, draft.seconds)
+
+    def _checked_if_due(self, batches: Batches, task: Task, batch: Any, seconds: float) -> Any:
+        due = self._guard.is_new(batches.signature) or self._guard.is_due(seconds)
         if due and not (self.in_background and self.root.random):
-            return self._checked(batches, task, draft.batch)
-        return draft.batch
+            return self._checked(batches, task, batch)
+        return batch
 
     def _give_up(self, batches: Batches | None, task: Task) -> Any:
         if batches:

@@ -33,7 +33,7 @@ _PERMUTES = _names(""".permute .transpose .swapaxes .t numpy.transpose numpy.mov
 _ARITHMETIC = _names("""add sub mul truediv neg .add .sub .mul .div .clip .clamp numpy.clip
     torch.clamp .abs numpy.abs gt ge lt le eq ne""")
 _DISTINCT_SIZES = (2, 3, 4, 5, 6, 7)
-_EXACT_IN_FLOAT64 = 1 << 53
+EXACT_IN_FLOAT64 = 1 << 53
 
 
 class BatchStep(NamedTuple):
@@ -165,9 +165,9 @@ def _cast(old: Any, new: Any) -> BatchStep:
             if not (to_tensor and np.can_cast(source, np.float32)):
                 raise ValueError("it might be rounded twice")
         elif target.kind in "iu" and not np.can_cast(source, target):
-            bounds = (np.iinfo(target).min, min(np.iinfo(target).max, _EXACT_IN_FLOAT64))
+            bounds = (np.iinfo(target).min, min(np.iinfo(target).max, EXACT_IN_FLOAT64))
         elif target.kind == "f" and source.kind in "iu" and source.itemsize == 8:
-            bounds = (-_EXACT_IN_FLOAT64, _EXACT_IN_FLOAT64)
+            bounds = (-EXACT_IN_FLOAT64, EXACT_IN_FLOAT64)
         elif target.kind == "c":
             raise ValueError("not a plain number")
 

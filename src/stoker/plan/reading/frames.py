@@ -11,6 +11,7 @@ import numpy as np
 from stoker.memory.limits import available_bytes
 from stoker.plan.compare import difference
 from stoker.plan.reading import terms as t
+from stoker.plan.reading.arrays import EXACT_IN_FLOAT64
 from stoker.plan.reading.library import family_of
 from stoker.plan.reading.terms import Effect, Term, example_of, is_constant
 from stoker.plan.reading.trace import Trace
@@ -23,7 +24,6 @@ _BY_POSITION = {
 }
 _TO_ARRAY = (".to_numpy", "numpy.array", "numpy.asarray")
 _MEMORY_SHARE = 0.1
-_EXACT_IN_FLOAT64 = 1 << 53
 
 
 class _Row(NamedTuple):
@@ -141,7 +141,7 @@ class _Rewriter:
             # A row of objects converts each value through float64.
             values = table.to_numpy()
             is_wide = any(each.kind in "iu" and each.itemsize == 8 for each in dtypes)
-            if not is_wide or max(-float(np.nanmin(values)), np.nanmax(values)) < _EXACT_IN_FLOAT64:
+            if not is_wide or max(-float(np.nanmin(values)), np.nanmax(values)) < EXACT_IN_FLOAT64:
                 self._replace(term, row, np.ascontiguousarray(_cast(values, row.casts)))
 
     def _replace(self, term: Term, row: _Row, values: Any) -> None:

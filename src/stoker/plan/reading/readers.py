@@ -20,7 +20,6 @@ from stoker.plan.reading.library import is_immutable, known_functions
 from stoker.plan.steps import Unsupported
 from stoker.plan.vision.pillow import pillow_change
 
-READER_NAMES = frozenset({"imread", "read_image", "decode_image", "dcmread", "read_file", "open"})
 _LAZY_FORMATS = ("JPEG", "PNG")
 # What Pillow's own `load` may change, besides the pixels, for its work to be replayed.
 _LOADING = {"_im", "im", "tile", "fp", "map", "readonly", "_readonly", "palette"}

@@ -15,6 +15,7 @@ from stoker.plan.reading.objects import class_attribute, is_readable
 from stoker.plan.reading.syntax import LeaveAlone, Walker
 from stoker.plan.reading.terms import UNKNOWN, Effect, NoPlan, Site, Term
 from stoker.plan.reading.tracer import BadExample
+from stoker.plan.vision.segments import apply_in_turn
 
 _MAX_LEFT_ALONE = 8
 
@@ -116,17 +117,11 @@ def _join_transforms(found: Trace) -> None:
         if term.name == "transform":
             transform, source = term.args
             if source is previous and source.name == "run" and source.users == [term]:
-                term.become("run", run, (*source.args[0], transform), source.args[1])
+                term.become("run", apply_in_turn, (*source.args[0], transform), source.args[1])
                 term.effect = max(term.effect, source.effect, key=lambda effect: effect.value)
                 source.optional = True
             elif source.example is UNKNOWN or is_image(source.example):
-                term.become("run", run, (transform,), source)
+                term.become("run", apply_in_turn, (transform,), source)
         if term.name == "run" or term.effect is not Effect.PURE:
             previous = term
     found.tidy()
-
-
-def run(transforms: Any, value: Any) -> Any:
-    for transform in transforms:
-        value = transform(value)
-    return value

@@ -2,12 +2,12 @@
 
 import marshal
 from itertools import repeat
-from operator import attrgetter
 from typing import Any
 
 import numpy as np
 import torch
 
+from stoker.plan.collate import array_form, tensor_form
 from stoker.plan.nodes import Fill
 from stoker.plan.reading.arrays import dtype_of
 from stoker.plan.reading.library import PLAIN_TYPES
@@ -17,8 +17,6 @@ from stoker.plan.sheet import GiveUp
 
 # How marshal writes an int and a float: a tag, then the number.
 _MARSHALLED = {int: (b"i", "<i4"), float: (b"g", "<f8")}
-_array_form = attrgetter("__class__", "dtype", "shape", "strides")
-_tensor_form = attrgetter("__class__", "dtype", "shape", "layout", "is_cpu", "requires_grad")
 
 
 class Values:
@@ -40,14 +38,14 @@ class Values:
             return self.fill.indices
         values, example = self.of(term), term.example
         if isinstance(example, torch.Tensor):
-            if set(map(_tensor_form, values)) != {_tensor_form(example)}:
+            if set(map(tensor_form, values)) != {tensor_form(example)}:
                 raise GiveUp
             if example.ndim > 3 and {each.stride() for each in values} != {example.stride()}:
                 raise GiveUp
             return torch.stack(values)
         if type(example) is list:
             return _stack_lists(values, example)
-        form = _array_form if isinstance(example, np.ndarray) else type
+        form = array_form if isinstance(example, np.ndarray) else type
         if set(map(form, values)) != {form(example)}:
             raise GiveUp
         return np.array(values, dtype_of(example))

@@ -38,7 +38,7 @@ class Chain:
             self._parts += [_ImageSegment(run, guard)] if known else run
 
     def __call__(self, value: Any) -> Any:
-        return _apply(self._parts, value)
+        return apply_in_turn(self._parts, value)
 
 
 class ReadingChain(Chain):
@@ -85,7 +85,7 @@ class _Segment:
         if result is None:
             rewind()
             return self._by_library(value, len(self._transforms))
-        return _apply(self._transforms[pipeline.count :], result)
+        return apply_in_turn(self._transforms[pipeline.count :], result)
 
     def _pipeline_for(self, value: Any) -> Pipeline | None:
         raise NotImplementedError
@@ -94,7 +94,7 @@ class _Segment:
         raise NotImplementedError
 
     def _by_library(self, value: Any, count: int) -> Any:
-        return _apply(self._transforms[:count], value)
+        return apply_in_turn(self._transforms[:count], value)
 
     def _pipeline(self, channels: int) -> Pipeline:
         if channels not in self._pipelines:
@@ -120,7 +120,7 @@ class _Segment:
         if (mode, size) not in self._forms:
             if len(self._forms) >= _KEPT_FORMS:
                 self._forms.clear()
-            like = _apply(pipeline.on_tensors, Image.new(mode, size))
+            like = apply_in_turn(pipeline.on_tensors, Image.new(mode, size))
             self._forms[mode, size] = (type(like), like.shape, like.stride(), like.dtype)
         cls, shape, strides, dtype = self._forms[mode, size]
         out = torch.empty_strided(shape, strides, dtype=dtype)
@@ -248,7 +248,7 @@ def _with_branches(transforms: list[Any]) -> list[Any]:
     return transforms + [inner for branch in branches for inner in _with_branches(branch)]
 
 
-def _apply(transforms: Sequence[Callable[[Any], Any]], value: Any) -> Any:
+def apply_in_turn(transforms: Sequence[Callable[[Any], Any]], value: Any) -> Any:
     for transform in transforms:
         value = transform(value)
     return value
