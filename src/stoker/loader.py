@@ -61,6 +61,7 @@ class DataLoader(data.DataLoader[T_co]):
         batch_transform: called on each batch, in the calling thread.
         on_error: `"skip"` drops a sample that raises, warns, and lists it in `skipped`.
         executor: `"threads"` declares the code thread-safe and not random, and runs it on threads.
+            `"ray"` runs it on the actors of a Ray cluster.
         progress: draws a progress bar on standard error.
     """
 
@@ -70,7 +71,7 @@ class DataLoader(data.DataLoader[T_co]):
     overlap_epochs: bool | Literal["auto"]
     batch_transform: Callable[[Any], Any] | None
     on_error: Literal["raise", "skip"]
-    executor: Literal["threads"] | None
+    executor: Literal["threads", "ray"] | None
     progress: bool
 
     def __init__(
@@ -99,7 +100,7 @@ class DataLoader(data.DataLoader[T_co]):
         overlap_epochs: bool | Literal["auto"] = "auto",
         batch_transform: Callable[[Any], Any] | None = None,
         on_error: Literal["raise", "skip"] = "raise",
-        executor: Literal["threads"] | None = None,
+        executor: Literal["threads", "ray"] | None = None,
         progress: bool = False,
     ) -> None:
         self._schedule, self._engine = Schedule(), Engine()
@@ -287,6 +288,7 @@ class DataLoader(data.DataLoader[T_co]):
             batch_transform=self._extras.batch_transform,
             progress=self._extras.progress,
             overlap_files=self._extras.overlap_epochs == "auto",
+            ray=self._extras.executor == "ray",
         )
 
     def _check_extras(self) -> None:
@@ -316,7 +318,7 @@ class DataLoader(data.DataLoader[T_co]):
 
 _CHOICES = {
     "on_error": ("raise", "skip"),
-    "executor": (None, "threads"),
+    "executor": (None, "threads", "ray"),
     "overlap_epochs": ("auto", True, False),
 }
 

@@ -23,6 +23,7 @@ class Options:
     progress: bool
     overlap_files: bool = False  # overlap_epochs="auto"
     drafts: bool = False  # the threads are Stoker's own choice, for a plan over files
+    ray: bool = False
 
     def for_drafts(self) -> "Options":
         return replace(self, threads=True, drafts=True, overlap=self.overlap or self.overlap_files)

@@ -1,0 +1,1 @@
+"""Keeps Stoker's loader in use under frameworks that would build torch's in its place."""
