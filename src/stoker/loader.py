@@ -3,48 +3,38 @@
 import copy
 import operator
 import os
-import warnings
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
+from dataclasses import replace
 from functools import partial
-from typing import Any, Literal, NamedTuple, TypeVar
+from typing import Any, Literal, TypeVar
 
 import torch
 from torch.utils import data
 
+from stoker.arguments import Auto as Auto
+from stoker.arguments import Extras, is_auto
 from stoker.memory.cache import Cache
-from stoker.order.samplers import stock_inner
-from stoker.order.schedule import Sampling, Schedule
+from stoker.order import checkpoints
+from stoker.order.lightning import FitLoop
+from stoker.order.progress import Progress
+from stoker.order.samplers import Sampling, stock_inner
+from stoker.order.schedule import Schedule
+from stoker.order.shards import share_for
 from stoker.plan.errors import Skipped
 from stoker.plan.plain import Work
 from stoker.plan.rows import expected_index_type
 from stoker.plan.steps import Explanation
 from stoker.run.batches import Batches
+from stoker.run.devices import can_pin, device_for, with_index
 from stoker.run.engine import Engine
 from stoker.run.explain import explain
-from stoker.run.iterator import LoaderIterator, Run, Source, StreamHere, TorchSource
+from stoker.run.iterator import LoaderIterator, Run, Source
 from stoker.run.options import Options
 from stoker.run.stats import Stats
+from stoker.run.streams import StreamHere, TorchSource
 
 T_co = TypeVar("T_co", covariant=True)
-
-
-class Auto(int):
-    """`num_workers="auto"`. It is the int 0 to frameworks that read the attribute."""
-
-    def __repr__(self) -> str:
-        return "auto"
-
-
-class _Extras(NamedTuple):
-    seed: int | None
-    compile: bool
-    cache: Any
-    overlap_epochs: bool | str
-    batch_transform: Callable[[Any], Any] | None
-    on_error: str
-    executor: str | None
-    progress: bool
 
 
 class DataLoader(data.DataLoader[T_co]):
@@ -53,24 +43,29 @@ class DataLoader(data.DataLoader[T_co]):
     Args:
         num_workers: `"auto"` measures the work and starts as many workers as help. A number is
             that many for code that is not compiled; 0 is the calling thread.
+        device: delivers batches there, the copy overlapped with the step.
         seed: makes order and samples depend on `(seed, epoch)` alone.
         compile: `False` takes the plain path only, as does `STOKER_COMPILE=0`.
         cache: keeps decoded files in memory. `False`, a size such as `"8GB"`, or a `stoker.Cache`.
         overlap_epochs: `True` starts on the next epoch early, and declares the data frozen.
             `"auto"` does so only for compiled plans over files, whose work it can check.
-        batch_transform: called on each batch, in the calling thread.
+        batch_transform: called on each batch, after the move to the device.
         on_error: `"skip"` drops a sample that raises, warns, and lists it in `skipped`.
+        shard: gives each rank its share. `"even"` repeats samples so that batch counts are equal,
+            unless `drop_last`. `"exact"` gives each sample once, for evaluation.
         executor: `"threads"` declares the code thread-safe and not random, and runs it on threads.
             `"ray"` runs it on the actors of a Ray cluster.
         progress: draws a progress bar on standard error.
     """
 
+    device: torch.device | str | int | None
     seed: int | None
     compile: bool
     cache: Cache | str | int | bool
     overlap_epochs: bool | Literal["auto"]
     batch_transform: Callable[[Any], Any] | None
     on_error: Literal["raise", "skip"]
+    shard: Literal["even", "exact"] | None
     executor: Literal["threads", "ray"] | None
     progress: bool
 
@@ -94,18 +89,21 @@ class DataLoader(data.DataLoader[T_co]):
         persistent_workers: bool = False,
         pin_memory_device: str = "",
         in_order: bool = True,
+        device: torch.device | str | int | None = None,
         seed: int | None = None,
         compile: bool = True,
         cache: Cache | str | int | bool = "auto",
         overlap_epochs: bool | Literal["auto"] = "auto",
         batch_transform: Callable[[Any], Any] | None = None,
         on_error: Literal["raise", "skip"] = "raise",
+        shard: Literal["even", "exact"] | None = None,
         executor: Literal["threads", "ray"] | None = None,
         progress: bool = False,
     ) -> None:
         self._schedule, self._engine = Schedule(), Engine()
         self._persistent: LoaderIterator | None = None
-        auto = _is_auto(num_workers)
+        self._fit_loop: FitLoop | None = None
+        auto = is_auto(num_workers)
         super().__init__(
             dataset,
             batch_size,
@@ -128,8 +126,17 @@ class DataLoader(data.DataLoader[T_co]):
         )
         if auto:
             self.num_workers, self.prefetch_factor = Auto(), prefetch_factor
-        self._given = _Extras(
-            seed, compile, cache, overlap_epochs, batch_transform, on_error, executor, progress
+        self._given = Extras(
+            device,
+            seed,
+            compile,
+            cache,
+            overlap_epochs,
+            batch_transform,
+            on_error,
+            shard,
+            executor,
+            progress,
         )
         for name, value in self._given._asdict().items():
             if not hasattr(self, name):
@@ -138,6 +145,11 @@ class DataLoader(data.DataLoader[T_co]):
 
     def __iter__(self) -> LoaderIterator:  # type: ignore[override]
         return self._get_iterator()
+
+    def __len__(self) -> int:
+        if self._extras.shard is None:
+            return super().__len__()
+        return self._sampling(self._options(quiet=True)).sharded_length()
 
     def _get_iterator(self) -> LoaderIterator:  # type: ignore[override]
         self._check_extras()
@@ -150,6 +162,8 @@ class DataLoader(data.DataLoader[T_co]):
             raise AssertionError("prefetch_factor must be greater than 0")
         if self._persistent is not None:
             self._persistent.close()
+        self._follow_lightning()
+        self._set_delivery(options)
         engine.stats, engine.skipped = Stats(epoch=self._schedule.next_epoch), []
         if engine.shelf:
             engine.shelf.begin_epoch()
@@ -165,23 +179,46 @@ class DataLoader(data.DataLoader[T_co]):
             # As in torch, a loader with persistent workers has one iterator, which starts over.
             self._persistent.follow(run)
             return self._persistent
-        iterator = LoaderIterator(run, self._index_sampler)
+        sharded = self._extras.shard and self._sampling(options).sharded_length
+        iterator = LoaderIterator(run, sharded or partial(len, self._index_sampler))
         if options.persistent:
             self._persistent = iterator
         return iterator
 
     def set_epoch(self, epoch: int) -> None:
         """Give the next epoch this number, and pass it to a sampler that has `set_epoch`."""
-        self._schedule.next_epoch = operator.index(epoch)
+        self._schedule.set_epoch(operator.index(epoch))
         samplers = (self.sampler, self.batch_sampler, getattr(self.batch_sampler, "sampler", None))
         for sampler in {id(sampler): sampler for sampler in samplers}.values():
             if hasattr(sampler, "set_epoch"):
                 sampler.set_epoch(epoch)  # type: ignore[union-attr]
 
+    def state_dict(self) -> dict[str, Any]:
+        """The loader's place: after the last batch handed over, or before the next epoch."""
+        holds_one = bool(self._fit_loop and self._fit_loop.holds_a_batch)
+        return self._schedule.state(self._sampling(self._options(quiet=True)), holds_one)
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Have the next `iter()` go on from where `state_dict()` was taken."""
+        checkpoints.check_format(state)
+        loop = FitLoop.calling(self)
+        sampling = self._sampling(self._options(quiet=True))
+        if loop and not loop.is_mid_epoch:
+            # It saves before the iterator has run out, and then resumes with a new epoch.
+            state = {**state, "epoch": loop.epoch, "place": None}
+        else:
+            checkpoints.check_origin(state, self.dataset, sampling.seed)
+        for run in list(self._engine.runs):
+            run.close()
+        self._schedule.load(state, sampling)
+
     def explain(self) -> Explanation:
         """Each step, how it runs, and why not faster. It runs none of the Dataset's code."""
         ordered = stock_inner(*self._sampling_basis()) is not None
-        return explain(self._engine, self._work(), self._options(quiet=True), ordered)
+        options = self._options(quiet=True)
+        self._set_delivery(self._options(quiet=not self._engine.delivery))
+        found = explain(self._engine, self._work(), options, ordered)
+        return replace(found, notes=(*found.notes, *filter(None, [self._engine.keeping.note])))
 
     def stats(self) -> Stats:
         """Waits, rates and workers of the current or last epoch."""
@@ -225,33 +262,50 @@ class DataLoader(data.DataLoader[T_co]):
 
     def __getstate__(self) -> dict[str, Any]:
         schedule = copy.copy(self._schedule)
-        return {**vars(self), "_schedule": schedule, "_engine": None, "_persistent": None}
+        dropped = dict.fromkeys(("_engine", "_persistent", "_fit_loop"))
+        return {**vars(self), "_schedule": schedule, **dropped}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state, _engine=Engine())
 
     @property
-    def _extras(self) -> _Extras:
+    def _extras(self) -> Extras:
         """A subclass written for torch's loader may have attributes of these names."""
         if type(self) is not DataLoader:
             return self._given
-        return _Extras(*map(vars(self).get, _Extras._fields))  # type: ignore[arg-type]
+        return Extras(*map(vars(self).get, Extras._fields))  # type: ignore[arg-type]
 
     @property
     def _is_pipe(self) -> bool:
         return isinstance(self.dataset, (data.IterDataPipe, data.MapDataPipe))
 
-    def _open(self, options: Options, length: int | None) -> Source:
+    def _follow_lightning(self) -> None:
+        if loop := FitLoop.calling(self):
+            self._schedule.begin_no_earlier_than(loop.epoch, first=self._fit_loop is None)
+        self._fit_loop = loop or self._fit_loop
+
+    def _set_delivery(self, options: Options) -> None:
+        name = self._extras.device
+        device = None if name is None else with_index(device_for(name))
+        size = getattr(self.batch_sampler, "batch_size", None)
+        self._engine.deliver_to(device, options.pin, size if type(size) is int else 1)
+
+    def _open(self, options: Options, length: int | None) -> tuple[Source, Progress]:
+        sampling = self._sampling(options)
+        source: Source
         if self._is_pipe:
             # DataPipes shard and seed themselves through torch's iterators.
-            self._schedule.next_epoch += 1
-            return TorchSource(super()._get_iterator())
-        sampling = self._sampling(options)
-        epoch, work = self._schedule.begin(sampling), self._work()
-        if options.stream and (options.threads or not options.workers):
-            return StreamHere(self._engine, work, options, epoch)
-        guess_next = partial(self._schedule.guess_next, sampling)
-        return Batches(self._engine, work, options, epoch, length, guess_next)
+            progress = self._schedule.begin_elsewhere(sampling)
+            source = TorchSource(super()._get_iterator, progress)
+        else:
+            epoch, work = self._schedule.begin(sampling), self._work()
+            progress, guess_next = epoch.progress, partial(self._schedule.guess_next, sampling)
+            if options.stream and (options.threads or not options.workers):
+                source = StreamHere(self._engine.stats, work, options, progress)
+            else:
+                source = Batches(self._engine, work, options, epoch, length, guess_next)
+        progress.keeps_last_place = self._fit_loop is not None and length is None
+        return source, progress
 
     def _sampling_basis(self) -> tuple[Any, bool]:
         return self._index_sampler, self._auto_collation
@@ -259,8 +313,12 @@ class DataLoader(data.DataLoader[T_co]):
     def _sampling(self, options: Options) -> Sampling:
         seed = None if self._extras.seed is None else int(self._extras.seed)
         prefetch = (options.workers or 0) * options.prefetch
-        basis = self._sampling_basis()
-        return Sampling(*basis, self.generator, seed, options.persistent, prefetch, options.stream)
+        readers = 0
+        if options.stream or self._is_pipe:
+            readers = 1 if options.threads else options.workers or 1
+        share = self._extras.shard and share_for(self._extras.shard)
+        basis = (self.dataset, *self._sampling_basis(), self.generator)
+        return Sampling(*basis, seed, options.persistent, prefetch, readers, share or None)
 
     def _work(self) -> Work:
         compiles = bool(self._extras.compile) and os.environ.get("STOKER_COMPILE") != "0"
@@ -271,7 +329,7 @@ class DataLoader(data.DataLoader[T_co]):
         return Work(*basis, compiles, skips, shelf=shelf, index_type=index_type)
 
     def _options(self, quiet: bool = False) -> Options:
-        workers = None if _is_auto(self.num_workers) else self.num_workers
+        workers = None if is_auto(self.num_workers) else self.num_workers
         return Options(
             workers=workers,
             threads=self._extras.executor == "threads",
@@ -284,7 +342,7 @@ class DataLoader(data.DataLoader[T_co]):
             overlap=self._extras.overlap_epochs is True,
             init=self.worker_init_fn,
             context=self.multiprocessing_context,
-            pin=self.pin_memory and not (quiet or self._is_pipe) and _can_pin(),
+            pin=self.pin_memory and not (quiet or self._is_pipe) and can_pin(),
             batch_transform=self._extras.batch_transform,
             progress=self._extras.progress,
             overlap_files=self._extras.overlap_epochs == "auto",
@@ -292,50 +350,6 @@ class DataLoader(data.DataLoader[T_co]):
         )
 
     def _check_extras(self) -> None:
-        if self._extras.seed is not None and (
-            isinstance(self._extras.seed, bool) or not hasattr(self._extras.seed, "__index__")
-        ):
-            raise TypeError(f"seed should be an int or None, but got {self._extras.seed!r}")
-        if self._extras.batch_transform is not None and not callable(self._extras.batch_transform):
-            raise TypeError(
-                f"batch_transform should be callable, but got {self._extras.batch_transform!r}"
-            )
-        if not isinstance(self._extras.cache, (Cache, bool)):
-            Cache(self._extras.cache)
-        for name, choices in _CHOICES.items():
-            if (value := getattr(self._extras, name)) not in choices:
-                raise ValueError(f"{name} should be one of {choices}, but got {value!r}")
-        if self._extras.on_error == "skip" and (
-            self._is_pipe or isinstance(self.dataset, data.IterableDataset)
-        ):
-            raise ValueError(
-                'on_error="skip" needs a map-style Dataset: a stream cannot go on after it raises. '
-                "Catch the error inside its __iter__."
-            )
+        self._extras.check(self.dataset, self._index_sampler, self.drop_last)
         if self._extras.executor == "threads" and self._options(quiet=True).custom_init:
             raise ValueError('worker_init_fn is for processes; leave out executor="threads"')
-
-
-_CHOICES = {
-    "on_error": ("raise", "skip"),
-    "executor": (None, "threads", "ray"),
-    "overlap_epochs": ("auto", True, False),
-}
-
-
-def _is_auto(num_workers: Any) -> bool:
-    if isinstance(num_workers, str) and num_workers != "auto":
-        raise TypeError(f'num_workers should be an int or "auto", but got {num_workers!r}')
-    return isinstance(num_workers, (str, Auto))
-
-
-def _can_pin() -> bool:
-    if not torch.accelerator.is_available():
-        problem = "no accelerator is found"
-    elif getattr(torch.accelerator.current_accelerator(), "type", None) == "mps":
-        problem = "not supported on MPS"
-    else:
-        return True
-    message = f"'pin_memory' argument is set as true but {problem}, so memory won't be pinned."
-    warnings.warn(message, stacklevel=4)
-    return False

@@ -31,28 +31,32 @@ class Cache:
         memory: `"auto"` shares a quarter of the available memory among all loaders that ask for
             it. Otherwise a size such as `"8GB"` or a number of bytes; 0 keeps nothing in memory.
         directory: also keeps entries there, so that the next run starts warm.
+        on_device: keeps the data on the loader's `device`, and declares it frozen.
     """
 
     def __init__(
-        self, memory: str | int = "auto", directory: str | os.PathLike[str] | None = None
+        self,
+        memory: str | int = "auto",
+        directory: str | os.PathLike[str] | None = None,
+        on_device: bool = False,
     ) -> None:
-        self.memory = memory
+        self.memory, self.on_device = memory, bool(on_device)
         self.directory = None if directory is None else Path(directory).expanduser().absolute()
-        self._limit = None if memory == "auto" else _bytes(memory)
+        self.limit = None if memory == "auto" else _bytes(memory)
         if self.directory and self.directory.exists() and not self.directory.is_dir():
             raise NotADirectoryError(f"the cache's directory {str(self.directory)!r} is a file")
 
     def __repr__(self) -> str:
         directory = f", directory={str(self.directory)!r}" if self.directory else ""
-        return f"Cache(memory={self.memory!r}{directory})"
+        return f"Cache(memory={self.memory!r}{directory}{', on_device=True' * self.on_device})"
 
     def __getstate__(self) -> dict[str, Any]:
         return {name: value for name, value in vars(self).items() if name != "_room"}
 
     @cached_property
     def _room(self) -> "_Room":
-        if self._limit is not None:
-            return _Room(self._limit)
+        if self.limit is not None:
+            return _Room(self.limit)
         room = _auto[None] = _auto.get(None) or _Room(None)
         return room
 
@@ -132,7 +136,9 @@ class Shelf:
         store, (serial, hits, refusals) = vars(self._room).get("store"), self._traffic
         now = store.traffic if store else (0, 0)
         self._traffic = (self.renewals if store and store.count else None, now[0], now[1])
-        if serial == self.renewals and now[0] == hits and now[1] > refusals and self.misses:
+        # An epoch's hits may all have been looked up ahead, during the epoch before.
+        unserved = now[0] == hits and self.misses and not self.hits
+        if serial == self.renewals and unserved and now[1] > refusals:
             self._room.renew()
             self._traffic = (None, 0, 0)
         self.take_counts()

@@ -4,6 +4,7 @@ import math
 import os
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 import psutil
 
@@ -47,6 +48,19 @@ def available_bytes(root: Path = Path("/")) -> int:
         if limit:
             available = min(available, limit[0] - max(sum(used) - _reclaimable(group), 0))
     return max(available, 0) // ranks_on_host()
+
+
+def free_bytes_on(device: Any) -> int | None:
+    """How much more a torch device can hold; None if it does not say."""
+    import torch
+
+    if device.type == "cpu":
+        return available_bytes()
+    module: Any = getattr(torch, device.type, None)
+    if not hasattr(module, "mem_get_info"):
+        return None
+    unused = module.memory_reserved(device) - module.memory_allocated(device)
+    return int(module.mem_get_info(device)[0] + unused)
 
 
 def spare_descriptors() -> int:

@@ -81,6 +81,14 @@ def state_of(generator: Any) -> Any:
     return generator.getstate() if isinstance(generator, random.Random) else generator.get_state()
 
 
+def assign(generator: Any, state: Any) -> None:
+    """Undoes `state_of`."""
+    if isinstance(generator, np.random.BitGenerator):
+        generator.state = state
+    else:
+        (generator.setstate if isinstance(generator, random.Random) else generator.set_state)(state)
+
+
 def save(generator: Any) -> Restore:
     """Return a function that puts the generator back in its present state."""
     if isinstance(generator, random.Random):

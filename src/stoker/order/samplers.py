@@ -2,19 +2,82 @@
 
 import copy
 from collections.abc import Iterator
+from contextlib import nullcontext
+from dataclasses import dataclass
 from itertools import count
 from typing import Any
 
 import torch
 from torch.utils import data
 
+from stoker.order.dealing import Deal, as_batches, in_turn
 from stoker.order.generators import Generators
+from stoker.order.outset import Outset, Sources, chain_of, epochs_of
+from stoker.order.progress import Progress
 from stoker.order.seeds import SAMPLER, mix
-from stoker.order.tasks import ArrayCursor, Cursor, SamplerCursor
+from stoker.order.shards import ALL, Share, world
+from stoker.order.tasks import ArrayCursor, Cursor, SamplerCursor, Task
 from stoker.stock import patch_on
 
 _DRAWING = (data.RandomSampler, data.SubsetRandomSampler, data.WeightedRandomSampler)
 _STOCK = (*_DRAWING, data.SequentialSampler, data.DistributedSampler)
+
+
+@dataclass(frozen=True)
+class Sampling:
+    """The loader's arguments that decide an epoch's order."""
+
+    dataset: Any
+    sampler: Any
+    batched: bool
+    generator: torch.Generator | None
+    seed: int | None
+    persistent: bool
+    prefetch: int  # how many tasks torch's loader would pull at `iter()`; 0 without workers
+    readers: int  # of a stream; 0 for a Dataset with indices
+    share: Share | None
+
+    @property
+    def seeded(self) -> bool:
+        """Whether the order comes from the epoch's seed, and not from the global generators."""
+        return self.seed is not None or self.share is not None
+
+    @property
+    def batch_size(self) -> int | None:
+        """None if the user's own batch sampler makes the batches."""
+        if not self.batched:
+            return 1
+        is_stock = type(self.sampler) is data.BatchSampler and not patch_on(self.sampler)
+        return self.sampler.batch_size if is_stock else None
+
+    @property
+    def drop_last(self) -> bool:
+        return self.batched and getattr(self.sampler, "drop_last", False) is True
+
+    def sharded_length(self) -> int:
+        share, size = self.share or ALL, self.batch_size
+        count = len(self.sampler.sampler if self.batched and size else self.sampler)
+        return share.batches(count, size or 1, self.drop_last)
+
+    def sources(self) -> Sources:
+        is_stock = stock_inner(self.sampler, self.batched) is not None
+        return Sources(self.sampler, 0 if self.seeded or self.readers else 1 if is_stock else 3)
+
+    def layout(self) -> dict[str, Any]:
+        """What a position in the epoch depends on, for a checkpoint."""
+        inner = self.sampler.sampler if self.batched and self.batch_size else self.sampler
+        rank, ranks = world()
+        told_rank = own_rank(self.sampler)
+        return {
+            "order": type(inner).__name__,
+            "batch_size": self.batch_size,
+            "sharded": self.share is not None,
+            "ranked": told_rank is not None,
+            "rank": rank if told_rank is None else told_rank,
+            "ranks": _attribute(self.sampler, "num_replicas", "num_processes") or ranks,
+            "readers": self.readers,
+            "told": epochs_of(self.sampler),
+        }
 
 
 def stock_inner(sampler: Any, batched: bool) -> Any:
@@ -39,41 +102,59 @@ def with_inner(sampler: Any, batched: bool, **changes: Any) -> Any:
     return inner
 
 
-def open_cursor(sampler: Any, batched: bool, key: int, order_seed: int | None) -> Cursor:
-    """Start on a sampler. With `order_seed`, its draws come from that seed."""
-    inner = stock_inner(sampler, batched)
-    if inner is None:
-        source = iter(sampler) if order_seed is None else _seeded(sampler, order_seed)
-        return SamplerCursor(source, key, batched, reads_ahead=False)
-    if order_seed is not None and type(inner) in _DRAWING:
-        private = torch.Generator().manual_seed(mix(order_seed, SAMPLER))
+def open_cursor(
+    sampling: Sampling, progress: Progress, key: int, begun: Iterator[Any] | None
+) -> tuple[Cursor, Any]:
+    """A cursor where the epoch begins or resumes, and the index before that place."""
+    sampler, batched, outset = sampling.sampler, sampling.batched, progress.outset
+    if sampling.readers:
+        return SamplerCursor(in_turn(as_batches(iter(sampler), batched), key), True), None
+    inner, start = stock_inner(sampler, batched), progress.done
+    if sampling.seeded and type(inner) in _DRAWING:
+        private = torch.Generator().manual_seed(mix(progress.seed, SAMPLER))
         sampler = with_inner(sampler, batched, generator=private)
         inner = sampler.sampler if batched else sampler
+    share, size, beyond = sampling.share or ALL, sampling.batch_size, progress.resumed["beyond"]
+    resumes = bool(start or beyond or (begun is None and progress.resumed.get("outset")))
     shuffles = type(inner) is data.RandomSampler
     one_draw = shuffles and not inner.replacement and 0 < len(inner) <= len(inner.data_source)
-    if one_draw or type(inner) is data.SequentialSampler:
-        size, drop_last = (sampler.batch_size, sampler.drop_last) if batched else (1, False)
-        return ArrayCursor(inner, size, drop_last, key)
+    with outset.rewound() if resumes else nullcontext():
+        if size and not beyond and (one_draw or type(inner) is data.SequentialSampler):
+            array = ArrayCursor(inner, size, sampling.drop_last, key, outset.note, share)
+            return array, array.begin(start) if resumes else None
+        if begun is None:
+            unknown = inner is None and sampling.seeded
+            begun = _seeded(sampler, progress.seed, outset) if unknown else outset.follow(sampler)
+        batches, deal = as_batches(begun, batched), Deal(key, share, start, sampling.drop_last)
+        if not (resumes or sampling.share):
+            tasks = in_turn(batches, key)
+        else:
+            tasks = deal.samples(batches, size) if size else deal.batches(batches)
     # This one goes on drawing from the user's generator, so reading ahead would show.
-    visible = shuffles and inner.generator is not None and order_seed is None
-    return SamplerCursor(iter(sampler), key, batched, reads_ahead=not visible)
+    visible = shuffles and inner.generator is not None and not sampling.seeded
+    tasks = _not_yet_handed(tasks, progress) if beyond else tasks
+    return SamplerCursor(tasks, reads_ahead=inner is not None and not visible), deal.passed
 
 
-def rank_of(sampler: Any) -> int:
-    """The rank that a sharding sampler serves, else this process's rank."""
-    for _ in range(4):
-        attributes = getattr(sampler, "__dict__", {})
-        for name in ("rank", "process_index"):
-            if type(attributes.get(name)) is int:
-                return int(attributes[name])
-        sampler = attributes.get("batch_sampler", attributes.get("sampler"))
-    distributed = torch.distributed
-    return (
-        distributed.get_rank() if distributed.is_available() and distributed.is_initialized() else 0
-    )
+def own_rank(sampler: Any) -> int | None:
+    """The rank that a sharding sampler serves."""
+    return _attribute(sampler, "rank", "process_index")
 
 
-def _seeded(sampler: Any, seed: int) -> Iterator[Any]:
+def _attribute(sampler: Any, *names: str) -> int | None:
+    values = (getattr(each, "__dict__", {}).get(n) for each in chain_of(sampler) for n in names)
+    return next((value for value in values if type(value) is int), None)
+
+
+def _not_yet_handed(tasks: Iterator[Task], progress: Progress) -> Iterator[Task]:
+    for task in tasks:
+        if task.span.start in progress.resumed["beyond"]:
+            progress.note_out_of_turn(task)
+        else:
+            yield task
+
+
+def _seeded(sampler: Any, seed: int, outset: Outset) -> Iterator[Any]:
     """Run an unknown sampler with the global generators seeded for each of its steps."""
     generators = Generators({})
     source = None
@@ -82,7 +163,7 @@ def _seeded(sampler: Any, seed: int) -> Iterator[Any]:
         with generators:
             generators.seed(generators.seeds(seed, SAMPLER, range(step, step + 1))[0])
             if source is None:
-                source = iter(sampler)
+                source = outset.follow(sampler)
             indices = next(source, end)
         if indices is end:
             return

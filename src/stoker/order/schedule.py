@@ -1,73 +1,107 @@
-"""Numbers a loader's epochs, and draws each one's seed as torch's iterators do."""
+"""Numbers a loader's epochs, draws each one's seed as torch's iterators do, and resumes them."""
 
 import copy
+import warnings
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import torch
 from torch.utils.data import DistributedSampler
 
+from stoker.order import checkpoints
 from stoker.order.generators import save
-from stoker.order.samplers import open_cursor, rank_of, stock_inner, with_inner
+from stoker.order.outset import Outset, Sources, epochs_of
+from stoker.order.progress import Progress, mark_of
+from stoker.order.samplers import Sampling, open_cursor, stock_inner, with_inner
 from stoker.order.seeds import epoch_seed, mix
-from stoker.order.tasks import Cursor, SamplerCursor, draw_seed
-
-
-@dataclass(frozen=True)
-class Sampling:
-    """The loader's arguments that decide an epoch's order."""
-
-    sampler: Any
-    batched: bool
-    generator: torch.Generator | None
-    seed: int | None
-    persistent: bool
-    prefetch: int  # how many tasks torch's loader would pull at `iter()`; 0 without workers
-    stream: bool
+from stoker.order.shards import Agreement, world
+from stoker.order.tasks import Cursor, draw_seed
 
 
 @dataclass(frozen=True)
 class Epoch:
-    number: int
-    seed: int
-    base_seed: int  # what torch would seed its workers from
     cursor: Cursor
+    progress: Progress
+
+
+@dataclass(frozen=True)
+class _Loaded:
+    """A place that the next epoch is to begin at."""
+
+    place: dict[str, Any]
+    told: list[int]  # the samplers' epoch numbers when it was loaded
 
 
 class Schedule:
     def __init__(self) -> None:
         self.next_epoch = 0
         self.persistent_seed: int | None = None
+        self.progress: Progress | None = None  # of the latest epoch
+        self.alone = False  # it is a copy, which the other ranks know nothing of
+        self._loaded: _Loaded | None = None
+        self._agreement: Agreement | None = None
+        self._reminded = False
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "progress": None, "_agreement": None, "_loaded": self._unused()}
+
+    def set_epoch(self, number: int) -> None:
+        loaded = self._unused()
+        resumes = self.progress.number if self.progress else self.next_epoch
+        self._loaded = loaded if number == resumes else None
+        self.next_epoch, self.progress = number, None
+
+    def begin_no_earlier_than(self, number: int, first: bool) -> None:
+        """For a framework that counts epochs itself, and may open an iterator and not use it."""
+        if self._unused():
+            return
+        if first:
+            self.next_epoch = max(self.next_epoch, number)
+        elif self.progress and not self.progress.asked:
+            self.next_epoch = self.progress.number
+
+    def begin_elsewhere(self, sampling: Sampling) -> Progress:
+        """For an epoch whose order is drawn by torch's own iterator."""
+        place = self._place_to_resume(sampling)
+        progress = self.progress = Progress(self.next_epoch, 0, 0, Outset(Sources(None)))
+        progress.layout, progress.resumed = sampling.layout(), place or progress.resumed
+        self.next_epoch += 1
+        return progress
 
     def begin(self, sampling: Sampling) -> Epoch:
+        place = self._place_to_resume(sampling)
         number = self.next_epoch
-        self.next_epoch += 1
-        sampler, batched = sampling.sampler, sampling.batched
-        early = None
-        if sampling.seed is not None:
-            base_seed = seed = epoch_seed(sampling.seed, number)
-        elif sampling.persistent and self.persistent_seed is not None:
-            base_seed = self.persistent_seed
-            seed = epoch_seed(base_seed, number)
+        outset = Outset(sampling.sources(), place and place["outset"])
+        agreement = self._agree(sampling)
+        if place:
+            early, seed, base_seed = None, place["seed"], place["base_seed"]
         else:
-            # torch calls iter() before it draws the seed, and with workers once more after it.
-            if stock_inner(sampler, batched) is None:
-                early = iter(sampler)
-            base_seed = seed = draw_seed(sampling.generator)
-            if sampling.persistent:
-                self.persistent_seed = base_seed
-                seed = epoch_seed(base_seed, number)
-        key = mix(seed, rank_of(sampler))
-        if early is not None and not sampling.prefetch:
-            sampler = _Started(early)
-        cursor: Cursor
-        if sampling.stream:
-            cursor = SamplerCursor(iter(sampler), key, batched, reads_ahead=True)
-        else:
-            cursor = open_cursor(sampler, batched, key, None if sampling.seed is None else seed)
+            early, seed, base_seed = self._draw(sampling, outset, agreement)
+        progress = Progress(number, seed, base_seed, outset)
+        progress.layout = sampling.layout()
+        progress.resumed = place or progress.resumed
+        if agreement:
+            progress.on_complete = partial(agreement.complete, number)
+        key = mix(seed, 0 if sampling.share else progress.layout["rank"])
+        cursor, passed = open_cursor(sampling, progress, key, early)
+        if place and place["mark"] not in ("", mark_of(passed)):
+            warnings.warn(
+                "The sampler does not give the order that it gave before the checkpoint, so the "
+                "rest of this epoch may repeat or miss samples. Pass seed=, or give the sampler "
+                "state_dict() and load_state_dict().",
+                RuntimeWarning,
+                stacklevel=2,
+            )
+        if agreement and not place and (first := cursor.peek()):
+            agreement.compare_order(number, mark_of(first.span.last))
         for _ in range(sampling.prefetch):
             cursor.pull()
-        return Epoch(number, seed, base_seed, cursor)
+        if not self.alone:
+            self._remind_of_set_epoch(sampling)
+        self.next_epoch, self.progress = number + 1, progress
+        return Epoch(cursor, progress)
 
     def guess_next(self, sampling: Sampling) -> Cursor | None:
         """The next epoch's order if nothing draws before it begins. Leaves no trace."""
@@ -83,20 +117,105 @@ class Schedule:
             getattr(inner, "generator", None),
         )
         restores = [save(generator) for generator in generators if generator is not None]
+        twin = copy.copy(self)
+        twin.alone, twin._loaded = True, None
         try:
-            cursor = copy.copy(self).begin(sampling).cursor
+            cursor = twin.begin(sampling).cursor
             cursor.pull()
         finally:
             for restore in restores:
                 restore()
         return cursor if cursor.reads_ahead else None
 
+    def state(self, sampling: Sampling, one_back: bool = False) -> dict[str, Any]:
+        """With `one_back`, the latest batch counts as not handed over."""
+        progress, loaded = self.progress, self._unused()
+        epoch, place = self.next_epoch, loaded and loaded.place
+        if progress and not progress.complete:
+            epoch, place = (
+                progress.number,
+                place or (one_back and progress.last_place) or progress.place(),
+            )
+        return {
+            "format": checkpoints.FORMAT,
+            "dataset": checkpoints.identity_of(sampling.dataset),
+            "seed": sampling.seed,
+            "epoch": epoch,
+            "persistent_seed": self.persistent_seed,
+            "rank": world()[0],
+            "held": Sources(sampling.sampler, 0, sampling.generator).capture(with_globals=False),
+            "place": place,
+        }
 
-class _Started:
-    """Stands for a sampler whose `iter()` has been called already."""
+    def load(self, state: Mapping[str, Any], sampling: Sampling) -> None:
+        if state["rank"] == world()[0] or sampling.share:
+            held = Sources(sampling.sampler, 0, sampling.generator)
+            held.restore(state["held"], told_epochs=False)
+            self.persistent_seed = state["persistent_seed"]
+        self.next_epoch, self.progress = state["epoch"], None
+        self._loaded = state["place"] and _Loaded(state["place"], epochs_of(sampling.sampler))
 
-    def __init__(self, source: Any) -> None:
-        self._source = source
+    def _unused(self) -> _Loaded | None:
+        """A loaded place stays until a batch is asked for, however often `iter()` is called."""
+        return None if self.progress and self.progress.asked else self._loaded
 
-    def __iter__(self) -> Any:
-        return self._source
+    def _place_to_resume(self, sampling: Sampling) -> dict[str, Any] | None:
+        loaded = self._loaded = self._unused()
+        if loaded is None:
+            return None
+        if self.progress:
+            self.next_epoch, self.progress = self.progress.number, None
+        if epochs_of(sampling.sampler) not in (loaded.told, loaded.place["told"]):
+            # The user has moved the sampler on to another epoch.
+            self._loaded = None
+            self.next_epoch += 1
+            return None
+        return checkpoints.fitted(loaded.place, sampling.layout())
+
+    def _draw(
+        self, sampling: Sampling, outset: Outset, agreement: Agreement | None
+    ) -> tuple[Any, int, int]:
+        """The sampler's iterator if it has been begun, the epoch's seed and torch's base seed."""
+        number = self.next_epoch
+        if sampling.seed is not None:
+            seed = epoch_seed(sampling.seed, number)
+            return None, seed, seed
+        if sampling.persistent and self.persistent_seed is not None:
+            return None, epoch_seed(self.persistent_seed, number), self.persistent_seed
+        # torch calls iter() before it draws the seed, and with workers once more after it.
+        early = None
+        if stock_inner(sampling.sampler, sampling.batched) is None and not sampling.share:
+            early = outset.follow(sampling.sampler)
+        seed = base_seed = draw_seed(sampling.generator)
+        if agreement:
+            seed = base_seed = agreement.seed(number, seed)
+        if sampling.persistent:
+            self.persistent_seed = base_seed
+            seed = epoch_seed(base_seed, number)
+        return None if sampling.prefetch else early, seed, base_seed
+
+    def _agree(self, sampling: Sampling) -> Agreement | None:
+        if self.alone or not sampling.share or sampling.share.ranks == 1:
+            return None
+        identity = checkpoints.identity_of(sampling.dataset)
+        if self._agreement is None:
+            self._agreement = Agreement(f"{identity['class']}/{sampling.share.exact}")
+        size = sampling.layout()["batch_size"]
+        self._agreement.require(
+            f"loader/{self.next_epoch}",
+            f"{identity['length']} samples, batch_size={size}, seed={sampling.seed}",
+        )
+        return self._agreement
+
+    def _remind_of_set_epoch(self, sampling: Sampling) -> None:
+        inner, last = stock_inner(sampling.sampler, sampling.batched), self.progress
+        if self._reminded or type(inner) is not DistributedSampler or not inner.shuffle:
+            return
+        if last and last.complete and last.layout["told"] == [inner.epoch]:
+            self._reminded = True
+            warnings.warn(
+                f"The DistributedSampler is still at epoch {inner.epoch}, so this epoch has the "
+                'order of the last. Call loader.set_epoch(epoch), or use shard="even" instead.',
+                RuntimeWarning,
+                stacklevel=2,
+            )

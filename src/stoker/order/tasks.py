@@ -1,12 +1,22 @@
 """Turns a sampler into tasks, touching it at the same moments as torch's loader does."""
 
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 import torch
+
+from stoker.order.shards import ALL, Share
+
+
+class Step(NamedTuple):
+    """The positions that the ranks take between them, one batch each."""
+
+    start: int
+    stop: int
+    last: Any  # the last of its indices that is not padding
 
 
 @dataclass(slots=True)
@@ -17,6 +27,14 @@ class Task:
     positions: range
     key: int
     is_array: bool = False
+    step: Step | None = None  # None where the task is the whole step
+
+    @property
+    def span(self) -> Step:
+        if self.step:
+            return self.step
+        last = self.indices[-1] if self.is_array else next(iter(deque(self.indices, 1)), None)
+        return Step(self.positions.start, self.positions.stop, last)
 
     def index_list(self) -> Any:
         return self.indices.tolist() if self.is_array else self.indices
@@ -48,17 +66,18 @@ class Cursor(Protocol):
 
     def take(self) -> Task | None: ...
 
+    def peek(self) -> Task | None:
+        """The first task, of a sampler that could draw differently on each rank."""
+
 
 class SamplerCursor:
-    """Follows any sampler's iterator."""
+    """Follows the tasks that any sampler's iterator gives."""
 
-    def __init__(self, source: Iterator[Any], key: int, batched: bool, reads_ahead: bool) -> None:
+    def __init__(self, source: Iterator[Task], reads_ahead: bool) -> None:
         self.reads_ahead = reads_ahead
-        self._source: Iterator[Any] | None = source
-        self._key = key
-        self._batched = batched
+        self._source: Iterator[Task] | None = source
         self._ready: deque[Task] = deque()
-        self._position = self._pulls = self._reads = 0
+        self._pulls = self._reads = 0
 
     @property
     def finished(self) -> bool:
@@ -74,23 +93,18 @@ class SamplerCursor:
             self._read()
         return self._ready.popleft() if self._ready else None
 
+    def peek(self) -> Task | None:
+        self._read()
+        return self._ready[0] if self._ready else None
+
     def _read(self) -> None:
         if self._source is None:
             return
-        try:
-            indices = next(self._source)
-        except StopIteration:
+        if (task := next(self._source, None)) is None:
             self._source = None
             return
-        if not self._batched:
-            indices = [indices]
-        elif type(indices) is list or not hasattr(indices, "__len__"):
-            # A copy, as some samplers refill one list.
-            indices = list(indices)
-        start = self._position
-        self._position += len(indices)
         self._reads += 1
-        self._ready.append(Task(indices, range(start, self._position), self._key))
+        self._ready.append(task)
 
 
 class ArrayCursor:
@@ -98,46 +112,80 @@ class ArrayCursor:
 
     reads_ahead = True
 
-    def __init__(self, sampler: Any, batch_size: int, drop_last: bool, key: int) -> None:
+    def __init__(
+        self,
+        sampler: Any,
+        batch_size: int,
+        drop_last: bool,
+        key: int,
+        before_drawing: Callable[[], None],
+        share: Share = ALL,
+    ) -> None:
         self.finished = False
-        self._sampler = sampler
-        self._batch_size = batch_size
-        self._drop_last = drop_last
-        self._key = key
+        self._sampler, self._before_drawing = sampler, before_drawing
+        self._batch_size, self._drop_last = batch_size, drop_last
+        self._key, self._share = key, share
         self._order: np.ndarray[Any, Any] | None = None
         self._position = self._stop = self._pulls = 0
-        self._last_pull = -1
+        self._count = self._last_pull = -1
 
     def pull(self) -> None:
         self._pulls += 1
-        if self._pulls == 1:
-            self._begin()
+        if self._count < 0:
+            self.begin(0)
         if self._pulls == self._last_pull:
-            # On running out, torch's sampler draws a second permutation and uses none of it.
-            torch.randperm(len(self._sampler), generator=self._sampler.generator)
+            self._run_out()
 
     def take(self) -> Task | None:
         start = self._position
-        if start >= self._stop:
+        if self.finished or start >= self._stop:
             return None
+        if self._share.ranks > 1:
+            return self._take_share(start)
         stop = self._position = min(start + self._batch_size, self._stop)
         self.finished = stop == self._stop
         order = self._order
         indices = np.arange(start, stop, dtype=np.int64) if order is None else order[start:stop]
         return Task(indices, range(start, stop), self._key, True)
 
-    def _begin(self) -> None:
+    def peek(self) -> None:
+        return None
+
+    def begin(self, start: int) -> Any:
+        """Draw the order, go to `start`, and return the index before it."""
         sampler = self._sampler
         count, size = len(sampler), len(sampler.data_source)
         if type(sampler) is torch.utils.data.RandomSampler:
+            self._before_drawing()
             generator = sampler.generator
             if generator is None:
                 generator = torch.Generator().manual_seed(draw_seed(None))
-            elif count == size:
-                self._last_pull = count // self._batch_size + 1
+            elif count == size and self._share is ALL:
+                self._last_pull = (count - min(start, count)) // self._batch_size + 1
             self._order = torch.randperm(size, generator=generator).numpy()
-        self._stop = count - count % self._batch_size if self._drop_last else count
-        self.finished = self._stop == 0
+        self._count, self._position = count, start
+        self._stop = self._share.end(start, count, self._batch_size, self._drop_last)
+        self.finished = start + self._share.rank >= self._stop
+        return self._before(start) if start else None
+
+    def _run_out(self) -> None:
+        """On running out, torch's sampler draws a second permutation and uses none of it."""
+        torch.randperm(self._count, generator=self._sampler.generator)
+
+    def _take_share(self, start: int) -> Task:
+        rank, ranks = self._share.rank, self._share.ranks
+        stop = self._position = min(start + self._batch_size * ranks, self._stop)
+        self.finished = stop + rank >= self._stop
+        indices = np.arange(start + rank, stop, ranks, dtype=np.int64)
+        # Past the end, it pads with the epoch's first samples.
+        indices[-1] %= self._count
+        indices = indices if self._order is None else self._order[indices]
+        step = Step(start, stop, self._before(stop))
+        return Task(indices, range(start + rank, stop, ranks), self._key, True, step)
+
+    def _before(self, position: int) -> int:
+        position = min(position, self._count) - 1
+        return position if self._order is None else int(self._order[position])
 
 
 def draw_seed(generator: torch.Generator | None) -> int:

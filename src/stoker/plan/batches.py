@@ -1,6 +1,6 @@
 """Runs a plan's graph on whole batches, and compares rows of them with the plain path."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import cached_property
 from math import prod
 from time import perf_counter
@@ -13,6 +13,7 @@ from stoker.kernels.threads import Spreader
 from stoker.memory.leases import Allocator
 from stoker.order.seeds import SAMPLE, TORCH, SeedTable
 from stoker.order.tasks import Task
+from stoker.plan.coded import Coded, Table
 from stoker.plan.compare import difference
 from stoker.plan.nodes import TEXT, Fill, GiveUp, Node, assemble, columns_of
 from stoker.plan.plain import PlainPath, Work
@@ -39,13 +40,28 @@ class Draft(NamedTuple):
 class Batches:
     """For one thread."""
 
-    def __init__(self, root: Node, allocator: Allocator, threads: int, work: Work) -> None:
-        self._root, self._threads, self._shelf = root, threads, work.shelf
+    def __init__(
+        self,
+        root: Node,
+        allocator: Allocator,
+        threads: int,
+        work: Work,
+        tables: Sequence[Table | None] = (),
+        finish: Callable[[Any], Any] | None = None,
+        without: Sequence[bool] = (),
+    ) -> None:
+        """Columns with one of `tables` are written as its codes, those `without` not at all."""
+        self._root, self._threads, self._work = root, threads, work
         # The user's code may treat a NumPy integer or a tensor otherwise than an int.
-        self._index_type = work.index_type if root.users else None
+        self.index_type = work.index_type if root.users else None
+        self._tables, self._finish, self._without = tables if any(tables) else (), finish, without
         self._columns = [(column.shape, column.dtype) for column in columns_of(root.outline)]
+        for number, table in enumerate(self._tables):
+            if table:
+                self._columns[number] = (self._columns[number][0], torch.uint8)
         self._texts = [column is TEXT for column in columns_of(root.outline)]
-        self._flat = root.outline == columns_of(root.outline) and not any(self._texts)
+        flat = root.outline == columns_of(root.outline)
+        self._flat = flat and not (any(self._texts) or self._tables)
         self._allocator = allocator
         sample_bytes = sum(prod(shape) * dtype.itemsize for shape, dtype in self._columns)
         self._spreader = Spreader(sample_bytes, threads)
@@ -53,16 +69,17 @@ class Batches:
         self._size = 0
         self._makers: list[Callable[[], Any]] = []
 
+    def on(self, threads: int) -> "Batches":
+        """The same work, for another thread to do with this many."""
+        basis = (self._root, self._allocator, threads, self._work)
+        return Batches(*basis, self._tables, self._finish, self._without)
+
     @cached_property
     def signature(self) -> int:
         return hash(self._root.signature())
 
     def run(self, task: Task, sheet: Sheet | None = None, outs: Any = None) -> Any:
-        indices = task.indices if task.is_array else _as_array(task.indices)
-        if self._index_type and self._index_type is not (
-            int if task.is_array else index_type_of(task.indices)
-        ):
-            raise GiveUp
+        indices = indices_of(task, self.index_type)
         root, size = self._root, len(indices)
         outs = outs or self._allocate(size)
         words = first_words(self._table(task), task.positions, root.words) if root.words else None
@@ -70,12 +87,22 @@ class Batches:
         root.fill(fill, outs, 0 if words is None else address_of(words))
         if fill.calls and self._spreader.run(fill.calls, size):
             raise GiveUp
-        return outs[:] if self._flat else assemble(root.outline, iter(outs))
+        if self._flat:
+            return outs[:]
+        if self._tables:
+            outs = [Coded(o, t) if t else o for o, t in zip(outs, self._tables, strict=True)]
+        batch = assemble(root.outline, iter(outs))
+        return self._finish(batch) if self._finish else batch
 
     def draft(self, task: Task, earlier: Draft | None = None) -> Draft:
         """With `earlier`, what it has made of files is kept if nothing about them has changed."""
-        began, sheet = perf_counter(), Sheet(task, self._table(task), self._shelf, self._threads)
-        if earlier and not earlier.sheet.unread and earlier.root.outline == self._root.outline:
+        began, sheet = (
+            perf_counter(),
+            Sheet(task, self._table(task), self._work.shelf, self._threads),
+        )
+        forms = earlier and [getattr(out, "dtype", torch.uint8) for out in earlier.outs]
+        fits = earlier and earlier.root.outline == self._root.outline and not earlier.sheet.unread
+        if earlier and fits and forms == [dtype for _, dtype in self._columns]:
             outs, sheet.earlier = earlier.outs, earlier.sheet.receipts
         else:
             outs = self._allocate(len(task.positions))
@@ -91,6 +118,8 @@ class Batches:
                 ([""] * size).copy if is_text else maker((size, *shape), dtype)
                 for is_text, (shape, dtype) in zip(self._texts, self._columns, strict=True)
             ]
+            for number in (number for number, passed in enumerate(self._without) if passed):
+                self._makers[number] = lambda: None
         return [make() for make in self._makers]
 
     def _table(self, task: Task) -> SeedTable:
@@ -99,9 +128,14 @@ class Batches:
         return self._seeds
 
 
-def _as_array(indices: Any) -> Any:
+def indices_of(task: Task, index_type: type | None) -> Any:
+    """As an int64 array. With `index_type`, the sampler must have given that type."""
+    if index_type and index_type is not (int if task.is_array else index_type_of(task.indices)):
+        raise GiveUp
+    if task.is_array:
+        return task.indices
     try:
-        array = int_array(indices)
+        array = int_array(task.indices)
     except Unsupported:
         raise GiveUp from None
     if not len(array):
@@ -130,7 +164,9 @@ def spot_check(plain: PlainPath, task: Task, batch: Any, count: int, turn: int) 
 
 def rows_of(batch: Any, rows: list[int]) -> Any:
     if isinstance(batch, torch.Tensor):
-        return torch.stack([batch[row] for row in rows])
+        return torch.stack([batch[row] for row in rows]).cpu()
+    if type(batch) is Coded:
+        return batch.table.apply(rows_of(batch.codes, rows))
     if isinstance(batch, dict):
         return {name: rows_of(part, rows) for name, part in batch.items()}
     if isinstance(batch[0], str):

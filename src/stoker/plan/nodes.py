@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 
 from stoker.kernels.native import address_of
 from stoker.memory.cache import Shelf
+from stoker.plan.coded import Table
 from stoker.plan.contents import same_objects
 from stoker.plan.guard import Guard
 from stoker.plan.sheet import GiveUp as GiveUp
@@ -52,6 +53,14 @@ class Column:
     origin: str
     shape: tuple[int, ...]
     dtype: torch.dtype
+
+
+class InPlace(NamedTuple):
+    """A column whose samples are `view[rows]`, after the moves of `recipe` if there is one."""
+
+    view: Any  # a NumPy array; with a recipe, of uint8 images with their channels first
+    rows: Indices
+    recipe: Any = None
 
 
 # A field of strings. Its `out` is a list.
@@ -150,6 +159,14 @@ class Node:
     def fill(self, fill: Fill, outs: Sequence[torch.Tensor], words: int) -> None:
         """Add calls that write `outs`, a column each. `words` points to uint32 [word, row]."""
         raise GiveUp
+
+    def tables(self) -> list[Table | None]:
+        """For each column, what `fill` leaves to be looked up if its `out` is of bytes."""
+        return [None] * len(columns_of(self.outline))
+
+    def in_place(self, indices: Indices) -> list[InPlace | None]:
+        """For each column, where these samples lie, if that is in one array."""
+        return [None] * len(columns_of(self.outline))
 
     def stand_in(self, aids: Aids) -> Any:
         """A Dataset that gives the same samples, with what can be compiled per sample."""

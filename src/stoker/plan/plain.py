@@ -14,6 +14,7 @@ from stoker.order.tasks import Task
 from stoker.plan import errors
 from stoker.plan.errors import Skipped
 from stoker.plan.files.scope import Scope, current
+from stoker.ranges import stage
 from stoker.stock import patch_on
 
 
@@ -85,7 +86,9 @@ class PlainPath:
 
     def run(self, task: Task) -> Any:
         with self.isolation:
-            return self.collate(task, *self.load(task))
+            loaded = self.load(task)
+            with stage("collate"):
+                return self.collate(task, *loaded)
 
     def load(self, task: Task) -> tuple[Any, Any]:
         """The task's samples, and the indices of those that were not skipped."""

@@ -3,6 +3,7 @@
 import warnings
 from dataclasses import replace
 from functools import cached_property
+from math import prod
 from time import perf_counter
 from typing import Any
 
@@ -11,27 +12,35 @@ from torch.utils.data import default_collate, default_convert
 
 from stoker.kernels.layout import MAX_WORDS
 from stoker.kernels.native import kernels, photo_kernels
-from stoker.memory.leases import Allocator
+from stoker.memory.leases import Allocator, Buffers
 from stoker.order.tasks import Task
 from stoker.plan.batches import EVERY_ROW, Batches, Draft, rows_of, spot_check
+from stoker.plan.coded import Table
 from stoker.plan.collate import Collator, added_types, why_not_stock
 from stoker.plan.datasets import recognise
 from stoker.plan.errors import Skipped
 from stoker.plan.guard import Guard
-from stoker.plan.nodes import Aids, Basis, GiveUp, Node
+from stoker.plan.huggingface import finisher_for
+from stoker.plan.nodes import Aids, Basis, GiveUp, Node, columns_of
 from stoker.plan.plain import Nothing, PlainPath, Work
 from stoker.plan.reach import Reach, reach
 from stoker.plan.steps import AS_IS, CACHED, COMPILED, FUSED, Step
+from stoker.ranges import stage
 
 _FIRST_CHECK_ROWS, _LATER_CHECK_ROWS = 8, 1
 _MIN_BATCHES_A_PLAN = 8
+# A batch for a device that takes this much is worth writing while the step before it runs.
+_AHEAD_BYTES = 4 << 20
 
 
 class Plan:
     """Made anew for each epoch, so it holds nothing stale."""
 
-    def __init__(self, work: Work, guard: Guard, allocator: Allocator, threads: int) -> None:
-        self.work = work
+    def __init__(
+        self, work: Work, guard: Guard, allocator: Allocator, threads: int, sent_rows: int = 0
+    ) -> None:
+        """`sent_rows` is the batch size if batches go to a device, where they may be decoded."""
+        self.work, self._sent_rows = work, sent_rows
         self._guard = guard
         self._allocator = allocator
         self._threads = threads
@@ -49,11 +58,17 @@ class Plan:
         else:
             self.root = recognise(work.dataset, work.index_type)
         self._collate_why = why_not_stock(work.collate_fn) if work.batched else "batch_size is None"
-        self._why = self._veto or self.root.why or self._collate_why
+        self._finish = None
+        if self._collate_why and work.batched:
+            self._finish = finisher_for(work.collate_fn, self.root.outline)
+        self._why = self._veto or self.root.why or (None if self._finish else self._collate_why)
         if not self._why and self.root.words > MAX_WORDS:
             self._why = "a sample draws too many numbers"
         if not self._why and self._guard.is_fruitless(self.root.signature):
             self._why = "most batches proved unlike the first sample"
+        self.tables: list[Table | None] = []
+        if self._sent_rows and not self._why:
+            self.tables = self.root.tables()
         self._batches = None if self._why else self._batches_for(self._threads)
         self._sheets = self.root.sketched or self.root.caches
         self._basis = Basis(self.root)
@@ -78,8 +93,23 @@ class Plan:
 
     @property
     def drafts(self) -> bool:
-        """Whether Stoker's own threads can load its batches, which are made of files."""
-        return self.compiled and self.root.caches and not self.root.gil_bound and self.ready
+        """Whether Stoker's own threads are to load its batches: of files, or large and sent."""
+        if not self.compiled or self.root.gil_bound:
+            return False
+        row_bytes = sum(prod(c.shape) * c.dtype.itemsize for c in columns_of(self.root.outline))
+        return (self.root.caches or self._sent_rows * row_bytes >= _AHEAD_BYTES) and self.ready
+
+    def wait_until_compiled(self) -> str | None:
+        """Why whole batches cannot be written; None once they can."""
+        if self._batches and not self.ready and kernels.wait() and self._sheets:
+            photo_kernels.wait()
+        return self._why or self._failure
+
+    def finish(self, batch: Any) -> Any:
+        return self._finish(batch) if self._finish else batch
+
+    def difference_from_plain(self, task: Task, batch: Any) -> str | None:
+        return spot_check(self._reference, task, batch, _FIRST_CHECK_ROWS, 0)
 
     @property
     def _failure(self) -> str | None:
@@ -90,7 +120,7 @@ class Plan:
         """Whether it runs code that Stoker knows nothing of."""
         converts = not self.work.batched and self.work.collate_fn is default_convert
         collates = self._collate_why is None and not (added_types() and self._batches is None)
-        return self.root.unknown or not (converts or collates)
+        return self.root.unknown or not (converts or collates or self._finish)
 
     @cached_property
     def reach(self) -> Reach:
@@ -131,10 +161,9 @@ class Plan:
     def draft(self, task: Task, threads: int, earlier: Draft | None = None) -> Draft | None:
         """Any thread may call this: it touches no generator, and runs none of the user's code."""
         try:
-            root = self.root
-            if self._batches is None or root.outline is None:
+            if (batches := self._batches) is None:
                 return None
-            return Batches(root, self._allocator, threads, self.work).draft(task, earlier)
+            return batches.on(threads).draft(task, earlier)
         except GiveUp:
             return None
 
@@ -181,7 +210,7 @@ class Plan:
         return self._run_plain(task)
 
     def _batches_for(self, threads: int) -> Batches:
-        return Batches(self.root, self._allocator, threads, self.work)
+        return Batches(self.root, self._allocator, threads, self.work, self.tables, self._finish)
 
     def _follow_changes(self, samples: int) -> None:
         """Plan again after an assignment, and after each pass of an iterator that never ends."""
@@ -204,7 +233,8 @@ class Plan:
                 RuntimeWarning,
                 stacklevel=1,
             )
-        return self.plain.run(task)
+        with stage("samples"):
+            return self.plain.run(task)
 
     def take_skipped(self) -> list[Skipped]:
         if "plain" not in vars(self) or not self.plain.skipped:
@@ -218,9 +248,10 @@ class Plan:
         if again:
             rows = EVERY_ROW
         reference = self._reference
-        found = guard.check(
-            batches.signature, lambda: spot_check(reference, task, batch, rows, guard.checks)
-        )
+        with stage("guard"):
+            found = guard.check(
+                batches.signature, lambda: spot_check(reference, task, batch, rows, guard.checks)
+            )
         if found is None:
             return batch
         if again:
@@ -235,7 +266,7 @@ class Plan:
     @cached_property
     def _reference(self) -> PlainPath:
         work = replace(self.work, skip_errors=False, seeded=True, shelf=None)
-        collate = Collator(self._allocator)
+        collate = None if self._finish else Collator(Buffers())
         return PlainPath(
             work, {}, collate, samples_draw=self.root.random or self.root.users, collate_draws=False
         )

@@ -18,6 +18,17 @@ from stoker.plan.steps import Unsupported
 _MARSHALLED_INT = np.dtype([("tag", "u1"), ("value", "<i4")])
 
 
+class _Memory:
+    def __init__(self, owner: Any, interface: dict[str, Any]) -> None:
+        self.owner, self.__array_interface__ = owner, interface
+
+
+def array_over(owner: Any, address: int, shape: Any, steps: Any, dtype: Any) -> Any:
+    """A read-only array that keeps `owner` alive."""
+    facts = {"shape": tuple(shape), "strides": tuple(steps), "typestr": np.dtype(dtype).str}
+    return np.asarray(_Memory(owner, {"data": (address, True), "version": 3, **facts}))
+
+
 class View:
     """Where an array's elements lie. `.numpy()` would stop a tensor from being resized."""
 
@@ -47,6 +58,9 @@ class View:
         self._is_tensor = type(data) is torch.Tensor
         self._strides = data.stride() if isinstance(data, torch.Tensor) else data.strides
         self._dtype = data.dtype
+
+    def as_array(self, shape: Sequence[int], steps: Sequence[int]) -> Any:
+        return array_over(self._data, self.address, shape, steps, NUMPY_DTYPES[self.dtype])
 
     def check(self) -> None:
         """Kernels must never read memory that has been freed or laid out anew."""

@@ -7,7 +7,8 @@ from typing import Any
 import numpy as np
 import torch
 
-from stoker.plan.nodes import Aids, Fill, GiveUp, Node, columns_of, twin_of
+from stoker.plan.coded import Table
+from stoker.plan.nodes import Aids, Fill, GiveUp, Indices, InPlace, Node, columns_of, twin_of
 from stoker.plan.rows import index_type_of, int_array
 from stoker.plan.steps import Step, Unsupported
 
@@ -86,6 +87,12 @@ class Selection(Wrapper):
             raise GiveUp from None
         self.parts[0].fill(fill.part(indices, fill.rows), outs, words)
 
+    def tables(self) -> list[Table | None]:
+        return self.parts[0].tables()
+
+    def in_place(self, indices: Indices) -> list[InPlace | None]:
+        return self.parts[0].in_place(self._indices.take(indices))
+
     def _holding(self, parts: list[Any]) -> dict[str, Any]:
         return {"dataset": parts[0]}
 
@@ -110,6 +117,12 @@ class Fields(Wrapper):
             part.fill(fill, outs[columns], words)
             words += 4 * fill.size * part.words
 
+    def tables(self) -> list[Table | None]:
+        return [table for part in self.parts for table in part.tables()]
+
+    def in_place(self, indices: Indices) -> list[InPlace | None]:
+        return [place for part in self.parts for place in part.in_place(indices)]
+
 
 class Concatenation(Wrapper):
     def _plan_batches(self) -> Any:
@@ -122,6 +135,10 @@ class Concatenation(Wrapper):
             raise Unsupported("cumulative_sizes does not match the parts")
         self.uneven |= any(part.words != self.words for part in self.parts)
         return outline
+
+    def tables(self) -> list[Table | None]:
+        columns = zip(*(part.tables() for part in self.parts), strict=True)
+        return [each[0] if len({t and t.key for t in each}) == 1 else None for each in columns]
 
     def fill(self, fill: Fill, outs: Sequence[torch.Tensor], words: int) -> None:
         indices, total = fill.indices, self._ends[-1]

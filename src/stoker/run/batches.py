@@ -3,21 +3,25 @@
 import warnings
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
+from dataclasses import replace
 from threading import get_ident
 from time import perf_counter
 from typing import Any
 
 from stoker.order.schedule import Epoch
+from stoker.order.streams import Places
 from stoker.order.tasks import Cursor, Task
 from stoker.plan.errors import Skipped
 from stoker.plan.intraop import OneThread
 from stoker.plan.plain import Nothing, Work
+from stoker.ranges import stage
 from stoker.run.autopilot import Autopilot
 from stoker.run.crew import Crew
 from stoker.run.engine import Engine
 from stoker.run.jobs import Job, Status
 from stoker.run.options import Options
 from stoker.run.placement import Placement, place
+from stoker.run.processes import Processes
 from stoker.run.window import Tasks, Window
 
 # After this many samples that fail in a worker and not here, it is no passing fault.
@@ -34,7 +38,8 @@ class Batches:
         length: int | None,
         guess_next: Callable[[], Cursor | None],
     ) -> None:
-        self._engine, self._work, self._options, self._epoch = engine, work, options, epoch
+        self._engine, self._work, self._options = engine, work, options
+        self._progress = epoch.progress
         self._stats, self._skipped = engine.stats, engine.skipped
         self._length, self._guess_next = length, guess_next
         self._cursor, self._tasks = epoch.cursor, Tasks(epoch.cursor)
@@ -42,7 +47,13 @@ class Batches:
         self._window: Window | None = None
         self._autopilot: Autopilot | None = None
         self._limit: AbstractContextManager[None] | None = None
-        self._direct = self._started = self._guessed = self._complete = self._lost = False
+        self._direct: Callable[[Task], Any] | None = None
+        self._peeked: tuple[Task | None, Any] | Exception | None = None
+        self._places: Places | None = None
+        if options.stream:
+            self._places = Places(options.workers or 1, self._progress.resumed.get("streams"))
+            self._progress.streams = self._places.state
+        self._started = self._guessed = self._complete = self._lost = False
         self._workers = self._disagreements = self._restarts = 0
         # torch starts workers at iter(), and without them reads nothing before the first next().
         if options.workers:
@@ -60,8 +71,9 @@ class Batches:
             self._cursor.pull()
             if (task := self._cursor.take()) is None:
                 raise StopIteration
-            batch = self._plan.run(task)
+            batch = self._direct(task)
             self._stats.samples += len(task.positions)
+            self._progress.last = task
             return batch
         autopilot = self._autopilot
         if autopilot:
@@ -70,18 +82,42 @@ class Batches:
             self._cursor.pull()
             if autopilot:
                 self._steer(autopilot)
-            task, batch = self._from_workers() if self._window or self._workers else self._here()
+            task, batch = self._following()
             if task is None:
                 self._complete = True
                 raise StopIteration
             self._stats.samples += len(task.positions)
+            if self._options.in_order:
+                self._progress.last = task
+            elif not self._options.stream:
+                self._progress.note_out_of_turn(task)
             if batch is not Nothing:
                 if autopilot:
                     autopilot.leave(task)
                 return batch
 
+    def peek(self) -> tuple[Any] | None:
+        window = self._window
+        if self._peeked is None and window and window.jobs and not self._options.stream:
+            if window.jobs[0].status is not Status.DONE or window.jobs[0].skipped:
+                return None
+            try:
+                self._peeked = self._from_workers()
+            except Exception as error:
+                # It is raised at that batch's turn.
+                self._peeked = error
+        return (self._peeked[1],) if isinstance(self._peeked, tuple) else None
+
+    def _following(self) -> tuple[Task | None, Any]:
+        peeked, self._peeked = self._peeked, None
+        if isinstance(peeked, Exception):
+            raise peeked
+        if peeked:
+            return peeked
+        return self._from_workers() if self._window or self._workers else self._here()
+
     def close(self) -> None:
-        window, self._window = self._window, None
+        window, self._window, self._peeked = self._window, None, None
         if self._autopilot:
             self._autopilot.finish(self._workers, self._complete)
         if window is None:
@@ -102,10 +138,16 @@ class Batches:
         engine, options = self._engine, self._options
         self._started = True
         self._plan = plan = engine.plan(self._work)
+        engine.tuned = None
+        if not options.stream and (resident := engine.resident(plan)):
+            engine.keep(None)
+            self._direct = resident
+            return
         placement = place(plan, options)
         if placement.drafts:
+            # Nothing could check what was read from memory during the epoch before.
+            options = replace(options, overlap_files=options.overlap_files and plan.root.caches)
             options = self._options = options.for_drafts()
-        engine.tuned = None
         if (plan.unknown or not plan.compiled) and options.workers != 0:
             self._limit = OneThread()
         if placement.workers is None:
@@ -118,7 +160,8 @@ class Batches:
             if options.timeout and plan.unknown:
                 message = f"timeout cannot stop work in the calling thread: {placement.reason}."
                 warnings.warn(message, RuntimeWarning, stacklevel=2)
-            self._direct = self._limit is None and not self._work.skip_errors
+            if self._limit is None and not self._work.skip_errors:
+                self._direct = plan.run
         elif crew := engine.kept_crew(plan, options):
             self._workers = crew.pool.count
             self._open_window(crew)
@@ -126,7 +169,7 @@ class Batches:
             self._open_window()
 
     def _open_window(self, crew: Crew | None = None) -> Window:
-        engine, options, base_seed = self._engine, self._options, self._epoch.base_seed
+        engine, options, base_seed = self._engine, self._options, self._progress.base_seed
         if self._lost:
             raise RuntimeError("The workers' streams were lost. Start the epoch again.")
         crew = crew or Crew(
@@ -141,6 +184,8 @@ class Batches:
         batch_seconds = tuner.sample_seconds * tuner.batch_size if tuner.has_measured else None
         window = self._window = Window(crew, self._tasks, options, batch_seconds)
         self._stats.workers = self._workers
+        if self._places and isinstance(crew.pool, Processes):
+            crew.pool.resume(self._places.readers, self._places.turn)
         if not options.auto:
             try:
                 window.fill()
@@ -204,7 +249,8 @@ class Batches:
         autopilot, job = self._autopilot, None
         try:
             window = self._window or self._open_window()
-            job = window.next_job()
+            with stage("wait"):
+                job = window.next_job()
             if job and job.status is not Status.HUNG:
                 self._refill(window)
         except BaseException as error:
@@ -261,6 +307,8 @@ class Batches:
             raise pool.open(job)
         self._engine.tuner.saw_load(job.cost, len(job.task.positions), pool.count)
         self._note_skipped(job.skipped)
+        if self._places and job.place:
+            self._places.note(*job.place)
         return pool.open(job)
 
     def _accept(self, job: Job, draft: Any) -> Any:

@@ -3,19 +3,26 @@
 import threading
 import warnings
 import weakref
+from collections.abc import Callable
 from contextlib import suppress
 from functools import cached_property
 from typing import Any
+
+import torch
 
 from stoker.memory.arena import Arena
 from stoker.memory.cache import Cache, Shelf
 from stoker.memory.leases import Buffers
 from stoker.memory.limits import cores
+from stoker.order.tasks import Task
 from stoker.plan.errors import Skipped
 from stoker.plan.guard import Guard
 from stoker.plan.plain import Work
 from stoker.plan.plan import Plan
 from stoker.run.crew import Crew
+from stoker.run.delivery import Delivery
+from stoker.run.devices import Pinned
+from stoker.run.keeping import Keeping
 from stoker.run.options import Options
 from stoker.run.placement import Placement
 from stoker.run.stats import Stats
@@ -37,7 +44,10 @@ class Engine:
         self.tuned: Placement | None = None  # where "auto" last put the work
         self.runs: weakref.WeakSet[Any] = weakref.WeakSet()
         self.shelf: Shelf | None = None
+        self.delivery: Delivery | None = None
+        self.keeping = Keeping()
         self._setting: Any = None
+        self._batch_size = 0
         self._buffers = Buffers()
         self._arena: Arena | None = None
         self._crew: Crew | None = None
@@ -47,8 +57,26 @@ class Engine:
     def threads(self) -> int:
         return cores()
 
+    def deliver_to(self, device: torch.device | None, pin: bool, batch_size: int) -> None:
+        self._batch_size = batch_size
+        if device is None and not pin:
+            self.delivery = None
+        elif self.delivery is None or self.delivery.setting != (device, pin):
+            self.delivery = Delivery(device, pin)
+
     def plan(self, work: Work) -> Plan:
-        return Plan(work, self.guard, self._buffers, self.threads)
+        delivery = self.delivery
+        allocator = Pinned() if delivery and delivery.pins else self._buffers
+        sent_rows = self._batch_size if delivery and delivery.is_remote else 0
+        return Plan(work, self.guard, allocator, self.threads, sent_rows)
+
+    def resident(self, plan: Plan) -> Callable[[Task], Any] | None:
+        """Makes batches on the device, if the cache is to be there and the plan allows it."""
+        cache, device = self.shelf and self.shelf.cache, self.delivery and self.delivery.device
+        if cache and cache.on_device and device:
+            return self.keeping.runner(plan, cache, device, self.threads)
+        self.keeping = Keeping()
+        return None
 
     def shelf_for(self, setting: Any, dataset: Any) -> Shelf | None:
         """`setting` is the loader's `cache` argument."""
@@ -97,6 +125,6 @@ class Engine:
         for run in list(self.runs):
             run.close()
         self.keep(None)
-        self._buffers = Buffers()
+        self._buffers, self.keeping = Buffers(), Keeping()
         if self._arena:
             self._arena.trim(keep=0)

@@ -1,17 +1,17 @@
-"""The iterator that the user holds, and the last steps of each batch: pinning and transforming."""
+"""The iterator that the user holds, and the last steps of each batch: transfer and transform."""
 
 import os
 import warnings
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from time import perf_counter
 from typing import Any, NoReturn, Protocol
 
-from torch.utils.data import _DatasetKind
-from torch.utils.data._utils.pin_memory import pin_memory
+from torch.autograd import profiler
 
-from stoker.order.schedule import Epoch
-from stoker.plan.plain import Work
+from stoker.order.progress import Progress
+from stoker.ranges import stage
+from stoker.run.delivery import Lead
 from stoker.run.engine import Engine
 from stoker.run.options import Options
 from stoker.run.stats import Bar
@@ -20,38 +20,10 @@ from stoker.run.stats import Bar
 class Source(Protocol):
     def next(self) -> Any: ...
 
+    def peek(self) -> tuple[Any] | None:
+        """What `next` will give, if that is ready."""
+
     def close(self) -> None: ...
-
-
-class TorchSource:
-    """One of torch's own iterators."""
-
-    def __init__(self, iterator: Iterator[Any]) -> None:
-        self.next = iterator.__next__
-
-    def close(self) -> None:
-        del self.next
-
-
-class StreamHere:
-    """An `IterableDataset` in the calling thread, exactly as torch reads it."""
-
-    def __init__(self, engine: Engine, work: Work, options: Options, epoch: Epoch) -> None:
-        self._stats, self._cursor = engine.stats, epoch.cursor
-        self._fetcher = _DatasetKind.create_fetcher(
-            _DatasetKind.Iterable, work.dataset, work.batched, work.collate_fn, options.drop_last
-        )
-
-    def next(self) -> Any:
-        self._cursor.pull()
-        task = self._cursor.take()
-        assert task is not None
-        batch = self._fetcher.fetch(task.indices if self._fetcher.auto_collation else None)
-        self._stats.samples += len(task.positions)
-        return batch
-
-    def close(self) -> None:
-        del self._fetcher
 
 
 class Run:
@@ -61,17 +33,21 @@ class Run:
         self,
         engine: Engine,
         options: Options,
-        open_source: Callable[[], Source],
+        open_source: Callable[[], tuple[Source, Progress]],
         length: int | None,
         promised: int | None,
     ) -> None:
         """`promised` is the length that an `IterableDataset` has reported, if it has."""
         self._began = perf_counter()
         self._stats, self._promised, self._process = engine.stats, promised, os.getpid()
-        self._pin, self._transform = options.pin, options.batch_transform
+        self._lead, self._transform = (
+            engine.delivery and Lead(engine.delivery),
+            options.batch_transform,
+        )
         self._source: Source | None = None
-        self._source = open_source()
-        self._complete = False
+        with stage("start"):
+            self._source, self._progress = open_source()
+        self._stats.epoch = self._progress.number
         self._bar = Bar(engine.stats.epoch, length) if options.progress else None
         self._stats.wait_seconds = self._stats.seconds = perf_counter() - self._began
         engine.runs.add(self)
@@ -79,19 +55,23 @@ class Run:
     def next(self) -> Any:
         source, stats, began = self._source, self._stats, perf_counter()
         if source is None:
-            if self._complete:
+            if self._progress.complete:
                 raise StopIteration
             raise RuntimeError("This iterator was closed before its end. Call iter(loader) again.")
+        progress = self._progress
+        progress.asked = True
+        if progress.keeps_last_place:
+            progress.last_place = progress.place()
         try:
-            batch = source.next()
+            if self._lead or self._transform is not None or profiler._is_profiler_enabled:
+                batch = self._in_stages(source)
+            else:
+                batch = source.next()
         except StopIteration:
-            self._complete = True
+            progress.complete = True
             self.close()
+            progress.on_complete()
             raise
-        if self._pin:
-            batch = pin_memory(batch)
-        if self._transform is not None:
-            batch = self._transform(batch)
         now = perf_counter()
         waited = now - began
         stats.seconds = now - self._began
@@ -112,6 +92,17 @@ class Run:
             )
         return batch
 
+    def _in_stages(self, source: Source) -> Any:
+        with stage("next"):
+            batch = source.next()
+        if self._lead:
+            with stage("transfer"):
+                batch = self._lead.deliver(batch, source.peek)
+        if self._transform is not None:
+            with stage("batch_transform"):
+                batch = self._transform(batch)
+        return batch
+
     def close(self) -> None:
         source, self._source = self._source, None
         # A forked child may collect its copy of an iterator.
@@ -119,14 +110,16 @@ class Run:
             self._stats.seconds = perf_counter() - self._began
             if self._bar:
                 self._bar.show(self._stats, last=True)
+            if self._lead:
+                self._lead.close()
             source.close()
 
 
 class LoaderIterator:
     """When the last reference to it goes, its workers end."""
 
-    def __init__(self, run: Run, sampler: Any) -> None:
-        self._sampler = sampler
+    def __init__(self, run: Run, length: Callable[[], int]) -> None:
+        self._length = length
         self.follow(run)
 
     def follow(self, run: Run) -> None:
@@ -143,7 +136,7 @@ class LoaderIterator:
         return run.next()
 
     def __len__(self) -> int:
-        return len(self._sampler)
+        return self._length()
 
     def __getstate__(self) -> NoReturn:
         raise NotImplementedError("A DataLoader's iterator cannot be pickled")

@@ -48,6 +48,7 @@ class Job:
     skipped: list[Skipped] = field(default_factory=list)
     parts: list["Part"] = field(default_factory=list)
     timed: bool = False
+    place: tuple[int, dict[str, Any]] | None = None  # a stream's worker, and how far it has come
 
     def add_cost(self, cost: Cost) -> None:
         self.cost = Cost(self.cost.busy + cost.busy, self.cost.blocked + cost.blocked)

@@ -66,6 +66,7 @@ class Order(NamedTuple):
     omit: frozenset[int] = frozenset()  # positions that crash
     unprotected: bool = False
     stream: tuple[int, int] = (0, 0)  # which pass over the stream, and its base seed
+    place: dict[str, Any] | None = None  # where this worker's pass resumes
 
 
 class Reply(NamedTuple):
@@ -74,6 +75,7 @@ class Reply(NamedTuple):
     cost: Cost = Cost()
     skipped: tuple[Skipped, ...] = ()
     lookups: tuple[int, int] = (0, 0)  # the cache's hits and misses
+    place: dict[str, Any] | None = None  # in a stream, after this batch
 
 
 def pack_error(packer: Packer, error: BaseException, worker: int) -> Parcel:

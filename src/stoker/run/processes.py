@@ -45,11 +45,16 @@ class Processes:
         self._board[ABANDONED] = 0
         self._stream = (0, setup.base_seed)
         self._closed = False
+        self._places: dict[int, Any] = {}
 
     def begin_epoch(self, base_seed: int) -> None:
         self._passes += 1
         self._stream = (self._passes, base_seed)
         self._ended.clear()
+
+    def resume(self, places: list[Any], turn: int) -> None:
+        """Have each worker's stream go on from its place, where it has one."""
+        self._places, self._turn = dict(enumerate(places)), turn
 
     def restart_turns(self, after: int = 0) -> None:
         self._turn = after
@@ -162,10 +167,11 @@ class Processes:
                 return
             if part.block is None:
                 part.block = self._arena.take(self.batch_bytes)
-            message = self._order(part)
+            message = self._order(part, self._places.get(child.number))
             if not child.has_room_for(message):
                 return
             self._backlog.popleft()
+            self._places.pop(child.number, None)
             child.send(part, message)
             if part.mode is Mode.JOIN:
                 self._free_worker(part.job)
@@ -200,14 +206,22 @@ class Processes:
         self.start_seconds = time.perf_counter() - began
         return child
 
-    def _order(self, part: Part) -> bytes:
+    def _order(self, part: Part, place: dict[str, Any] | None) -> bytes:
         job = part.job
         loaded = tuple(p.result for p in job.parts[:-1]) if part.mode is Mode.JOIN else ()
         omit = frozenset(each.position for each in job.skipped if each.crashed)
         faulted = job in self._faulted
         self._serial += 1
         order = Order(
-            self._serial, part.mode, part.task, part.block, loaded, omit, faulted, self._stream
+            self._serial,
+            part.mode,
+            part.task,
+            part.block,
+            loaded,
+            omit,
+            faulted,
+            self._stream,
+            place,
         )
         try:
             return pickle.dumps(order, pickle.HIGHEST_PROTOCOL)
@@ -225,6 +239,7 @@ class Processes:
             share = len(job.task.positions) / max(len(part.task.positions), 1)
             self.batch_bytes = max(self.batch_bytes or 0, int(reply.content.size * share))
             job.skipped += reply.skipped
+            job.place = (child.number, reply.place) if reply.place else None
         elif reply.status is Status.ENDED:
             self._ended.add(child.number)
         if part.mode is Mode.LOAD and reply.status is Status.DONE:

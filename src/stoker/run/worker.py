@@ -13,7 +13,6 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch.utils.data import _DatasetKind
 from torch.utils.data._utils import collate as torch_collate
 from torch.utils.data._utils import worker as torch_worker
 
@@ -21,6 +20,7 @@ from stoker.kernels.native import Kernels
 from stoker.memory.arena import Block
 from stoker.memory.leases import Buffers
 from stoker.memory.pages import CAN_PROTECT
+from stoker.order.streams import Stream
 from stoker.plan import intraop
 from stoker.plan.bulk import StandIns
 from stoker.plan.collate import Collator, why_not_stock
@@ -64,7 +64,8 @@ class _Worker:
         self._space = Space(setup.mapping)
         self._packer = Packer(self._space, setup.classes, strict=setup.auto)
         self._packer.for_own_collate = why_not_stock(setup.work.collate_fn) is not None
-        self._stream: tuple[int, int] | None = None
+        self._pass: tuple[int, int] | None = None
+        self._place: dict[str, Any] | None = None
         self._error: Exception | None = None
         if setup.work.shelf:
             setup.work.shelf.take_counts()
@@ -144,14 +145,17 @@ class _Worker:
         self._board[0] = IDLE
         shelf = self._setup.work.shelf
         lookups = shelf.take_counts() if shelf else (0, 0)
-        return Reply(status, content, self._stopwatch.stop(), skipped, lookups)
+        return Reply(status, content, self._stopwatch.stop(), skipped, lookups, self._place)
 
     def _run(self, order: Order) -> Any:
         if self._error:
             error, self._error = self._error, None
             raise error
         if order.mode is Mode.STREAM:
-            return self._fetcher_for(order.stream).fetch(order.task.indices)
+            stream = self._stream_for(order)
+            batch = stream.fetch()
+            self._place = stream.place()
+            return batch
         plain = self._plan.plain
         plain.current, plain.omit = self._board, order.omit
         plain.wanted = lambda: self._boards[ABANDONED] < order.serial
@@ -169,19 +173,19 @@ class _Worker:
 
         return perform(self._plan, order.mode, order.task, list(map(open_parcel, order.loaded)))
 
-    def _fetcher_for(self, stream: tuple[int, int]) -> Any:
-        if stream != self._stream:
+    def _stream_for(self, order: Order) -> Stream:
+        if order.stream != self._pass:
             setup, work = self._setup, self._setup.work
-            if self._stream and stream[1] != self._stream[1]:
-                self._seed(stream[1])
-            self._stream = stream
-            collate = work.collate_fn
-            if work.batched and why_not_stock(collate) is None:
-                collate = Collator(self._space)
-            self._fetcher = _DatasetKind.create_fetcher(
-                _DatasetKind.Iterable, work.dataset, work.batched, collate, setup.drop_last
+            if self._pass and order.stream[1] != self._pass[1]:
+                self._seed(order.stream[1])
+            self._pass, size = order.stream, len(order.task.positions) if work.batched else None
+            self._stream = Stream(
+                work.dataset, size, work.collate_fn, setup.drop_last, order.place, in_worker=True
             )
-        return self._fetcher
+            # Only now, as batches that were replayed must take no room in the block.
+            if work.batched and why_not_stock(work.collate_fn) is None:
+                self._stream.fetcher.collate_fn = Collator(self._space)
+        return self._stream
 
     def _pack(self, status: Status, value: Any, mode: Mode) -> tuple[Status, Any]:
         if status in (Status.ENDED, Status.FAILED):

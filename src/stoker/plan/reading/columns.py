@@ -12,8 +12,9 @@ from xxhash import xxh3_128_hexdigest
 from stoker.kernels.native import address_of, kernels
 from stoker.memory.leases import NUMPY_DTYPES
 from stoker.memory.pages import bytes_at
+from stoker.plan.coded import Table
 from stoker.plan.collate import TORCH_DTYPES, stacks_contiguously
-from stoker.plan.nodes import TEXT, Column
+from stoker.plan.nodes import TEXT, Column, InPlace
 from stoker.plan.reading.arrays import BatchStep, batch_step, dtype_of
 from stoker.plan.reading.origins import Origin, origin_of
 from stoker.plan.reading.terms import Term
@@ -39,6 +40,12 @@ class Writer:
 
     def signature(self) -> Hashable:
         return type(self).__name__, self.outline
+
+    def table(self) -> Table | None:
+        return None
+
+    def in_place(self, values: Values) -> InPlace | None:
+        return None
 
 
 def column_of(example: Any) -> Column:
@@ -167,6 +174,7 @@ class _Stepped(Writer):
 class _Gathered(Writer):
     def __init__(self, origin: Origin, view: Any, outline: Column) -> None:
         self.outline, self.needs, self.origin = outline, origin.needs, origin
+        self._view = view
         self._offsets, size = pieces_of(view.shape[1:], view.strides[1:], view.itemsize)
         self._arguments = (
             *origin.rows(view),
@@ -188,16 +196,25 @@ class _Gathered(Writer):
         indices = self.origin.locate(values, (self, fill, out))  # type: ignore[union-attr]
         if indices is not None:
             at = fill.indices_at if indices is fill.indices else address_of(fill.keep(indices))
-            self._call(fill, at, out.data_ptr())
+            self._call(fill, at, out)
 
-    def _call(self, fill: Any, indices: int, out: int) -> None:
+    def in_place(self, values: Values) -> InPlace | None:
+        view, origin = self._view, self.origin
+        if origin is None or origin.signature() or view.shape[1:] != self.outline.shape:
+            return None
+        rows = origin.locate(values)
+        if rows.min() < -len(view) or rows.max() >= len(view):
+            raise GiveUp
+        return InPlace(view, rows % len(view))
+
+    def _call(self, fill: Any, indices: int, out: torch.Tensor) -> None:
         fill.calls += (
             kernels.addresses["gather"],
             fill.count,
             *self._arguments,
             indices,
             fill.rows_at,
-            out,
+            out.data_ptr(),
         )
 
 
@@ -214,6 +231,7 @@ class _LookedUp(_Gathered):
             for step in steps:
                 table = (step.on_table or step.apply)(table)
         table = torch.as_tensor(table.copy() if isinstance(table, np.ndarray) else table)
+        self._view, self._by_byte = view, table
         if view.ndim > 4 or (table.numel() == 256 and view[0].flags.c_contiguous):
             view = laid_out(view, [BatchStep("layout", lambda v: v.reshape(len(v), -1))])
             table = table.reshape(256, 1)
@@ -235,14 +253,23 @@ class _LookedUp(_Gathered):
         self._source, count, apart = origin.rows(view)
         self._layout = (count, (apart, *strides), out_steps)
         self._form = (origin.signature(), key, *strides, view.ctypes.data - origin.view.ctypes.data)
-        self._programs: list[tuple[tuple[int, ...], Any]] = []
+        self._programs: dict[torch.dtype, tuple[tuple[int, ...], Any]] = {}
 
-    def _call(self, fill: Any, indices: int, out: int) -> None:
-        if not self._programs:
-            parts = program(self._recipe, *self._layout)
-            self._programs.append((tuple(map(address_of, parts)), parts))
-        where = (self._source, indices, fill.rows_at, 0, fill.size, out)
-        fill.calls += (kernels.addresses["pixels"], fill.count, *self._programs[0][0], *where)
+    def table(self) -> Table | None:
+        table, shape = self._by_byte, self.outline.shape
+        fits = self._view.shape[1:] == shape and table.ndim == 1 + len(shape)
+        return Table(table) if table.itemsize > 1 and (fits or table.numel() == 256) else None
+
+    def in_place(self, values: Values) -> InPlace | None:
+        return super().in_place(values) if self.table() else None
+
+    def _call(self, fill: Any, indices: int, out: torch.Tensor) -> None:
+        if out.dtype not in self._programs:
+            parts = program(self._recipe.writing(out.dtype), *self._layout)
+            self._programs.setdefault(out.dtype, (tuple(map(address_of, parts)), parts))
+        where = (self._source, indices, fill.rows_at, 0, fill.size, out.data_ptr())
+        addresses = self._programs[out.dtype][0]
+        fill.calls += (kernels.addresses["pixels"], fill.count, *addresses, *where)
 
 
 def _hint(steps: list[BatchStep], channels: int) -> tuple[Any, Any]:

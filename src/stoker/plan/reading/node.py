@@ -6,8 +6,9 @@ from typing import Any
 
 from torch.utils.data import IterableDataset
 
+from stoker.plan.coded import Table
 from stoker.plan.kinds import is_image
-from stoker.plan.nodes import ABSENT, Aids, Basis, Fill, Node
+from stoker.plan.nodes import ABSENT, Aids, Basis, Fill, Indices, InPlace, Node
 from stoker.plan.reach import reach
 from stoker.plan.reading import frames
 from stoker.plan.reading.objects import class_attribute, is_readable
@@ -90,6 +91,14 @@ class Written(Node):
 
     def fill(self, fill: Fill, outs: Sequence[Any], words: int) -> None:
         self._whole.fill(fill, outs, words)  # type: ignore[union-attr]
+
+    def tables(self) -> list[Table | None]:
+        assert self._whole
+        return [writer.table() for writer in self._whole.writers]
+
+    def in_place(self, indices: Indices) -> list[InPlace | None]:
+        assert self._whole
+        return self._whole.in_place(indices)
 
     def stand_in(self, aids: Aids) -> Any:
         substitutes = self._substitutes(aids)

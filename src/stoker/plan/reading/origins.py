@@ -15,7 +15,7 @@ from stoker.plan.reading.arrays import dtype_of
 from stoker.plan.reading.prefix import Prefix
 from stoker.plan.reading.terms import Term, example_of, is_constant
 from stoker.plan.reading.values import Values
-from stoker.plan.rows import View
+from stoker.plan.rows import View, array_over
 from stoker.plan.sheet import GiveUp
 from stoker.plan.steps import Unsupported
 
@@ -53,13 +53,6 @@ def origin_of(term: Term, index: Term) -> Origin | None:
     return None
 
 
-class _Memory:
-    def __init__(self, owner: Any, address: int, shape: Any, steps: Any, dtype: Any) -> None:
-        self.owner = owner
-        facts = {"shape": tuple(shape), "strides": tuple(steps), "typestr": np.dtype(dtype).str}
-        self.__array_interface__ = {"data": (address, True), "version": 3, **facts}
-
-
 class _InArray(Origin):
     """`data[i]` or `data[a:b]`, perhaps with fixed indices for the other axes."""
 
@@ -74,9 +67,7 @@ class _InArray(Origin):
             raise Unsupported("only the first index may vary")
         if not {int, slice, type(None), type(...)}.issuperset(map(type, fixed)):
             raise Unsupported("only plain indexing is followed")
-        dtype = NUMPY_DTYPES[found.dtype]
-        whole = np.asarray(_Memory(data, found.address, found.shape, found.steps, dtype))
-        whole = whole[(slice(None), *fixed)]
+        whole = found.as_array(found.shape, found.steps)[(slice(None), *fixed)]
         self._start, self._stop, self.on_disk = key, None, found.on_disk
         if key.name == "builtins.slice" and len(key.args) == 3:
             whole = self._windows(whole, *key.args)
@@ -123,8 +114,8 @@ class _Entries(Origin):
         if not isinstance(dtype, np.dtype) or not packed.size:
             raise Unsupported("NumPy has no such type")
         self._base, self.needs = entry.address, [self._path]
-        self.view = np.asarray(
-            _Memory(entry, entry.address + offset + first, (1, *shape), (0, *strides), dtype)
+        self.view = array_over(
+            entry, entry.address + offset + first, (1, *shape), (0, *strides), dtype
         )
 
     def rows(self, view: Any) -> tuple[int, int, int]:

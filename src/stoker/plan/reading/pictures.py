@@ -6,8 +6,9 @@ from typing import Any
 import numpy as np
 import torch
 
+from stoker.plan.coded import Table
 from stoker.plan.files.stamps import PATHS
-from stoker.plan.nodes import Fill, Node
+from stoker.plan.nodes import Fill, InPlace, Node
 from stoker.plan.reading.columns import Writer, gathered, laid_out, steps_before
 from stoker.plan.reading.origins import origin_of
 from stoker.plan.reading.prefix import reader_for
@@ -26,6 +27,9 @@ class Picture(Writer):
 
     def signature(self) -> Hashable:
         return self.node.signature()
+
+    def table(self) -> Table | None:
+        return self.node.tables()[0]
 
 
 def picture_for(run: Term, index: Term, length: int) -> Picture:
@@ -91,6 +95,11 @@ class _FromArrays(Picture):
             pixels.astype(np.uint8)[None] if self._view is None else self._view
         )
         self.outline = self.node.outline
+
+    def in_place(self, values: Values) -> InPlace | None:
+        if self.origin is None or self._view is None:
+            return None
+        return self.node.in_place(self.origin.locate(values))[0]
 
     def _column(self, images: Any) -> Node:
         channel = self._axes.find("c") + 1

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from stoker.plan.nodes import Fill
+from stoker.plan.nodes import Fill, Indices, InPlace
 from stoker.plan.reading import terms as t
 from stoker.plan.reading.columns import Writer, writer_for
 from stoker.plan.reading.library import family_of
@@ -64,9 +64,17 @@ class Whole:
             for term in self._checks:
                 values.of(term)
             for writer, out in zip(self.writers, outs, strict=True):
-                writer.write(values, out, words)
+                if out is not None:
+                    writer.write(values, out, words)
         except Exception:
             # The plain path raises it, or knows better.
+            raise GiveUp from None
+
+    def in_place(self, indices: Indices) -> list[InPlace | None]:
+        values = Values(self._trace.index, Fill(indices, None, len(indices), [], None))
+        try:
+            return [writer.in_place(values) for writer in self.writers]
+        except Exception:
             raise GiveUp from None
 
 

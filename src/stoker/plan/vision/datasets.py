@@ -6,8 +6,9 @@ from typing import Any
 
 import torch
 
+from stoker.plan.coded import Table
 from stoker.plan.files.stamps import PATHS
-from stoker.plan.nodes import Aids, Column, Fill, GiveUp, Node, twin_of
+from stoker.plan.nodes import Aids, Column, Fill, GiveUp, Indices, InPlace, Node, twin_of
 from stoker.plan.rows import Numbers
 from stoker.plan.steps import AS_IS, CACHED, COMPILED, Step, Unsupported
 from stoker.plan.vision.images import FileImages, Stack, stack_column
@@ -53,6 +54,12 @@ class _Labelled(Node):
     def fill(self, fill: Fill, outs: Sequence[torch.Tensor], words: int) -> None:
         self._images.fill(fill, outs, words)
         self._labels.fill(fill, outs, 0)
+
+    def tables(self) -> list[Table | None]:
+        return [*self._images.tables(), None]
+
+    def in_place(self, indices: Indices) -> list[InPlace | None]:
+        return [*self._images.in_place(indices), None]
 
     def steps(self, why: str | None) -> list[Step]:
         why = why and (self.why or why)

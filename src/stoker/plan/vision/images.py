@@ -9,8 +9,9 @@ import torch
 
 from stoker.kernels.layout import MAX_WORDS
 from stoker.kernels.native import address_of, kernels
+from stoker.plan.coded import Table
 from stoker.plan.files.stamps import stamp_of
-from stoker.plan.nodes import Column, Fill, GiveUp, Node
+from stoker.plan.nodes import Column, Fill, GiveUp, Indices, InPlace, Node
 from stoker.plan.rows import View
 from stoker.plan.steps import Unsupported
 from stoker.plan.vision.draws import Draws, Replay, Unsure, calibrate
@@ -71,25 +72,35 @@ class _Moved(Node):
         self.on_disk = stack.view.on_disk
         shape = (recipe.channels, recipe.height, recipe.width)
         self.outline = Column("tensor", shape, recipe.table.dtype)
-        self._source: tuple[int, ...] = ()
+        self._sources: dict[torch.dtype, tuple[int, ...]] = {}
 
     def signature(self) -> Hashable:
         return self._stack.steps, self._recipe.table_key, self._recipe.moves
 
     def fill(self, fill: Fill, outs: Sequence[torch.Tensor], words: int) -> None:
         self._stack.view.check()
-        source = self._source or self._lay_out()
+        source = self._sources.get(outs[0].dtype) or self._lay_out(outs[0].dtype)
         where = (fill.indices_at, fill.rows_at, words, fill.size, outs[0].data_ptr())
         fill.calls += (kernels.addresses["pixels"], fill.count, *source, *where)
 
-    def _lay_out(self) -> tuple[int, ...]:
-        recipe, view = self._recipe, self._stack.view
+    def tables(self) -> list[Table | None]:
+        return [self._recipe.code_table()]
+
+    def in_place(self, indices: Indices) -> list[InPlace | None]:
+        stack, view = self._stack, self._stack.view
+        shape = (view.shape[0], stack.channels, stack.height, stack.width)
+        if indices.min() < -shape[0] or indices.max() >= shape[0]:
+            raise GiveUp
+        return [InPlace(view.as_array(shape, stack.steps), indices % shape[0], self._recipe)]
+
+    def _lay_out(self, dtype: torch.dtype) -> tuple[int, ...]:
+        recipe, view = self._recipe.writing(dtype), self._stack.view
         out_steps = (recipe.height * recipe.width, recipe.width, 1)
         parts = program(recipe, view.shape[0], self._stack.steps, out_steps)
         # Two threads may get here at once, and each must keep its own alive.
         vars(self).setdefault("_programs", []).append(parts)
-        self._source = (*map(address_of, parts), view.address)
-        return self._source
+        source = self._sources[dtype] = (*map(address_of, parts), view.address)
+        return source
 
 
 class _Sketched(Node):
@@ -117,6 +128,9 @@ class _Sketched(Node):
     def signature(self) -> Hashable:
         return self._pipeline.signature, self.outline
 
+    def tables(self) -> list[Table | None]:
+        return [None if self._pipeline.noisy else self._pipeline.values.code_table()]
+
     def fill(self, fill: Fill, outs: Sequence[torch.Tensor], words: int) -> None:
         pipeline, out = self._pipeline, outs[0]
         rows = range(fill.count) if fill.rows is None else fill.rows.tolist()
@@ -124,7 +138,7 @@ class _Sketched(Node):
         drawn = fill.sheet.words(count).T.tolist() if self.random else None
         _, height, width = self.outline.shape
         address, row_bytes = out.data_ptr(), out.stride(0) * out.itemsize
-        steps, noisy = (height * width, width, 1), {}
+        steps, dtype, noisy = (height * width, width, 1), out.dtype, {}
 
         def finish(number: int, begun: Sketch, done: int) -> Sketch:
             row, sketch = rows[number], begun.copy() if drawn else begun
@@ -137,7 +151,7 @@ class _Sketched(Node):
                 noisy[row] = pipeline.apply(sketch, done).erased
             if sketch.height != height or sketch.width != width:
                 raise GiveUp
-            pipeline.write(sketch, address + row * row_bytes, steps)
+            pipeline.write(sketch, address + row * row_bytes, steps, dtype)
             return sketch
 
         try:

@@ -60,7 +60,7 @@ class Pipeline:
         self.on_tensors: list[Any] = []
         self.values = Recipe.start(channels, 1, 1)
         self._channels, self._whole = channels, whole
-        self._erased = self._noisy = False
+        self._erased = self.noisy = False
         self._layouts: dict[Any, tuple[Any, tuple[int, ...]]] = {}
         self._trials = [
             [self._trial(*size, lucky) for lucky in (True, False)] for size in _TRIAL_SIZES
@@ -99,11 +99,13 @@ class Pipeline:
                 best = (number + 1, sketch)
         return best
 
-    def write(self, sketch: Sketch, address: int, steps: tuple[int, ...]) -> None:
+    def write(
+        self, sketch: Sketch, address: int, steps: tuple[int, ...], dtype: torch.dtype | None = None
+    ) -> None:
         """End a sketch by converting it into a tensor's memory. Noise is left to the caller."""
-        form = (sketch.height, sketch.width, steps)
+        form = (sketch.height, sketch.width, steps, dtype)
         if (layout := self._layouts.get(form)) is None:
-            recipe = replace(self.values, height=sketch.height, width=sketch.width)
+            recipe = replace(self.values.writing(dtype), height=sketch.height, width=sketch.width)
             parts = program(recipe, 1, (0, 0, 0, 1), steps)
             # Another thread may have got here first, and its addresses must stay good.
             layout = self._layouts.setdefault(form, (parts, tuple(map(address_of, parts))))
@@ -120,7 +122,7 @@ class Pipeline:
 
     def _add(self, transform: Any) -> None:
         rule, values = rule_for(transform), self.values
-        if self._noisy:
+        if self.noisy:
             raise Unsupported("it follows erasing with noise")
         if rule.stage is Stage.VALUES:
             self.values = rule.apply(values, transform)
@@ -160,7 +162,7 @@ class Pipeline:
             recipe = recipe.map_values(partial(_append_value, values), f"erase{values}", extra=1)
             recipe = replace(recipe, fills=recipe.fills + 1)
         self._append(step)
-        self.values, self._erased, self._noisy, self.random = recipe, True, values is None, True
+        self.values, self._erased, self.noisy, self.random = recipe, True, values is None, True
 
     def _append(self, step: Prepared) -> None:
         trials = [[step.apply(s.copy(), step.transform) for s in pair] for pair in self._trials]

@@ -7,13 +7,14 @@ any chain of per-pixel steps is exact by construction.
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from functools import cache
+from functools import cache, cached_property
 from typing import Any
 
 import numpy as np
 import torch
 
 from stoker.kernels import layout
+from stoker.plan.coded import Table
 from stoker.plan.steps import Unsupported
 
 PAD_KINDS = {
@@ -51,6 +52,30 @@ class Recipe:
     @property
     def is_tensor(self) -> bool:
         return isinstance(self.table, torch.Tensor)
+
+    @cached_property
+    def as_codes(self) -> "Recipe | None":
+        """The same moves, giving the bytes whose entries in the table are the values."""
+        entries = self.table[:, 0].as_subclass(torch.Tensor).clone().contiguous()
+        bits = entries.view(torch.uint8).view(self.channels, 256 + self.fills, -1)
+        equal = (bits[:, 256:, None] == bits[:, None, :256]).all(-1)
+        if not equal.any(-1).all():
+            return None
+        fills = equal.to(torch.uint8).argmax(-1)
+        table = torch.cat([torch.arange(256).expand(self.channels, -1), fills], 1)
+        key = ("codes", str(self.channels), str(fills.tolist()))
+        return replace(self, table=table.to(torch.uint8)[:, None], table_key=key)
+
+    def writing(self, dtype: torch.dtype | None) -> "Recipe":
+        """Itself, or `as_codes` for an output of bytes."""
+        recipe = self if dtype is None or dtype == self.table.dtype else self.as_codes
+        assert recipe
+        return recipe
+
+    def code_table(self) -> Table | None:
+        if self.table.itemsize == 1 or self.as_codes is None:
+            return None
+        return Table(self.table[:, 0, :256].T[:, :, None, None])
 
     def map_values(self, function: Callable[[Any], Any], key: str, extra: int = 0) -> "Recipe":
         """Apply a per-pixel library function, which `key` identifies with all its parameters."""

@@ -1,0 +1,82 @@
+"""The arguments that Stoker adds to torch's, and the errors for bad ones."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from torch.utils import data
+
+from stoker.memory.cache import Cache
+from stoker.order.samplers import own_rank
+from stoker.run.devices import device_for
+
+_CHOICES = {
+    "on_error": ("raise", "skip"),
+    "shard": (None, "even", "exact"),
+    "executor": (None, "threads", "ray"),
+    "overlap_epochs": ("auto", True, False),
+}
+
+
+class Auto(int):
+    """`num_workers="auto"`. It is the int 0 to frameworks that read the attribute."""
+
+    def __repr__(self) -> str:
+        return "auto"
+
+
+def is_auto(num_workers: Any) -> bool:
+    if isinstance(num_workers, str) and num_workers != "auto":
+        raise TypeError(f'num_workers should be an int or "auto", but got {num_workers!r}')
+    return isinstance(num_workers, (str, Auto))
+
+
+class Extras(NamedTuple):
+    device: Any
+    seed: int | None
+    compile: bool
+    cache: Any
+    overlap_epochs: bool | str
+    batch_transform: Callable[[Any], Any] | None
+    on_error: str
+    shard: str | None
+    executor: str | None
+    progress: bool
+
+    def check(self, dataset: Any, sampler: Any, drop_last: bool) -> None:
+        seed, transform, cache = self.seed, self.batch_transform, self.cache
+        if seed is not None and (isinstance(seed, bool) or not hasattr(seed, "__index__")):
+            raise TypeError(f"seed should be an int or None, but got {seed!r}")
+        if transform is not None and not callable(transform):
+            raise TypeError(f"batch_transform should be callable, but got {transform!r}")
+        if not isinstance(cache, (Cache, bool)):
+            Cache(cache)
+        for name, choices in _CHOICES.items():
+            if (value := getattr(self, name)) not in choices:
+                raise ValueError(f"{name} should be one of {choices}, but got {value!r}")
+        if self.device is not None:
+            device_for(self.device)
+        elif isinstance(cache, Cache) and cache.on_device:
+            raise ValueError('Cache(on_device=True) needs the loader to have a device, as "cuda"')
+        is_stream = isinstance(dataset, (data.IterableDataset, data.MapDataPipe))
+        if self.on_error == "skip" and is_stream:
+            raise ValueError(
+                'on_error="skip" needs a map-style Dataset: a stream cannot go on after it raises. '
+                "Catch the error inside its __iter__."
+            )
+        if self.shard:
+            self._check_shard(is_stream, sampler, drop_last)
+
+    def _check_shard(self, is_stream: bool, sampler: Any, drop_last: bool) -> None:
+        if is_stream:
+            raise ValueError(
+                "shard= needs a map-style Dataset: a stream has no indices to deal out. Have its "
+                "__iter__ take this rank's files, and leave out shard=."
+            )
+        if own_rank(sampler) is not None:
+            raise ValueError(
+                "shard= would split the data a second time: the sampler already serves one rank. "
+                "Leave out one of them. Lightning adds such a sampler unless its Trainer has "
+                "use_distributed_sampler=False."
+            )
+        if self.shard == "exact" and (drop_last or getattr(sampler, "drop_last", None) is True):
+            raise ValueError('shard="exact" gives every sample, so it cannot take drop_last=True')

@@ -1,0 +1,56 @@
+"""The Hugging Face Trainer builds its loaders itself, and hands them to Accelerate."""
+
+import inspect
+from typing import Any, TypeVar
+
+from torch.utils.data import IterableDataset
+
+from stoker.arguments import Extras
+from stoker.integrations.accelerate import skip_first_batches, take_over
+
+T = TypeVar("T")
+
+
+def use_in_trainer(trainer: T, **options: Any) -> T:
+    """Have a `transformers.Trainer` load with Stoker. `options` are `DataLoader`'s own keywords.
+
+    Unless they give `num_workers`, it is `dataloader_num_workers` if that is set, else `"auto"`.
+    """
+    if not all(hasattr(trainer, name) for name in _MAKERS):
+        raise TypeError(f"use_in_trainer takes a Trainer, but got a {type(trainer).__name__}")
+    if unknown := sorted(set(options) - {*Extras._fields, "num_workers"}):
+        raise TypeError(
+            f"use_in_trainer takes num_workers and the keywords that Stoker adds, but got "
+            f"{unknown[0]!r}. Give torch's own in TrainingArguments."
+        )
+    for name in _MAKERS:
+        setattr(trainer, name, _taking_over(getattr(trainer, name), options))
+    resumes = inspect.getattr_static(trainer, "get_resumed_dataloader", None)
+    if getattr(resumes, "__module__", None) == "transformers.trainer":
+        vars(trainer)["get_resumed_dataloader"] = skip_first_batches
+    return trainer
+
+
+_MAKERS = ("get_train_dataloader", "get_eval_dataloader", "get_test_dataloader")
+
+
+def _taking_over(make: Any, options: dict[str, Any]) -> Any:
+    make = getattr(make, "__wrapped__", make)
+
+    def loader(*arguments: Any, **keywords: Any) -> Any:
+        prepared = make(*arguments, **keywords)
+        base = getattr(prepared, "base_dataloader", None)
+        # One that is kept between evaluations has been here before.
+        if base is None or hasattr(base, "explain"):
+            return prepared
+        chosen = {"num_workers": base.num_workers or "auto", **options}
+        init = getattr(base.worker_init_fn, "func", base.worker_init_fn)
+        # It only seeds, and Stoker seeds each sample. A stream is seeded as in torch.
+        if getattr(init, "__name__", "") == "seed_worker" and not isinstance(
+            base.dataset, IterableDataset
+        ):
+            chosen["worker_init_fn"] = None
+        return take_over(prepared, chosen)
+
+    loader.__wrapped__ = make  # type: ignore[attr-defined]
+    return loader

@@ -1,0 +1,110 @@
+"""The format of `state_dict()`, and whether a checkpoint fits a loader."""
+
+import warnings
+from collections.abc import Mapping
+from contextlib import suppress
+from typing import Any
+
+from torch.utils.data import IterableDataset
+
+from stoker.order.streams import batches_to_replay
+
+FORMAT = 1
+_FIELDS = {"format", "dataset", "seed", "epoch", "persistent_seed", "rank", "held", "place"}
+
+
+def identity_of(dataset: Any) -> dict[str, Any]:
+    length = None
+    # A stream's length may depend on the rank, and asking for it may read all of it.
+    if not isinstance(dataset, IterableDataset):
+        with suppress(TypeError):
+            length = len(dataset)
+    return {"class": type(dataset).__name__, "length": length}
+
+
+def check_format(state: Any) -> None:
+    version = state.get("format") if isinstance(state, Mapping) else None
+    if type(version) is int and version > FORMAT:
+        raise ValueError(
+            f"This checkpoint has format {version}, and this version of Stoker reads up to "
+            f"format {FORMAT}. Upgrade Stoker."
+        )
+    if version != FORMAT or not _FIELDS.issubset(state):
+        raise ValueError(
+            f"load_state_dict takes what a stoker.DataLoader's state_dict() gave, but got "
+            f"{list(state) if isinstance(state, Mapping) else state!r:.200}."
+        )
+
+
+def check_origin(state: Mapping[str, Any], dataset: Any, seed: int | None) -> None:
+    theirs, ours = state["dataset"], identity_of(dataset)
+    if theirs != ours:
+        raise ValueError(
+            f"This checkpoint is from another Dataset: {_spelled(theirs)}, where the loader has "
+            f"{_spelled(ours)}. To go on with other data, call loader.set_epoch({state['epoch']}) "
+            "in place of load_state_dict."
+        )
+    if state["seed"] != seed:
+        raise ValueError(
+            f"This checkpoint was saved with seed={state['seed']}, but the loader has seed={seed}. "
+            "Give it the same."
+        )
+
+
+def fitted(place: dict[str, Any], layout: dict[str, Any]) -> dict[str, Any]:
+    """The place for this rank, which may have been saved by another."""
+
+    def require(name: str, what: str, fix: str = "Give the loader the same") -> None:
+        if place[name] != layout[name]:
+            raise ValueError(
+                f"This checkpoint is from the middle of an epoch with {what} {place[name]!r}, but "
+                f"the loader has {layout[name]!r}. {fix}, or skip the rest of that epoch by giving "
+                "loader.set_epoch() the next one's number."
+            )
+
+    require("order", "the sampler")
+    require("sharded", "sharding set to")
+    if not layout["sharded"]:
+        require("ranks", "a rank count of", "Only shard= resumes on other ranks: use as many")
+    if place["beyond"]:
+        for name in ("rank", "ranks", "batch_size"):
+            require(name, f"in_order=False and {name}")
+    if place["streams"]:
+        require("readers", "a stream's worker count of")
+        require("batch_size", "a stream's batch size of")
+    if place["rank"] != layout["rank"] and not layout["sharded"]:
+        place = _from_another_rank(place, layout)
+    if place["streams"] and (count := batches_to_replay(place["streams"])):
+        warnings.warn(
+            f"Resuming a stream by reading {count:,} batches again and dropping them. That is "
+            "exact only if it repeats itself. To skip them, give the IterableDataset a "
+            "state_dict() of plain data, and load_state_dict().",
+            RuntimeWarning,
+            stacklevel=2,
+        )
+    return place
+
+
+def _from_another_rank(place: dict[str, Any], layout: dict[str, Any]) -> dict[str, Any]:
+    """Only the count holds here, and the order of a sampler that knows its rank."""
+    if layout["ranked"]:
+        return {**place, "mark": ""}
+    warnings.warn(
+        f"Rank {layout['rank']} is resuming from rank {place['rank']}'s checkpoint, without "
+        "shard=. It skips as many batches, of an order that may not be the one it had. Save "
+        "state_dict() on each rank.",
+        RuntimeWarning,
+        stacklevel=2,
+    )
+    streams = place["streams"] and {
+        **place["streams"],
+        "readers": [
+            p and {**p, "saved": None, "ended": False} for p in place["streams"]["readers"]
+        ],
+    }
+    return {**place, "mark": "", "outset": None, "streams": streams}
+
+
+def _spelled(identity: dict[str, Any]) -> str:
+    length = "" if identity["length"] is None else f" of {identity['length']:,} samples"
+    return f"a {identity['class']!r}{length}"

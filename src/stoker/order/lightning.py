@@ -1,0 +1,48 @@
+"""Where Lightning's training loop is. It neither numbers a loader's epochs nor runs them out."""
+
+import sys
+import weakref
+from typing import Any
+
+_PACKAGES = ("lightning.pytorch", "pytorch_lightning")
+
+
+class FitLoop:
+    def __init__(self, loop: Any) -> None:
+        self._loop = weakref.ref(loop)
+
+    @staticmethod
+    def calling(loader: Any) -> "FitLoop | None":
+        """The loop, if it is what has called the loader."""
+        if not any(name in sys.modules for name in _PACKAGES):
+            return None
+        frame: Any = sys._getframe(1)
+        while frame:
+            module = str(frame.f_globals.get("__name__"))
+            owner = frame.f_locals.get("self")
+            if module.startswith(_PACKAGES) and type(owner).__name__.endswith("Loop"):
+                fits = type(owner).__name__ in ("_FitLoop", "_TrainingEpochLoop")
+                return FitLoop(owner.trainer.fit_loop) if fits else None
+            if owner is not loader and not module.startswith(_PACKAGES):
+                return None
+            frame = frame.f_back
+        return None
+
+    @property
+    def epoch(self) -> int:
+        """The number of the epoch that the next batch belongs to."""
+        loop: Any = self._loop()
+        epochs = loop.epoch_progress.current
+        ran_out = epochs.ready > epochs.processed and loop.epoch_loop.batch_progress.is_last_batch
+        return int(epochs.processed + ran_out)
+
+    @property
+    def is_mid_epoch(self) -> bool:
+        loop: Any = self._loop()
+        batches = loop.epoch_loop.batch_progress
+        return bool(batches.current.ready and not batches.is_last_batch)
+
+    @property
+    def holds_a_batch(self) -> bool:
+        """From a loader without a length, it takes each batch one step early."""
+        return bool(getattr(getattr(self._loop(), "_data_fetcher", None), "batches", None))

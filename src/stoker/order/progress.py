@@ -1,0 +1,59 @@
+"""How far into an epoch the user has been handed batches."""
+
+import operator
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Any
+
+from stoker.order.outset import Outset
+from stoker.order.tasks import Task
+
+
+class Progress:
+    def __init__(self, number: int, seed: int, base_seed: int, outset: Outset) -> None:
+        self.number, self.seed, self.base_seed, self.outset = number, seed, base_seed, outset
+        self.layout: dict[str, Any] = {}  # what the positions mean
+        self.asked = self.complete = False
+        self.last: Task | None = None  # it and all before it have been handed over
+        self.streams: Callable[[], dict[str, Any] | None] = lambda: None
+        self.on_complete: Callable[[], None] = lambda: None
+        self.resumed: dict[str, Any] = {"done": 0, "mark": "", "beyond": []}
+        # For a consumer that takes each batch a step early: the place before the latest.
+        self.keeps_last_place = False
+        self.last_place: dict[str, Any] | None = None
+        self._beyond: dict[int, Task] = {}
+
+    def note_out_of_turn(self, task: Task) -> None:
+        self._beyond[task.span.start] = task
+        while self.done in self._beyond:
+            self.last = self._beyond.pop(self.done)
+
+    @property
+    def done(self) -> int:
+        return self.last.span.stop if self.last else int(self.resumed["done"])
+
+    def place(self) -> dict[str, Any]:
+        done = self.done
+        # Those that a resumed epoch has yet to pass over count too.
+        beyond = {*self._beyond, *(start for start in self.resumed["beyond"] if start >= done)}
+        return {
+            **self.layout,
+            "seed": self.seed,
+            "base_seed": self.base_seed,
+            "outset": self.outset.state,
+            "done": done,
+            "mark": mark_of(self.last.span.last) if self.last else self.resumed["mark"],
+            "beyond": sorted(beyond),
+            "streams": self.streams() or self.resumed.get("streams"),
+        }
+
+
+def mark_of(index: Any) -> str:
+    """Short text that tells one index from another, and is the same in every process."""
+    if isinstance(index, str):
+        return index[-64:]
+    if isinstance(index, (list, tuple)):
+        return ",".join(map(mark_of, index[-4:]))
+    with suppress(TypeError):
+        return str(operator.index(index))
+    return ""

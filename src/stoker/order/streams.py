@@ -1,0 +1,121 @@
+"""One reader's pass over an `IterableDataset`, and its place in it."""
+
+from collections.abc import Callable
+from contextlib import nullcontext
+from time import perf_counter
+from typing import Any
+
+from torch.utils.data import _DatasetKind
+
+from stoker.order.outset import Outset, Sources
+from stoker.order.plain_data import flatten, is_stateful, revive
+
+# A worker saves a costly state less often, and a resume then replays the batches since.
+_CHEAP_SECONDS, _TIME_SHARE = 2e-3, 20
+
+
+class Stream:
+    """torch's fetcher. A place is a count of batches, and the last state saved on the way."""
+
+    def __init__(
+        self,
+        dataset: Any,
+        batch_size: int | None,
+        collate: Callable[[Any], Any],
+        drop_last: bool,
+        place: dict[str, Any] | None,
+        in_worker: bool,
+    ) -> None:
+        self._dataset, self._in_worker = dataset, in_worker
+        self._indices = None if batch_size is None else range(batch_size)
+        self._sources = Sources(None, shared=3)
+        self._saved = (place and place["saved"]) or self._without_own_state()
+        self._sent, self._due = False, 0.0
+        self._batches = self._saved["batches"]
+        own = revive(self._saved["own"])
+        self._loaded = "dataset" in own
+        if self._loaded:
+            dataset.load_state_dict(own["dataset"])
+        outset = Outset(self._sources, self._saved["generators"])
+        if place and in_worker:
+            self._sources.restore(outset.state or {})
+        with outset.rewound() if place and not in_worker else nullcontext():
+            self.fetcher = _DatasetKind.create_fetcher(
+                _DatasetKind.Iterable, dataset, batch_size is not None, collate, drop_last
+            )
+            if "iterator" in own:
+                self.fetcher.dataset_iter.load_state_dict(own["iterator"])
+            if place:
+                self._catch_up(place)
+
+    def fetch(self) -> Any:
+        try:
+            batch = self.fetcher.fetch(self._indices)
+        finally:
+            # A Hugging Face stream would begin every later epoch at the loaded place too.
+            if self._loaded and getattr(self._dataset, "_starting_state_dict", None):
+                self._dataset._starting_state_dict = None
+        self._batches += 1
+        return batch
+
+    def place(self) -> dict[str, Any]:
+        """In a worker, `saved` is None where it is the same as the last time."""
+        if not self._in_worker or perf_counter() >= self._due:
+            self._save()
+        saved = None if self._sent else self._saved
+        self._sent = self._in_worker
+        return {"batches": self._batches, "ended": self.fetcher.ended, "saved": saved}
+
+    def _without_own_state(self) -> dict[str, Any]:
+        return {"batches": 0, "own": {}, "generators": self._sources.capture()}
+
+    def _catch_up(self, place: dict[str, Any]) -> None:
+        self.fetcher.ended = place["ended"]
+        while self._batches < place["batches"] and not place["ended"]:
+            try:
+                self.fetch()
+            except StopIteration:
+                raise RuntimeError(
+                    f"The checkpoint is {place['batches']} batches into a stream that now ends "
+                    f"after {self._batches}. Resume with the data that it was saved with."
+                ) from None
+        self._batches = place["batches"]
+
+    def _save(self) -> None:
+        if self._batches == self._saved["batches"]:
+            return
+        began, iterator = perf_counter(), self.fetcher.dataset_iter
+        holders = {"dataset": self._dataset}
+        if iterator is not self._dataset:
+            holders["iterator"] = iterator
+        try:
+            own = {name: flatten(h.state_dict()) for name, h in holders.items() if is_stateful(h)}
+        except Exception:
+            # Loading must not depend on it. A resume replays, and says so.
+            own = {}
+        if own:
+            generators = self._sources.capture() if self._in_worker else {}
+            self._saved = {"batches": self._batches, "own": own, "generators": generators}
+            self._sent = False
+        if (seconds := perf_counter() - began) > _CHEAP_SECONDS:
+            self._due = perf_counter() + seconds * _TIME_SHARE
+
+
+class Places:
+    """The places of a stream's workers, as of the batches that have been handed over."""
+
+    def __init__(self, count: int, resumed: dict[str, Any] | None) -> None:
+        self.readers: list[Any] = list(resumed["readers"]) if resumed else [None] * count
+        self.turn: int = resumed["turn"] if resumed else 0
+
+    def note(self, worker: int, place: dict[str, Any]) -> None:
+        self.readers[worker] = {**place, "saved": place["saved"] or self.readers[worker]["saved"]}
+        self.turn = worker + 1
+
+    def state(self) -> dict[str, Any]:
+        return {"readers": list(self.readers), "turn": self.turn}
+
+
+def batches_to_replay(streams: dict[str, Any]) -> int:
+    places = (place for place in streams["readers"] if place and not place["ended"])
+    return sum(p["batches"] - (p["saved"]["batches"] if p["saved"] else 0) for p in places)

@@ -1,0 +1,75 @@
+"""What the Trainer's default collator makes of samples, given torch's collation of them."""
+
+import sys
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+
+from stoker.plan.nodes import TEXT, Column
+
+# A field's name in the sample, and the dtype to convert it to, by its name in the batch.
+Fields = dict[str, tuple[str, torch.dtype | None]]
+
+
+def finisher_for(collate_fn: Any, outline: Any) -> Callable[[Any], Any] | None:
+    """Turns a whole batch into what `collate_fn` gives for its samples. None if that is unsure."""
+    module = sys.modules.get("transformers.data.data_collator")
+    if module is None or type(outline) is not dict:
+        return None
+    utilities = sys.modules.get("transformers.trainer_utils")
+    if type(collate_fn) is getattr(utilities, "RemoveColumnsCollator", None):
+        if not _is_own(
+            utilities, *map(vars(type(collate_fn)).get, ("__call__", "_remove_columns"))
+        ):
+            return None
+        outline = {n: part for n, part in outline.items() if n in collate_fn.signature_columns}
+        collate_fn = collate_fn.data_collator
+    if type(collate_fn) is module.DefaultDataCollator and _is_own(
+        module, type(collate_fn).__call__
+    ):
+        collate_fn = module.default_data_collator if collate_fn.return_tensors == "pt" else None
+    functions = (module.default_data_collator, getattr(module, "torch_default_data_collator", None))
+    if collate_fn is not functions[0] or not _is_own(module, *functions):
+        return None
+    fields = _fields(outline)
+    return fields and partial(_finish, fields)  # type: ignore[return-value]
+
+
+def _is_own(module: Any, *functions: Any) -> bool:
+    codes = (getattr(function, "__code__", None) for function in functions)
+    return all(code and code.co_filename == module.__file__ for code in codes)
+
+
+def _fields(outline: dict[Any, Any]) -> Fields | None:
+    if "label_ids" in outline or not all(type(part) is Column for part in outline.values()):
+        return None
+    fields: Fields = {}
+    if label := outline.get("label"):
+        is_number = (
+            label.origin in ("int", "int64", "float", "tensor", "Tensor") and not label.shape
+        )
+        if not is_number or label.dtype not in (torch.int64, torch.float32, torch.float64):
+            return None
+        fields["labels"] = ("label", torch.float32 if label.dtype.is_floating_point else None)
+    for name, column in outline.items():
+        if name == "label" or column is TEXT:
+            continue
+        if column.origin == "float":
+            fields[name] = (name, torch.get_default_dtype())
+        elif column.origin in ("tensor", "Tensor", "int", "int64", "bool") or (
+            # NumPy's stack keeps the order of the axes in memory.
+            column.origin in ("array", "ndarray") and len(column.shape) == 1
+        ):
+            fields[name] = (name, None)
+        else:
+            return None
+    return fields or None
+
+
+def _finish(fields: Fields, batch: dict[str, Any]) -> dict[str, Any]:
+    return {
+        name: batch[source] if dtype is None else batch[source].to(dtype)
+        for name, (source, dtype) in fields.items()
+    }

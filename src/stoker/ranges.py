@@ -1,0 +1,15 @@
+"""Names Stoker's stages in `torch.profiler`."""
+
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
+
+from torch.autograd import profiler
+
+_UNWATCHED = nullcontext()
+
+
+def stage(name: str) -> AbstractContextManager[Any]:
+    # A range costs as much as a small batch, even when nothing records it.
+    if profiler._is_profiler_enabled:
+        return profiler.record_function(f"stoker.{name}")
+    return _UNWATCHED

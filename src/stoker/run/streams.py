@@ -1,0 +1,67 @@
+"""Sources that have no tasks to hand out: a stream in the calling thread, and DataPipes."""
+
+from collections.abc import Callable, Iterator
+from contextlib import nullcontext
+from itertools import islice
+from typing import Any
+
+from stoker.order.outset import Outset, Sources
+from stoker.order.progress import Progress
+from stoker.order.streams import Places, Stream
+from stoker.plan.plain import Work
+from stoker.run.options import Options
+from stoker.run.stats import Stats
+
+
+class StreamHere:
+    """An `IterableDataset` in the calling thread, exactly as torch reads it."""
+
+    def __init__(self, stats: Stats, work: Work, options: Options, progress: Progress) -> None:
+        self._stats, self._size = stats, progress.layout["batch_size"]
+        place = Places(1, progress.resumed.get("streams")).readers[0]
+        size = self._size if work.batched else None
+        stream = Stream(work.dataset, size, work.collate_fn, options.drop_last, place, False)
+        self._stream, self._progress = stream, progress
+        progress.streams = lambda: {"readers": [stream.place()], "turn": 0}
+
+    def next(self) -> Any:
+        batch = self._stream.fetch()
+        self._stats.samples += self._size
+        return batch
+
+    def peek(self) -> None:
+        return None
+
+    def close(self) -> None:
+        # Letting go of the stream ends its generator, so the place is taken first.
+        state = None if self._progress.complete else self._progress.streams()
+        self._progress.streams = lambda: state
+        del self._stream
+
+
+class TorchSource:
+    """One of torch's own iterators, which resumes by a replay."""
+
+    def __init__(self, begin: Callable[[], Iterator[Any]], progress: Progress) -> None:
+        place = Places(1, progress.resumed.get("streams")).readers[0]
+        saved = place and place["saved"]
+        outset = Outset(Sources(None, shared=3), saved and saved["generators"])
+        outset.note()
+        saved = {"batches": 0, "own": {}, "generators": outset.state}
+        place = self._place = {"batches": place["batches"] if place else 0, "ended": False}
+        with outset.rewound() if place["batches"] else nullcontext():
+            self._iterator = begin()
+            for _ in islice(self._iterator, place["batches"]):
+                pass
+        progress.streams = lambda: {"readers": [{**place, "saved": saved}], "turn": 0}
+
+    def next(self) -> Any:
+        batch = next(self._iterator)
+        self._place["batches"] += 1
+        return batch
+
+    def peek(self) -> None:
+        return None
+
+    def close(self) -> None:
+        del self._iterator

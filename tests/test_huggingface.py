@@ -1,0 +1,187 @@
+"""Accelerate, the Trainer and `datasets`."""
+
+from itertools import islice
+from unittest import mock
+
+import datasets
+import numpy as np
+import pytest
+import torch
+import transformers
+from accelerate import Accelerator
+from accelerate.utils import DataLoaderConfiguration
+from support import (
+    Samples,
+    TorchLoader,
+    assert_like_torch,
+    assert_same,
+    compiled_epoch,
+    epoch,
+    noisy,
+)
+from torch.utils import data
+from transformers.trainer_utils import RemoveColumnsCollator
+
+from stoker import DataLoader
+from stoker.integrations import prepare, skip_first_batches, use_in_trainer
+from stoker.plan.plain import PlainPath
+
+TABLE = data.TensorDataset(torch.rand(40, 3), torch.rand(40, 1))
+no_plain_path = mock.patch.object(PlainPath, "run", side_effect=AssertionError("the plain path"))
+
+
+@pytest.mark.parametrize("seedable", [False, True])
+@pytest.mark.parametrize("arguments", [{}, {"num_workers": 2, "prefetch_factor": 3}])
+def test_accelerate_gives_torchs_losses_by_the_fast_path(seedable, arguments):
+    def losses(cls):
+        torch.manual_seed(0)
+        configuration = DataLoaderConfiguration(use_seedable_sampler=seedable)
+        accelerator = Accelerator(cpu=True, dataloader_config=configuration)
+        model = torch.nn.Sequential(torch.nn.Dropout(), torch.nn.Linear(3, 1))
+        optimizer, loader = (
+            torch.optim.SGD(model.parameters(), 0.1),
+            cls(TABLE, 8, True, **arguments),
+        )
+        model, optimizer, loader = prepare(accelerator, model, optimizer, loader)
+        for _ in range(2):
+            for x, y in loader:
+                optimizer.zero_grad()
+                accelerator.backward(loss := (model(x) - y).square().mean())
+                optimizer.step()
+                yield loss.item(), accelerator.gradient_state.end_of_dataloader
+
+    with no_plain_path:
+        assert list(losses(DataLoader)) == list(losses(TorchLoader))
+
+
+def test_accelerate_keeps_stokers_arguments_and_its_checkpoints_resume(tmp_path):
+    def start():
+        accelerator = Accelerator(cpu=True)
+        given = DataLoader(
+            Samples(noisy), 4, True, seed=2, prefetch_factor=3, batch_transform=tuple
+        )
+        loader = prepare(accelerator, given)
+        accelerator.register_for_checkpointing(loader)
+        return accelerator, loader, given
+
+    accelerator, loader, given = start()
+    want = [list(given) for _ in range(3)]
+    assert_same(list(loader), want[0])
+    batches = iter(loader)
+    assert_same(list(islice(batches, 2)), want[1][:2])
+    accelerator.save_state(tmp_path)
+    accelerator, loader, _ = start()
+    accelerator.load_state(tmp_path)
+    assert_same([list(loader), list(loader)], [want[1][2:], want[2]])
+
+
+def test_skipping_batches_keeps_the_fast_path():
+    loader = prepare(Accelerator(cpu=True), DataLoader(TABLE, 8, persistent_workers=True))
+    with no_plain_path:
+        assert_same(list(skip_first_batches(loader, 2)), list(TorchLoader(TABLE, 8))[2:])
+
+
+def test_accelerate_takes_streams_and_refuses_a_second_sharding():
+    stream = datasets.Dataset.from_dict({"x": range(9)}).to_iterable_dataset()
+    loader = prepare(Accelerator(cpu=True), DataLoader(stream, 4))
+    assert [batch["x"].tolist() for batch in loader] == [[0, 1, 2, 3], [4, 5, 6, 7], [8]]
+    with pytest.raises(ValueError, match="a second time"):
+        prepare(Accelerator(cpu=True), DataLoader(TABLE, shard="even"))
+
+
+class Encoded(data.Dataset):
+    def __init__(self, labels):
+        generator = np.random.default_rng(0)
+        self.encodings = {"input_ids": generator.integers(0, 50, (24, 6)).tolist()}
+        self.labels, self.names = labels, list("abcdefghijklmnopqrstuvwx")
+        self.weights, self.sizes = generator.random(24).tolist(), generator.random((24, 2))
+
+    def __len__(self):
+        return 24
+
+    def __getitem__(self, i):
+        item = {name: torch.tensor(rows[i]) for name, rows in self.encodings.items()}
+        item["name"], item["weight"], item["size"] = self.names[i], self.weights[i], self.sizes[i]
+        item["label"] = self.labels[i]
+        return item
+
+
+@pytest.mark.guarded
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize(
+    "labels", [[0, 1] * 12, [0.1, 0.7] * 12, np.arange(24), torch.arange(24), torch.rand(24)]
+)
+def test_the_default_collator_is_compiled(labels):
+    default = transformers.default_data_collator
+    fewer = RemoveColumnsCollator(transformers.DefaultDataCollator(), ["input_ids", "label"])
+    for collate in (default, fewer):
+        want = epoch(TorchLoader(Encoded(labels), 5, True, collate_fn=collate))
+        assert_same(compiled_epoch(DataLoader(Encoded(labels), 5, True, collate_fn=collate)), want)
+
+
+@pytest.mark.parametrize(
+    "labels", [[True, False] * 12, [0, 0.5] * 12, np.ones((24, 2)), [None] * 24]
+)
+@pytest.mark.filterwarnings("ignore")
+def test_other_labels_are_left_to_the_collator(labels):
+    assert_like_torch(Encoded(labels), batch_size=5, collate_fn=transformers.default_data_collator)
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_the_trainer_gives_torchs_losses_by_the_fast_path_and_resumes(tmp_path):
+    def train(with_stoker, checkpoint=None):
+        transformers.set_seed(0)
+        sizes = {"hidden_size": 8, "num_hidden_layers": 1, "num_attention_heads": 1}
+        configuration = transformers.BertConfig(vocab_size=50, intermediate_size=8, **sizes)
+        arguments = transformers.TrainingArguments(
+            tmp_path / str(with_stoker),
+            per_device_train_batch_size=8,
+            num_train_epochs=2,
+            logging_steps=1,
+            save_steps=4,
+            use_cpu=True,
+            report_to="none",
+            disable_tqdm=True,
+        )
+        dataset = Encoded([0, 1] * 12)
+        model = transformers.BertForSequenceClassification(configuration)
+        trainer = transformers.Trainer(
+            model, arguments, train_dataset=dataset, eval_dataset=dataset
+        )
+        (use_in_trainer(trainer) if with_stoker else trainer).train(checkpoint)
+        losses = [entry["loss"] for entry in trainer.state.log_history if "loss" in entry]
+        return losses, trainer.evaluate()["eval_loss"]
+
+    want = train(False)
+    assert len(want[0]) == 6
+    with no_plain_path:
+        assert train(True) == want
+        assert train(True, str(tmp_path / "True" / "checkpoint-4")) == want
+
+
+@pytest.mark.parametrize("form", [None, "torch", "numpy"])
+@pytest.mark.parametrize("workers", [{}, {"num_workers": 2}])
+def test_a_dataset_of_the_datasets_library_gives_torchs_batches(form, workers, tmp_path):
+    columns = {
+        "ids": np.arange(120).reshape(30, 4),
+        "score": np.linspace(0, 1, 30),
+        "text": ["é"] * 30,
+    }
+    datasets.Dataset.from_dict(columns).save_to_disk(tmp_path)
+    dataset = datasets.load_from_disk(tmp_path).shuffle(seed=1).with_format(form)
+    if form == "numpy":
+        dataset = dataset.remove_columns("text")
+    assert_like_torch(dataset, batch_size=7, shuffle=True, **workers)
+
+
+@pytest.mark.filterwarnings("error::RuntimeWarning")
+@pytest.mark.parametrize("workers", [0, 2])
+def test_a_stream_of_the_datasets_library_resumes_by_its_own_state(workers):
+    def make():
+        stream = datasets.Dataset.from_dict({"x": range(40)}).to_iterable_dataset(num_shards=4)
+        return DataLoader(stream, 4, num_workers=workers)
+
+    want, first, second = list(make()), make(), make()
+    list(islice(first, 3))
+    second.load_state_dict(first.state_dict())
+    assert_same([list(second), list(second)], [want[3:], want])
