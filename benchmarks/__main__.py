@@ -38,6 +38,7 @@ def run(name, epochs, with_footprint):
     targets = [judge(target, times, best) for target in workload.targets]
     samples, budget = workload.samples, workload.memory_budget
     other = budget[1] if budget else best or workload.contenders[1].name
+    with_footprint &= workload.has_footprint
     del workload
     footprints = {}
     if with_footprint or budget:

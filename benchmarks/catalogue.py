@@ -2,10 +2,10 @@
 
 import warnings
 
-from benchmarks import dicom, in_memory, own_classes, photos, scale, unknown_code, video
+from benchmarks import dicom, in_memory, own_classes, photos, scale, stacks, unknown_code, video
 
 warnings.filterwarnings("ignore", "This DataLoader will create")
 
-GROUPS = (in_memory, unknown_code, photos, own_classes, video, dicom, scale)
+GROUPS = (in_memory, unknown_code, photos, own_classes, video, dicom, scale, stacks)
 NAMED = {name: make for group in GROUPS for name, make in group.WORKLOADS.items()}
 WORKLOADS = {**NAMED, **own_classes.EXHIBITS}

@@ -50,6 +50,7 @@ class Workload:
     samples: int | None = None  # in an epoch, to show rates
     # The first contender may take this many bytes more than the second.
     memory_budget: tuple[str, str, int] | None = None
+    has_footprint: bool = True
 
 
 class Unavailable(Exception):

@@ -104,9 +104,8 @@ def run_example(name, *arguments):
         runpy.run_path(str(ROOT / "examples" / name), run_name="__main__")
 
 
-def run_page(name):
+def run_page(name, **names):
     """Run the Python blocks of a page of the docs, and return the names that they define."""
-    names = {}
     for block in (ROOT / "docs" / name).read_text().split("```python\n")[1:]:
         exec(block.partition("```")[0], names)
     return names

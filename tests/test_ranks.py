@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import socket
 import subprocess
 import sys
@@ -200,3 +201,13 @@ def test_under_lightning_and_accelerate_the_data_is_sharded_once(two_ranks):
     for seen in two_ranks:
         assert "use_distributed_sampler=False" in seen["lightning twice"]
         assert seen["accelerate"] == seen["accelerate with torch"]
+
+
+def test_the_example_learns(tmp_path):
+    example = Path(__file__).parents[1] / "examples" / "ddp_lstm.py"
+    sizes = ["--steps=1500", "--features=8", "--window=20", "--on-device"]
+    done = torchrun(example, tmp_path / "saved.pt", *sizes)
+    assert done.returncode == 0, done.stderr
+    errors = [float(error) for error in re.findall(r"error ([\d.]+)", done.stdout)]
+    assert len(errors) == 3
+    assert errors[2] < errors[0] / 2
