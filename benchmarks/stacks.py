@@ -12,7 +12,6 @@ from torch.utils.data import DistributedSampler
 
 from benchmarks.harness import (
     BEST_TORCH,
-    Contender,
     Target,
     TorchLoader,
     Unavailable,

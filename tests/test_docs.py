@@ -37,4 +37,6 @@ def test_examples(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     model = torch.nn.Sequential(torch.nn.Flatten(), torch.nn.Linear(14 * 18, 10))
     dataset = vision(datasets.MNIST, transforms.ToTensor(), count=200)
-    run_page(page, dataset=dataset, model=model, step=lambda batch: model(batch[0]).sum().backward())
+    run_page(
+        page, dataset=dataset, model=model, step=lambda batch: model(batch[0]).sum().backward()
+    )

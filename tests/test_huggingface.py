@@ -174,6 +174,82 @@ def test_a_dataset_of_the_datasets_library_gives_torchs_batches(form, workers, t
     assert_like_torch(dataset, batch_size=7, shuffle=True, **workers)
 
 
+def numbers(path):
+    generator, value = np.random.default_rng(0), datasets.Value
+    features = {
+        "ids": datasets.Sequence(value("int32")),
+        "mask": datasets.Sequence(value("uint8"), 2),
+        "vector": datasets.Sequence(value("float64")),
+        "score": value("float32"),
+        "count": value("uint32"),
+        "label": datasets.ClassLabel(num_classes=3),
+    }
+    columns = {
+        "ids": generator.integers(-99, 99, (30, 4)),
+        "mask": generator.integers(0, 256, (30, 2)),
+        "vector": generator.normal(size=(30, 3)),
+        "score": [*generator.normal(size=29), float("inf")],
+        "count": generator.integers(0, 1 << 32, 30),
+        "label": generator.integers(0, 3, 30),
+    }
+    whole = datasets.Dataset.from_dict(columns, datasets.Features(features))
+    whole.save_to_disk(path, num_shards=3)
+    return datasets.load_from_disk(path)
+
+
+VIEWS = {
+    "whole": lambda dataset: dataset,
+    "shuffled": lambda dataset: dataset.shuffle(seed=1),
+    "sliced": lambda dataset: dataset.select(range(7, 26)),
+    "some columns": lambda dataset: dataset.with_format(dataset.format["type"], ["score", "ids"]),
+    "in torch's wrappers": lambda dataset: data.ConcatDataset(
+        [data.Subset(dataset, [9, 2]), dataset]
+    ),
+}
+
+
+@pytest.mark.parametrize("form", [None, "torch", "numpy"])
+@pytest.mark.parametrize("view", VIEWS)
+def test_columns_of_numbers_are_read_in_place(form, view, tmp_path):
+    dataset = numbers(tmp_path).with_format(form)
+    if form == "numpy":
+        assert_like_torch(VIEWS[view](dataset), batch_size=7)
+        dataset = dataset.remove_columns("count")
+    dataset = VIEWS[view](dataset)
+    collate = {"collate_fn": transformers.default_data_collator} if form is None else {}
+    want = epoch(TorchLoader(dataset, 7, True, **collate))
+    assert_same(compiled_epoch(DataLoader(dataset, 7, True, **collate)), want)
+    assert_like_torch(dataset, batch_size=7)
+
+
+@pytest.mark.parametrize(
+    ("values", "why"),
+    [
+        ([[1], [2], [3, 4], [5, 6]], "different lengths"),
+        ([1.0, 2.0, None, 4.0], "missing values"),
+        ([True, False, True, True], "is of bool"),
+        ([[[1]], [[2]], [[3]], [[4]]], "not of numbers or flat lists"),
+    ],
+)
+def test_other_columns_are_left_to_the_library(values, why):
+    dataset = datasets.Dataset.from_dict({"x": values}).with_format("torch")
+    assert why in str(DataLoader(dataset, 2).explain())
+    assert_like_torch(dataset, batch_size=2)
+
+
+def test_a_change_of_format_shows():
+    dataset = datasets.Dataset.from_dict({"x": [0.1, 0.2], "y": [1, 2]})
+    loader = DataLoader(dataset, 2)
+    for change in (
+        lambda: dataset.set_format("torch", ["x"]),
+        lambda: dataset.set_format("torch", dtype=torch.float16),
+        lambda: dataset.set_transform(lambda batch: {"z": batch["y"]}),
+        dataset.reset_format,
+    ):
+        change()
+        assert_same(list(loader), list(TorchLoader(dataset, 2)))
+
+
 @pytest.mark.filterwarnings("error::RuntimeWarning")
 @pytest.mark.parametrize("workers", [0, 2])
 def test_a_stream_of_the_datasets_library_resumes_by_its_own_state(workers):

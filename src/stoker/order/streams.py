@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from contextlib import nullcontext
-from time import perf_counter
+from time import perf_counter, thread_time
 from typing import Any
 
 from torch.utils.data import _DatasetKind
@@ -11,7 +11,7 @@ from stoker.order.outset import Outset, Sources
 from stoker.order.plain_data import flatten, is_stateful, revive
 
 # A worker saves a costly state less often, and a resume then replays the batches since.
-_CHEAP_SECONDS, _TIME_SHARE = 2e-3, 20
+_FREE_SECONDS, _TIME_SHARE = 0.25, 0.05
 
 
 class Stream:
@@ -30,7 +30,7 @@ class Stream:
         self._indices = None if batch_size is None else range(batch_size)
         self._sources = Sources(None, shared=3)
         self._saved = (place and place["saved"]) or self._without_own_state()
-        self._sent, self._due = False, 0.0
+        self._sent, self._began, self._spent = False, perf_counter(), 0.0
         self._batches = self._saved["batches"]
         own = revive(self._saved["own"])
         self._loaded = "dataset" in own
@@ -60,8 +60,11 @@ class Stream:
 
     def place(self) -> dict[str, Any]:
         """In a worker, `saved` is None where it is the same as the last time."""
-        if not self._in_worker or perf_counter() >= self._due:
+        budget = _FREE_SECONDS + _TIME_SHARE * (perf_counter() - self._began)
+        if not self._in_worker or self._spent < budget:
+            began = thread_time()
             self._save()
+            self._spent += thread_time() - began
         saved = None if self._sent else self._saved
         self._sent = self._in_worker
         return {"batches": self._batches, "ended": self.fetcher.ended, "saved": saved}
@@ -84,7 +87,7 @@ class Stream:
     def _save(self) -> None:
         if self._batches == self._saved["batches"]:
             return
-        began, iterator = perf_counter(), self.fetcher.dataset_iter
+        iterator = self.fetcher.dataset_iter
         holders = {"dataset": self._dataset}
         if iterator is not self._dataset:
             holders["iterator"] = iterator
@@ -97,8 +100,6 @@ class Stream:
             generators = self._sources.capture() if self._in_worker else {}
             self._saved = {"batches": self._batches, "own": own, "generators": generators}
             self._sent = False
-        if (seconds := perf_counter() - began) > _CHEAP_SECONDS:
-            self._due = perf_counter() + seconds * _TIME_SHARE
 
 
 class Places:

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from stoker.plan.arrow import Arrow
 from stoker.plan.nodes import ABSENT, Node
 from stoker.plan.reading.node import Written
 from stoker.plan.reading.objects import class_attribute
@@ -81,6 +82,8 @@ def _recognise(dataset: Any) -> Node:
         return _known(dataset, f"a {cls.__name__}'s items are collated one by one")
     owner = next((base for base in cls.__mro__ if "__getitem__" in vars(base)), cls)
     rule = _RULES.get(f"{owner.__module__}.{owner.__qualname__}")
+    if f"{owner.__module__}.{owner.__qualname__}" == "datasets.arrow_dataset.Dataset":
+        return _by_rule(Arrow, dataset)
     if rule is None:
         return _written(dataset)
     if patch := patch_on(dataset, owner):
@@ -92,6 +95,10 @@ def _recognise(dataset: Any) -> Node:
         owner.__name__ not in _FORWARDING and hasattr(cls, "__getitems__")
     ):
         return Node(dataset, "it has a __getitems__ of its own")
+    return _by_rule(rule, dataset)
+
+
+def _by_rule(rule: Callable[[Any], Node], dataset: Any) -> Node:
     try:
         return rule(dataset)
     except (Unsupported, AttributeError) as reason:

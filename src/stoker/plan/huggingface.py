@@ -7,8 +7,10 @@ from typing import Any
 
 import torch
 
-from stoker.plan.nodes import TEXT, Column
+from stoker.plan.nodes import TEXT, Column, columns_of
 
+# The origin of a column of Python lists, which only this collator stacks: torch's transposes them.
+LIST = "list"
 # A field's name in the sample, and the dtype to convert it to, by its name in the batch.
 Fields = dict[str, tuple[str, torch.dtype | None]]
 
@@ -20,24 +22,26 @@ def finisher_for(collate_fn: Any, outline: Any) -> Callable[[Any], Any] | None:
         return None
     utilities = sys.modules.get("transformers.trainer_utils")
     if type(collate_fn) is getattr(utilities, "RemoveColumnsCollator", None):
-        if not _is_own(
-            utilities, *map(vars(type(collate_fn)).get, ("__call__", "_remove_columns"))
-        ):
+        if not is_own(utilities, *map(vars(type(collate_fn)).get, ("__call__", "_remove_columns"))):
             return None
         outline = {n: part for n, part in outline.items() if n in collate_fn.signature_columns}
         collate_fn = collate_fn.data_collator
-    if type(collate_fn) is module.DefaultDataCollator and _is_own(
-        module, type(collate_fn).__call__
-    ):
+    if type(collate_fn) is module.DefaultDataCollator and is_own(module, type(collate_fn).__call__):
         collate_fn = module.default_data_collator if collate_fn.return_tensors == "pt" else None
     functions = (module.default_data_collator, getattr(module, "torch_default_data_collator", None))
-    if collate_fn is not functions[0] or not _is_own(module, *functions):
+    if collate_fn is not functions[0] or not is_own(module, *functions):
         return None
     fields = _fields(outline)
     return fields and partial(_finish, fields)  # type: ignore[return-value]
 
 
-def _is_own(module: Any, *functions: Any) -> bool:
+def why_not_stacked(outline: Any) -> str | None:
+    if outline is not None and any(column.origin == LIST for column in columns_of(outline)):
+        return 'its samples hold lists. Call with_format("torch")'
+    return None
+
+
+def is_own(module: Any, *functions: Any) -> bool:
     codes = (getattr(function, "__code__", None) for function in functions)
     return all(code and code.co_filename == module.__file__ for code in codes)
 
@@ -56,9 +60,9 @@ def _fields(outline: dict[Any, Any]) -> Fields | None:
     for name, column in outline.items():
         if name == "label" or column is TEXT:
             continue
-        if column.origin == "float":
+        if column.origin == "float" or (column.origin == LIST and column.dtype.is_floating_point):
             fields[name] = (name, torch.get_default_dtype())
-        elif column.origin in ("tensor", "Tensor", "int", "int64", "bool") or (
+        elif column.origin in ("tensor", "Tensor", "int", "int64", "bool", LIST) or (
             # NumPy's stack keeps the order of the axes in memory.
             column.origin in ("array", "ndarray") and len(column.shape) == 1
         ):

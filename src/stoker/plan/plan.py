@@ -20,7 +20,7 @@ from stoker.plan.collate import Collator, added_types, why_not_stock
 from stoker.plan.datasets import recognise
 from stoker.plan.errors import Skipped
 from stoker.plan.guard import Guard
-from stoker.plan.huggingface import finisher_for
+from stoker.plan.huggingface import finisher_for, why_not_stacked
 from stoker.plan.nodes import Aids, Basis, GiveUp, Node, columns_of
 from stoker.plan.plain import Nothing, PlainPath, Work
 from stoker.plan.reach import Reach, reach
@@ -61,7 +61,9 @@ class Plan:
         self._finish = None
         if self._collate_why and work.batched:
             self._finish = finisher_for(work.collate_fn, self.root.outline)
-        self._why = self._veto or self.root.why or (None if self._finish else self._collate_why)
+        self._why: str | None = self._veto or self.root.why
+        if not (self._why or self._finish):
+            self._why = self._collate_why or why_not_stacked(self.root.outline)
         if not self._why and self.root.words > MAX_WORDS:
             self._why = "a sample draws too many numbers"
         if not self._why and self._guard.is_fruitless(self.root.signature):

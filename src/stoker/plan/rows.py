@@ -15,6 +15,10 @@ from stoker.plan.collate import TORCH_DTYPES, stacks_contiguously
 from stoker.plan.nodes import Column, Fill, GiveUp, Indices, Node
 from stoker.plan.steps import Unsupported
 
+# The kernels index an array of this many one-byte rows at address 0, so an index is an address.
+ALL_MEMORY = (1 << 63) - 1
+NO_OFFSETS = bytes(8)
+
 _MARSHALLED_INT = np.dtype([("tag", "u1"), ("value", "<i4")])
 
 

@@ -9,14 +9,10 @@ import torch
 from stoker.kernels.native import address_of, kernels
 from stoker.kernels.threads import Spreader
 from stoker.plan.nodes import Column, Fill, GiveUp, Indices, Node
-from stoker.plan.rows import Numbers, Rows
+from stoker.plan.rows import ALL_MEMORY, NO_OFFSETS, Numbers, Rows
 from stoker.plan.steps import AS_IS, CACHED, COMPILED, Step, Unsupported
 from stoker.plan.vision.rules import flatten, is_known, library_change, name_of, rule_for
 
-# The kernels index an array of this many one-byte rows at address 0, so an index is an address.
-ALL_MEMORY = (1 << 63) - 1
-
-_NO_OFFSETS = bytes(8)
 _NUMBERS = {int: torch.int64, float: torch.float64, bool: torch.bool}
 
 
@@ -109,7 +105,7 @@ def places(fill: Fill, numbers: list[int], pieces: int) -> Indices:
 
 def copy_pieces(fill: Fill, addresses: list[int], to: Indices, size: int, out: int) -> None:
     sources = np.array(addresses, np.int64)
-    layout = (0, ALL_MEMORY, 1, address_of(_NO_OFFSETS), 1, size)
+    layout = (0, ALL_MEMORY, 1, address_of(NO_OFFSETS), 1, size)
     run_now(fill, "gather", len(to), size, *layout, address_of(sources), address_of(to), out)
 
 

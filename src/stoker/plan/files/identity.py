@@ -1,7 +1,6 @@
 """A digest of a call: its function's code, all that the code can read, and its arguments."""
 
 import enum
-import importlib
 import marshal
 import os
 import re
@@ -9,7 +8,7 @@ import sys
 import types
 from collections.abc import Sequence
 from contextlib import suppress
-from functools import cached_property, lru_cache, partial
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
@@ -19,6 +18,7 @@ from xxhash import xxh3_128
 
 from stoker.order.generators import GLOBALS, KINDS
 from stoker.plan.contents import same_objects
+from stoker.plan.files.facts import attributes_of, code_digest, imported, is_large, library_of
 from stoker.plan.files.stamps import folder_stamp, stamp_of
 from stoker.plan.kinds import (
     ATOMS,
@@ -28,12 +28,10 @@ from stoker.plan.kinds import (
     kind_of,
     names_in,
     only_reads_attributes,
-    slot_names,
 )
-from stoker.plan.reach import BULK, LRU_CACHE, scratch_names
+from stoker.plan.reach import LRU_CACHE, scratch_names
 from stoker.plan.steps import Unsupported
 
-_SMALL_ARRAY_BYTES = 32 * 1024
 _MAX_DEPTH = 40
 _MAX_PATH = 4096
 # Code that uses these can read any attribute.
@@ -110,7 +108,7 @@ class Identity:
         count = -1
         while count != (count := len(self.names) + len(self._owners) + len(self._called)):
             for number, (owner, done) in enumerate(self._owners):
-                attributes = _attributes(owner)
+                attributes = attributes_of(owner)
                 names = attributes.keys() & {*self.names, "__getattr__", "__len__"}
                 if isinstance(owner, type) and owner in self._called:
                     names |= {
@@ -146,7 +144,7 @@ class Identity:
             raise Unsupported("its arguments or state are nested too deeply")
         if cls is not tuple:
             self._seen[id(value)] = (len(self._seen), value)
-        if self._paths is not None or not _is_large(value):
+        if self._paths is not None or not is_large(value):
             return self._contents(value, depth + 1)
         if id(value) not in self._memo:
             self._memo[id(value)] = (value, _Large(value, self._package))
@@ -203,7 +201,7 @@ class Identity:
             return [getattr(value, name) for name in _PARTS[cls]]
         if isinstance(value, (type, types.ModuleType)):
             home = value.__module__ if isinstance(value, type) else value.__name__
-            self._say(getattr(value, "__qualname__", home), *_library(home))
+            self._say(getattr(value, "__qualname__", home), *library_of(home))
             if not self._is_users(home):
                 self.libraries.add(home)
                 return []
@@ -229,7 +227,7 @@ class Identity:
             return [cls]
         self._called.update(cls.__mro__)
         scratch = scratch_names(cls)
-        return [cls, {n: each for n, each in _attributes(value).items() if n not in scratch}]
+        return [cls, {n: each for n, each in attributes_of(value).items() if n not in scratch}]
 
     def _function(self, function: types.FunctionType) -> list[Any]:
         code, namespace = function.__code__, function.__globals__
@@ -240,7 +238,7 @@ class Identity:
         home = namespace.get("__name__")
         if not is_users(home, code.co_filename, self._package):
             self.libraries.add(str(home))
-            self._say(code.co_name, function.__qualname__, *_library(home))
+            self._say(code.co_name, function.__qualname__, *library_of(home))
             return [part for part in parts if type(part) in (*ATOMS, types.FunctionType)]
         names = names_in(code)
         self.names.update(names.all)
@@ -250,10 +248,10 @@ class Identity:
         if is_receivers and (not only_reads_attributes(code) or "super" in names.globals):
             # It hands `self` to other code, which may read any of it.
             self.names.add("__dict__")
-        self._say(_code_digest(code))
+        self._say(code_digest(code))
         attributes = {name: each for name, each in vars(function).items() if name[:2] != "__"}
         parts += [function.__defaults__, function.__kwdefaults__, attributes]
-        return [*parts, *map(namespace.get, names.globals), *map(_imported, names.imports)]
+        return [*parts, *map(namespace.get, names.globals), *map(imported, names.imports)]
 
     def _is_users(self, module: str) -> bool:
         found = sys.modules.get(module)
@@ -310,50 +308,3 @@ class _Large:
         identity._contents(value, 0)
         identity._follow_names()
         self.code, self.generators = identity._hash.digest(), identity.generators[len(GLOBALS) :]
-
-
-def _imported(name: str) -> Any:
-    """The function would import it anyway, and its code is a part of the function's."""
-    with suppress(ImportError, ValueError):
-        return importlib.import_module(name)
-    return name
-
-
-def _attributes(owner: Any) -> dict[str, Any]:
-    slots = {name: getattr(owner, name, None) for name in slot_names(type(owner))}
-    found = {**slots, **getattr(owner, "__dict__", {})}
-    return {
-        name: value
-        for name, value in found.items()
-        if not name.startswith(("__", "_abc_")) or type(value) is types.FunctionType
-    }
-
-
-def _is_large(value: Any) -> bool:
-    if isinstance(value, (np.ndarray, torch.Tensor)):
-        return value.nbytes > _SMALL_ARRAY_BYTES
-    if type(value) in (tuple, list, dict, set):
-        return len(value) > BULK
-    return kind_of(type(value)) is Kind.FRAME
-
-
-def _library(module: Any) -> tuple[Any, Any]:
-    package = sys.modules.get(str(module).partition(".")[0])
-    return module, getattr(package, "__dict__", {}).get("__version__")
-
-
-@lru_cache(maxsize=1024)
-def _code_digest(code: types.CodeType) -> str:
-    """The same in every run, wherever the function stands in its file."""
-    constants = [
-        _code_digest(each)
-        if type(each) is types.CodeType
-        else sorted(map(ascii, each))
-        if type(each) is frozenset
-        else each
-        for each in code.co_consts
-    ]
-    shape = (code.co_argcount, code.co_kwonlyargcount, code.co_varnames, code.co_flags & 0xF)
-    handlers = getattr(code, "co_exceptiontable", b"")
-    facts = (sys.version_info[:2], code.co_code, handlers, code.co_names, constants, shape)
-    return xxh3_128(ascii(facts).encode()).hexdigest()

@@ -15,12 +15,11 @@ from stoker.plan.reading.arrays import dtype_of
 from stoker.plan.reading.prefix import Prefix
 from stoker.plan.reading.terms import Term, example_of, is_constant
 from stoker.plan.reading.values import Values
-from stoker.plan.rows import View, array_over
+from stoker.plan.rows import ALL_MEMORY, View, array_over
 from stoker.plan.sheet import GiveUp
 from stoker.plan.steps import Unsupported
 
 _INTEGERS = (int, np.int64, np.int32)
-_ANY_ADDRESS = 1 << 62
 
 
 class Origin:
@@ -119,7 +118,7 @@ class _Entries(Origin):
         )
 
     def rows(self, view: Any) -> tuple[int, int, int]:
-        return view.ctypes.data - self._base, _ANY_ADDRESS, 1
+        return view.ctypes.data - self._base, ALL_MEMORY, 1
 
     def signature(self) -> Hashable:
         return self._prefix.steps, self._meta

@@ -10,13 +10,14 @@ import torch
 from stoker.kernels.native import address_of
 from stoker.memory.pages import bytes_at
 from stoker.plan.nodes import Column, Fill, GiveUp, Indices
+from stoker.plan.rows import ALL_MEMORY
 from stoker.plan.steps import CACHED, Step, Unsupported
 from stoker.plan.vision.program import program
 from stoker.plan.vision.recipe import Recipe
 from stoker.plan.vision.rules import Stage, name_of, rule_for
 from stoker.sources.arguments import Size
 from stoker.sources.entries import meta_of
-from stoker.sources.node import ALL_MEMORY, Source, copy_pieces, places, run_now
+from stoker.sources.node import Source, copy_pieces, places, run_now
 from stoker.sources.video.frames import Cut, Request, fetch
 
 

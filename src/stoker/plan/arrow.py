@@ -1,0 +1,145 @@
+"""A Hugging Face `datasets.Dataset` of numbers, read in place from its Arrow buffers."""
+
+import sys
+import weakref
+from collections.abc import Hashable, Sequence
+from math import prod
+from typing import Any
+
+import numpy as np
+import torch
+
+from stoker.kernels.native import address_of, kernels
+from stoker.plan.huggingface import LIST, is_own
+from stoker.plan.nodes import Column, Fill, GiveUp, Indices, Node
+from stoker.plan.rows import ALL_MEMORY, NO_OFFSETS
+from stoker.plan.steps import Unsupported
+
+_METHODS = ("__getitem__", "__getitems__", "_getitem")
+_INTEGERS = ("int8", "int16", "int32", "int64", "uint8", "uint16", "uint32")
+_NUMBERS = {**{name: name for name in _INTEGERS}, "float": "float32", "double": "float64"}
+# Any other feature decodes its values.
+_PLAIN_FEATURES = ("Value", "ClassLabel")
+_LIST_FEATURES = ("List", "LargeList", "Sequence")
+
+# Arrow's tables never change, so what is found out about one holds for as long as it lives.
+_known: dict[int, dict[Any, Any]] = {}
+
+
+class Arrow(Node):
+    unknown = False
+    dear = True
+
+    def __init__(self, dataset: Any) -> None:
+        super().__init__(dataset)
+        module = sys.modules["datasets.arrow_dataset"]
+        methods = (getattr(getattr(dataset, name), "__func__", None) for name in _METHODS)
+        if type(dataset) is not module.Dataset or not is_own(module, *methods):
+            raise Unsupported("it is a subclass, or is patched")
+        form, wanted = dataset._format_type, dataset._format_columns
+        if form not in (None, "torch", "numpy") or dataset._format_kwargs:
+            raise Unsupported("it has a transform, or a format with options")
+        if dataset._output_all_columns:
+            raise Unsupported("output_all_columns is set")
+        table, features = dataset._data, dataset._info.features
+        names = tuple(n for n in table.column_names if wanted is None or n in wanted)
+        if not (names and table.num_rows):
+            raise Unsupported("it is empty")
+        self._fields = [_field(table, name, features[name]) for name in names]
+        self._rows = None if dataset._indices is None else _field(dataset._indices, 0, None)
+        self._length, self._count = len(dataset), table.num_rows
+        self.outline = {n: field.column(form) for n, field in zip(names, self._fields, strict=True)}
+        self.on_disk = bool(dataset.cache_files)
+
+    def attributes(self) -> list[Any]:
+        return [vars(self.dataset)]
+
+    def signature(self) -> Hashable:
+        return repr(self.outline), *(field.dtype.str for field in self._fields)
+
+    def fill(self, fill: Fill, outs: Sequence[torch.Tensor], words: int) -> None:
+        rows = fill.indices
+        if rows.min() < 0 or rows.max() >= self._length:
+            raise GiveUp
+        if self._rows:
+            rows = self._rows.gather(rows).view(np.int64)
+            if rows.min() < 0 or rows.max() >= self._count:
+                raise GiveUp
+        for field, out in zip(self._fields, outs, strict=True):
+            values = torch.from_numpy(field.gather(rows))
+            if fill.rows is None:
+                out.copy_(values)
+            else:
+                out[torch.from_numpy(fill.rows)] = values.to(out.dtype)
+
+
+class _Field:
+    """A column of numbers, or of lists that all have one length."""
+
+    def __init__(self, chunks: Sequence[Any], is_list: bool, dtype: str) -> None:
+        self.dtype = np.dtype(dtype)
+        self._chunks = chunks = [chunk for chunk in chunks if len(chunk)]
+        self._shape: tuple[int, ...] = (len(chunks[0][0].values or ()),) if is_list else ()
+        self._size = self.dtype.itemsize * prod(self._shape)
+        self._starts = np.cumsum([0, *map(len, chunks[:-1])])
+        self._addresses = np.array([self._address(chunk, is_list) for chunk in chunks], np.int64)
+
+    def column(self, form: str | None) -> Column:
+        is_integer = self.dtype.kind != "f"
+        if form is None:
+            origin = LIST if self._shape else "int" if is_integer else "float"
+            return Column(origin, self._shape, torch.int64 if is_integer else torch.float64)
+        if form == "numpy" and not self._shape and self.dtype not in (np.int64, np.float32):
+            raise Unsupported(
+                f"NumPy's format gives {self.dtype} another type in a batch than alone"
+            )
+        number = "int" if is_integer else "scalar"
+        origin = "tensor" if form == "torch" else "array" if self._shape else number
+        return Column(origin, self._shape, torch.int64 if is_integer else torch.float32)
+
+    def gather(self, rows: Indices) -> Any:
+        chunks = self._starts.searchsorted(rows, "right") - 1
+        places = self._addresses[chunks] + (rows - self._starts[chunks]) * self._size
+        out = np.empty((len(rows), *self._shape), self.dtype)
+        layout = (0, ALL_MEMORY, 1, NO_OFFSETS, 1, self._size)
+        if kernels.gather(*layout, address_of(places), 0, address_of(out), 0, len(rows)):
+            raise GiveUp
+        return out
+
+    def _address(self, chunk: Any, is_list: bool) -> int:
+        values = chunk.flatten() if is_list else chunk
+        if chunk.null_count or values.null_count:
+            raise Unsupported("has missing values")
+        if is_list and hasattr(chunk, "offsets"):
+            lengths = np.diff(chunk.offsets.to_numpy())
+            if (lengths != self._shape[0]).any():
+                raise Unsupported("has rows of different lengths")
+        if not self._size:
+            raise Unsupported("is empty")
+        return int(values.buffers()[1].address + values.offset * self.dtype.itemsize)
+
+
+def _field(table: Any, name: Any, feature: Any) -> _Field:
+    """Without a feature, it is the column of row numbers that `shuffle` and `select` leave."""
+    if id(table) not in _known:
+        weakref.finalize(table, _known.pop, id(table)).atexit = False
+    known = _known.setdefault(id(table), {})
+    kind = type(feature).__name__
+    is_list = kind in _LIST_FEATURES
+    if feature is not None and type(feature.feature if is_list else feature).__name__ not in (
+        _PLAIN_FEATURES
+    ):
+        raise Unsupported(f"its column {name!r} is not of numbers or flat lists of them")
+    if name not in known:
+        column = table.column(name)
+        stored = str(column.type.value_type if is_list else column.type)
+        dtype = stored if feature is None and stored == "uint64" else _NUMBERS.get(stored)
+        try:
+            if dtype is None:
+                raise Unsupported(f"is of {stored}. Drop what the model does not use")
+            known[name] = _Field(column.chunks, is_list, dtype)
+        except Unsupported as reason:
+            known[name] = f"its column {name!r} {reason}"
+    if type(known[name]) is str:
+        raise Unsupported(known[name])
+    return known[name]  # type: ignore[no-any-return]
