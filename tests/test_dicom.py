@@ -339,3 +339,34 @@ def test_the_example_and_the_docs_run(tmp_path, monkeypatch, capsys):
     )
     assert "Epoch 2" in capsys.readouterr().out
     assert run_page("dicom.md")["volumes"].shape == (2, 200, 200, 200)
+
+
+@pytest.mark.parametrize(
+    ("elements", "message"),
+    [
+        (lambda n: {"ImagePositionPatient": [0, 0, n], "InstanceNumber": 5 - n}, "lack an orient"),
+        (
+            lambda n: {
+                "depth": n,
+                "PhotometricInterpretation": "MONOCHROME1",
+                "RescaleSlope": n + 1,
+            },
+            "MONOCHROME1 with a rescale that differs",
+        ),
+    ],
+)
+def test_what_would_be_guessed_is_refused(elements, message, tmp_path):
+    for n in range(2):
+        write_slice(tmp_path / f"{n}.dcm", VALUES, **elements(n))
+    with pytest.raises(ValueError, match=message):
+        DicomVolumes(tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("names", "content"), [(("IM0", "IM1"), bytes(900)), (("3FA9C1", "B72E0D"), b"")]
+)
+def test_a_slice_that_was_never_written_is_missed(names, content, tmp_path):
+    write_slice(tmp_path / names[0], VALUES, 0)
+    (tmp_path / names[1]).write_bytes(content)
+    with pytest.raises(ValueError, match=f"{names[1]}' is named like the slices"):
+        DicomVolumes(tmp_path)

@@ -436,3 +436,22 @@ def test_the_example_and_the_docs_run(tmp_path, monkeypatch, capsys):
     run_example("frame_classifier.py", "videos", "--frames", 20, "--size", 32, "--epochs", 2)
     assert "Epoch 2" in capsys.readouterr().out
     assert run_page("video.md")["images"].shape[1:] == (3, 224, 224)
+
+
+@pytest.mark.filterwarnings("ignore:Skipped")
+def test_a_lost_keyframe_fails_its_own_group_whatever_was_read_before(tmp_path):
+    whole = write_video(tmp_path / "whole.mp4", 40)
+    lost = remux([whole], tmp_path / "lost.mkv", lambda n, packet: None if n == 10 else packet)
+    settle()
+    arguments = {"batch_size": 4, "shuffle": True, "seed": 3, "on_error": "skip"}
+    alone, threaded = (DataLoader(VideoFrames(lost), num_workers=n, **arguments) for n in (0, 2))
+    assert_same(list(threaded), list(alone))
+    assert {each.index for each in alone.skipped} <= set(range(9, 19))
+
+
+def test_labels_that_are_assigned_later_are_checked(tmp_path):
+    frames = VideoFrames([write_video(tmp_path / f"{n}.mp4", 1) for n in range(2)])
+    frames.labels = pd.Series([10, 11], index=[1, 0])
+    assert [frames[n][1] for n in range(2)] == [10, 11]
+    with pytest.raises(ValueError, match="3 labels for 2 videos"):
+        frames.labels = [1, 2, 3]

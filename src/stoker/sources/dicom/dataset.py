@@ -58,6 +58,11 @@ class DicomVolumes(Dataset[Any]):
         # Opened now, so that the workers of torch's own loader inherit it too.
         shared.open()
 
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name == "labels" and "_studies" in vars(self):
+            value = arguments.checked_labels(value, len(self._studies), "studies")
+        super().__setattr__(name, value)
+
     @property
     def studies(self) -> tuple[str, ...]:
         return tuple(study.path for study in self._studies)

@@ -18,7 +18,7 @@ PREAMBLE_BYTES = 132
 _SUFFIXES = (".dcm", ".dicom", ".ima")
 # A file without the usual preamble begins with an element of one of these groups.
 _FIRST_GROUPS = (b"\x02\x00", b"\x08\x00")
-_SERIES_UID = 0x0020000E
+_SERIES_UID, _INSTANCE_NUMBER = 0x0020000E, 0x00200013
 _PER_FRAME, _SHARED = "PerFrameFunctionalGroupsSequence", "SharedFunctionalGroupsSequence"
 
 
@@ -30,6 +30,8 @@ class Header(NamedTuple):
     shape: Shape  # of one frame
     positions: list[Vector | None]  # one for each frame
     orientations: list[Vector | None]
+    origin: Vector | None  # the file's own position, whatever its number of frames
+    mirrored: frozenset[Any]  # the rescales of its frames, if they are MONOCHROME1
 
 
 class Refused(Exception):
@@ -106,13 +108,30 @@ def _describe(path: str, data: Any) -> Header:
         plane = of_frame(data, frame, "PlaneOrientationSequence") or data
         positions.append(_vector(place.get("ImagePositionPatient"), 3))
         orientations.append(_vector(plane.get("ImageOrientationPatient"), 6))
-    # Left as bytes: pydicom would warn of a malformed one, and quote it.
-    series = bytes(getattr(data.get_item(_SERIES_UID), "value", None) or b"").rstrip(b"\0 ")
-    number = data.get("InstanceNumber")
-    instance = int(number) if isinstance(number, int) else None
+    series, number = _raw(data, _SERIES_UID), _raw(data, _INSTANCE_NUMBER)
+    instance = int(number) if number.lstrip(b"+-").isdigit() else None
     description = str(data.get("SeriesDescription") or "").strip()
     shape = (3 if colour else 1, rows, columns)
-    return Header(path, series, description, instance, shape, positions, orientations)
+    origin = _vector(data.get("ImagePositionPatient"), 3)
+    is_mirrored = data.get("PhotometricInterpretation") == "MONOCHROME1"
+    mirrored = frozenset(rescale_of(scale_of(data, n)) for n in range(frames * is_mirrored))
+    return Header(
+        path, series, description, instance, shape, positions, orientations, origin, mirrored
+    )
+
+
+def scale_of(data: Any, frame: int) -> Any:
+    return of_frame(data, frame, "PixelValueTransformationSequence") or data
+
+
+def rescale_of(scale: Any) -> tuple[float, float]:
+    slope, intercept = scale.get("RescaleSlope"), scale.get("RescaleIntercept")
+    return 1.0 if slope in (None, "") else float(slope), float(intercept or 0)
+
+
+def _raw(data: Any, tag: int) -> bytes:
+    """Left as bytes: pydicom would warn of a malformed value, and quote it."""
+    return bytes(getattr(data.get_item(tag), "value", None) or b"").strip(b"\0 ")
 
 
 def is_palette(data: Any) -> bool:

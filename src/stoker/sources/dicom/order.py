@@ -20,6 +20,10 @@ def in_order(headers: Sequence[Header]) -> list[tuple[Header, int]]:
     if any(placed):
         pair = (frames[placed.index(True)][0], frames[placed.index(False)][0])
         raise _ambiguous(*pair, "only the first has a position and an orientation")
+    located = [header for header in headers if header.origin]
+    if other := next((each for each in located if each.origin != located[0].origin), None):
+        cause = "they lie at different positions, but lack an orientation or one for each frame"
+        raise _ambiguous(located[0], other, cause)
     ranked = sorted(headers, key=lambda header: header.instance or 0)
     for first, second in pairwise(ranked):
         if first.instance == second.instance or None in (first.instance, second.instance):

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from stoker.memory.disk import Steps
 from stoker.sources.arguments import Size, how_to_install
-from stoker.sources.dicom.headers import Refused, attempt, is_palette, of_frame, pydicom
+from stoker.sources.dicom.headers import Refused, attempt, is_palette, pydicom, rescale_of, scale_of
 from stoker.sources.entries import steps_of
 
 Window = tuple[float, float]
@@ -75,7 +75,7 @@ def _values(data: Any, frame: int) -> NDArray[Any]:
         stored = tools.apply_color_lut(stored, data)[..., :3]
     if stored.ndim == 3:
         return stored.transpose(2, 0, 1)
-    scale = of_frame(data, frame, "PixelValueTransformationSequence") or data
+    scale = scale_of(data, frame)
     values = _rescaled(stored, scale)
     if data.PhotometricInterpretation == "MONOCHROME1":
         if table := scale.get("ModalityLUTSequence"):
@@ -91,8 +91,7 @@ def _values(data: Any, frame: int) -> NDArray[Any]:
 def _rescaled(stored: NDArray[Any], scale: Any) -> NDArray[Any]:
     if scale.get("ModalityLUTSequence"):
         return pydicom().pixels.apply_modality_lut(stored, scale)  # type: ignore[no-any-return]
-    slope, intercept = scale.get("RescaleSlope"), scale.get("RescaleIntercept")
-    slope, intercept = 1.0 if slope in (None, "") else float(slope), float(intercept or 0)
+    slope, intercept = rescale_of(scale)
     return stored if (slope, intercept) == (1, 0) else stored.astype(np.float64) * slope + intercept
 
 

@@ -16,6 +16,7 @@ from stoker.sources.dicom.order import in_order
 from stoker.sources.entries import Shape
 
 _FILES_NAMED = 4
+_CODE = re.compile(r"[0-9A-Fa-f]{6,}")
 _DIGITS = re.compile(r"[0-9]+")
 # A second change within one tick of the file system's clock would go unseen.
 _TICK, _COARSE_TICK = 20_000_000, 2_000_000_000
@@ -71,7 +72,13 @@ class _Finder:
             self.folders[path] = _folder_stamp(path)
 
     def series(self, name: str | None) -> Series:
-        frames = in_order(self._pick(name))
+        frames = in_order(headers := self._pick(name))
+        if len(frozenset().union(*(header.mirrored for header in headers))) > 1:
+            raise ValueError(
+                f"The series of {next(h.path for h in headers if h.mirrored)!r} is MONOCHROME1 "
+                "with a rescale that differs between slices, so no one mirroring keeps equal "
+                "values equal. Convert it to MONOCHROME2."
+            )
         numbers = {path: number for number, path in enumerate(self.stamps)}
         slices = np.array([(numbers[header.path], n) for header, n in frames], np.int32)
         shapes = {header.shape: numbers[header.path] for header, _ in frames}
@@ -130,12 +137,26 @@ class _Finder:
 def _refuse_stubs(strays: list[str], headers: list[Header]) -> None:
     """A slice that has lost all its content, and has no suffix, is known only by its name."""
     patterns = {_DIGITS.sub("0", header.path) for header in headers}
+    bare = {os.path.dirname(header.path) for header in headers if _is_bare(header.path)}
     for path in strays:
-        if _DIGITS.sub("0", path) in patterns and os.path.getsize(path) < PREAMBLE_BYTES:
+        name = os.path.basename(path)
+        is_code = _is_bare(path) and os.path.dirname(path) in bare and _CODE.fullmatch(name)
+        if (is_code or _DIGITS.sub("0", path) in patterns) and _is_blank(path):
             raise ValueError(
                 f"{path!r} is named like the slices beside it, but is empty or cut short. "
                 "Copy it again, or move it out of the study."
             )
+
+
+def _is_bare(path: str) -> bool:
+    return "." not in os.path.basename(path)
+
+
+def _is_blank(path: str) -> bool:
+    """Too short, or still the zeros that an interrupted copy reserved."""
+    with open(path, "rb") as file:
+        head = file.read(PREAMBLE_BYTES)
+    return len(head) < PREAMBLE_BYTES or not any(head)
 
 
 def _stamps(files: tuple[bytes, ...]) -> tuple[bytes | None, ...]:

@@ -70,6 +70,11 @@ class VideoFrames(Dataset[Any]):
         # Opened now, so that the workers of torch's own loader inherit it too.
         shared.open()
 
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name == "labels" and "_videos" in vars(self):
+            value = arguments.checked_labels(value, len(self._videos), "videos")
+        super().__setattr__(name, value)
+
     @property
     def paths(self) -> tuple[str, ...]:
         """The videos, in the order of their samples and labels."""

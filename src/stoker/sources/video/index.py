@@ -54,18 +54,24 @@ class Video:
 
 # Kept apart from the Dataset, which must not change itself in a worker.
 _renewed: "weakref.WeakKeyDictionary[Video, Video]" = weakref.WeakKeyDictionary()
+_decoded: "weakref.WeakKeyDictionary[Video, Video]" = weakref.WeakKeyDictionary()
 
 
 def current(original: Video, by_pixels: bool = False) -> Video:
     """The index of the file as it is now."""
     video = _renewed.get(original, original)
     unchanged = video.stamp and video.stamp == stamp_of(video.path).value
-    if not unchanged or by_pixels > video.by_pixels:
+    if not unchanged:
         video = _renewed[original] = index(video.path, by_pixels)
+    elif by_pixels > video.by_pixels:
+        decoded = _decoded[video] = _decoded.get(video) or index(video.path, by_pixels)
+        # Only this request fails: the other groups keep their numbers, whatever was read before.
+        if len(decoded) != len(video):
+            counts = f"{len(decoded)} frames, not the {len(video)} that were indexed"
+            raise unreadable(video.path, f"it decodes to {counts}")
+        video = _renewed[original] = decoded
     if len(video) != len(original):
         counts = f"{len(video)} frames, not the {len(original)} that were indexed"
-        if video.stamp == original.stamp and video.by_pixels > original.by_pixels:
-            raise unreadable(video.path, f"it decodes to {counts}")
         raise ValueError(f"The video {video.path!r} now has {counts}. Make a new VideoFrames.")
     return video
 
