@@ -147,12 +147,13 @@ def test_slope_per_slice_polarity_and_compression(tmp_path):
     write_slice(tmp_path / "a", VALUES, 0, RescaleSlope=0.3, RescaleIntercept=-1024)
     write_slice(tmp_path / "b", VALUES, 1, compress=uid.RLELossless, RescaleSlope=2)
     write_slice(tmp_path / "c", VALUES.astype(np.uint16), 2, RescaleIntercept=5, **inverted)
-    write_slice(tmp_path / "d", VALUES, 3, **inverted)
     table = item(LUTDescriptor=[20, 0, 16])
     table.add_new("LUTData", "US", list(range(100, 300, 10)))
     write_slice(tmp_path / "e", VALUES, 4, ModalityLUTSequence=[table])
-    want = [VALUES * 0.3 - 1024, VALUES * 2, 4095 - VALUES + 5, -1 - VALUES, 100 + 10 * VALUES]
+    want = [VALUES * 0.3 - 1024, VALUES * 2, 4095 - VALUES + 5, 100 + 10 * VALUES]
     assert_same(DicomVolumes(tmp_path)[0], floats(want))
+    signed = write_slice(tmp_path / "d", VALUES, 3, **inverted)
+    assert_same(DicomVolumes(signed)[0], floats([-1 - VALUES]))
 
 
 def test_an_enhanced_file_has_a_position_and_a_slope_for_each_frame(tmp_path):

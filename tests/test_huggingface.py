@@ -75,6 +75,12 @@ def test_accelerate_keeps_stokers_arguments_and_its_checkpoints_resume(tmp_path)
     assert_same([list(loader), list(loader)], [want[1][2:], want[2]])
 
 
+def test_under_accelerate_epochs_that_break_off_still_differ():
+    loader = prepare(Accelerator(cpu=True), DataLoader(range(99), 9, True, seed=0))
+    firsts = [next(iter(loader)), next(iter(loader)), list(loader)[0], next(iter(loader))]  # noqa: RUF015
+    assert len({str(batch) for batch in firsts}) == 4
+
+
 def test_skipping_batches_keeps_the_fast_path():
     loader = prepare(Accelerator(cpu=True), DataLoader(TABLE, 8, persistent_workers=True))
     with no_plain_path:
@@ -261,3 +267,17 @@ def test_a_stream_of_the_datasets_library_resumes_by_its_own_state(workers):
     list(islice(first, 3))
     second.load_state_dict(first.state_dict())
     assert_same([list(second), list(second)], [want[3:], want])
+    third = make()
+    third.load_state_dict(second.state_dict())
+    assert_same(list(third), want)
+
+
+def test_a_stream_with_a_shuffle_buffer_is_replayed():
+    def make():
+        stream = datasets.Dataset.from_dict({"x": range(60)}).to_iterable_dataset(num_shards=4)
+        return DataLoader(stream.shuffle(seed=0, buffer_size=20).map(dict), 4)
+
+    list(islice(first := make(), 3))
+    (second := make()).load_state_dict(first.state_dict())
+    with pytest.warns(RuntimeWarning, match="3 batches again"):
+        assert_same(list(second), list(make())[3:])

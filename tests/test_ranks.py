@@ -126,6 +126,15 @@ def test_what_cannot_be_sharded_once_is_refused(arguments, message):
         DataLoader(**{"dataset": range(9), "shard": "even", **arguments})
 
 
+@pytest.mark.filterwarnings("ignore:Skipped")
+def test_a_rank_that_would_fall_a_batch_short_says_so():
+    def make():
+        return DataLoader(Samples(lambda i: 1 // (i - 9), 10), 4, shard="even", on_error="skip")
+
+    with pytest.raises(RuntimeError, match=r"\[9\] were skipped"):
+        as_rank(1, 2, make)
+
+
 def test_ranks_without_a_process_group_are_not_each_given_everything(monkeypatch):
     monkeypatch.setenv("WORLD_SIZE", "2")
     with pytest.raises(RuntimeError, match="init_process_group"):

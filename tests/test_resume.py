@@ -56,6 +56,24 @@ class Counting:
         return iter(random.Random(self.epoch).sample(range(23), 23))
 
 
+class Positional(data.DistributedSampler):
+    """It counts its own place, as torchdata's does."""
+
+    start = yielded = 0
+
+    def __iter__(self):
+        self.yielded, self.start = self.start, 0
+        for index in islice(super().__iter__(), self.yielded, None):
+            self.yielded += 1
+            yield index
+
+    def state_dict(self):
+        return {"yielded": self.yielded}
+
+    def load_state_dict(self, state):
+        self.start = state["yielded"]
+
+
 class Buckets:
     def __iter__(self):
         order = random.sample(range(23), 23)
@@ -77,6 +95,7 @@ ORDERS = {
     "numpy, seeded": lambda: {"batch_size": 4, "sampler": ByNumpy(), "seed": 2},
     "holding": lambda: {"batch_size": 4, "sampler": Holding()},
     "counting": lambda: {"batch_size": 4, "sampler": Counting()},
+    "positional": lambda: {"batch_size": 4, "sampler": Positional(NOISY, 1, 0)},
     "buckets": lambda: {"batch_sampler": Buckets()},
     "sharded": lambda: {"batch_size": 4, "shuffle": True, "shard": "even"},
 }  # fmt: skip
@@ -169,6 +188,26 @@ def test_a_batch_that_raised_comes_again():
     mended = DataLoader(Samples(int, 8), 4)
     mended.load_state_dict(loader.state_dict())
     assert [batch.tolist() for batch in mended] == [[4, 5, 6, 7]]
+
+
+def test_a_batch_whose_transform_was_interrupted_comes_again():
+    def interrupt(batch):
+        if 4 in batch:
+            raise KeyboardInterrupt
+
+    loader = DataLoader(range(8), 4, batch_transform=interrupt)
+    with pytest.raises(KeyboardInterrupt):
+        list(loader)
+    assert loader.state_dict()["place"]["done"] == 4
+
+
+def test_a_glance_from_inside_the_loop_leaves_the_place():
+    loader = DataLoader(range(12), 4)
+    for number, _ in enumerate(loader, 1):
+        next(iter(loader))
+        state = loader.state_dict()
+        assert (state["epoch"], state["place"]["done"]) == (0, 4 * number)
+    assert loader.state_dict()["place"] is None
 
 
 def test_out_of_order_each_batch_comes_once(tmp_path):
@@ -314,6 +353,24 @@ def test_streams_resume_by_their_own_state_or_say_that_they_replay(cls, workers,
         warnings.simplefilter("always")
         assert_same(three_epochs(make, stops), three_epochs(make))
     assert any("batches again" in str(each.message) for each in caught) == (cls is Lines)
+
+
+class Endless(Bookmarked):
+    def __iter__(self):
+        for _ in range(8):
+            self.read += 1
+            yield self.read
+
+    def state_dict(self):
+        return {**super().state_dict(), "buffer": b""}
+
+
+@pytest.mark.parametrize("cls", [Endless, Bookmarked])
+def test_a_streams_state_carries_over_from_one_epoch_to_the_next(cls):
+    def make():
+        return DataLoader(cls(), 4)
+
+    assert_same(three_epochs(make, ends=True), three_epochs(make))
 
 
 def test_a_stream_needs_its_workers_and_its_length():

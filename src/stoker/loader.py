@@ -174,7 +174,9 @@ class DataLoader(data.DataLoader[T_co]):
             with suppress(TypeError):
                 length = len(self)
         promised = None if self._is_pipe else self._IterableDataset_len_called
-        run = Run(engine, options, partial(self._open, options, length), length, promised)
+        run = Run(
+            engine, self._schedule, options, partial(self._open, options, length), length, promised
+        )
         if self._persistent is not None:
             # As in torch, a loader with persistent workers has one iterator, which starts over.
             self._persistent.follow(run)
@@ -205,7 +207,7 @@ class DataLoader(data.DataLoader[T_co]):
         sampling = self._sampling(self._options(quiet=True))
         if loop and not loop.is_mid_epoch:
             # It saves before the iterator has run out, and then resumes with a new epoch.
-            state = {**state, "epoch": loop.epoch, "place": None}
+            state = checkpoints.at_the_start_of(loop.epoch, state)
         else:
             checkpoints.check_origin(state, self.dataset, sampling.seed)
         for run in list(self._engine.runs):

@@ -23,10 +23,15 @@ class _Wrapped(DataLoader[Any]):
     """Takes its epoch's number from the wrapper, which tells only the samplers."""
 
     _wrapper: "weakref.ref[Any] | None" = None
+    _iteration: int | None = None
 
     def __iter__(self) -> Any:
         if self._wrapper and (wrapper := self._wrapper()) is not None:
-            self._schedule.set_epoch(wrapper.iteration)
+            # Its count stands still when a loop breaks off, so only a jump is the user's wish.
+            last, progress = self._iteration, self._schedule.progress
+            if last is None or wrapper.iteration != last + bool(progress and progress.complete):
+                self._schedule.set_epoch(wrapper.iteration)
+            self._iteration = wrapper.iteration
         return super().__iter__()
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
@@ -41,6 +46,11 @@ class _Wrapped(DataLoader[Any]):
 def prepare(accelerator: Any, *objects: Any) -> Any:
     """`accelerator.prepare(*objects)`, in which Stoker's loaders stay Stoker's."""
     loaders = {n: each for n, each in enumerate(objects) if _is_unprepared(each)}
+    if any(loader._schedule.was_loaded for loader in loaders.values()):
+        raise ValueError(
+            "prepare would lose the state that this loader was given. Call load_state_dict on "
+            "the loader that prepare returns."
+        )
     given = [_for_accelerate(each) if n in loaders else each for n, each in enumerate(objects)]
     prepared = accelerator.prepare(*given)
     for number, loader in loaders.items():

@@ -35,7 +35,7 @@ _MAKERS = ("get_train_dataloader", "get_eval_dataloader", "get_test_dataloader")
 
 
 def _taking_over(make: Any, options: dict[str, Any]) -> Any:
-    make = getattr(make, "__wrapped__", make)
+    make = getattr(make, "without_stoker", make)
 
     def loader(*arguments: Any, **keywords: Any) -> Any:
         prepared = make(*arguments, **keywords)
@@ -52,5 +52,5 @@ def _taking_over(make: Any, options: dict[str, Any]) -> Any:
             chosen["worker_init_fn"] = None
         return take_over(prepared, chosen)
 
-    loader.__wrapped__ = make  # type: ignore[attr-defined]
+    loader.without_stoker = make  # type: ignore[attr-defined]
     return loader

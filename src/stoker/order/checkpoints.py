@@ -7,17 +7,17 @@ from typing import Any
 
 from torch.utils.data import IterableDataset
 
-from stoker.order.streams import batches_to_replay
+from stoker.order.streams import batches_to_replay, carried_over
 
 FORMAT = 1
-_FIELDS = {"format", "dataset", "seed", "epoch", "persistent_seed", "rank", "held", "place"}
+_FIELDS = {"dataset", "seed", "epoch", "persistent_seed", "rank", "held", "place", "carried"}
 
 
 def identity_of(dataset: Any) -> dict[str, Any]:
     length = None
     # A stream's length may depend on the rank, and asking for it may read all of it.
     if not isinstance(dataset, IterableDataset):
-        with suppress(TypeError):
+        with suppress(TypeError, NotImplementedError):
             length = len(dataset)
     return {"class": type(dataset).__name__, "length": length}
 
@@ -49,6 +49,12 @@ def check_origin(state: Mapping[str, Any], dataset: Any, seed: int | None) -> No
             f"This checkpoint was saved with seed={state['seed']}, but the loader has seed={seed}. "
             "Give it the same."
         )
+
+
+def at_the_start_of(epoch: int, state: Mapping[str, Any]) -> dict[str, Any]:
+    """The checkpoint, without what was left of its own epoch."""
+    carried = carried_over(state["place"]["streams"]) if state["place"] else state["carried"]
+    return {**state, "epoch": epoch, "place": None, "carried": carried}
 
 
 def fitted(place: dict[str, Any], layout: dict[str, Any]) -> dict[str, Any]:

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from stoker.order.generators import GLOBALS, KINDS, assign, save, state_of
-from stoker.order.plain_data import NotPlain, flatten, is_stateful, revive
+from stoker.order.plain_data import flatten, revive
 
 GLOBAL_NAMES = ("torch", "numpy", "random")
 
@@ -30,7 +30,10 @@ def epochs_of(sampler: Any) -> list[int]:
 
 
 class Sources:
-    """The first `shared` of the global generators, and the state that the samplers hold."""
+    """The first `shared` of the global generators, and the samplers' generators and epochs.
+
+    A sampler's own `state_dict` is no use for a replay, as most count their position in it.
+    """
 
     def __init__(self, sampler: Any, shared: int = 0, generator: Any = None) -> None:
         self.globals = dict(zip(GLOBAL_NAMES[:shared], GLOBALS, strict=False))
@@ -51,10 +54,6 @@ class Sources:
         for depth, each in enumerate(self._chain):
             if type(getattr(each, "__dict__", {}).get("epoch")) is int:
                 state[f"{depth}:epoch"] = each.epoch
-            if is_stateful(each):
-                # Without it, a resume that comes to another order says so.
-                with suppress(NotPlain, NotImplementedError, AttributeError, TypeError):
-                    state[f"{depth}:state"] = flatten(each.state_dict())
         return state
 
     def restore(self, state: dict[str, Any], told_epochs: bool = True) -> None:
@@ -62,8 +61,6 @@ class Sources:
             if name in state:
                 assign(generator, revive(state[name]))
         for depth, each in enumerate(self._chain):
-            if f"{depth}:state" in state and is_stateful(each):
-                each.load_state_dict(revive(state[f"{depth}:state"]))
             if f"{depth}:epoch" in state and (told_epochs or not hasattr(each, "set_epoch")):
                 each.epoch = state[f"{depth}:epoch"]
 

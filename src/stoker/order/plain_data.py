@@ -5,8 +5,8 @@ from typing import Any
 import numpy as np
 import torch
 
-_ARRAY = "stoker.array"
-_SCALARS = (type(None), bool, int, float, str, bytes)
+_ARRAY, _NO_BYTES = "stoker.array", "stoker.no bytes"
+_SCALARS = (type(None), bool, int, float, str)
 
 
 class NotPlain(Exception):
@@ -18,6 +18,9 @@ def flatten(value: Any) -> Any:
     cls = type(value)
     if cls in _SCALARS:
         return value
+    if cls is bytes:
+        # Empty ones are pickled as a call that is not allowed.
+        return value or _NO_BYTES
     if cls in (list, tuple):
         plain = set(map(type, value)).issubset(_SCALARS)
         return cls(value if plain else map(flatten, value))
@@ -37,6 +40,8 @@ def revive(value: Any) -> Any:
         _, dtype, shape, content = value
         array = np.frombuffer(content or b"", dtype).copy()
         return array[0] if shape is None else array.reshape(shape)
+    if cls is str and value == _NO_BYTES:
+        return b""
     if cls in (list, tuple):
         return cls(map(revive, value))
     if cls is dict:

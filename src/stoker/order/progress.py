@@ -13,7 +13,8 @@ class Progress:
     def __init__(self, number: int, seed: int, base_seed: int, outset: Outset) -> None:
         self.number, self.seed, self.base_seed, self.outset = number, seed, base_seed, outset
         self.layout: dict[str, Any] = {}  # what the positions mean
-        self.asked = self.complete = False
+        self.asked = self.complete = self.closed = False
+        self.carried: dict[str, Any] | None = None  # a stream's state from the epoch before
         self.last: Task | None = None  # it and all before it have been handed over
         self.streams: Callable[[], dict[str, Any] | None] = lambda: None
         self.on_complete: Callable[[], None] = lambda: None
@@ -22,11 +23,17 @@ class Progress:
         self.keeps_last_place = False
         self.last_place: dict[str, Any] | None = None
         self._beyond: dict[int, Task] = {}
+        self._in_order = True
 
     def note_out_of_turn(self, task: Task) -> None:
-        self._beyond[task.span.start] = task
+        self._beyond[task.span.start], self._in_order = task, False
         while self.done in self._beyond:
             self.last = self._beyond.pop(self.done)
+
+    def take_back(self, last: Task | None) -> None:
+        """The latest batch never reached the user, so `last` is the last again."""
+        if self._in_order:
+            self.last = last
 
     @property
     def done(self) -> int:

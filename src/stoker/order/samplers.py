@@ -72,6 +72,7 @@ class Sampling:
             "order": type(inner).__name__,
             "batch_size": self.batch_size,
             "sharded": self.share is not None,
+            "even": bool(self.share and self.share.ranks > 1 and not self.share.exact),
             "ranked": told_rank is not None,
             "rank": rank if told_rank is None else told_rank,
             "ranks": _attribute(self.sampler, "num_replicas", "num_processes") or ranks,

@@ -17,6 +17,7 @@ from stoker.order.progress import Progress, mark_of
 from stoker.order.samplers import Sampling, open_cursor, stock_inner, with_inner
 from stoker.order.seeds import epoch_seed, mix
 from stoker.order.shards import Agreement, world
+from stoker.order.streams import carried_over
 from stoker.order.tasks import Cursor, draw_seed
 
 
@@ -40,7 +41,9 @@ class Schedule:
         self.persistent_seed: int | None = None
         self.progress: Progress | None = None  # of the latest epoch
         self.alone = False  # it is a copy, which the other ranks know nothing of
+        self.was_loaded = False
         self._loaded: _Loaded | None = None
+        self._carried: dict[str, Any] | None = None
         self._agreement: Agreement | None = None
         self._reminded = False
 
@@ -51,6 +54,8 @@ class Schedule:
         loaded = self._unused()
         resumes = self.progress.number if self.progress else self.next_epoch
         self._loaded = loaded if number == resumes else None
+        if self.progress and self.progress.asked:
+            self._carried = None
         self.next_epoch, self.progress = number, None
 
     def begin_no_earlier_than(self, number: int, first: bool) -> None:
@@ -82,6 +87,9 @@ class Schedule:
         progress = Progress(number, seed, base_seed, outset)
         progress.layout = sampling.layout()
         progress.resumed = place or progress.resumed
+        if self.progress and self.progress.asked:
+            self._carried = None
+        progress.carried = self._carried
         if agreement:
             progress.on_complete = partial(agreement.complete, number)
         key = mix(seed, 0 if sampling.share else progress.layout["rank"])
@@ -89,8 +97,8 @@ class Schedule:
         if place and place["mark"] not in ("", mark_of(passed)):
             warnings.warn(
                 "The sampler does not give the order that it gave before the checkpoint, so the "
-                "rest of this epoch may repeat or miss samples. Pass seed=, or give the sampler "
-                "state_dict() and load_state_dict().",
+                "rest of this epoch may repeat or miss samples. Pass seed=, or put the sampler "
+                "back in its state from the epoch's start.",
                 RuntimeWarning,
                 stacklevel=2,
             )
@@ -136,6 +144,9 @@ class Schedule:
                 progress.number,
                 place or (one_back and progress.last_place) or progress.place(),
             )
+        carried = None if place else self._carried
+        if progress and progress.complete:
+            carried = carried_over(progress.streams())
         return {
             "format": checkpoints.FORMAT,
             "dataset": checkpoints.identity_of(sampling.dataset),
@@ -145,15 +156,24 @@ class Schedule:
             "rank": world()[0],
             "held": Sources(sampling.sampler, 0, sampling.generator).capture(with_globals=False),
             "place": place,
+            "carried": carried,
         }
 
     def load(self, state: Mapping[str, Any], sampling: Sampling) -> None:
         if state["rank"] == world()[0] or sampling.share:
             held = Sources(sampling.sampler, 0, sampling.generator)
             held.restore(state["held"], told_epochs=False)
-            self.persistent_seed = state["persistent_seed"]
+            self.persistent_seed, self._carried = state["persistent_seed"], state["carried"]
+        self.was_loaded = True
         self.next_epoch, self.progress = state["epoch"], None
         self._loaded = state["place"] and _Loaded(state["place"], epochs_of(sampling.sampler))
+
+    def let_go(self, progress: Progress, before: Progress | None) -> None:
+        """A glance at the loader from inside its loop leaves the loop's place as it was."""
+        progress.closed = True
+        if self.progress is progress and before and not before.closed:
+            is_glance = not progress.complete and progress.done <= before.done
+            self.progress = before if is_glance else progress
 
     def _unused(self) -> _Loaded | None:
         """A loaded place stays until a batch is asked for, however often `iter()` is called."""

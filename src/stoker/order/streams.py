@@ -31,7 +31,7 @@ class Stream:
         self._sources = Sources(None, shared=3)
         self._saved = (place and place["saved"]) or self._without_own_state()
         self._sent, self._began, self._spent = False, perf_counter(), 0.0
-        self._batches = self._saved["batches"]
+        self._batches, self._is_saved = self._saved["batches"], True
         own = revive(self._saved["own"])
         self._loaded = "dataset" in own
         if self._loaded:
@@ -49,6 +49,7 @@ class Stream:
                 self._catch_up(place)
 
     def fetch(self) -> Any:
+        self._is_saved = False
         try:
             batch = self.fetcher.fetch(self._indices)
         finally:
@@ -85,8 +86,9 @@ class Stream:
         self._batches = place["batches"]
 
     def _save(self) -> None:
-        if self._batches == self._saved["batches"]:
+        if self._is_saved or _has_shuffle_buffer(self._dataset):
             return
+        self._is_saved = True
         iterator = self.fetcher.dataset_iter
         holders = {"dataset": self._dataset}
         if iterator is not self._dataset:
@@ -115,6 +117,25 @@ class Places:
 
     def state(self) -> dict[str, Any]:
         return {"readers": list(self.readers), "turn": self.turn}
+
+
+def carried_over(streams: dict[str, Any] | None) -> dict[str, Any] | None:
+    """The place for a new pass over a Dataset that the calling thread has read, and may keep."""
+    saved = streams and streams["readers"][0] and streams["readers"][0]["saved"]
+    if not saved or saved["generators"] or "dataset" not in saved["own"]:
+        return None
+    saved = {"batches": 0, "own": {"dataset": saved["own"]["dataset"]}, "generators": {}}
+    return {"batches": 0, "ended": False, "saved": saved}
+
+
+def _has_shuffle_buffer(stream: Any) -> bool:
+    """Hugging Face leaves the samples in such a buffer out of a stream's state."""
+    held = getattr(stream, "__dict__", {})
+    parts = (held.get("_ex_iterable"), held.get("ex_iterable"), *held.get("ex_iterables", ()))
+    inner = (part for part in parts if part is not None)
+    return type(stream).__name__.startswith("BufferShuffled") or any(
+        map(_has_shuffle_buffer, inner)
+    )
 
 
 def batches_to_replay(streams: dict[str, Any]) -> int:

@@ -51,6 +51,9 @@ class Batches:
         self._peeked: tuple[Task | None, Any] | Exception | None = None
         self._places: Places | None = None
         if options.stream:
+            if self._progress.carried:
+                message = "The stream's saved state is not used: it was read without workers."
+                warnings.warn(message, RuntimeWarning, stacklevel=2)
             self._places = Places(options.workers or 1, self._progress.resumed.get("streams"))
             self._progress.streams = self._places.state
         self._started = self._guessed = self._complete = self._lost = False
@@ -95,6 +98,12 @@ class Batches:
                 if autopilot:
                     autopilot.leave(task)
                 return batch
+            if self._progress.layout["even"]:
+                raise RuntimeError(
+                    f"All of the samples {task.index_list()!r:.200} were skipped, so this rank "
+                    'would have a batch fewer than the others under shard="even", and they would '
+                    "wait for it. Mend or remove those samples, or pass drop_last=True."
+                )
 
     def peek(self) -> tuple[Any] | None:
         window = self._window

@@ -15,6 +15,8 @@ from stoker.run.nested import map_leaves
 
 # Gives the batch, on the thread and the stream that will use it.
 Finish = Callable[[], Any]
+# A tensor, which is kept so that its id stays its own, and its copy on the device.
+Sent = dict[int, tuple[torch.Tensor, torch.Tensor]]
 
 
 class Delivery:
@@ -51,34 +53,36 @@ class Delivery:
         """Any thread may call this. It runs none of the user's code but `pin_memory` methods."""
         if not self._module:
             return partial(self._arrive, pin_memory(batch) if self.pins else batch, {})
-        sent: dict[int, torch.Tensor] = {}
+        sent: Sent = {}
         with self._module.stream(self._stream):
             map_leaves(partial(self._send, sent), batch)
             event = self._stream.record_event()
         return partial(self._wait_for, event, batch, sent)
 
-    def _send(self, sent: dict[int, torch.Tensor], leaf: Any) -> Any:
+    def _send(self, sent: Sent, leaf: Any) -> Any:
         tensor = leaf.codes if type(leaf) is Coded else leaf
         plain = type(tensor) is torch.Tensor and tensor.is_cpu and tensor.layout == torch.strided
         if plain and not (tensor.requires_grad or tensor.is_nested or tensor.is_quantized):
             # A copy from pageable memory would block, and from a lease could outlive it.
             staged = tensor if tensor.is_pinned() else _pinned_copy(tensor)
-            sent[id(tensor)] = staged.to(self.device, non_blocking=True)
+            sent[id(tensor)] = tensor, staged.to(self.device, non_blocking=True)
         return leaf
 
-    def _wait_for(self, event: Any, batch: Any, sent: dict[int, torch.Tensor]) -> Any:
+    def _wait_for(self, event: Any, batch: Any, sent: Sent) -> Any:
         stream = self._module.current_stream(self.device)
         stream.wait_event(event)
-        for tensor in sent.values():
+        for _, tensor in sent.values():
             # Or the side stream could write the next batch here while the step still reads it.
             tensor.record_stream(stream)
         return self._arrive(batch, sent)
 
-    def _arrive(self, batch: Any, sent: dict[int, torch.Tensor]) -> Any:
+    def _arrive(self, batch: Any, sent: Sent) -> Any:
         def place(leaf: Any) -> Any:
             if type(leaf) is Coded:
                 return leaf.table.apply(place(leaf.codes))
-            return sent[id(leaf)] if id(leaf) in sent else leaf.to(self.device)
+            moved = sent[id(leaf)][1] if id(leaf) in sent else leaf.to(self.device)
+            # Some classes move themselves in place.
+            return leaf if moved is None else moved
 
         return batch if self.device is None else map_leaves(place, batch)
 

@@ -10,6 +10,7 @@ from typing import Any, NoReturn, Protocol
 from torch.autograd import profiler
 
 from stoker.order.progress import Progress
+from stoker.order.schedule import Schedule
 from stoker.ranges import stage
 from stoker.run.delivery import Lead
 from stoker.run.engine import Engine
@@ -32,6 +33,7 @@ class Run:
     def __init__(
         self,
         engine: Engine,
+        schedule: Schedule,
         options: Options,
         open_source: Callable[[], tuple[Source, Progress]],
         length: int | None,
@@ -45,6 +47,7 @@ class Run:
             options.batch_transform,
         )
         self._source: Source | None = None
+        self._schedule, self._before = schedule, schedule.progress
         with stage("start"):
             self._source, self._progress = open_source()
         self._stats.epoch = self._progress.number
@@ -58,7 +61,7 @@ class Run:
             if self._progress.complete:
                 raise StopIteration
             raise RuntimeError("This iterator was closed before its end. Call iter(loader) again.")
-        progress = self._progress
+        progress = self._schedule.progress = self._progress
         progress.asked = True
         if progress.keeps_last_place:
             progress.last_place = progress.place()
@@ -93,14 +96,19 @@ class Run:
         return batch
 
     def _in_stages(self, source: Source) -> Any:
+        last = self._progress.last
         with stage("next"):
             batch = source.next()
-        if self._lead:
-            with stage("transfer"):
-                batch = self._lead.deliver(batch, source.peek)
-        if self._transform is not None:
-            with stage("batch_transform"):
-                batch = self._transform(batch)
+        try:
+            if self._lead:
+                with stage("transfer"):
+                    batch = self._lead.deliver(batch, source.peek)
+            if self._transform is not None:
+                with stage("batch_transform"):
+                    batch = self._transform(batch)
+        except BaseException:
+            self._progress.take_back(last)
+            raise
         return batch
 
     def close(self) -> None:
@@ -112,6 +120,7 @@ class Run:
                 self._bar.show(self._stats, last=True)
             if self._lead:
                 self._lead.close()
+            self._schedule.let_go(self._progress, self._before)
             source.close()
 
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import nullcontext
+from functools import partial
 from itertools import islice
 from typing import Any
 
@@ -18,23 +19,34 @@ class StreamHere:
 
     def __init__(self, stats: Stats, work: Work, options: Options, progress: Progress) -> None:
         self._stats, self._size = stats, progress.layout["batch_size"]
-        place = Places(1, progress.resumed.get("streams")).readers[0]
+        self._progress, self._may_restart = progress, progress.carried is not None
         size = self._size if work.batched else None
-        stream = Stream(work.dataset, size, work.collate_fn, options.drop_last, place, False)
-        self._stream, self._progress = stream, progress
-        progress.streams = lambda: {"readers": [stream.place()], "turn": 0}
+        self._open = partial(Stream, work.dataset, size, work.collate_fn, options.drop_last)
+        self._begin(Places(1, progress.resumed.get("streams")).readers[0] or progress.carried)
 
     def next(self) -> Any:
-        batch = self._stream.fetch()
+        may_restart, self._may_restart = self._may_restart, False
+        try:
+            batch = self._stream.fetch()
+        except StopIteration:
+            if not may_restart:
+                raise
+            # It took the state from the last epoch's end for a place in this one.
+            self._begin(None)
+            batch = self._stream.fetch()
         self._stats.samples += self._size
         return batch
+
+    def _begin(self, place: dict[str, Any] | None) -> None:
+        stream = self._stream = self._open(place, in_worker=False)
+        self._progress.streams = lambda: {"readers": [stream.place()], "turn": 0}
 
     def peek(self) -> None:
         return None
 
     def close(self) -> None:
         # Letting go of the stream ends its generator, so the place is taken first.
-        state = None if self._progress.complete else self._progress.streams()
+        state = self._progress.streams()
         self._progress.streams = lambda: state
         del self._stream
 
