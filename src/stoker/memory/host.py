@@ -1,4 +1,4 @@
-"""Lets the ranks of one job on one host open the same nameless memory."""
+"""Lets the ranks of a job on one host, or the actors on one node, open the same nameless memory."""
 
 import os
 import sys
@@ -13,14 +13,21 @@ from stoker.memory.limits import ranks_on_host
 # What tells one job from another under torchrun, Slurm and MPI.
 _JOB = ("MASTER_ADDR", "MASTER_PORT", "TORCHELASTIC_RUN_ID", "SLURM_JOB_ID", "PMIX_NAMESPACE")
 
+_group: list[str] = []
+
+
+def share_within(group: str) -> None:
+    """From now on, meet the processes on this host that name the same group, in place of ranks."""
+    _group[:] = [group]
+
 
 def job_mapping(size: int, purpose: str) -> Mapping | None:
     """The mapping that another rank has for `purpose`, or a new one that they will find.
 
     None if this process is the only rank, or the ranks cannot meet.
     """
-    job = [os.environ.get(name) for name in _JOB]
-    if sys.platform != "linux" or ranks_on_host() == 1 or not any(job):
+    job = [*_group] or [os.environ.get(name, "") for name in _JOB]
+    if sys.platform != "linux" or not (_group or ranks_on_host() > 1) or not any(job):
         return None
     import fcntl
 

@@ -2,6 +2,8 @@
 
 import os
 import sys
+from collections.abc import Callable, Mapping
+from functools import partial
 from typing import Any
 
 import torch
@@ -12,13 +14,16 @@ from stoker.plan.kinds import Kind, kind_of
 from stoker.plan.reach import Reach
 
 _PILLOW_REGISTRY = ("ID", "OPEN", "EXTENSION", "MIME", "DECODERS")
+_ABSENT = object()
 
 
 class Ambient:
     """What a fork would inherit: the environment, settings, and globals that the code uses."""
 
-    def __init__(self, found: Reach) -> None:
-        self._environment = dict(os.environ)
+    def __init__(self, found: Reach, variables: Mapping[str, str | None] | None = None) -> None:
+        """`variables` take the place of the whole environment. None among them means unset."""
+        self._whole = variables is None
+        self._environment = dict(os.environ if variables is None else variables)
         self._torch = (torch.get_default_dtype(), torch.is_grad_enabled())
         self._leaves = dict(torch.utils.data._utils.collate.default_collate_fn_map)
         settings = [(sys.modules[name], key) for name, key in SETTINGS if name in sys.modules]
@@ -33,14 +38,36 @@ class Ambient:
             if name in vars(owner) and not _is_definition(owner, name)
         ]
 
-    def apply(self) -> None:
-        os.environ.clear()
-        os.environ.update(self._environment)
+    def apply(self) -> Callable[[], None]:
+        """Returns a function that puts back the variables and globals, for the next Dataset."""
+        if self._whole:
+            os.environ.clear()
         torch.set_default_dtype(self._torch[0])
         torch.set_grad_enabled(self._torch[1])
-        torch.utils.data._utils.collate.default_collate_fn_map.update(self._leaves)
-        for owner, name, value in self._values:
+        leaves = torch.utils.data._utils.collate.default_collate_fn_map
+        before = (
+            {name: os.environ.get(name) for name in self._environment},
+            {kind: leaves.get(kind) for kind in self._leaves},
+            [(owner, name, vars(owner).get(name, _ABSENT)) for owner, name, _ in self._values],
+        )
+        _assign(self._environment, self._leaves, self._values)
+        return partial(_assign, *before)
+
+
+def _assign(variables: Any, leaves: Any, values: list[tuple[Any, str, Any]]) -> None:
+    known_leaves = torch.utils.data._utils.collate.default_collate_fn_map
+    table: Any
+    for table, entries in (os.environ, variables), (known_leaves, leaves):
+        for key, entry in entries.items():
+            if entry is None:
+                table.pop(key, None)
+            else:
+                table[key] = entry
+    for owner, name, value in values:
+        if value is not _ABSENT:
             setattr(owner, name, value)
+        elif name in vars(owner):
+            delattr(owner, name)
 
 
 def is_imported(owner: Any) -> bool:

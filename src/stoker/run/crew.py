@@ -19,6 +19,8 @@ from stoker.plan.plan import Plan
 from stoker.plan.steps import Unsupported
 from stoker.plan.watch import Watch
 from stoker.run.ambient import Ambient
+from stoker.run.cluster.actors import Actors
+from stoker.run.cluster.connection import own_store_bytes
 from stoker.run.jobs import Job
 from stoker.run.launch import context_for
 from stoker.run.messages import Setup
@@ -32,7 +34,7 @@ _DESCRIPTORS_A_WORKER, _DESCRIPTORS_LEFT_FREE = 4, 48
 _FORKED_BYTES, _SPAWNED_BYTES = 64 << 20, 512 << 20
 
 _worker_options = attrgetter(
-    "workers", "threads", "drafts", "drop_last", "in_order", "init", "context"
+    "workers", "threads", "ray", "drafts", "drop_last", "in_order", "init", "context"
 )
 
 
@@ -64,7 +66,10 @@ class Crew:
         self.budget = available_bytes() // _MEMORY_SHARE
         self._process, self._renewals = os.getpid(), _renewals(plan)
         self._work, self._options = plan.work, options
-        copies = (options.auto or options.keeps_workers) and not options.drafts
+        # Actors outlive their crew, and a new one finds out by itself whether to send the Dataset.
+        copies = (
+            (options.auto and not options.ray) or options.keeps_workers
+        ) and not options.drafts
         self.watch = Watch(plan.reach) if copies else None
         self._contents = self.watch and Contents(plan.reach, ENTRIES_AN_EPOCH)
         # Workers that the user did not ask to keep are kept only while this matches.
@@ -72,9 +77,12 @@ class Crew:
         if self._contents and not (options.keeps_workers or options.threads):
             with suppress(Unsupported):
                 self.fingerprint = Fingerprint(plan.reach, self._contents)
-        self.pool: Processes | Threads
+        self.pool: Processes | Threads | Actors
         if options.drafts:
             self.pool = Drafters(plan, count)
+        elif options.ray:
+            self.pool = Actors(plan, options, count, base_seed, guard)
+            self.budget = min(self.budget, own_store_bytes() // 2)
         elif options.threads:
             work, buffers = replace(plan.work, seeded=False, compile=False), Buffers()
             self.pool = Threads(lambda: Plan(work, guard, buffers, threads=1), count)
@@ -90,6 +98,10 @@ class Crew:
             # They copy nothing, and what they did ahead is checked as it is handed over.
             self.pool.plan = plan
             return _worker_options(options) == _worker_options(self._options)
+        if isinstance(self.pool, Actors):
+            self.pool.plan = plan
+            if not (options.keeps_workers and self.pool.is_current()):
+                return False
         return (
             (old.dataset is new.dataset and old.collate_fn is new.collate_fn)
             and (old.compile, old.skip_errors, old.shelf)

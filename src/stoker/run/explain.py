@@ -10,7 +10,7 @@ from stoker.run.placement import place
 
 def explain(engine: Engine, work: Work, options: Options, stock_sampler: bool) -> Explanation:
     plan = engine.plan(work)
-    placement = place(plan, options)
+    placement = place(plan, options, quiet=True)
     if placement.drafts:
         options = options.for_drafts()
     workers, reason = placement.workers or 0, placement.reason
@@ -30,13 +30,18 @@ def explain(engine: Engine, work: Work, options: Options, stock_sampler: bool) -
         notes.append(
             "The kernels are compiling, once for this machine; the plain path serves meanwhile."
         )
+    on_ray = options.ray and workers
     if work.shelf and (CACHED in hows or work.shelf.hits + work.shelf.misses):
-        notes.append(str(work.shelf))
+        notes.append(f"Each node has its own {work.shelf.cache}." if on_ray else str(work.shelf))
     if options.timeout and not workers and plan.unknown:
         notes.append("timeout has no effect on work in the calling thread.")
-    if not (stock_sampler or options.stream) and (options.overlap or placement.workers is None):
+    if not (stock_sampler or options.stream) and (
+        options.overlap or placement.workers is None or (on_ray and options.auto)
+    ):
         notes.append(
             'The sampler is not one of torch\'s, so "auto" and overlap_epochs do not read it ahead.'
         )
     executor = "calling thread" if not workers else "threads" if options.threads else "processes"
-    return Explanation(tuple(steps), workers, executor, reason, tuple(notes))
+    return Explanation(
+        tuple(steps), workers, "actors" if on_ray else executor, reason, tuple(notes)
+    )

@@ -99,7 +99,7 @@ class _Pickled:
 
     def __reduce__(self) -> tuple[Any, ...]:
         file = io.BytesIO()
-        pickler = _SetupPickler(file, pickle.HIGHEST_PROTOCOL)
+        pickler = SetupPickler(file, pickle.HIGHEST_PROTOCOL)
         pickler.classes = self._setup.classes
         try:
             pickler.dump(self._setup)
@@ -114,7 +114,7 @@ class _Pickled:
         return bytes, (file.getvalue(),)
 
 
-class _SetupPickler(cloudpickle.Pickler):  # type: ignore[misc]
+class SetupPickler(cloudpickle.Pickler):  # type: ignore[misc]
     classes: list[type]
 
     def reducer_override(self, value: Any) -> Any:

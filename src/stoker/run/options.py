@@ -25,6 +25,13 @@ class Options:
     drafts: bool = False  # the threads are Stoker's own choice, for a plan over files
     ray: bool = False
 
+    def __post_init__(self) -> None:
+        if self.ray and self.stream:
+            raise ValueError(
+                'executor="ray" needs a map-style Dataset: an IterableDataset has no indices to '
+                "send to a node, or to load again when one is lost. Leave out the executor."
+            )
+
     def for_drafts(self) -> "Options":
         return replace(self, threads=True, drafts=True, overlap=self.overlap or self.overlap_files)
 

@@ -1,12 +1,16 @@
 """Decides where an epoch's work may run, from what is known before it is timed."""
 
 import multiprocessing
+import warnings
 from dataclasses import dataclass
 
 from stoker.memory.pages import CAN_PROTECT
 from stoker.plan.plan import Plan
 from stoker.plan.watch import Watch
+from stoker.run.cluster.connection import library, share_of_cpus
 from stoker.run.options import Options
+
+_INIT_NEEDS_A_NUMBER = 'worker_init_fn is called only if num_workers is a number, not "auto"'
 
 
 @dataclass(frozen=True)
@@ -16,27 +20,47 @@ class Placement:
     drafts: bool = False  # on Stoker's own threads
 
 
-def place(plan: Plan, options: Options) -> Placement:
+def place(plan: Plan, options: Options, quiet: bool = False) -> Placement:
+    if options.ray:
+        library()
     if options.workers == 0:
         return Placement(0, "num_workers=0")
     if options.stream and (options.auto or options.threads):
         return Placement(
             0, "workers would each repeat an IterableDataset that does not split itself"
         )
-    if not options.custom_init and plan.drafts:
+    if not (options.custom_init or options.ray) and plan.drafts:
         return Placement(options.workers, f"num_workers={options.workers}", drafts=True)
     waits = plan.root.on_disk or plan.root.caches or plan.root.sketched or plan.root.gil_bound
     if plan.compiled and not options.custom_init and not waits:
         return Placement(0, "every step is compiled, so workers would only add a hand-over")
     if options.threads and plan.root.random:
         return Placement(0, 'executor="threads" is for code that is not random, and this draws')
+    if options.ray:
+        return _on_ray(plan, options, quiet)
     if options.workers:
         return Placement(options.workers, f"num_workers={options.workers}")
     if options.custom_init:
-        return Placement(0, 'worker_init_fn is called only if num_workers is a number, not "auto"')
+        return Placement(0, _INIT_NEEDS_A_NUMBER)
     if not options.threads and (reason := _why_no_processes(plan)):
         return Placement(0, reason)
     return Placement(None)
+
+
+def _on_ray(plan: Plan, options: Options, quiet: bool) -> Placement:
+    reason = plan.ambient
+    if options.auto and options.custom_init:
+        reason = _INIT_NEEDS_A_NUMBER
+    elif options.auto and plan.reach.hazards:
+        reason = str(plan.reach.hazards[0])
+    if reason:
+        if not quiet:
+            message = f'Despite executor="ray", the work stays in the calling thread: {reason}.'
+            warnings.warn(message, RuntimeWarning, stacklevel=2)
+        return Placement(0, reason)
+    if options.workers:
+        return Placement(options.workers, f'executor="ray", num_workers={options.workers}')
+    return Placement(share_of_cpus(), 'executor="ray", one for each of the cluster\'s CPUs')
 
 
 def _why_no_processes(plan: Plan) -> str | None:

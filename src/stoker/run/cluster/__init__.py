@@ -1,0 +1,1 @@
+"""`executor="ray"`. Nothing here imports Ray until a loader asks for it."""

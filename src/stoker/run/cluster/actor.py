@@ -1,0 +1,159 @@
+"""What a Ray actor does: hold a replica for each loader that uses it, and answer their orders."""
+
+import os
+import sys
+import threading
+import traceback
+from collections.abc import Collection
+from contextlib import ExitStack
+from itertools import dropwhile
+from typing import Any
+
+import torch
+
+from stoker.kernels.native import Kernels
+from stoker.memory import host
+from stoker.memory.arena import Block, Mapping
+from stoker.memory.cache import Shelf
+from stoker.memory.store import mapping_size
+from stoker.plan.guard import Guard
+from stoker.run.cluster.connection import library
+from stoker.run.cluster.messages import Crate, Order, Outcome, Reply, Terms, in_order, read_order
+from stoker.run.cluster.replica import Replica
+from stoker.run.cluster.shipment import Shipment
+from stoker.run.transport import Space
+from stoker.run.worker import _limit_threads
+
+# An actor ends itself if a sample that nobody wants goes on for this long.
+_GRACE_SECONDS = 5.0
+_SAME_CODE = "Give every node the same code, or have Ray copy it with runtime_env's working_dir."
+
+
+class Actor:
+    """`abandon` and `whereabouts` run on a thread of their own, and all else on one other."""
+
+    def __init__(self, node: str, compiles: bool) -> None:
+        host.share_within(f"Ray node {node}")
+        self._compiles = compiles
+        self._guard = Guard()
+        mapping = Mapping(mapping_size(None))
+        self._space = Space(mapping)
+        self._space.open(Block(0, mapping.size))
+        # By the number of the loader's pool.
+        self._replicas: dict[int, Replica] = {}
+        self._refusals: dict[int, Reply] = {}
+        self._abandoned: dict[int, int] = {}
+        self._shelves: dict[int, Shelf] = {}
+        self._entered: tuple[Replica | None, ExitStack] = (None, ExitStack())
+        self._running: tuple[int, Order, int] | None = None
+        self._is_new = True
+
+    def greet(self) -> str:
+        return str(torch.backends.cpu.get_cpu_capability())
+
+    def admit(self, pool: int, shipment: Shipment, terms: Terms) -> None:
+        self._enter(None)
+        try:
+            refusal = self._admit(pool, shipment, terms)
+        except Exception as error:
+            reason = f"the Dataset could not be set up there:\n{traceback.format_exc()}"
+            if isinstance(error, (ImportError, AttributeError)):
+                refusal = self._unlike_code(reason + _SAME_CODE)
+            else:
+                refusal = Reply(Outcome.REFUSED, reason.rstrip())
+        if refusal:
+            self._refusals[pool] = refusal
+        self._is_new = False
+
+    def run(self, pool: int, message: bytes, sources: list[Any], rows: list[list[int]]) -> Reply:
+        """For a join, `sources` refer to samples, and `rows` has their places in the batch."""
+        if refusal := self._refusals.get(pool):
+            return refusal
+        ray, replica = library(), self._replicas[pool]
+        order = read_order(message, replica.classes)
+
+        def wanted() -> bool:
+            return order.serial > self._abandoned.get(pool, 0)
+
+        if not wanted():
+            return Reply(Outcome.DROPPED)
+        try:
+            crates = ray.get(sources) if sources else []
+        except ray.exceptions.RayError:
+            return Reply(Outcome.DROPPED)
+        self._enter(replica)
+        self._running = (pool, order, threading.get_ident())
+        try:
+            crates = [Crate(pickled, arrays.copy()) for pickled, arrays in crates]
+            loaded = [in_order(order.task, crates, rows, replica.classes)]
+            reply = replica.answer(order, loaded, wanted)
+        finally:
+            self._running = None
+        if order.stays and reply.outcome is Outcome.DONE:
+            return reply._replace(content=ray.put(reply.content))
+        return reply
+
+    def forget(self, pool: int, live_caches: Collection[int]) -> None:
+        self._enter(None)
+        for by_pool in (self._replicas, self._refusals, self._abandoned):
+            by_pool.pop(pool, None)
+        self._shelves = {n: shelf for n, shelf in self._shelves.items() if n in live_caches}
+
+    def abandon(self, pool: int, serial: int) -> None:
+        """Break off the pool's orders up to `serial`, at the next sample."""
+        self._abandoned[pool] = serial
+        running = self._running
+        if running and running[0] == pool and running[1].serial <= serial:
+            timer = threading.Timer(_GRACE_SECONDS, self._end_if_still, (running,))
+            timer.daemon = True
+            timer.start()
+
+    def whereabouts(self) -> str:
+        if (running := self._running) is None:
+            return "setting up the Dataset."
+        pool, order, thread = running
+        frames = traceback.extract_stack(sys._current_frames()[thread])
+        past_ray = dropwhile(lambda frame: frame.filename != __file__, frames)
+        stack = "".join(traceback.format_list(list(past_ray)))
+        return f"in {self._replicas[pool].busy_with(order)}.\n{stack}".rstrip()
+
+    def _admit(self, pool: int, shipment: Shipment, terms: Terms) -> Reply | None:
+        likeness, shelf = shipment.likeness, None
+        if terms.cache:
+            shelf = self._shelves.setdefault(terms.cache_number, Shelf(terms.cache))
+            shelf.open()
+        shipment.prepare()
+        # Before, as another version may not unpickle; and after, as unpickling imports more.
+        if not (difference := likeness.other_library()):
+            replica = Replica(shipment, terms, shelf, self._space)
+            difference = likeness.other_library()
+        if difference:
+            fix = "The batches could differ, so install the same version on every node."
+            return Reply(Outcome.REFUSED, f"{difference}. {fix}")
+        self._enter(replica)
+        _limit_threads(forked=False)
+        Kernels.may_compile = self._compiles
+        if name := likeness.other_code(replica.plan(self._guard)):
+            return self._unlike_code(
+                f"it imports another version of {name} than this process runs. {_SAME_CODE} "
+                "If you have edited the file since importing it, reload it or restart."
+            )
+        self._replicas[pool] = replica
+        try:
+            replica.initialise()
+        except Exception as error:
+            reply = replica.failure(error)
+            return reply._replace(content=Crate(reply.content[0], reply.content[1].copy()))
+        return None
+
+    def _unlike_code(self, reason: str) -> Reply:
+        return Reply(Outcome.REFUSED if self._is_new else Outcome.OUTDATED, reason)
+
+    def _enter(self, replica: Replica | None) -> None:
+        if replica is not self._entered[0]:
+            self._entered[1].close()
+            self._entered = (replica, replica.enter() if replica else ExitStack())
+
+    def _end_if_still(self, running: Any) -> None:
+        if self._running is running:
+            os._exit(1)

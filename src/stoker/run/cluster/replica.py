@@ -1,0 +1,161 @@
+"""One loader's copy of its work, inside an actor."""
+
+import ctypes
+from collections.abc import Callable
+from contextlib import ExitStack
+from dataclasses import replace
+from time import perf_counter
+from typing import Any
+
+import numpy as np
+import torch
+from torch.utils.data._utils import collate as torch_collate
+from torch.utils.data._utils import worker as torch_worker
+from xxhash import xxh3_64_intdigest
+
+from stoker.memory.cache import Shelf
+from stoker.memory.leases import Buffers
+from stoker.memory.pages import extent
+from stoker.plan.collate import Collator, why_not_stock
+from stoker.plan.contents import ENTRIES_AN_EPOCH, Contents
+from stoker.plan.errors import sample_name
+from stoker.plan.guard import Guard
+from stoker.plan.plain import Abandoned
+from stoker.plan.plan import Plan
+from stoker.plan.reach import Reach
+from stoker.plan.watch import Watch
+from stoker.run.cluster.messages import Crate, Order, Outcome, Reply, Terms
+from stoker.run.cluster.shipment import Shipment
+from stoker.run.jobs import Mode, Stopwatch, perform
+from stoker.run.messages import pack_error
+from stoker.run.transport import Packer, Parcel, Space
+
+# Reading all of the Dataset's contents gets a twentieth of the time at most.
+_READING_SHARE = 20
+
+
+class Replica:
+    def __init__(self, shipment: Shipment, terms: Terms, shelf: Shelf | None, space: Space) -> None:
+        self._shipment, self._terms, self._shelf, self._space = shipment, terms, shelf, space
+        self._cargo, self.classes = shipment.open()
+        self._packer = Packer(space, self.classes, strict=False)
+        self._epoch: int | None = None
+        self._current = [-1]
+        self._stopwatch = Stopwatch()
+
+    def enter(self) -> ExitStack:
+        """Make this process look like the loader's, until the result is closed."""
+        self._shipment.prepare()
+        stack, terms = ExitStack(), self._terms
+        stack.callback(self._cargo.ambient.apply())
+        if not terms.auto:
+            seed, dataset = terms.base_seed + terms.number, self._cargo.work.dataset
+            torch.default_generator.manual_seed(seed)
+            torch_worker._worker_info = torch_worker.WorkerInfo(
+                id=terms.number, num_workers=terms.actors, seed=seed, dataset=dataset
+            )
+            stack.callback(setattr, torch_worker, "_worker_info", None)
+            # Seeing that it is in a worker, torch's own would stack into /dev/shm.
+            leaves = torch_collate.default_collate_fn_map
+            if leaves.get(torch.Tensor) is torch_collate.collate_tensor_fn:
+                leaves[torch.Tensor] = Collator(Buffers()).stack_tensors
+        return stack
+
+    def plan(self, guard: Guard) -> Reach:
+        work = replace(self._cargo.work, shelf=self._shelf)
+        self._plan = Plan(work, guard, self._space, threads=1)
+        self._plan.follows_changes = False
+        self._packer.for_own_collate = why_not_stock(work.collate_fn) is not None
+        found = self._plan.reach
+        for _, memoised in found.caches:
+            memoised.cache_clear()
+        for cls in found.classes:
+            # A copy that goes must not clean up after the original, as a worker's never does.
+            if "__del__" in vars(cls):
+                del cls.__del__  # type: ignore[attr-defined]
+        return found
+
+    def initialise(self) -> None:
+        if self._cargo.init:
+            self._cargo.init(self._terms.number)
+            self._plan.recognise()
+        self._lookout = _Lookout(self._plan.reach)
+
+    def answer(self, order: Order, loaded: list[Any], wanted: Callable[[], bool]) -> Reply:
+        """`loaded` is what `perform` joins."""
+        shelf, plan = self._shelf, self._plan
+        if order.epoch != self._epoch:
+            if self._epoch is not None:
+                plan.recognise()
+            if shelf:
+                shelf.begin_epoch()
+            self._epoch = order.epoch
+        before = (shelf.hits, shelf.misses) if shelf else (0, 0)
+        plain, self._current[0] = plan.plain, -1
+        plain.current, plain.omit, plain.wanted = self._current, order.omit, wanted
+        plain.forgo_isolation()
+        self._space.open(self._space.block)
+        self._stopwatch.start()
+        try:
+            value = perform(plan, order.mode, order.task, loaded)
+        except Abandoned:
+            reply = Reply(Outcome.DROPPED)
+        except BaseException as error:
+            reply = self.failure(error)
+        else:
+            reply = self._result(value[0] if order.mode is Mode.LOAD else value, order.mode)
+        return reply._replace(
+            cost=self._stopwatch.stop(),
+            skipped=tuple(replace(each, index=None) for each in plan.take_skipped()),
+            lookups=(shelf.hits - before[0], shelf.misses - before[1]) if shelf else (0, 0),
+            change=self._lookout.change(),
+        )
+
+    def failure(self, error: BaseException) -> Reply:
+        self._packer.samples = False
+        reply = self._reply(Outcome.RAISED, pack_error(self._packer, error, self._terms.number))
+        return reply._replace(position=self._current[0])
+
+    def busy_with(self, order: Order) -> str:
+        task, position = order.task, self._current[0]
+        if position in task.positions:
+            return sample_name(list(task.index_list())[task.positions.index(position)])
+        return f"the batch of samples {task.index_list()!r:.200}"
+
+    def _result(self, value: Any, mode: Mode) -> Reply:
+        self._packer.samples = mode is Mode.LOAD
+        try:
+            return self._reply(Outcome.DONE, self._packer.pack(value))
+        except Exception as error:
+            return Reply(Outcome.UNSENDABLE, f"a result cannot be sent between processes ({error})")
+
+    def _reply(self, outcome: Outcome, parcel: Parcel) -> Reply:
+        # Ray copies these out before the actor's next call.
+        arrays, pickled = self._space.bytes[: parcel.size], parcel.pickled
+        if isinstance(pickled, slice):
+            arrays, pickled = arrays[: pickled.start], arrays[pickled].tobytes()
+        return Reply(outcome, Crate(pickled, arrays), len(arrays) + len(pickled))
+
+
+class _Lookout:
+    """Notices a sample that changes the Dataset: attributes at once, contents now and then."""
+
+    def __init__(self, found: Reach) -> None:
+        self._watch, self._contents = Watch(found), Contents(found, ENTRIES_AN_EPOCH)
+        arrays = [(path, each) for path, each in found.arrays if not isinstance(each, np.memmap)]
+        self._arrays = [(path, each, _checksum(each)) for path, each in arrays]
+        self._seen: str | None = None
+        self._due = 0.0
+
+    def change(self) -> str | None:
+        self._seen = self._seen or self._watch.change()
+        if not self._seen and (began := perf_counter()) >= self._due:
+            written = (path for path, each, before in self._arrays if _checksum(each) != before)
+            self._seen = self._contents.change() or next(written, None)
+            self._due = began + (perf_counter() - began) * _READING_SHARE
+        return self._seen
+
+
+def _checksum(array: Any) -> int:
+    address, size = extent(array)
+    return xxh3_64_intdigest(memoryview((ctypes.c_char * size).from_address(address)))
