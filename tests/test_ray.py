@@ -6,6 +6,7 @@ Ray leaves threads and signal handlers in its driver, so the tests' bodies run i
 import collections
 import importlib
 import inspect
+import linecache
 import multiprocessing
 import os
 import secrets
@@ -42,8 +43,12 @@ from torchvision import transforms
 import stoker
 from stoker import DataLoader
 from stoker.order.tasks import Task
+from stoker.plan.guard import Guard
+from stoker.plan.plain import PlainPath
+from stoker.run.cluster.actors import Actors
 from stoker.run.cluster.connection import Node, library, on_loopback
 from stoker.run.cluster.routing import actors_by_node, rows_by_node
+from stoker.run.jobs import Job
 
 SCALE = 1
 started = {}
@@ -211,6 +216,30 @@ def test_a_dataset_that_takes_whole_batches_gets_them():
 
 
 @in_driver
+def test_a_task_may_start_anywhere_and_take_steps(tmp_path):
+    for dataset in Samples(noisy), photo_folder(tmp_path, augmented()):
+        loader, task = on_ray(dataset), Task([9, 2, 7, 4, 0, 11], range(1001, 1019, 3), 5)
+        plan = loader._engine.plan(loader._work())
+        pool, job = Actors(plan, loader._options(), 3, 0, Guard()), Job(task)
+        pool.submit(job, ways=3)
+        while not job.status:
+            pool.poll(None)
+        assert_same(pool.open(job), PlainPath(plan.work, {}).run(task))
+
+
+@in_driver
+def test_a_copy_does_not_clean_up_after_the_dataset(tmp_path):
+    class Owner(Samples):
+        def __del__(self):
+            (tmp_path / "cleaned").touch()
+
+    dataset = Owner(int)
+    for _ in range(2):
+        assert_like_plain(dataset)
+    assert not (tmp_path / "cleaned").exists()
+
+
+@in_driver
 def test_batches_belong_to_the_user():
     dataset = Samples(lambda index: np.full(200_000, index, np.float32), 160)
     # More than the object store holds.
@@ -246,6 +275,29 @@ def test_a_cached_function_is_routed_too():
     for seed, hits in (0, 0), (1, 24):
         assert sorted(torch.cat(epoch(loader, seed))[:, 0].tolist()) == list(range(24))
         assert loader.stats().cache_hits == hits, loader.stats()
+
+
+@in_driver
+def test_a_class_from_a_notebook_is_read_and_cached(tmp_path):
+    cell = """if True:
+    import numpy as np, torch
+    from PIL import Image
+
+    class Pictures:
+        def __len__(self):
+            return len(paths)
+
+        def __getitem__(self, index):
+            pixels = np.array(Image.open(paths[index]).convert("RGB").resize((20, 20)))
+            return {"image": torch.from_numpy(pixels), "noise": torch.rand(1)}
+    """
+    linecache.cache["<cell 1>"] = (len(cell), None, cell.splitlines(keepends=True), "<cell 1>")
+    names = {"__name__": "__main__", "paths": [path for path, _ in photo_folder(tmp_path).samples]}
+    exec(compile(cell, "<cell 1>", "exec"), names)
+    dataset = names["Pictures"]()
+    loader = assert_like_plain(dataset, shuffle=True)
+    assert_same(epoch(loader, 1), epoch(plain(dataset, shuffle=True), 1))
+    assert (loader.stats().cache_hits, loader.stats().cache_misses) == (12, 0), loader.stats()
 
 
 def scaled(index):
@@ -309,8 +361,7 @@ def test_worker_init_fn_runs_on_each_actors_copy():
 def test_break_and_close_stop_the_work(tmp_path):
     def slow(index):
         (tmp_path / str(index)).touch()
-        while index >= 30 and not (tmp_path / "go").exists():
-            time.sleep(0.01)
+        time.sleep(0.3 * (index >= 30))
         return index
 
     actors = {int(pid) for _, pid, _ in on_ray(Samples(place), None)}
@@ -320,8 +371,6 @@ def test_break_and_close_stop_the_work(tmp_path):
     loader.close()
     with pytest.raises(RuntimeError, match="closed"):
         next(batches)
-    time.sleep(0.5)
-    (tmp_path / "go").touch()
     for _ in on_ray(Samples(noisy)):
         break
     assert {int(pid) for _, pid, _ in on_ray(Samples(place), None)} == actors
@@ -410,13 +459,16 @@ def test_a_node_with_another_version_of_a_library():
 @in_driver
 def test_a_module_that_is_edited_and_reloaded(tmp_path):
     sys.path.append(str(tmp_path))
-    (tmp_path / "edited.py").write_text("def sample(index): return index")
+    file = tmp_path / "edited.py"
+    file.write_text("def sample(index): return 1")
     module = importlib.import_module("edited")
     assert_like_plain(Samples(module.sample), actors=1)
-    (tmp_path / "edited.py").write_text("def sample(index): return index + 1000")
-    old = module.sample
-    assert_like_plain(Samples(importlib.reload(module).sample), actors=1)
-    assert old(0) != module.sample(0)
+    file.write_text("def sample(index): return 22")
+    importlib.reload(module)
+    file.write_text("def sample(index): return 333")
+    with pytest.raises(RuntimeError, match=r"imports another version of edited\.sample"):
+        list(on_ray(Samples(module.sample), num_workers=1))
+    assert set(on_ray(Samples(importlib.reload(module).sample), None, num_workers=1)) == {333}
 
 
 @in_driver

@@ -11,6 +11,7 @@ import weakref
 from collections.abc import Iterator
 from contextlib import contextmanager
 from multiprocessing.reduction import ForkingPickler
+from types import CodeType
 from typing import Any
 
 import cloudpickle
@@ -123,6 +124,9 @@ class SetupPickler(cloudpickle.Pickler):  # type: ignore[misc]
                 return _global_generator, (number,)
         if isinstance(value, type) and not is_imported(value) and value not in self.classes:
             self.classes.append(value)
+        if type(value) is CodeType:
+            # cloudpickle drops the file's name, which plans and tracebacks find the source by.
+            return _code, (*self.dispatch_table[CodeType](value), value.co_filename)
         if type(value) in _LOCKS:
             return _LOCKS[type(value)], ()
         if type(value) is LRU_CACHE and (
@@ -148,6 +152,10 @@ class SetupPickler(cloudpickle.Pickler):  # type: ignore[misc]
 
 def _global_generator(number: int) -> Any:
     return GLOBALS[number]
+
+
+def _code(make: Any, arguments: tuple[Any, ...], filename: str) -> Any:
+    return make(*arguments).replace(co_filename=filename)
 
 
 def _generator(state: torch.Tensor) -> torch.Generator:

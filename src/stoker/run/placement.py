@@ -5,6 +5,7 @@ import warnings
 from dataclasses import dataclass
 
 from stoker.memory.pages import CAN_PROTECT
+from stoker.plan.bulk import hazard_in_bulk
 from stoker.plan.plan import Plan
 from stoker.plan.watch import Watch
 from stoker.run.cluster.connection import library, share_of_cpus
@@ -48,11 +49,11 @@ def place(plan: Plan, options: Options, quiet: bool = False) -> Placement:
 
 
 def _on_ray(plan: Plan, options: Options, quiet: bool) -> Placement:
-    reason = plan.ambient
+    reason, found = plan.ambient, plan.reach
     if options.auto and options.custom_init:
         reason = _INIT_NEEDS_A_NUMBER
-    elif options.auto and plan.reach.hazards:
-        reason = str(plan.reach.hazards[0])
+    elif options.auto and (hazard := next(iter(found.hazards), None) or hazard_in_bulk(found)):
+        reason = str(hazard)
     if reason:
         if not quiet:
             message = f'Despite executor="ray", the work stays in the calling thread: {reason}.'

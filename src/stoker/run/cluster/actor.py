@@ -1,11 +1,12 @@
 """What a Ray actor does: hold a replica for each loader that uses it, and answer their orders."""
 
+import gc
 import os
 import sys
 import threading
 import traceback
-from collections.abc import Collection
-from contextlib import ExitStack
+from collections.abc import Collection, Iterator
+from contextlib import ExitStack, contextmanager
 from itertools import dropwhile
 from typing import Any
 
@@ -95,8 +96,10 @@ class Actor:
 
     def forget(self, pool: int, live_caches: Collection[int]) -> None:
         self._enter(None)
-        for by_pool in (self._replicas, self._refusals, self._abandoned):
-            by_pool.pop(pool, None)
+        finalisers = self._replicas[pool].finalisers if pool in self._replicas else {}
+        with _without(finalisers):
+            for by_pool in (self._replicas, self._refusals, self._abandoned):
+                by_pool.pop(pool, None)
         self._shelves = {n: shelf for n, shelf in self._shelves.items() if n in live_caches}
 
     def abandon(self, pool: int, serial: int) -> None:
@@ -125,7 +128,7 @@ class Actor:
         shipment.prepare()
         # Before, as another version may not unpickle; and after, as unpickling imports more.
         if not (difference := likeness.other_library()):
-            replica = Replica(shipment, terms, shelf, self._space)
+            replica = self._replicas[pool] = Replica(shipment, terms, shelf, self._space)
             difference = likeness.other_library()
         if difference:
             fix = "The batches could differ, so install the same version on every node."
@@ -138,7 +141,6 @@ class Actor:
                 f"it imports another version of {name} than this process runs. {_SAME_CODE} "
                 "If you have edited the file since importing it, reload it or restart."
             )
-        self._replicas[pool] = replica
         try:
             replica.initialise()
         except Exception as error:
@@ -157,3 +159,15 @@ class Actor:
     def _end_if_still(self, running: Any) -> None:
         if self._running is running:
             os._exit(1)
+
+
+@contextmanager
+def _without(finalisers: dict[Any, Any]) -> Iterator[None]:
+    """A copy that goes must not clean up after the original, as a worker process's never does."""
+    for cls in finalisers:
+        del cls.__del__
+    yield
+    if finalisers:
+        gc.collect()
+    for cls, finaliser in finalisers.items():
+        cls.__del__ = finaliser

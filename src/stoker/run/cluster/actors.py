@@ -1,5 +1,6 @@
 """The Ray executor: cuts each job into pieces for the nodes, and makes a batch of their results."""
 
+import sys
 import warnings
 from collections import Counter
 from dataclasses import replace
@@ -138,7 +139,8 @@ class Actors:
             self._dispatcher.close()
 
     def __del__(self) -> None:
-        self.close()
+        if not sys.is_finalizing():
+            self.close()
 
     def _write(self, piece: Piece) -> tuple[Any, ...]:
         job, task = piece.job, piece.task

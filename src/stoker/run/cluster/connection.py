@@ -2,10 +2,9 @@
 
 import os
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from importlib import import_module
 from typing import Any, NamedTuple
-from unittest import mock
 
 import torch
 
@@ -68,13 +67,21 @@ def connect() -> None:
 @contextmanager
 def on_loopback() -> Iterator[None]:
     """Nodes that are started inside listen on 127.0.0.1, and contact no other host."""
-    library()
-    with (
-        mock.patch.dict(os.environ, _LOOPBACK_ENVIRONMENT),
-        mock.patch("ray._private.ray_constants.ENABLE_RAY_CLUSTER", False),
+    internals = library()._private
+    changes = [
+        (internals.ray_constants, "ENABLE_RAY_CLUSTER", False),
         # Even with the dashboard and usage statistics off, it asks cloud metadata addresses.
-        mock.patch("ray._private.node.Node.start_api_server"),
-    ):
+        (internals.node.Node, "start_api_server", lambda *_, **__: None),
+    ]
+    with ExitStack() as undo:
+        for owner, name, value in changes:
+            undo.callback(setattr, owner, name, getattr(owner, name))
+            setattr(owner, name, value)
+        for name, text in _LOOPBACK_ENVIRONMENT.items():
+            if name in os.environ:
+                undo.callback(os.environ.__setitem__, name, os.environ[name])
+            undo.callback(os.environ.pop, name, None)
+            os.environ[name] = text
         yield
 
 

@@ -36,9 +36,10 @@ class Likeness:
 
     def other_code(self, found: Reach) -> str | None:
         """On a node, name a function that was imported from another version of its file."""
-        digests = _digests(found)
-        differing = (n for n, own in self._code.items() if digests.get(n, own) != own)
-        return next(differing, None)
+        for name, digests in _digests(found).items():
+            if not set(digests).issubset(self._code.get(name, digests)):
+                return name
+        return None
 
 
 def functions_in(found: Reach) -> list[types.FunctionType]:
@@ -53,6 +54,7 @@ def _version(name: str) -> str | None:
 
 
 def _digests(found: Reach) -> dict[str, list[int]]:
+    """Lambdas share a name, so each name has several."""
     digests: dict[str, set[int]] = {}
     for function in functions_in(found):
         code = function.__code__

@@ -39,6 +39,7 @@ class Replica:
         self._shipment, self._terms, self._shelf, self._space = shipment, terms, shelf, space
         self._cargo, self.classes = shipment.open()
         self._packer = Packer(space, self.classes, strict=False)
+        self.finalisers: dict[type, Any] = {}
         self._epoch: int | None = None
         self._current = [-1]
         self._stopwatch = Stopwatch()
@@ -69,10 +70,9 @@ class Replica:
         found = self._plan.reach
         for _, memoised in found.caches:
             memoised.cache_clear()
-        for cls in found.classes:
-            # A copy that goes must not clean up after the original, as a worker's never does.
-            if "__del__" in vars(cls):
-                del cls.__del__  # type: ignore[attr-defined]
+        self.finalisers = {
+            cls: vars(cls)["__del__"] for cls in found.classes if "__del__" in vars(cls)
+        }
         return found
 
     def initialise(self) -> None:

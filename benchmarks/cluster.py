@@ -1,0 +1,76 @@
+"""The `latency` workload on 1, 2 and 4 local Ray nodes: `python -m benchmarks.cluster`.
+
+The nodes share this machine's cores. Each has one actor, which mostly sleeps as on slow storage,
+so the figure shows what Stoker's routing and hand-over lose, and nothing of a network.
+"""
+
+import argparse
+import os
+import secrets
+import statistics
+import sys
+
+import ray
+from ray.cluster_utils import Cluster
+
+import stoker
+from benchmarks.harness import Unavailable, drain, scratch
+from benchmarks.unknown_code import SlowFrames, frame_files
+from stoker.plan.compare import difference
+from stoker.run.cluster.connection import on_loopback
+
+NODES = (1, 2, 4)
+TARGET = 0.8
+BATCH_SIZE = 32
+# A node takes no TPUs, so that Ray does not ask the cloud about them.
+NODE = {"object_store_memory": 600 << 20, "resources": {"TPU": 0}}
+
+
+def measure(dataset, actors, epochs, want):
+    """Samples a second after a first epoch, and how that one differs from `want`."""
+    loader = stoker.DataLoader(
+        dataset, BATCH_SIZE, shuffle=True, seed=0, executor="ray", num_workers=actors
+    )
+    found = difference(list(loader), want)
+    seconds = statistics.median(drain(loader) for _ in range(epochs))
+    loader.close()
+    return len(dataset) / seconds, found
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--epochs", type=int, default=2, help="timed, for each number of nodes")
+    parser.add_argument("--samples", type=int, help="use only this many frames")
+    arguments = parser.parse_args()
+    try:
+        dataset = SlowFrames(frame_files()[: arguments.samples])
+    except Unavailable as reason:
+        sys.exit(f"The benchmark {reason}.")
+    want = list(stoker.DataLoader(dataset, BATCH_SIZE, True, seed=0, compile=False, num_workers=0))
+
+    # The token keeps Ray from writing one to the home folder.
+    os.environ.update(RAY_TMPDIR=str(scratch()), RAY_AUTH_TOKEN=secrets.token_hex())
+    rates, passed = {}, True
+    with on_loopback():
+        cluster = Cluster()
+        try:
+            cluster.add_node(num_cpus=0, include_dashboard=False, **NODE)
+            ray.init(cluster.address, logging_level="warning")
+            print("Nodes  Samples/s  Of linear  Batches")
+            for nodes in NODES:
+                while len(cluster.worker_nodes) < nodes:
+                    cluster.add_node(num_cpus=1, **NODE)
+                rates[nodes], found = measure(dataset, nodes, arguments.epochs, want)
+                share = rates[nodes] / (nodes * rates[1])
+                verdict = found or "equal the plain path's"
+                print(f"{nodes:5}  {rates[nodes]:9.0f}  {share:9.0%}  {verdict}", flush=True)
+                passed &= share >= TARGET and not found
+        finally:
+            ray.shutdown()
+            cluster.shutdown()
+    print(f"Target, equal batches at {TARGET:.0%} of linear: {'met' if passed else 'MISSED'}")
+    return 0 if passed else 1
+
+
+if __name__ == "__main__":
+    sys.exit(main())
