@@ -12,6 +12,7 @@ import sys
 
 import ray
 from ray.cluster_utils import Cluster
+from xxhash import xxh3_128_hexdigest
 
 import stoker
 from benchmarks.harness import Unavailable, drain, scratch
@@ -26,27 +27,38 @@ BATCH_SIZE = 32
 NODE = {"object_store_memory": 600 << 20, "resources": {"TPU": 0}}
 
 
-def measure(dataset, actors, epochs, want):
+def summary(loader):
+    """An epoch's bits, without keeping its gigabyte."""
+    return [
+        (batch.dtype, batch.shape, batch.stride(), xxh3_128_hexdigest(batch.contiguous().numpy()))
+        for batch in loader
+    ]
+
+
+def measure(dataset, actors, least_seconds, want):
     """Samples a second after a first epoch, and how that one differs from `want`."""
     loader = stoker.DataLoader(
         dataset, BATCH_SIZE, shuffle=True, seed=0, executor="ray", num_workers=actors
     )
-    found = difference(list(loader), want)
-    seconds = statistics.median(drain(loader) for _ in range(epochs))
+    found, seconds = difference(summary(loader), want), [drain(loader)]
+    while sum(seconds) < least_seconds:
+        seconds.append(drain(loader))
     loader.close()
-    return len(dataset) / seconds, found
+    return len(dataset) / statistics.median(seconds), found
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--epochs", type=int, default=2, help="timed, for each number of nodes")
+    parser.add_argument("--seconds", type=float, default=12, help="time whole epochs this long")
     parser.add_argument("--samples", type=int, help="use only this many frames")
     arguments = parser.parse_args()
     try:
         dataset = SlowFrames(frame_files()[: arguments.samples])
     except Unavailable as reason:
         sys.exit(f"The benchmark {reason}.")
-    want = list(stoker.DataLoader(dataset, BATCH_SIZE, True, seed=0, compile=False, num_workers=0))
+    want = summary(
+        stoker.DataLoader(dataset, BATCH_SIZE, True, seed=0, compile=False, num_workers=0)
+    )
 
     # The token keeps Ray from writing one to the home folder.
     os.environ.update(RAY_TMPDIR=str(scratch()), RAY_AUTH_TOKEN=secrets.token_hex())
@@ -60,7 +72,7 @@ def main():
             for nodes in NODES:
                 while len(cluster.worker_nodes) < nodes:
                     cluster.add_node(num_cpus=1, **NODE)
-                rates[nodes], found = measure(dataset, nodes, arguments.epochs, want)
+                rates[nodes], found = measure(dataset, nodes, arguments.seconds, want)
                 share = rates[nodes] / (nodes * rates[1])
                 verdict = found or "equal the plain path's"
                 print(f"{nodes:5}  {rates[nodes]:9.0f}  {share:9.0%}  {verdict}", flush=True)

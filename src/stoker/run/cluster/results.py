@@ -77,5 +77,6 @@ def _load_here(plan: Plan, task: Task, omit: frozenset[int]) -> Any:
 
 
 def _join(plan: Plan, task: Task, loaded: Any) -> Any:
-    with OneThread():
+    # Twice, as a large copy lifts one limit, and its threads would spin against Ray's transfers.
+    with OneThread(), OneThread():
         return perform(plan, Mode.JOIN, task, [loaded])
