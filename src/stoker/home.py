@@ -26,3 +26,7 @@ def remember_directory(directory: Path) -> None:
 def remembered_directories() -> list[Path]:
     notes = cache_home().glob("directories/*")
     return sorted(Path(os.fsdecode(path)) for note in notes if (path := note.read_bytes()))
+
+
+def how_to_install(extra: str) -> str:
+    return f'Install it with pip install "/path/to/stoker[{extra}]", or from Stoker\'s git URL.'

@@ -5,7 +5,6 @@ import operator
 import os
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
-from dataclasses import replace
 from functools import partial
 from typing import Any, Literal, TypeVar
 
@@ -219,8 +218,7 @@ class DataLoader(data.DataLoader[T_co]):
         ordered = stock_inner(*self._sampling_basis()) is not None
         options = self._options(quiet=True)
         self._set_delivery(self._options(quiet=not self._engine.delivery))
-        found = explain(self._engine, self._work(), options, ordered)
-        return replace(found, notes=(*found.notes, *filter(None, [self._engine.keeping.note])))
+        return explain(self._engine, self._work(), options, ordered)
 
     def stats(self) -> Stats:
         """Waits, rates and workers of the current or last epoch."""

@@ -27,7 +27,7 @@ class Step:
 class Explanation:
     steps: tuple[Step, ...]
     workers: int
-    executor: str  # "calling thread", "processes" or "threads"
+    executor: str  # "calling thread", "processes", "threads" or "actors"
     reason: str
     notes: tuple[str, ...] = ()
 

@@ -5,7 +5,7 @@ from stoker.plan.plain import Work
 from stoker.plan.steps import CACHED, COMPILED, FUSED, Explanation, Step
 from stoker.run.engine import Engine
 from stoker.run.options import Options
-from stoker.run.placement import place
+from stoker.run.placement import Placement, place
 
 
 def explain(engine: Engine, work: Work, options: Options, stock_sampler: bool) -> Explanation:
@@ -13,6 +13,8 @@ def explain(engine: Engine, work: Work, options: Options, stock_sampler: bool) -
     placement = place(plan, options, quiet=True)
     if placement.drafts:
         options = options.for_drafts()
+    if engine.keeping.resident:
+        placement = Placement(0, "batches are gathered on the device")
     workers, reason = placement.workers or 0, placement.reason
     if placement.workers is None:
         workers = (engine.tuned and engine.tuned.workers) or 0
@@ -30,6 +32,10 @@ def explain(engine: Engine, work: Work, options: Options, stock_sampler: bool) -
         notes.append(
             "The kernels are compiling, once for this machine; the plain path serves meanwhile."
         )
+    if engine.keeping.note:
+        notes.append(engine.keeping.note)
+    if any(plan.tables) and not engine.keeping.resident:
+        notes.append("Images are sent as bytes, and get their values on the device.")
     on_ray = options.ray and workers
     if work.shelf and (CACHED in hows or work.shelf.hits + work.shelf.misses):
         notes.append(f"Each node has its own {work.shelf.cache}." if on_ray else str(work.shelf))

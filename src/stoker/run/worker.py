@@ -75,7 +75,7 @@ class _Worker:
             setup.ambient.apply()
         # Each names what it has seen change, or gives None.
         self._lookouts = [Decoys(setup.foreign).change] if setup.foreign else []
-        _limit_threads(forked=setup.ambient is None)
+        limit_threads(forked=setup.ambient is None)
         self._seed(setup.base_seed)
         self._stand_ins = setup.stand_ins
         if setup.init:
@@ -199,7 +199,7 @@ class _Worker:
             return Status.UNFIT, f"a result cannot be sent between processes ({error})"
 
 
-def _limit_threads(forked: bool) -> None:
+def limit_threads(forked: bool) -> None:
     Kernels.may_compile = False
     os.environ["TOKENIZERS_PARALLELISM"] = "false"
     # For libraries that the user's code imports later.

@@ -10,6 +10,8 @@ from typing import Any
 import numpy as np
 import torch
 
+from stoker.home import how_to_install
+
 Path = str | os.PathLike[str]
 Size = tuple[int, int]
 
@@ -25,10 +27,6 @@ def library(name: str, extra: str) -> Any:
             f"This needs the package {name.partition('.')[0]!r}, from Stoker's {extra!r} extra. "
             f"{how_to_install(extra)}"
         ) from error
-
-
-def how_to_install(extra: str) -> str:
-    return f'Install it with pip install "/path/to/stoker[{extra}]", or from Stoker\'s git URL.'
 
 
 def checked_paths(paths: Any, name: str) -> list[str]:

@@ -60,7 +60,7 @@ def _gives(tree: ast.Module, node: Any, code: types.CodeType) -> bool:
     same_place = (
         c for c in _inside(compiled) if (c.co_name, c.co_firstlineno) == (code.co_name, wanted)
     )
-    return _essence(code) in map(_essence, same_place)
+    return essence(code) in map(essence, same_place)
 
 
 def _inside(code: types.CodeType) -> Iterator[types.CodeType]:
@@ -70,7 +70,7 @@ def _inside(code: types.CodeType) -> Iterator[types.CodeType]:
             yield from _inside(constant)
 
 
-def _essence(code: Any) -> Any:
+def essence(code: Any) -> Any:
     if isinstance(code, frozenset):
         return sorted(map(repr, code))
     if not isinstance(code, types.CodeType):
@@ -82,4 +82,4 @@ def _essence(code: Any) -> Any:
         code.co_kwonlyargcount,
         code.co_flags & 0x2AC,
     )
-    return code.co_code, names, counts, list(map(_essence, code.co_consts))
+    return code.co_code, names, counts, list(map(essence, code.co_consts))

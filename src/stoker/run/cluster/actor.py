@@ -23,7 +23,7 @@ from stoker.run.cluster.messages import Crate, Order, Outcome, Reply, Terms, in_
 from stoker.run.cluster.replica import Replica
 from stoker.run.cluster.shipment import Shipment
 from stoker.run.transport import Space
-from stoker.run.worker import _limit_threads
+from stoker.run.worker import limit_threads
 
 # An actor ends itself if a sample that nobody wants goes on for this long.
 _GRACE_SECONDS = 5.0
@@ -134,7 +134,7 @@ class Actor:
             fix = "The batches could differ, so install the same version on every node."
             return Reply(Outcome.REFUSED, f"{difference}. {fix}")
         self._enter(replica)
-        _limit_threads(forked=False)
+        limit_threads(forked=False)
         Kernels.may_compile = self._compiles
         if name := likeness.other_code(replica.plan(self._guard)):
             return self._unlike_code(

@@ -6,10 +6,10 @@ from contextlib import ExitStack, contextmanager
 from importlib import import_module
 from typing import Any, NamedTuple
 
-import torch
-
+from stoker.home import how_to_install
 from stoker.memory.limits import cores
 from stoker.order.generators import Generators
+from stoker.order.shards import world
 
 _LOOPBACK_ENVIRONMENT = {
     "RAY_USAGE_STATS_ENABLED": "0",
@@ -36,7 +36,7 @@ def library() -> Any:
     except ModuleNotFoundError as error:
         if error.name != "ray":
             raise
-        message = "executor=\"ray\" needs Ray. Install it with: pip install 'stoker[ray]'"
+        message = f'executor="ray" needs Ray. {how_to_install("ray")}'
         raise ModuleNotFoundError(message, name="ray") from None
 
 
@@ -110,6 +110,4 @@ def share_of_cpus() -> int:
         return cores()
     connect()
     cpus = int(sum(node.cpus for node in live_nodes()))
-    distributed = torch.distributed.is_available() and torch.distributed.is_initialized()
-    shared = distributed and identity() not in _started_here
-    return max(cpus // (torch.distributed.get_world_size() if shared else 1), 1)
+    return max(cpus // (1 if identity() in _started_here else world()[1]), 1)

@@ -8,7 +8,7 @@ from importlib import import_module
 from xxhash import xxh3_64_intdigest
 
 from stoker.plan.reach import Reach
-from stoker.plan.reading.source import _essence
+from stoker.plan.reading.source import essence
 
 # Other libraries decode or compute through these, without the Dataset's code naming them.
 _UNDERNEATH = ("PIL", "av", "cv2", "pydicom", "scipy", "torchvision")
@@ -61,5 +61,5 @@ def _digests(found: Reach) -> dict[str, list[int]]:
         # An import hook that rewrites code, such as pytest's, adds names that no source can have.
         if all(name.replace(".", "").isidentifier() for name in code.co_names if name):
             name = f"{function.__module__}.{function.__qualname__}"
-            digests.setdefault(name, set()).add(xxh3_64_intdigest(ascii(_essence(code)).encode()))
+            digests.setdefault(name, set()).add(xxh3_64_intdigest(ascii(essence(code)).encode()))
     return {name: sorted(each) for name, each in digests.items()}

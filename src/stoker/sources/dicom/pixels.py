@@ -8,8 +8,9 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from stoker.home import how_to_install
 from stoker.memory.disk import Steps
-from stoker.sources.arguments import Size, how_to_install
+from stoker.sources.arguments import Size
 from stoker.sources.dicom.headers import Refused, attempt, is_palette, pydicom, rescale_of, scale_of
 from stoker.sources.entries import steps_of
 
