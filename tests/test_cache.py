@@ -97,7 +97,7 @@ def test_a_bad_size_is_refused(size):
 
 def test_sizes():
     spellings = ("8GB", "8 gb", "8G", "1.5MiB", "512", 1e3)
-    assert [Cache(size)._limit for size in spellings] == [*[8 * 10**9] * 3, 3 << 19, 512, 1000]
+    assert [Cache(size).limit for size in spellings] == [*[8 * 10**9] * 3, 3 << 19, 512, 1000]
 
 
 @pytest.mark.parametrize("method", ["fork", "spawn"])

@@ -1,4 +1,4 @@
-"""The folder that Stoker keeps its own files in."""
+"""The folder that Stoker keeps its own files in, and how to install its extras."""
 
 import hashlib
 import os
