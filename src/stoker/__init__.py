@@ -4,18 +4,20 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from stoker import sources
+    from stoker import integrations, sources
+    from stoker.doctor.profiling import profile
     from stoker.doctor.verify import verify
     from stoker.loader import DataLoader
     from stoker.memory.cache import Cache
     from stoker.plan.files.cached import cached
 
-__all__ = ["Cache", "DataLoader", "cached", "sources", "verify"]
+__all__ = ["Cache", "DataLoader", "cached", "integrations", "profile", "sources", "verify"]
 __version__ = "0.1.0"
 
 _HOMES = {
     "DataLoader": "stoker.loader",
     "verify": "stoker.doctor.verify",
+    "profile": "stoker.doctor.profiling",
     "Cache": "stoker.memory.cache",
     "cached": "stoker.plan.files.cached",
 }
@@ -23,8 +25,8 @@ _HOMES = {
 
 def __getattr__(name: str) -> Any:
     # Lazy, so that the command line and the kernel compiler start without importing torch.
-    if name == "sources":
-        return import_module("stoker.sources")
+    if name in ("integrations", "sources"):
+        return import_module(f"stoker.{name}")
     if name not in _HOMES:
         raise AttributeError(f"module 'stoker' has no attribute {name!r}")
     value = globals()[name] = getattr(import_module(_HOMES[name]), name)

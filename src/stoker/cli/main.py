@@ -1,9 +1,21 @@
 """The command line. Each command imports torch itself, so that `--help` is quick."""
 
+import os
+import sys
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, NoReturn
 
 import typer
+
+from stoker.cli.script import NotAScript, Script
+
+# Everything from the script's name on is the script's, --help included.
+_PASSES_ON = {"allow_interspersed_args": False}
+Words = Annotated[
+    list[str] | None,
+    typer.Argument(metavar="SCRIPT [ARGS]...", help="What would follow `python`."),
+]
+IsModule = Annotated[bool, typer.Option("-m", help="SCRIPT is a module, as in `python -m`.")]
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
 
@@ -11,6 +23,71 @@ app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_
 @app.callback()
 def main() -> None:
     """Stoker: a drop-in PyTorch DataLoader that gives the same batches, faster."""
+
+
+@app.command("run", context_settings=_PASSES_ON)
+def run_script(
+    words: Words = None,
+    module: IsModule = False,
+    quiet: Annotated[
+        bool, typer.Option("--quiet", help="Do not say which loaders run on Stoker.")
+    ] = False,
+) -> None:
+    """Run a script, unedited, with Stoker doing the work of torch's DataLoader."""
+    from stoker.cli.launch import become_python
+
+    if sys.flags.ignore_environment or sys.flags.no_site:
+        _refuse("stoker run works through PYTHONPATH and site. Start Python without -E, -I and -S.")
+    raise typer.Exit(become_python(_script(words, module).words, quiet))
+
+
+@app.command(context_settings=_PASSES_ON)
+def doctor(
+    words: Words = None,
+    module: IsModule = False,
+    batches: Annotated[int, typer.Option(min=2, help="The most to watch of a loader.")] = 300,
+    seconds: Annotated[float, typer.Option(min=0, help="The longest to watch.")] = 20.0,
+    skip: Annotated[int, typer.Option(min=0, help="Batches to let pass before watching.")] = 0,
+    trial_seconds: Annotated[
+        float, typer.Option(min=0, help="About how long each other setting runs, twice; 0: none.")
+    ] = 1.5,
+    sweep: Annotated[
+        bool, typer.Option("--sweep", help="Measure torch's loader over its settings, and Stoker.")
+    ] = False,
+    latency: Annotated[
+        float, typer.Option(min=0, max=10, help="Seconds that the sweep adds to each sample.")
+    ] = 0.0,
+    json: Annotated[Path | None, typer.Option(dir_okay=False, help="Write JSON here.")] = None,
+    html: Annotated[Path | None, typer.Option(dir_okay=False, help="Write a page here.")] = None,
+    load: Annotated[
+        Path | None,
+        typer.Option(exists=True, dir_okay=False, help="Show saved JSON, in place of a script."),
+    ] = None,
+) -> None:
+    """Watch a script's loaders, tell where the time goes, and measure what would help."""
+    from stoker.cli.doctor import Request, diagnose, show
+    from stoker.doctor.report import Profile
+
+    # The script may change the working directory.
+    json, html = (path and path.absolute() for path in (json, html))
+    for path in filter(None, (json, html)):
+        if not os.access(path.parent, os.W_OK) or not path.parent.is_dir():
+            _refuse(f"Cannot write {str(path)!r}: its folder is missing or read-only.")
+    if load:
+        if words:
+            _refuse("Give either --load or a script.")
+        try:
+            profile = Profile.from_json(load.read_bytes())
+        except ValueError as error:
+            _refuse(f"{str(load)!r}: {error}")
+        return show(profile, json, html)
+    if (latency and not sweep) or (sweep and not trial_seconds):
+        _refuse("--latency needs --sweep, and --sweep needs --trial-seconds above 0.")
+    request = Request(batches, seconds, skip, trial_seconds, sweep, latency, json, html)
+    try:
+        raise typer.Exit(diagnose(_script(words, module), request))
+    except NotAScript as error:
+        _refuse(str(error))
 
 
 @app.command()
@@ -40,3 +117,15 @@ def cache(
     from stoker.cli.cache import run
 
     run(directory, clear)
+
+
+def _script(words: list[str] | None, is_module: bool) -> Script:
+    try:
+        return Script.parse(words or [], is_module)
+    except NotAScript as error:
+        _refuse(str(error))
+
+
+def _refuse(message: str) -> NoReturn:
+    print(f"stoker: {message}", file=sys.stderr)
+    raise typer.Exit(2)

@@ -1,0 +1,149 @@
+"""`stoker doctor`: runs a script until enough is watched, examines its loader, and ends it."""
+
+import os
+import sys
+import threading
+import traceback
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, NoReturn
+
+from rich.console import Console
+
+from stoker.cli.imports import after_import
+from stoker.cli.script import NotAScript, Script
+from stoker.doctor.report import Profile
+from stoker.plan.steps import printable
+
+if TYPE_CHECKING:
+    from stoker.doctor.watch import Watch
+
+_NO_LOADER = (
+    "took no batch from a DataLoader, so there is nothing to report. Only this process is "
+    "watched: if the script starts others, use `torchrun OPTIONS -m stoker doctor`, or call "
+    "stoker.profile(loader, step) in one of them."
+)
+
+
+@dataclass(frozen=True)
+class Request:
+    batches: int
+    seconds: float
+    skip: int
+    trial_seconds: float
+    sweep: bool
+    latency: float
+    json: Path | None
+    html: Path | None
+
+
+class _Enough(SystemExit):
+    """Unwinds the script. `except Exception` lets it pass."""
+
+
+def diagnose(script: Script, request: Request) -> int:
+    """Returns the exit code."""
+    visit = _Visit(script, request)
+    after_import("torch", visit.begin)
+    try:
+        script.run_here()
+    except NotAScript:
+        raise
+    except KeyboardInterrupt:
+        if visit.examining:
+            raise
+        say("Interrupted. Reporting on what was watched; press Ctrl-C again to leave.")
+    except SystemExit as exit:
+        if exit.code and not visit.examining:
+            if not isinstance(exit.code, int):
+                print(exit.code, file=sys.stderr)
+            return visit.failed(exit.code if isinstance(exit.code, int) else 1, "exited early")
+    except BaseException as error:
+        _print_scripts_part(error)
+        if visit.code is None:
+            return visit.failed(1, f"raised {type(error).__name__}")
+    return visit.finish()
+
+
+def show(profile: Profile, json: Path | None, html: Path | None) -> None:
+    Console().print(profile)
+    for path, write in ((json, profile.to_json), (html, profile.to_html)):
+        if path:
+            write(path)
+            say(f"Wrote {path}.")
+
+
+def say(message: str) -> None:
+    print(printable(f"stoker doctor: {message}"), file=sys.stderr, flush=True)
+
+
+class _Visit:
+    def __init__(self, script: Script, request: Request) -> None:
+        self._script, self._request, self._process = script, request, os.getpid()
+        self._watch: Watch | None = None
+        # Read now, as Lightning sets these itself for processes that are not watched.
+        self._rank, self._ranks = (int(os.environ.get(n) or 0) for n in ("RANK", "WORLD_SIZE"))
+        self.examining = False
+        self.code: int | None = None
+
+    def begin(self) -> None:
+        from stoker.doctor.watch import Watch
+
+        request = self._request
+        # Ranks must stop at the same batch, or one would wait for another's gradients.
+        seconds = float("inf") if self._ranks > 1 else request.seconds
+        self._watch = Watch(request.batches, seconds, request.skip, self._stop)
+        self._watch.watch_all_loaders()
+        self._watch.watch_model()
+
+    def finish(self) -> int:
+        if self.code is None and not self.examining:
+            self.examining = True
+            self.code = 0 if self._rank or os.getpid() != self._process else self._report()
+        return 1 if self.code is None else self.code
+
+    def failed(self, code: int, how: str) -> int:
+        watched = self._watch.watched.values() if self._watch else ()
+        batches = sum(each.batches for each in watched)
+        if self._watch:
+            self._watch.close()
+        say(
+            f"{self._script.target} {how} after {batches:,} batches, so there is no report. "
+            f"Check that `python {' '.join(self._script.words)}` runs by itself."
+        )
+        return code
+
+    def _stop(self) -> NoReturn:
+        # Before the script unwinds, while its files and its process group still exist.
+        code = self.finish()
+        if threading.current_thread() is not threading.main_thread():
+            # An exception would end only this thread, and leave the loop waiting for it.
+            sys.stdout.flush()
+            os._exit(code)
+        raise _Enough(code)
+
+    def _report(self) -> int:
+        request, profile = self._request, None
+        if self._watch:
+            from stoker.doctor.examine import Effort, examine
+
+            effort = Effort(request.trial_seconds, request.sweep, request.latency, _announce)
+            profile = examine(self._watch, self._script.target, effort)
+        if profile is None:
+            skipped = self._watch and self._watch.skip < request.skip
+            why = "ended within the batches that --skip leaves out." if skipped else _NO_LOADER
+            say(f"{self._script.target} {why}")
+            return 1
+        show(profile, request.json, request.html)
+        return 0
+
+
+def _announce(activity: str) -> None:
+    say(f"{activity} ...")
+
+
+def _print_scripts_part(error: BaseException) -> None:
+    frames = error.__traceback__
+    while frames and frames.tb_frame.f_globals.get("__name__") in (__name__, Script.__module__):
+        frames = frames.tb_next
+    traceback.print_exception(type(error), error, frames)

@@ -1,0 +1,78 @@
+"""Has Stoker run the epochs of torch's loaders.
+
+The class stays torch's and only its iterator changes. Rebinding the name would show frameworks
+another signature and more methods, and they would rebuild and checkpoint the loader differently.
+"""
+
+import os
+import sys
+from collections.abc import Callable
+from functools import wraps
+from typing import Any
+
+from torch.utils import data
+
+from stoker.cli.launch import QUIET
+from stoker.doctor.places import maker_of_loader
+
+_WORKERS_POSITION = 5
+# A subclass that overrides one of these has taken over torch's internals.
+_INTERNALS = ("_get_iterator", "_index_sampler", "_auto_collation")
+
+
+def install() -> Callable[[], None]:
+    """Returns a function that undoes it."""
+    cls: Any = data.DataLoader
+    torch_init, torch_iter = cls.__init__, cls.__iter__
+    told: set[str] = set()
+
+    def tell(loader: Any, what: str) -> None:
+        from stoker.plan.steps import printable
+
+        place, name = loader._stoker_place, type(loader.dataset).__name__
+        message = f"stoker: the loader of {name}{f' at {place}' if place else ''} {what}."
+        if message not in told and QUIET not in os.environ and os.environ.get("RANK", "0") == "0":
+            told.add(message)
+            print(printable(message), file=sys.stderr)
+
+    @wraps(torch_init)
+    def __init__(self: Any, *args: Any, **kwargs: Any) -> None:
+        # Not at the top: `import stoker.loader` may be what is importing torch.
+        from stoker.loader import Auto, DataLoader
+
+        torch_init(self, *args, **kwargs)
+        if not isinstance(self, DataLoader):
+            vars(self).update(_stoker_place=maker_of_loader(), _stoker_twin=None)
+            if len(args) <= _WORKERS_POSITION and "num_workers" not in kwargs:
+                vars(self)["num_workers"] = Auto()
+
+    @wraps(torch_iter)
+    def __iter__(self: Any) -> Any:
+        from stoker.doctor.copies import is_pipe, settings_of
+        from stoker.loader import DataLoader
+
+        # Stoker's own copies of torch's loader are not constructed, and so stay torch's.
+        if "_stoker_twin" not in vars(self):
+            return torch_iter(self)
+        own = [name for name in _INTERNALS if getattr(type(self), name) is not getattr(cls, name)]
+        if own or is_pipe(self.dataset):
+            why = f"its class has its own {own[0]}" if own else "that is a DataPipe"
+            tell(self, f"stays torch's, as {why}")
+            return torch_iter(self)
+        tell(self, "runs on Stoker")
+        if self._stoker_twin is None:
+            vars(self)["_stoker_twin"] = DataLoader(self.dataset)
+        twin = self._stoker_twin
+        vars(twin).update(settings_of(self))
+        if not (self.persistent_workers and self.num_workers):
+            return iter(twin)
+        if self._iterator is None:
+            twin._iterator = None
+        self._iterator = iter(twin)
+        return self._iterator
+
+    def undo() -> None:
+        cls.__init__, cls.__iter__ = torch_init, torch_iter
+
+    cls.__init__, cls.__iter__ = __init__, __iter__
+    return undo

@@ -1,0 +1,168 @@
+"""From a finished watch to a profile: the breakdown, the trials and the verdict."""
+
+import platform
+import warnings
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from functools import partial
+from importlib import import_module
+from typing import Any, TypeVar
+
+import psutil
+import torch
+
+from stoker.doctor import advice, findings, gpu, verdict
+from stoker.doctor.breakdown import break_down
+from stoker.doctor.copies import generators_kept, is_stream
+from stoker.doctor.loops import loops_of
+from stoker.doctor.report import Advice, Breakdown, Finding, Loop, Memory, Profile, Trial
+from stoker.doctor.trials import Bench
+from stoker.doctor.watch import Watch
+from stoker.doctor.words import setting
+from stoker.memory.limits import available_bytes, cores
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class Effort:
+    trial_seconds: float = 1.5  # 0: no trials
+    sweep: bool = False
+    latency: float = 0.0
+    announce: Callable[[str], object] = str
+
+    def __post_init__(self) -> None:
+        if self.trial_seconds < 0 or self.latency < 0:
+            raise ValueError(
+                "the trials' seconds and the latency should be 0 or more, but got "
+                f"{self.trial_seconds} and {self.latency}"
+            )
+        if self.latency and not self.sweep:
+            raise ValueError("the latency is added only in the sweep, so ask for the sweep too")
+        if self.sweep and not self.trial_seconds:
+            raise ValueError("the sweep is made of trials, so give them more than 0 seconds")
+
+
+def examine(watch: Watch, subject: str, effort: Effort) -> Profile | None:
+    """None if no loader gave a batch."""
+    device = gpu.use()
+    watch.close()
+    loops = loops_of(watch)
+    if not loops:
+        return None
+    resident = psutil.Process().memory_info().rss
+    loader, loop = loops[0][0].loader, loops[0][1]
+    found = list(findings.about_data_parallel(watch.data_parallel))
+    exam = _Exam(loader, loop, effort)
+    with generators_kept(loader), warnings.catch_warnings():
+        # The loop has shown the user's warnings already, and those of a trial are not theirs.
+        warnings.simplefilter("ignore")
+        exam.run()
+        for watched, each in loops:
+            found += findings.about_order(watched, each)
+            found += exam.about_other(watched.loader, each) if each is not loop else []
+    bottleneck, words = verdict.judge(loop, exam.breakdown)
+    found += findings.about_stream(loop, exam.repeats, waits=bottleneck != "model")
+    found += verdict.about_own_code(bottleneck, exam.breakdown)
+    in_workers = exam.baseline.worker_bytes if exam.baseline else None
+    return Profile(
+        subject=subject,
+        versions={
+            "stoker": import_module("stoker").__version__,
+            "torch": str(torch.__version__),
+            "python": platform.python_version(),
+        },
+        cores=cores(),
+        bottleneck=bottleneck,
+        verdict=words,
+        loop=loop,
+        other_loops=[each for _, each in loops[1:]],
+        breakdown=exam.breakdown,
+        advice=exam.advice,
+        findings=found,
+        sweep=exam.sweep,
+        sweep_latency_seconds=effort.latency,
+        memory=Memory(resident, in_workers, available_bytes()),
+        gpu=device,
+        notes=[*exam.notes, *_caveats(loop)],
+    )
+
+
+class _Exam:
+    """Runs the user's Dataset again. What fails becomes a note, and the rest is still reported."""
+
+    def __init__(self, loader: Any, loop: Loop, effort: Effort) -> None:
+        self._loader, self._loop, self._effort = loader, loop, effort
+        self.breakdown: Breakdown | None = None
+        self.baseline: Trial | None = None
+        self.repeats: findings.Repeats = "no"
+        self.advice: list[Advice] = []
+        self.sweep: list[Trial] = []
+        self.notes: list[str] = []
+
+    def run(self) -> None:
+        loader, loop, seconds = self._loader, self._loop, self._effort.trial_seconds
+        if any(isinstance(each, Iterator) for each in (loader.sampler, loader.batch_sampler)):
+            self.notes.append("The sampler can be read only once, so the loop was only watched.")
+            return
+        self.breakdown = self._attempt(
+            "timing each stage", partial(break_down, loader, loop.place, seconds or 0.5)
+        )
+        divides = not is_stream(loader)
+        if not divides:
+            repeats = self._compare_workers(loader)
+            self.repeats, divides = repeats or "no", repeats == "no"
+        if not seconds:
+            return
+        stages = self.breakdown.stages if self.breakdown else []
+        transfer = sum(stage.seconds for stage in stages if stage.kind == "transfer")
+        self._bench = Bench(loader, loop, transfer, seconds)
+        waits = loop.wait_share >= verdict.MODEL_BOUND
+        if waits or loop.num_workers:
+            self.baseline = self._trial(advice.Change(loop.library, {}))
+        if waits and self.baseline:
+            changes = advice.changes_to_try(loader, loop, self.breakdown, divides)
+            trials = list(filter(None, map(self._trial, changes)))
+            self.advice = advice.ranked(loop, self.baseline, trials)
+            if not self.advice:
+                self.notes.append(f"None of {len(trials)} other settings was clearly faster.")
+        if self._effort.sweep:
+            latency = self._effort.latency
+            slow = bool(latency or (self.breakdown and self.breakdown.blocked_share > 0.5))
+            swept = (self._trial(each, latency) for each in advice.changes_to_sweep(divides, slow))
+            self.sweep = list(filter(None, swept))
+
+    def about_other(self, loader: Any, loop: Loop) -> Iterator[Finding]:
+        if is_stream(loader) and loop.num_workers not in (0, 1, "auto"):
+            with generators_kept(loader):
+                repeats = self._compare_workers(loader)
+            yield from findings.about_stream(loop, repeats or "no", waits=False)
+
+    def _compare_workers(self, loader: Any) -> findings.Repeats | None:
+        return self._attempt("comparing two workers", partial(findings.stream_repeats, loader))
+
+    def _trial(self, change: advice.Change, latency: float = 0.0) -> Trial | None:
+        return self._attempt(
+            f"trying {setting(*change)}", partial(self._bench.run, *change, latency)
+        )
+
+    def _attempt(self, what: str, action: Callable[[], T]) -> T | None:
+        self._effort.announce(what)
+        try:
+            return action()
+        except Exception as error:
+            reason = (str(error).strip().splitlines() or [""])[-1]
+            self.notes.append(f"Gave up {what}: {type(error).__name__}: {reason:.200}")
+            return None
+
+
+def _caveats(loop: Loop) -> Iterator[str]:
+    if loop.epoch_batches is None:
+        yield f"The epoch's length is unknown, so epoch times are for {loop.batches:,} batches."
+    if len(loop.first_waits) == 1 and loop.turnover_seconds > loop.epoch_seconds / 10:
+        yield "Only the first epoch's start was seen, and later ones may be quicker."
+    if loop.library == "stoker":
+        yield (
+            "The stages are those of the Dataset's own code. loader.explain() tells which of them "
+            "Stoker compiles or caches."
+        )

@@ -1,0 +1,101 @@
+"""Faults that cost accuracy or time, and that no setting of the loader's speed would cure."""
+
+from collections.abc import Iterator
+from functools import partial
+from itertools import islice
+from typing import Any, Literal
+
+from torch.utils import data
+
+from stoker.doctor.copies import as_torch, is_stream
+from stoker.doctor.places import Place
+from stoker.doctor.report import Finding, Loop
+from stoker.doctor.watch import Watched
+from stoker.order.generators import Generators
+from stoker.plan.compare import difference
+
+Repeats = Literal["no", "yes", "but for randomness"]
+
+_COMPARED_BATCHES = 3
+
+
+def stream_repeats(loader: Any) -> Repeats:
+    """Whether two real workers give the same batches."""
+    if not is_stream(loader):
+        return "no"
+    if _workers_agree(loader, loader.worker_init_fn):
+        return "yes"
+    alike = partial(_seed_alike, loader.worker_init_fn)
+    return "but for randomness" if _workers_agree(loader, alike) else "no"
+
+
+def _workers_agree(loader: Any, init: Any) -> bool:
+    settings = {"persistent_workers": False, "pin_memory": False, "in_order": True}
+    twin = as_torch(loader, num_workers=2, worker_init_fn=init, **settings)
+    batches = list(islice(twin, 2 * _COMPARED_BATCHES))
+    pairs = list(zip(batches[::2], batches[1::2], strict=False))
+    return bool(pairs) and not any(difference(*pair) for pair in pairs)
+
+
+def _seed_alike(init: Any, worker: int) -> None:
+    if init is not None:
+        init(worker)
+    Generators({}).seed([0, 0, 0])
+
+
+def about_stream(loop: Loop, repeats: Repeats, waits: bool) -> Iterator[Finding]:
+    workers, fix = loop.num_workers, "Split it in __iter__ by torch.utils.data.get_worker_info()."
+    if repeats == "no":
+        return
+    if workers in (0, 1, "auto"):
+        if waits:
+            text = f"{loop.dataset} does not split itself, so only one worker can read it. {fix}"
+            yield Finding("stream-not-split", text, loop.place)
+    elif repeats == "yes":
+        text = f"Each of the {workers} workers reads all of {loop.dataset}, so every sample comes "
+        yield Finding("stream-duplicated", f"{text}{workers} times an epoch. {fix}", loop.place)
+    else:
+        text = (
+            f"The {workers} workers' copies of {loop.dataset} differ only by their random seeds. "
+            f"If it reads stored data, every sample comes {workers} times an epoch. {fix}"
+        )
+        yield Finding("stream-duplicated", text, loop.place)
+
+
+def about_order(watched: Watched, loop: Loop) -> Iterator[Finding]:
+    loader = watched.loader
+    if not loop.trains or is_stream(loader):
+        return
+    sampler = loader._index_sampler
+    while inner := _inner_sampler(sampler):
+        sampler = inner[0]
+    distributed = isinstance(sampler, data.DistributedSampler)
+    if type(sampler) is data.SequentialSampler or (distributed and not sampler.shuffle):
+        text = (
+            f"The model trains on {loop.dataset} in the same order every epoch, which usually "
+            f"costs accuracy. Pass shuffle=True{' to the sampler' if distributed else ''}, unless "
+            "the order matters."
+        )
+        yield Finding("unshuffled", text, loop.place)
+    elif distributed and len(loop.first_waits) > 1 and set(watched.sampler_epochs) == {0}:
+        text = (
+            "The DistributedSampler gives the same order every epoch. Call "
+            "sampler.set_epoch(epoch) before each."
+        )
+        yield Finding("same-shuffle", text, loop.place)
+
+
+def _inner_sampler(sampler: Any) -> list[Any]:
+    """What torch's or Accelerate's batching wraps. The user's own may shuffle, so it ends here."""
+    if type(sampler) is data.BatchSampler:
+        return [sampler.sampler]
+    return [sampler.batch_sampler] if type(sampler).__name__ == "BatchSamplerShard" else []
+
+
+def about_data_parallel(places: list[Place | None]) -> Iterator[Finding]:
+    text = (
+        "DataParallel drives all GPUs from one process and copies the model to each at every step. "
+        "Use DistributedDataParallel under torchrun, which also gives each GPU its own loader."
+    )
+    for place in places:
+        yield Finding("data-parallel", text, place)

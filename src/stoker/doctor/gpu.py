@@ -1,0 +1,68 @@
+"""All that the doctor asks of CUDA. None of it starts CUDA in a process that has not used it."""
+
+from collections.abc import Sequence
+from time import perf_counter
+from typing import Any
+
+import torch
+from torch.utils._pytree import tree_map_only
+
+from stoker.doctor.report import Gpu
+
+in_use = torch.cuda.is_initialized
+
+
+def mark() -> Any:
+    """An event that the device reaches once it has done the work queued so far."""
+    if torch.cuda.is_current_stream_capturing():
+        return None
+    event = torch.cuda.Event(enable_timing=True)
+    event.record()
+    return event
+
+
+def times_of(events: Sequence[Any]) -> list[float]:
+    """When the device reached each event, on `perf_counter`'s clock; 0 for None.
+
+    Synchronising after every step would hide the overlap of loading with the device's work, and
+    never synchronising would bill the device's work to whatever blocks next. Events do neither.
+    """
+    ends = {}
+    for device in {event.device for event in events if event is not None}:
+        with torch.cuda.device(device):
+            torch.cuda.synchronize()
+            end = torch.cuda.Event(enable_timing=True)
+            end.record()
+            end.synchronize()
+        ends[device] = (end, perf_counter())
+
+    def time_of(event: Any) -> float:
+        end, at = ends[event.device]
+        return float(at - event.elapsed_time(end) / 1e3)
+
+    return [0.0 if event is None else time_of(event) for event in events]
+
+
+def transfer(batch: Any) -> float:
+    """Copy a batch to the device, and return how long that took."""
+    if not in_use():
+        return 0.0
+    stream = torch.cuda.current_stream()
+    stream.synchronize()
+    began = perf_counter()
+    tree_map_only(torch.Tensor, lambda tensor: tensor.cuda(non_blocking=True), batch)
+    stream.synchronize()
+    return perf_counter() - began
+
+
+def use() -> Gpu | None:
+    """Call it as the watch ends: the driver reports on the last second at most."""
+    if not in_use():
+        return None
+    busy: float | None
+    try:
+        busy = torch.cuda.utilization() / 100
+    except Exception:  # it needs nvidia-ml-py, whose errors have no narrower base
+        busy = None
+    device = torch.cuda.get_device_properties(torch.cuda.current_device())
+    return Gpu(device.name, busy, torch.cuda.max_memory_allocated(), device.total_memory)
