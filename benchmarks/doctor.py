@@ -81,7 +81,7 @@ def seconds_of_watching_a_batch(batches=20_000):
             return iter(range(batches))
 
     def timed(watched):
-        watch = Watch(batches + 1, float("inf"))
+        watch = Watch(2 * batches, float("inf"))
         if watched:
             watch.watch_all_loaders()
             watch.watch_model()

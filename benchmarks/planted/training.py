@@ -3,6 +3,7 @@
 import argparse
 import time
 
+import torch
 from torch import nn, optim
 
 
@@ -14,6 +15,8 @@ def arguments():
 
 
 def train(loader, features, epochs, model=None):
+    # One thread, as a loop has when a GPU does the arithmetic.
+    torch.set_num_threads(1)
     model = model or nn.Sequential(nn.Flatten(), nn.Linear(features, 10))
     optimiser = optim.SGD(model.parameters(), lr=0.01)
     for _ in range(epochs):

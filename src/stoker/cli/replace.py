@@ -6,6 +6,7 @@ another signature and more methods, and they would rebuild and checkpoint the lo
 
 import os
 import sys
+import weakref
 from collections.abc import Callable
 from functools import wraps
 from typing import Any
@@ -18,6 +19,24 @@ from stoker.doctor.places import maker_of_loader
 _WORKERS_POSITION = 5
 # A subclass that overrides one of these has taken over torch's internals.
 _INTERNALS = ("_get_iterator", "_index_sampler", "_auto_collation")
+
+
+class _Persistent:
+    """Its workers end with it, as Lightning expects when it sets `loader._iterator` to None."""
+
+    batches: Any
+
+    def __init__(self, twin: Any) -> None:
+        weakref.finalize(self, setattr, twin, "_iterator", None).atexit = False
+
+    def __iter__(self) -> "_Persistent":
+        return self
+
+    def __next__(self) -> Any:
+        return next(self.batches)
+
+    def __len__(self) -> int:
+        return len(self.batches)
 
 
 def install() -> Callable[[], None]:
@@ -66,9 +85,9 @@ def install() -> Callable[[], None]:
         vars(twin).update(settings_of(self))
         if not (self.persistent_workers and self.num_workers):
             return iter(twin)
-        if self._iterator is None:
-            twin._iterator = None
-        self._iterator = iter(twin)
+        if not isinstance(self._iterator, _Persistent):
+            self._iterator = _Persistent(twin)
+        self._iterator.batches = iter(twin)
         return self._iterator
 
     def undo() -> None:

@@ -5,6 +5,7 @@ from itertools import product
 from typing import Any, NamedTuple
 
 from stoker.doctor import gpu
+from stoker.doctor.copies import as_stoker
 from stoker.doctor.report import Advice, Breakdown, Loop, Trial
 from stoker.memory.limits import cores
 
@@ -24,10 +25,14 @@ def changes_to_try(
 ) -> Iterator[Change]:
     """`divides` is false for a stream that each worker would repeat."""
     workers, kept = loop.num_workers, loader.persistent_workers
+    # Without workers, the user's worker_init_fn would no longer be called.
+    needs_workers = (
+        workers not in (0, "auto") and as_stoker(loader)._options(quiet=True).custom_init
+    )
+    may_go_without = not needs_workers and (divides or workers in (0, 1))
     if loop.library == "torch" and workers:
         yield Change("stoker", {})
-    # Under "auto" a stream stays in the calling thread.
-    if workers != "auto" and (divides or workers in (0, 1)):
+    if workers != "auto" and may_go_without:
         yield Change("stoker", {"num_workers": "auto"})
     if loop.library == "stoker":
         extras = loader._extras
@@ -41,7 +46,7 @@ def changes_to_try(
         arguments = {"num_workers": count} if count != workers else {}
         if arguments or not kept:
             yield Change(loop.library, arguments | ({} if kept else {"persistent_workers": True}))
-    if loop.library == "torch" and workers and (divides or workers == 1):
+    if loop.library == "torch" and workers and may_go_without:
         unset = {"persistent_workers": False} if kept else {}
         yield Change("torch", {"num_workers": 0, **unset})
     if gpu.in_use() and not loader.pin_memory:

@@ -11,14 +11,13 @@ from time import perf_counter
 from typing import Any
 
 import numpy as np
-import torch
 from torch.utils import data
-from torch.utils._pytree import tree_leaves
 
 from stoker.doctor import gpu
 from stoker.doctor.copies import as_torch, is_stream
 from stoker.doctor.places import Place, is_users_file, only_call_of
 from stoker.doctor.report import Breakdown, SlowSample, Stage
+from stoker.doctor.sizes import bytes_in
 from stoker.doctor.stages import Label, Spent, Tracer
 from stoker.plan.intraop import OneThread
 from stoker.plan.plain import takes_batches
@@ -105,7 +104,7 @@ def break_down(loader: Any, place: Place | None, seconds: float) -> Breakdown | 
             SlowSample(f"{key!s:.40}", _file_of(reader.dataset, key), seconds)
             for seconds, key in slowest
         ],
-        batch_bytes=_bytes_in(batch),
+        batch_bytes=bytes_in(batch),
     )
 
 
@@ -170,12 +169,3 @@ def _file_of(dataset: Any, index: Any) -> str | None:
                 if isinstance(entry, (str, os.PathLike)):
                     return os.fsdecode(entry)
     return None
-
-
-def _bytes_in(batch: Any) -> int:
-    return sum(
-        leaf.nbytes
-        for leaf in tree_leaves(batch)
-        if isinstance(leaf, np.ndarray)
-        or (isinstance(leaf, torch.Tensor) and leaf.layout == torch.strided and not leaf.is_nested)
-    )

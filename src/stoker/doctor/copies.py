@@ -60,6 +60,18 @@ def as_stoker(loader: Any, **changes: Any) -> DataLoader[Any]:
 
 
 @contextmanager
+def iterating(loader: Any) -> Iterator[Any]:
+    """An error from one of torch's workers holds its iterator in a cycle, and so the workers."""
+    batches = iter(loader)
+    try:
+        yield batches
+    except BaseException:
+        if hasattr(batches, "_shutdown_workers"):
+            batches._shutdown_workers()
+        raise
+
+
+@contextmanager
 def generators_kept(loader: Any) -> Iterator[None]:
     """On exit, every generator that the loader could draw from is as it was on entry."""
     parts = {name: getattr(loader, name) for name in ("dataset", "collate_fn", "generator")}

@@ -7,7 +7,7 @@ from typing import Any, Literal
 
 from torch.utils import data
 
-from stoker.doctor.copies import as_torch, is_stream
+from stoker.doctor.copies import as_torch, is_stream, iterating
 from stoker.doctor.places import Place
 from stoker.doctor.report import Finding, Loop
 from stoker.doctor.watch import Watched
@@ -32,7 +32,8 @@ def stream_repeats(loader: Any) -> Repeats:
 def _workers_agree(loader: Any, init: Any) -> bool:
     settings = {"persistent_workers": False, "pin_memory": False, "in_order": True}
     twin = as_torch(loader, num_workers=2, worker_init_fn=init, **settings)
-    batches = list(islice(twin, 2 * _COMPARED_BATCHES))
+    with iterating(twin) as stream:
+        batches = list(islice(stream, 2 * _COMPARED_BATCHES))
     pairs = list(zip(batches[::2], batches[1::2], strict=False))
     return bool(pairs) and not any(difference(*pair) for pair in pairs)
 

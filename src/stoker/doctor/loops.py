@@ -62,7 +62,9 @@ def _times_of(watch: Watch) -> dict[Epoch, _Times]:
     return found
 
 
-def _loop(watched: Watched, epochs: dict[Epoch, _Times]) -> Loop:
+def _loop(watched: Watched, every: dict[Epoch, _Times]) -> Loop:
+    epochs = {epoch: times for epoch, times in every.items() if not epoch.is_sprint}
+    sprints = {epoch: times for epoch, times in every.items() if epoch.is_sprint}
     loader, each = watched.loader, list(epochs.values())
     first_waits = [times.waits[0] for times in each]
     # The very first start also pays for imports and cold files, which happens once.
@@ -75,7 +77,10 @@ def _loop(watched: Watched, epochs: dict[Epoch, _Times]) -> Loop:
     batches, epoch_batches = sum(len(times.waits) for times in each), _length(loader, epochs)
     span = epoch_batches or batches
     waiting = first_wait + (span - 1) * wait + closing
-    on_cores, elapsed = (sum(pair[side] for pair in watched.step_cpu) for side in (0, 1))
+    sprinted = [step for times in sprints.values() for step in times.steps]
+    if len(sprinted) < 3 * _WARM_UP:
+        sprints, sprinted = epochs, []
+    on_cores, elapsed = sum(e.on_cores for e in sprints), sum(e.elapsed for e in sprints)
     return Loop(
         library="stoker" if isinstance(loader, DataLoader) else "torch",
         dataset=_name(loader.dataset),
@@ -87,6 +92,7 @@ def _loop(watched: Watched, epochs: dict[Epoch, _Times]) -> Loop:
         epoch_batches=epoch_batches,
         wait_seconds=wait,
         step_seconds=step,
+        sprint_step_seconds=min(_usual(sprinted), step) if sprinted else step,
         step_cores=on_cores / elapsed if elapsed else 1.0,
         first_waits=first_waits,
         turnover_seconds=max(first_wait - wait, 0) + closing,

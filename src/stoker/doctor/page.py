@@ -31,9 +31,9 @@ _STYLE = """
 .stoker .bar{display:flex;height:12px}
 .stoker .key i{display:inline-block;width:10px;height:10px;margin:0 5px 0 14px}
 .stoker .key{float:right;color:var(--dim);font-size:13px;font-weight:400}
-.stoker ol,.stoker ul{padding-left:22px;margin:0}
+.stoker ol,.stoker ul{padding-left:22px;margin:10px 0 0}
 .stoker li{margin-bottom:10px}
-.stoker b.gain{color:var(--good)}
+.stoker b.gain{display:block;font-weight:600;color:var(--good)}
 .stoker code{font:13px ui-monospace,monospace;background:#f1f3f6;padding:1px 5px}
 .stoker svg{width:100%;height:auto;font-size:12px;fill:var(--dim)}
 """
@@ -65,10 +65,10 @@ def _sections(profile: Profile) -> Iterator[str]:
     rows = (f"<tr><th>{name}<td>{_safe(value)}" for name, value in words.facts(profile))
     yield f"<table>{''.join(rows)}</table>"
     if profile.advice:
-        yield "<h2>Advice, by measured gain</h2><ol>"
+        yield f"<h2>Advice, by measured gain</h2>{_line(profile.loop.place)}<ol>"
         for each in profile.advice:
             gain = f'<b class="gain">{_safe(words.prediction(each))}</b>'
-            yield f"<li>{_safe(each.text)} {gain}{_line(each.place)}</li>"
+            yield f"<li>{_safe(each.text)} {gain}</li>"
         yield "</ol>"
     if profile.findings:
         items = (f"<li>{_safe(each.text)}{_line(each.place)}</li>" for each in profile.findings)
@@ -91,7 +91,7 @@ def _breakdown(breakdown: Breakdown, step: float) -> Iterator[str]:
             _cell(stage.name),
             _number(stage.seconds),
             _bar(longest, wait=stage.cpu_seconds, io=stage.blocked_seconds),
-            _cell(stage.place or "", "dim"),
+            _cell(stage.place.short if stage.place else "", "dim"),
         ]
         for stage in breakdown.stages
     ]

@@ -25,6 +25,10 @@ class Place:
     def at(cls, file: str, line: int) -> "Place":
         return cls(file, line, linecache.getline(file, line).strip())
 
+    @property
+    def short(self) -> str:
+        return f"{os.path.basename(self.file)}:{self.line}"
+
     def __str__(self) -> str:
         return f"{self.file.removeprefix(os.getcwd() + os.sep)}:{self.line}"
 

@@ -12,7 +12,7 @@ from stoker.doctor.report import Profile
 from stoker.doctor.watch import Watch
 from stoker.loader import DataLoader
 
-_MOST_EPOCHS = 3
+_MOST_EPOCHS = 10
 
 
 def profile(

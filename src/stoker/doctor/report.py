@@ -36,6 +36,7 @@ class Loop:
     epoch_batches: int | None  # None where neither `len` nor a whole epoch has told
     wait_seconds: float  # a batch, but for an epoch's first
     step_seconds: float
+    sprint_step_seconds: float  # when batches come without a pause
     step_cores: float  # how many the step keeps busy
     first_waits: list[float]  # at the start of each epoch, `iter()` included
     turnover_seconds: float  # what starting and ending an epoch add to it

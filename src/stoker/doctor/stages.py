@@ -122,8 +122,12 @@ def _label(frame: FrameType, top: Label) -> Label | None:
     if role == "decoder":
         package = frame.f_globals["__name__"].partition(".")[0]
         return Label("decoding", f"Decoding ({package})") if name != "__init__" else None
-    if role == "reader" or (name == "open" and frame.f_globals.get("__name__") == "PIL.Image"):
+    in_pillow = frame.f_globals.get("__name__") == "PIL.Image"
+    if role == "reader" or (in_pillow and name == "open"):
         return Label("reading", "Reading")
+    # `Image.open(path).convert("RGB")` is how a file is decoded, the copy included.
+    if in_pillow and name == "convert" and getattr(frame.f_locals["self"], "tile", None):
+        return Label("decoding", "Decoding (PIL)")
     if role is None or top.kind == "transform":
         return None
     if name in _CALLED or name in _FETCHING:

@@ -23,7 +23,7 @@ class Step:
 
     def __init__(self, loop: Loop, transfer_seconds: float) -> None:
         # The real step made the copy to the GPU, and so does this one, pinned or not.
-        seconds = max(loop.step_seconds - transfer_seconds, 0)
+        seconds = max(loop.sprint_step_seconds - transfer_seconds, 0)
         self._threads = torch.get_num_threads() if loop.step_cores > 1.25 else 1
         self._busy = seconds * min(loop.step_cores / self._threads, 1)
         self._idle = seconds - self._busy

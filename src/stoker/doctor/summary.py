@@ -16,7 +16,7 @@ from stoker.doctor.report import Breakdown, Profile
 from stoker.doctor.words import duration
 from stoker.plan.steps import printable
 
-_BAR = 16
+_BAR = 10
 
 
 def plain_text(profile: Profile) -> str:
@@ -36,8 +36,10 @@ def _parts(profile: Profile) -> Iterator[RenderableType]:
     yield _grid((_text(name, "dim"), _text(value)) for name, value in words.facts(profile))
     if profile.advice:
         yield _heading("Advice, by measured gain")
+        if place := profile.loop.place:
+            yield _grid([(_text("At", "dim"), _text(f"{place}  {place.source}", "dim"))])
         yield _grid(
-            (_text(f"{number}."), _item(each.text, each.place, words.prediction(each)))
+            (_text(f"{number}."), _item(each.text, None, words.prediction(each)))
             for number, each in enumerate(profile.advice, 1)
         )
     if profile.findings:
@@ -57,11 +59,10 @@ def _breakdown(breakdown: Breakdown, step: float) -> Iterator[RenderableType]:
     table = _table("Stage", "Time>", "Blocked>", "", "Where")
     longest = max(step, *(stage.seconds for stage in breakdown.stages)) or 1
     for stage in breakdown.stages:
+        where = _text(stage.place.short if stage.place else "", "dim")
         blocked = f"{stage.blocked_seconds / (stage.seconds or 1):.0%}"
         cells = map(_text, (stage.name, duration(stage.seconds), blocked))
-        table.add_row(
-            *cells, _bar(stage.seconds / longest, "yellow"), _text(stage.place or "", "dim")
-        )
+        table.add_row(*cells, _bar(stage.seconds / longest, "yellow"), where)
     table.add_row(_text("The step"), _text(duration(step)), "", _bar(step / longest, "blue"))
     yield table
     usual = duration(breakdown.median_sample_seconds)

@@ -10,7 +10,7 @@ from typing import Any
 import psutil
 import torch
 
-from stoker.doctor.copies import as_stoker, as_torch, generators_kept
+from stoker.doctor.copies import as_stoker, as_torch, generators_kept, iterating
 from stoker.doctor.report import Loop, Trial
 from stoker.doctor.standins import Step, delayed
 from stoker.kernels.native import kernels, photo_kernels
@@ -117,12 +117,13 @@ class Bench:
 
     def _pass(self, twin: Any, most: int | None = None) -> _Pass:
         done, step, most = _Pass(), self._step, most or self._batches
-        ends, began, batches = done.ends, perf_counter(), iter(twin)
-        for batch in batches:
-            step(batch)
-            ends.append(perf_counter() - began)
-            if len(ends) >= most or (ends[-1] > self._seconds and self._has_enough(twin, ends)):
-                break
+        ends, began = done.ends, perf_counter()
+        with iterating(twin) as batches:
+            for batch in batches:
+                step(batch)
+                ends.append(perf_counter() - began)
+                if len(ends) >= most or (ends[-1] > self._seconds and self._has_enough(twin, ends)):
+                    break
         if not ends:
             raise RuntimeError("a copy of the loader gave no batch")
         done.workers = _workers(twin)

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack
 from dataclasses import dataclass, field
 from functools import wraps
+from itertools import repeat
 from time import perf_counter, process_time
 from typing import Any
 
@@ -14,12 +15,16 @@ from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from stoker.doctor import gpu
 from stoker.doctor.places import Place, maker_of_loader, place_of, users_frames
+from stoker.doctor.sizes import bytes_in
 
 OPEN, BATCH, END = range(3)
 # Reading the CPU clock is a system call, so only one step in this many is measured with it.
 _CPU_EVERY = 8
 # Fewer say nothing about the pace, however long they took.
 _LEAST_BATCHES = 8
+_SPRINT_BATCHES = 32
+# Workers' batches lie in /dev/shm, which may be small.
+_BURST_BYTES = 16 << 20
 
 
 @dataclass(eq=False)
@@ -31,17 +36,23 @@ class Watched:
     batches: int = 0
     trains: bool = False
     sampler_epochs: list[Any] = field(default_factory=list)
-    step_cpu: list[tuple[float, float]] = field(default_factory=list)  # on cores, and elapsed
 
 
 @dataclass(eq=False)
 class Epoch:
     watched: Watched
+    is_sprint: bool = False
     complete: bool = False
+    on_cores: float = 0.0  # during some of the steps
+    elapsed: float = 0.0  # during the same ones
 
 
 class Watch:
-    """Calls `when_full` as the loop asks for a batch beyond the limits."""
+    """Calls `when_full` as the loop asks for a batch beyond the limits.
+
+    The last batches are a sprint: they are loaded beforehand, to time the step as it would run
+    behind a fast loader. A short step takes far longer after a wait, or beside busy workers.
+    """
 
     def __init__(
         self, batches: int, seconds: float, skip: int = 0, when_full: Callable[[], object] = object
@@ -50,8 +61,12 @@ class Watch:
         self.calls: list[tuple[Epoch, int, float, float, Any, Any]] = []
         self.watched: dict[Any, Watched] = {}
         self.data_parallel: list[Place | None] = []
-        self.latest: Watched | None = None
-        self.limit, self.skip, self.when_full = batches, skip, when_full
+        self.skip, self.when_full = skip, when_full
+        self.sprinter: Watched | None = None
+        self.sprint = 0  # how many batches of it are left
+        self._latest: Watched | None = None
+        self._longest_sprint = min(batches // 4, _SPRINT_BATCHES)
+        self._limit = batches - self._longest_sprint
         self.full = self.closed = False
         self.busy = threading.local()  # inside a loader, whose own use of loaders is part of it
         self._seconds, self._process = seconds, os.getpid()
@@ -91,8 +106,20 @@ class Watch:
         watched.sampler_epochs.append(getattr(loader.sampler, "epoch", None))
         return WatchedIterator(self, Epoch(watched), start)
 
-    def is_late(self) -> bool:
-        return self.calls[-1][3] - self.calls[0][2] > self._seconds
+    def count(self, watched: Watched) -> None:
+        self._latest = watched
+        watched.batches += 1
+        if self.sprinter:
+            self.sprint = max(self.sprint - 1, 0)
+            self.full = not self.sprint
+            return
+        elapsed = self.calls[-1][3] - self.calls[0][2]
+        late = elapsed > self._seconds * 0.8 and watched.batches >= _LEAST_BATCHES
+        if late or watched.batches >= self._limit:
+            affordable = watched.batches * self._seconds * 0.2 / elapsed
+            self.sprinter = max(self.watched.values(), key=lambda each: each.batches)
+            self.sprint = int(min(self._longest_sprint, affordable))
+            self.full = not self.sprint
 
     def close(self) -> None:
         self.closed = True
@@ -128,8 +155,8 @@ class Watch:
         return noting
 
     def _saw_optimiser(self, *_: object) -> None:
-        if self.latest:
-            self.latest.trains = True
+        if self._latest:
+            self._latest.trains = True
 
 
 class WatchedIterator:
@@ -137,31 +164,33 @@ class WatchedIterator:
         self._watch, self._epoch = watch, epoch
         self._left: tuple[float, float] | None = None
         self._iterator: Any = self._timed(OPEN, start)
+        self._next = self._iterator.__next__
 
     def __iter__(self) -> "WatchedIterator":
         return self
 
     def __next__(self) -> Any:
-        watch, watched = self._watch, self._epoch.watched
+        watch, epoch = self._watch, self._epoch
         if self._left:
-            watched.step_cpu.append(
-                (process_time() - self._left[0], perf_counter() - self._left[1])
-            )
+            epoch.on_cores += process_time() - self._left[0]
+            epoch.elapsed += perf_counter() - self._left[1]
             self._left = None
-        if watch.full:
+        if watch.full or (watch.sprint and not epoch.is_sprint):
             # An empty call, which marks the end of the last step.
             self._timed(END, object)
-            watch.when_full()
-        batch = self._timed(BATCH, self._iterator.__next__)
+            if watch.full:
+                watch.when_full()
+            elif epoch.watched is watch.sprinter:
+                epoch = self._epoch = Epoch(epoch.watched, is_sprint=True)
+                self._next = _in_bursts(self._iterator, watch.sprint).__next__
+        batch = self._timed(BATCH, self._next)
         if watch.skip:
             watch.skip -= 1
             watch.calls.clear()
         elif not watch.closed:
-            watch.latest = watched
-            count = watched.batches = watched.batches + 1
-            if count % _CPU_EVERY == 3:
+            watch.count(epoch.watched)
+            if epoch.is_sprint or epoch.watched.batches % _CPU_EVERY == 3:
                 self._left = (process_time(), perf_counter())
-            watch.full = count >= watch.limit or (count >= _LEAST_BATCHES and watch.is_late())
         return batch
 
     def __len__(self) -> int:
@@ -188,3 +217,17 @@ class WatchedIterator:
             watch.busy.now = False
             after = None if before is None else gpu.mark()
             watch.calls.append((self._epoch, kind, began, ended, before, after))
+
+
+def _in_bursts(batches: Iterator[Any], count: int) -> Iterator[Any]:
+    """Load several batches, and then hand them over without a pause."""
+    while True:
+        burst, size = [], 0
+        # Not `iter(batches)`, which some iterators take as a call to start over.
+        for batch in map(next, repeat(batches, count)):
+            burst.append(batch)
+            if (size := size + bytes_in(batch)) > _BURST_BYTES:
+                break
+        if not burst:
+            return
+        yield from burst
