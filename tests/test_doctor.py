@@ -120,6 +120,11 @@ def test_the_slow_transform_is_named(costly):
     assert report.findings[0].place.file == __file__
 
 
+def test_a_slow_batch_transform_is_named():
+    report = watch_only(stoker.DataLoader(TABLE, 12, batch_transform=Costly()))
+    assert "batch_transform alone" in report.verdict
+
+
 def test_a_slow_start_is_named_and_persistent_workers_advised():
     loader = TorchLoader(TABLE, 12, num_workers=1, worker_init_fn=lambda _: time.sleep(0.4))
     report = stoker.profile(loader, batches=10, trial_seconds=0.01)
@@ -265,6 +270,18 @@ def test_each_loader_is_billed_its_own_wait():
     assert min(tick.step for tick in loops["TensorDataset"].timeline[:4]) < 0.04
     assert loops["Remote"].place.source.startswith("quick, slow =")
     assert TorchLoader.__iter__ is original
+
+
+def test_loaders_made_for_each_epoch_are_one_and_skipping_shortens_no_epoch():
+    watch = Watch(batches=1000, seconds=1000, skip=5)
+    watch.watch_all_loaders()
+    try:
+        for length in (10, 4, 4):
+            list(TorchLoader(list(range(length))))
+    finally:
+        watch.close()
+    seen = {(loop.epoch_batches, loop.batches) for _, loop in loops_of(watch)}
+    assert seen == {(10, 5), (4, 8)}
 
 
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")

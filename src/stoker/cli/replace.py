@@ -50,7 +50,8 @@ def install() -> Callable[[], None]:
 
         place, name = loader._stoker_place, type(loader.dataset).__name__
         message = f"stoker: the loader of {name}{f' at {place}' if place else ''} {what}."
-        if message not in told and QUIET not in os.environ and os.environ.get("RANK", "0") == "0":
+        rank = os.environ.get("RANK") or os.environ.get("LOCAL_RANK", "0")
+        if message not in told and QUIET not in os.environ and rank == "0":
             told.add(message)
             print(printable(message), file=sys.stderr)
 

@@ -19,6 +19,7 @@ from stoker.doctor.places import Place, is_users_file, only_call_of
 from stoker.doctor.report import Breakdown, SlowSample, Stage
 from stoker.doctor.sizes import bytes_in
 from stoker.doctor.stages import Label, Spent, Tracer
+from stoker.loader import DataLoader
 from stoker.plan.intraop import OneThread
 from stoker.plan.plain import takes_batches
 from stoker.run.jobs import Cost, Stopwatch
@@ -66,7 +67,8 @@ class _Reader:
 def break_down(loader: Any, place: Place | None, seconds: float) -> Breakdown | None:
     """Untraced batches give the totals, and traced samples how to share them out."""
     reader = _Reader(as_torch(loader))
-    fetching, collating, transfers = [], [], []
+    fetching, collating, finishing, transfers = [], [], [], []
+    finish = _batch_transform(loader)
     timings: list[tuple[float, Any]] = []
     counts, batch, fetch = [], None, reader.fetch
     with OneThread():
@@ -82,6 +84,10 @@ def break_down(loader: Any, place: Place | None, seconds: float) -> Breakdown | 
                 stopwatch = Stopwatch()
                 batch = reader.collate(fetched)
                 collating.append(stopwatch.stop())
+                if finish:
+                    stopwatch = Stopwatch()
+                    batch = finish(batch)
+                    finishing.append(stopwatch.stop())
                 transfers.append(gpu.transfer(batch))
                 timings += zip(np.diff(stamps).tolist(), keys, strict=True)
                 counts.append(reader.count(keys))
@@ -91,7 +97,11 @@ def break_down(loader: Any, place: Place | None, seconds: float) -> Breakdown | 
         return None
     stages = _shared_out(_mean(fetching), spent or {reader.root: Spent(1, 1)}, place)
     name = getattr(loader.collate_fn, "__name__", type(loader.collate_fn).__name__)
-    stages.append(Stage(f"Collating ({name})", "collating", *_mean(collating), _home(loader)))
+    stages.append(
+        Stage(f"Collating ({name})", "collating", *_mean(collating), _home(loader.collate_fn))
+    )
+    if finish:
+        stages.append(Stage("batch_transform", "transform", *_mean(finishing), _home(finish)))
     if gpu.in_use():
         stages.append(Stage("Copy to the GPU", "transfer", 0.0, median(transfers), None))
     slowest = sorted(timings, key=lambda timing: -timing[0])[:_SLOWEST]
@@ -149,8 +159,14 @@ def _shared_out(total: Cost, spent: dict[Label, Spent], loader: Place | None) ->
     return [stage for stage in stages if stage.seconds > sum(total) / 1000]
 
 
-def _home(loader: Any) -> Place | None:
-    code = getattr(loader.collate_fn, "__code__", None)
+def _batch_transform(loader: Any) -> Callable[[Any], Any] | None:
+    """Stoker's, unless it expects its batch on a device."""
+    extras = loader._extras if isinstance(loader, DataLoader) else None
+    return extras.batch_transform if extras and getattr(extras, "device", None) is None else None
+
+
+def _home(function: Any) -> Place | None:
+    code = getattr(function, "__code__", None)
     if code is None or not is_users_file(code.co_filename):
         return None
     return Place.at(code.co_filename, code.co_firstlineno)

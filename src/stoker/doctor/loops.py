@@ -117,6 +117,7 @@ def _usual(steps: Sequence[float]) -> float:
 
 
 def _length(loader: data.DataLoader[object], epochs: dict[Epoch, _Times]) -> int | None:
+    epochs = {epoch: times for epoch, times in epochs.items() if epoch.from_start}
     counts = [len(times.waits) for times in epochs.values()]
     if whole := [count for epoch, count in zip(epochs, counts, strict=True) if epoch.complete]:
         return max(whole)

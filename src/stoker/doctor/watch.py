@@ -3,7 +3,7 @@
 import os
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass, field
 from functools import wraps
 from itertools import repeat
@@ -29,7 +29,7 @@ _BURST_BYTES = 16 << 20
 
 @dataclass(eq=False)
 class Watched:
-    """A loader, or a series of them that one line makes for one Dataset."""
+    """A loader, or a series of them that one line makes anew for each epoch."""
 
     loader: Any
     place: Place | None
@@ -42,6 +42,7 @@ class Watched:
 class Epoch:
     watched: Watched
     is_sprint: bool = False
+    from_start: bool = True
     complete: bool = False
     on_cores: float = 0.0  # during some of the steps
     elapsed: float = 0.0  # during the same ones
@@ -100,7 +101,9 @@ class Watch:
         self._patch(base, "__init__", noting_place)
 
     def iterate(self, loader: Any, place: Place | None, start: Callable[[], Any]) -> Iterator[Any]:
-        key = (place, id(loader.dataset))
+        # One helper may make both the training and the validation loader, for different loops.
+        loop = place_of(next(users_frames(), None))
+        key = (place, loop, type(loader.dataset), loader.batch_size, _size(loader.dataset))
         watched = self.watched.setdefault(key, Watched(loader, place))
         watched.loader = loader
         watched.sampler_epochs.append(getattr(loader.sampler, "epoch", None))
@@ -187,6 +190,7 @@ class WatchedIterator:
         if watch.skip:
             watch.skip -= 1
             watch.calls.clear()
+            epoch.from_start = False
         elif not watch.closed:
             watch.count(epoch.watched)
             if epoch.is_sprint or epoch.watched.batches % _CPU_EVERY == 3:
@@ -217,6 +221,15 @@ class WatchedIterator:
             watch.busy.now = False
             after = None if before is None else gpu.mark()
             watch.calls.append((self._epoch, kind, began, ended, before, after))
+
+
+def _size(dataset: Any) -> int | None:
+    # A stream may count itself by reading all of its data.
+    if isinstance(dataset, torch.utils.data.IterableDataset):
+        return None
+    with suppress(TypeError, NotImplementedError):
+        return len(dataset)
+    return None
 
 
 def _in_bursts(batches: Iterator[Any], count: int) -> Iterator[Any]:
