@@ -25,6 +25,8 @@ def changes_to_try(
 ) -> Iterator[Change]:
     """`divides` is false for a stream that each worker would repeat."""
     workers, kept = loop.num_workers, loader.persistent_workers
+    # A trial that cannot gain could only win by noise.
+    starts_matter = loop.turnover_seconds > loop.epoch_seconds / 20
     # Without workers, the user's worker_init_fn would no longer be called.
     needs_workers = (
         workers not in (0, "auto") and as_stoker(loader)._options(quiet=True).custom_init
@@ -38,13 +40,13 @@ def changes_to_try(
         extras = loader._extras
         if not (extras.compile and extras.cache):
             yield Change("stoker", {"compile": True, "cache": extras.cache or "auto"})
-        if extras.overlap_epochs is not True:
+        if extras.overlap_epochs is not True and starts_matter:
             yield Change("stoker", {"overlap_epochs": True})
     # Another number of workers would change what such a stream gives.
     counts = _counts(breakdown) if divides else [1] if workers in (0, "auto") else []
     for count in dict.fromkeys([*counts, workers] if workers not in (0, "auto") else counts):
         arguments = {"num_workers": count} if count != workers else {}
-        if arguments or not kept:
+        if arguments or (starts_matter and not kept):
             yield Change(loop.library, arguments | ({} if kept else {"persistent_workers": True}))
     if loop.library == "torch" and workers and may_go_without:
         unset = {"persistent_workers": False} if kept else {}

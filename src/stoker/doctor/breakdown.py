@@ -15,6 +15,7 @@ from torch.utils import data
 
 from stoker.doctor import gpu
 from stoker.doctor.copies import as_torch, is_stream
+from stoker.doctor.meter import Meter
 from stoker.doctor.places import Place, is_users_file, only_call_of
 from stoker.doctor.report import Breakdown, SlowSample, Stage
 from stoker.doctor.sizes import bytes_in
@@ -22,7 +23,7 @@ from stoker.doctor.stages import Label, Spent, Tracer
 from stoker.loader import DataLoader
 from stoker.plan.intraop import OneThread
 from stoker.plan.plain import takes_batches
-from stoker.run.jobs import Cost, Stopwatch
+from stoker.run.jobs import Cost
 
 _MOST_BATCHES = 64
 _MOST_TRACED = 256
@@ -76,18 +77,18 @@ def break_down(loader: Any, place: Place | None, seconds: float) -> Breakdown | 
         deadline = perf_counter() + seconds
         with suppress(StopIteration):
             for keys in islice(reader.batches(), _MOST_BATCHES):
-                fetched, stamps, stopwatch = [], [perf_counter()], Stopwatch()
+                fetched, stamps, meter = [], [perf_counter()], Meter()
                 for key in keys:
                     fetched.append(fetch(key))
                     stamps.append(perf_counter())
-                fetching.append(stopwatch.stop())
-                stopwatch = Stopwatch()
+                fetching.append(meter.stop())
+                meter = Meter()
                 batch = reader.collate(fetched)
-                collating.append(stopwatch.stop())
+                collating.append(meter.stop())
                 if finish:
-                    stopwatch = Stopwatch()
+                    meter = Meter()
                     batch = finish(batch)
-                    finishing.append(stopwatch.stop())
+                    finishing.append(meter.stop())
                 transfers.append(gpu.transfer(batch))
                 timings += zip(np.diff(stamps).tolist(), keys, strict=True)
                 counts.append(reader.count(keys))
