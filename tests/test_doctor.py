@@ -152,6 +152,17 @@ def test_the_step_gets_the_loaders_batches_in_order_up_to_the_limit():
     assert (report.loop.batches, report.loop.epoch_batches) == (45, 50)
 
 
+@pytest.mark.parametrize("cls", [TorchLoader, stoker.DataLoader])
+def test_the_step_gets_a_subclasss_batches(cls):
+    class Summing(cls):
+        def __iter__(self):
+            return (batch.sum().item() for batch in super().__iter__())
+
+    seen = []
+    watch_only(Summing(range(6), 2), seen.append, batches=3)
+    assert seen == [1, 5, 9]
+
+
 def test_the_sweep_has_torchs_settings_beside_stoker():
     loader = TorchLoader(data.Subset(TABLE, range(4)), 2)
     report = stoker.profile(loader, trial_seconds=0.001, sweep=True, latency=0.01)

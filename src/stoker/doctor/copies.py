@@ -59,6 +59,18 @@ def as_stoker(loader: Any, **changes: Any) -> DataLoader[Any]:
     return twin
 
 
+def as_itself(loader: Any) -> Any:
+    """Of the same class, whose `__iter__` may change the batches."""
+    if hasattr(loader, "__del__"):
+        return as_stoker(loader) if isinstance(loader, DataLoader) else as_torch(loader)
+    twin = copy.copy(loader)
+    vars(twin).update(_detached_settings(loader, {}))
+    # Under `stoker run`, the copy must not share the original's engine.
+    vars(twin).pop("_stoker_twin", None)
+    twin._iterator = None
+    return twin
+
+
 @contextmanager
 def iterating(loader: Any) -> Iterator[Any]:
     """An error from one of torch's workers holds its iterator in a cycle, and so the workers."""

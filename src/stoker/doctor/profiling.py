@@ -5,7 +5,7 @@ from typing import Any
 
 from torch.utils import data
 
-from stoker.doctor.copies import as_stoker, as_torch, generators_kept
+from stoker.doctor.copies import as_itself, generators_kept
 from stoker.doctor.examine import Effort, examine
 from stoker.doctor.places import assignment_of
 from stoker.doctor.report import Profile
@@ -47,12 +47,14 @@ def profile(
             f"batches should be at least 2 and seconds above 0, but got {batches} and {seconds}"
         )
     effort = Effort(trial_seconds, sweep, latency)
-    # Accelerate's wrapper holds the real loader.
-    given, loader = loader, vars(loader).get("base_dataloader", loader)
-    place, watch = assignment_of(given), Watch(batches, seconds)
+    if "base_dataloader" in vars(loader):
+        raise TypeError(
+            "profile cannot copy Accelerate's loader. Pass the one from before prepare(), or run "
+            "the script with `stoker doctor`."
+        )
     if any(isinstance(each, Iterator) for each in (loader.sampler, loader.batch_sampler)):
         raise TypeError("profile needs a sampler that can be read more than once, not an iterator")
-    twin = as_stoker(loader) if isinstance(loader, DataLoader) else as_torch(loader)
+    twin, place, watch = as_itself(loader), assignment_of(loader), Watch(batches, seconds)
     with generators_kept(loader):
         try:
             watch.watch_model()
