@@ -8,5 +8,5 @@ from training import arguments, train
 if __name__ == "__main__":
     table = TensorDataset(torch.randn(1280, 64), torch.randint(10, (1280,)))
     loader = DataLoader(table, batch_size=32, shuffle=True)
-    layers = nn.Linear(64, 1024), nn.ReLU(), nn.Linear(1024, 1024), nn.ReLU(), nn.Linear(1024, 10)
+    layers = nn.Linear(64, 2048), nn.ReLU(), nn.Linear(2048, 2048), nn.ReLU(), nn.Linear(2048, 10)
     train(loader, 64, arguments().epochs, nn.Sequential(*layers))
