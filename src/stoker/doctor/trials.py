@@ -111,9 +111,16 @@ class Bench:
             # Workers that are kept finish the batches that they were given, which an epoch's
             # real end would not leave.
             time.sleep(min(2 * first.workers * first.period, self._seconds))
+        counts = [first.workers]
         while not later or (perf_counter() < deadline and len(later) < _MOST_EPOCHS):
-            later.append(self._pass(twin).scaled_to(self._batches))
-        return first.scaled_to(self._batches), median(later)
+            done = self._pass(twin)
+            later.append(done.scaled_to(self._batches))
+            counts.append(done.workers)
+            # "auto" may add workers over several short epochs, which pay for starting them.
+            if counts[-1] > counts[-2] and len(counts) < _MOST_EPOCHS:
+                later.clear()
+                deadline = perf_counter() + self._seconds
+        return first.scaled_to(self._batches), median(later[len(later) // 3 :])
 
     def _pass(self, twin: Any, most: int | None = None) -> _Pass:
         done, step, most = _Pass(), self._step, most or self._batches
