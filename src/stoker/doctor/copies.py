@@ -51,6 +51,7 @@ def as_stoker(loader: Any, **changes: Any) -> DataLoader[Any]:
     if isinstance(loader, DataLoader):
         twin = object.__new__(DataLoader)
         twin.__setstate__({**loader.__getstate__(), **loader._extras._asdict(), "progress": False})
+        twin._schedule.alone = True
     else:
         twin = DataLoader(loader.dataset)
     if changes.get("num_workers") == "auto":

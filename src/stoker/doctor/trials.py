@@ -80,8 +80,9 @@ class Bench:
         if twin.cache:
             # Its own, so that it neither gains from another trial's nor fills the user's.
             given = twin.cache.memory if isinstance(twin.cache, Cache) else twin.cache
-            twin.cache = Cache(room if given in ("auto", True) else given)
-            room = twin.cache._limit
+            on_device = getattr(twin.cache, "on_device", False)
+            twin.cache = Cache(room if given in ("auto", True) else given, None, on_device)
+            room = twin.cache.limit
         if any(step.how in (COMPILED, FUSED, CACHED) for step in twin.explain().steps):
             kernels.wait()
             if photo_kernels.asked_for:

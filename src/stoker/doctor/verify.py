@@ -76,7 +76,9 @@ def verify(loader: DataLoader[Any], *, batches: int | None = None) -> Verdict:
             found += "; but two passes of the plain path differ too, so the Dataset keeps state"
         if found is None:
             found, against_torch = trial.compare_with_torch(batches)
-        seconds = [trial.time(each, batches) for each in (fast, stock)]
+        # torch's loader has no shard=, and would go on to the other ranks' batches.
+        timed = batches or (max(compared, 1) if loader._extras.shard else None)
+        seconds = [trial.time(each, timed) for each in (fast, stock)]
     finally:
         fast.close()
     return Verdict(compared, found, against_torch, *seconds)
@@ -89,6 +91,7 @@ class _Trial:
         # What a subclass does to the batches afterwards is not Stoker's to check.
         loader = self._loader = object.__new__(DataLoader)
         loader.__setstate__({**given.__getstate__(), **given._extras._asdict()})
+        loader._schedule.alone = True
         self._stream = isinstance(loader.dataset, data.IterableDataset)
         roots = {"dataset": loader.dataset, "collate_fn": loader.collate_fn}
         self._dataset_generators = reach(**roots).generators
@@ -99,7 +102,7 @@ class _Trial:
         twin = copy.copy(self._loader)
         vars(twin).update(batch_transform=None, progress=False, overlap_epochs=False, in_order=True)
         if plain:
-            twin.compile = False
+            twin.compile = twin.cache = False
             if twin.executor:
                 vars(twin).update(executor=None, num_workers=twin.num_workers or Auto())
         vars(twin).update(changes, **self._fresh_samplers())
@@ -142,9 +145,12 @@ class _Trial:
 
     def compare_with_torch(self, limit: int | None) -> tuple[str | None, str]:
         loader = self._loader
-        if loader.seed is not None:
-            return None, "With seed=, the order is Stoker's own, so torch's loader was only timed."
-        same = {"persistent_workers": False}
+        if loader.seed is not None or loader.shard:
+            name = "shard" if loader.shard else "seed"
+            return None, f"With {name}=, the order is Stoker's own, so torch's was only timed."
+        same: dict[str, Any] = {"persistent_workers": False, "device": None}
+        if getattr(loader.cache, "on_device", False):
+            same["cache"] = False
         if loader.on_error == "raise":
             found = self.compare(self.stoker(**same), self.torch(**same), limit, "torch")[1]
             if found is None:

@@ -109,6 +109,7 @@ class Buffers(Allocator):
             self._spare.extend(reversed(others))
         return block
 
-    def _keep(self, block: NDArray[np.uint8]) -> None:
+    def _keep(self, block: NDArray[np.uint8], most: int = _SPARES) -> None:
+        # A batch may outlive this module's globals, when Python ends.
         self._spare.append(block)
-        del self._spare[:-_SPARES]
+        del self._spare[:-most]

@@ -5,6 +5,7 @@ It has no thread of its own. Each worker holds a short queue, so all stay busy d
 
 import os
 import pickle
+import sys
 import time
 from collections import Counter, deque
 from multiprocessing.connection import wait
@@ -156,8 +157,10 @@ class Processes:
         self._arena.boards.append(self._setup.board)
         self._arena.trim(keep=2 * self.count + 4)
 
-    def __del__(self) -> None:
-        self.close()
+    def __del__(self, is_finalizing: Any = sys.is_finalizing) -> None:
+        # By then the modules that closing needs may be gone, and workers end with their parent.
+        if not is_finalizing():
+            self.close()
 
     def _dispatch(self) -> None:
         while self._backlog:
