@@ -4,6 +4,7 @@ import random
 import time
 import warnings
 from concurrent.futures import ThreadPoolExecutor
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -18,6 +19,7 @@ from stoker.kernels.layout import MAX_WORDS
 from stoker.kernels.native import kernels
 from stoker.order.generators import Generators
 from stoker.order.seeds import SAMPLE, SeedTable
+from stoker.plan import seeding
 
 
 class Holder:
@@ -201,3 +203,19 @@ def test_loading_on_another_thread_leaves_the_main_threads_stream_alone(workers)
     assert any("unseeded" in str(each.message) for each in caught) == (workers == 0)
     seed_all()
     assert_same(draws, [torch.rand(()) for _ in draws])
+
+
+@pytest.mark.parametrize("size", [8, 33, 150])
+def test_states_that_are_copied_in_are_those_that_seeding_gives(size):
+    held = np.random.default_rng(0)
+
+    def everything(index):
+        states = np.random.get_state()[1:], random.getstate()[1]
+        return str(states[0][1:]), states[0][0], np.array(states[1]), noisy(index), held.random()
+
+    dataset, copying = Samples(everything, 150), seeding._copying
+    with mock.patch.object(seeding, "_copying", side_effect=copying) as copied:
+        want = epoch(DataLoader(dataset, size, True, num_workers=0, compile=False))
+        assert not copied.called
+        assert_same(epoch(DataLoader(dataset, size, True, num_workers=0)), want)
+        assert copied.called

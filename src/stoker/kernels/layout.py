@@ -4,7 +4,7 @@ import sys
 
 # Arguments are addresses or int64. A kernel that threads share has these, then `start` and `stop`.
 ARGUMENTS = 9
-ARITY = {"gather": ARGUMENTS + 2, "draws": 6, "pixels": ARGUMENTS + 2, "team": 1}
+ARITY = {"gather": ARGUMENTS + 2, "draws": 6, "pixels": ARGUMENTS + 2, "team": 1, "twisters": 4}
 
 # `team` reads these int64 fields, then for each call: the kernel, its items, and its arguments.
 TEAM_CALLS, TEAM_PARTS, TEAM_NEXT, TEAM_STATUS, TEAM_FIELDS = range(5)
@@ -12,6 +12,7 @@ CALL_FIELDS = 2 + ARGUMENTS
 
 # The words that `draws` can replay before the Mersenne Twister needs its whole state.
 MAX_WORDS = 227
+TWISTER_WORDS = 624
 
 # `pixels` reads a header of int64 fields, then MOVE_FIELDS of them for each move.
 (

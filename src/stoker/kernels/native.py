@@ -25,6 +25,7 @@ class Kernels:
     team: Callable[..., int]
     gather: Callable[..., int]
     draws: Callable[..., int]
+    twisters: Callable[..., int]
     pixels: Callable[..., int]
     render: Callable[..., int]
     stamps: Callable[..., int]

@@ -37,15 +37,19 @@ class Generators:
         self._all = (*GLOBALS, *held.values())
         self._lanes = (TORCH, NUMPY, PYTHON, *map(lane_of, held))
         self._seed_held = [_seeder(generator) for generator in held.values()]
+        self.holds = bool(held)
         self._tables: dict[int, SeedTable] = {}
         self._saved: list[Restore] = []
 
-    def seeds(self, key: int, purpose: int, positions: range) -> list[list[int]]:
-        """For each position, the argument of `seed`."""
+    def table(self, key: int, purpose: int) -> SeedTable:
         table = self._tables.get(purpose)
         if table is None or table.key != key:
             table = self._tables[purpose] = SeedTable(key, purpose, self._lanes)
-        return table.at(positions).T.tolist()  # type: ignore[no-any-return]
+        return table
+
+    def seeds(self, key: int, purpose: int, positions: range) -> list[list[int]]:
+        """For each position, the argument of `seed`."""
+        return self.table(key, purpose).at(positions).T.tolist()  # type: ignore[no-any-return]
 
     def seed(self, seeds: Sequence[int]) -> None:
         for_torch, for_numpy, for_python = GLOBALS
@@ -53,9 +57,12 @@ class Generators:
         for_numpy.seed(seeds[1])
         _seed_python(for_python, seeds[2])
         for_python.gauss_next = None
-        if self._seed_held:
-            for seed_one, seed in zip(self._seed_held, seeds[3:], strict=True):
-                seed_one(seed)
+        if self.holds:
+            self.seed_held(seeds[3:])
+
+    def seed_held(self, seeds: Sequence[int]) -> None:
+        for seed_one, seed in zip(self._seed_held, seeds, strict=True):
+            seed_one(seed)
 
     def snapshot(self) -> Restore:
         """Return a function that puts every generator back in its present state."""
@@ -102,7 +109,7 @@ def save(generator: Any) -> Restore:
 
 def _save_random_state(generator: np.random.RandomState) -> Restore:
     # NumPy's get_state and set_state take 160 µs together; copying the words takes 3.
-    memory = _twister_memory(generator._bit_generator)
+    memory = twister_memory(generator._bit_generator)
     if memory is not None:
         words = memory.raw
         restore_words = partial(setattr, memory, "raw", words)
@@ -127,7 +134,7 @@ def _save_random_state(generator: np.random.RandomState) -> Restore:
 
 
 @lru_cache(maxsize=64)
-def _twister_memory(bits: Any) -> "ctypes.Array[ctypes.c_char] | None":
+def twister_memory(bits: Any) -> "ctypes.Array[ctypes.c_char] | None":
     """The words and the cursor of a Mersenne Twister, if they lie where they are expected."""
     if type(bits) is not np.random.MT19937:
         return None

@@ -1,19 +1,21 @@
 """The plain path: seed the generators, call the Dataset, collate. It defines every batch."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
+from itertools import repeat
 from typing import Any
 
 from torch.utils.data import StackDataset, Subset, default_collate
 
 from stoker.memory.cache import Shelf
 from stoker.order.generators import Generators
-from stoker.order.seeds import COLLATE, GETITEMS, SAMPLE
+from stoker.order.seeds import COLLATE, GETITEMS
 from stoker.order.tasks import Task
 from stoker.plan import errors
 from stoker.plan.errors import Skipped
 from stoker.plan.files.scope import Scope, current
+from stoker.plan.seeding import seeded_in_turn
 from stoker.ranges import stage
 from stoker.stock import patch_on
 
@@ -109,18 +111,18 @@ class PlainPath:
                     errors.add_note(error, f"Stoker: raised by __getitems__({indices!r:.200}).")
                     raise
         forward = self._work.batched and getattr(dataset, "__getitems__", None)
-        seeds = self._seed_samples and self._generators.seeds(task.key, SAMPLE, task.positions)
-        seed, board, positions = self._generators.seed, self.current, task.positions
+        board, positions = self.current, task.positions
+        seeding: Iterator[None] = repeat(None)
+        if self._seed_samples:
+            seeding = seeded_in_turn(self._generators, task.key, positions, self._work.compile)
         samples, dropped = [], set()
-        for number, index in enumerate(indices):
+        for number, (index, _) in enumerate(zip(indices, seeding, strict=False)):
             board[0] = position = positions[number]
             if self.wanted and not self.wanted():
                 raise Abandoned
             if position in self.omit:
                 dropped.add(number)
                 continue
-            if seeds:
-                seed(seeds[number])
             try:
                 sample = forward([index])[0] if forward else dataset[index]
                 if sample is None and self._drops_none():
