@@ -350,7 +350,8 @@ def test_indices_of_any_kind(indices):
         try:
             return list(loader_class(dataset, batch_sampler=[indices]))
         except Exception as error:
-            torchs = error.__cause__ if str(error.__cause__) in str(error) else error
+            cause = error.__cause__
+            torchs = cause if cause and str(cause) in str(error) else error
             return type(error).__name__, str(torchs).partition("\n")[0]
 
     table = data.TensorDataset(torch.arange(48).view(24, 2))
@@ -446,6 +447,8 @@ def test_a_library_that_adds_its_own_types_to_collation_leaves_the_rest_compiled
 
     assert is_compiled(DataLoader(data.TensorDataset(torch.rand(9, 2)), 4))
     samples = Samples(lambda i: (TensorDict(x=torch.tensor([i])), i))
+    if torch.__version__ < "2.7":
+        pytest.skip("this tensordict cannot be collated by torch 2.6")
     got, want = (next(iter(loader(samples, 4))) for loader in (DataLoader, data.DataLoader))
     assert type(got[0]) is type(want[0])
     assert_same([got[0]["x"], got[1]], [want[0]["x"], want[1]])

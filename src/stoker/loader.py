@@ -202,7 +202,7 @@ class DataLoader(data.DataLoader[T_co]):
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Have the next `iter()` go on from where `state_dict()` was taken."""
         checkpoints.check_format(state)
-        loop = FitLoop.calling(self)
+        loop = FitLoop.calling()
         sampling = self._sampling(self._options(quiet=True))
         if loop and not loop.is_mid_epoch:
             # It saves before the iterator has run out, and then resumes with a new epoch.
@@ -280,7 +280,7 @@ class DataLoader(data.DataLoader[T_co]):
         return isinstance(self.dataset, (data.IterDataPipe, data.MapDataPipe))
 
     def _follow_lightning(self) -> None:
-        if loop := FitLoop.calling(self):
+        if loop := FitLoop.calling():
             self._schedule.begin_no_earlier_than(loop.epoch, first=self._fit_loop is None)
         self._fit_loop = loop or self._fit_loop
 

@@ -4,6 +4,7 @@ One mapping costs two descriptors however many batches the user keeps. It has no
 not bound by the size of /dev/shm, and it goes with the last process that has it.
 """
 
+import ctypes
 import mmap
 import os
 import sys
@@ -23,6 +24,7 @@ from stoker.memory.leases import on_release
 from stoker.memory.pages import make_private, map_aligned
 
 _GRAIN = 1 << 20
+_CLOSE_ON_EXEC = 1
 _BOARD_BYTES = 1 << 16
 _MAX_LEASES = 32
 
@@ -200,6 +202,10 @@ def _largest_mapping() -> Mapping:
 def nameless_file(label: str) -> int:
     if hasattr(os, "memfd_create"):
         return os.memfd_create(label)
+    # conda's Python is built without it, although the system has it.
+    create = getattr(ctypes.CDLL(None), "memfd_create", None) if sys.platform == "linux" else None
+    if create and (descriptor := create(label.encode(), _CLOSE_ON_EXEC)) >= 0:
+        return int(descriptor)
     import _posixshmem  # type: ignore[import-not-found]
 
     name = f"/stoker-{uuid.uuid4().hex[:16]}"

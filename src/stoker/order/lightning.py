@@ -5,6 +5,8 @@ import weakref
 from typing import Any
 
 _PACKAGES = ("lightning.pytorch", "pytorch_lightning")
+# A subclass of the loader may stand in between.
+_OWN = ("__iter__", "load_state_dict")
 
 
 class FitLoop:
@@ -12,19 +14,21 @@ class FitLoop:
         self._loop = weakref.ref(loop)
 
     @staticmethod
-    def calling(loader: Any) -> "FitLoop | None":
-        """The loop, if it is what has called the loader."""
+    def calling() -> "FitLoop | None":
+        """The loop, if it is what has called a loader."""
         if not any(name in sys.modules for name in _PACKAGES):
             return None
         frame: Any = sys._getframe(1)
         while frame:
             module = str(frame.f_globals.get("__name__"))
-            owner = frame.f_locals.get("self")
-            if module.startswith(_PACKAGES) and type(owner).__name__.endswith("Loop"):
-                fits = type(owner).__name__ in ("_FitLoop", "_TrainingEpochLoop")
-                return FitLoop(owner.trainer.fit_loop) if fits else None
-            if owner is not loader and not module.startswith(_PACKAGES):
+            is_lightning = module.startswith(_PACKAGES)
+            if not (is_lightning or module.startswith("stoker.") or frame.f_code.co_name in _OWN):
                 return None
+            # Reading a frame's variables keeps them alive, so the user's are left alone.
+            owner = frame.f_locals.get("self") if is_lightning and ".loops." in module else None
+            if type(owner).__name__.endswith("Loop"):
+                fits = type(owner).__name__ in ("_FitLoop", "_TrainingEpochLoop")
+                return FitLoop(owner.trainer.fit_loop) if owner and fits else None
             frame = frame.f_back
         return None
 

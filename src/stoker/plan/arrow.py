@@ -95,7 +95,9 @@ class _Field:
             )
         number = "int" if is_integer else "scalar"
         origin = "tensor" if form == "torch" else "array" if self._shape else number
-        return Column(origin, self._shape, torch.int64 if is_integer else torch.float32)
+        return Column(
+            origin, self._shape, torch.int64 if is_integer else torch.float32, form == "numpy"
+        )
 
     def gather(self, rows: Indices) -> Any:
         chunks = self._starts.searchsorted(rows, "right") - 1

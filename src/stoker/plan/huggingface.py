@@ -2,9 +2,10 @@
 
 import sys
 from collections.abc import Callable
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
+import numpy as np
 import torch
 
 from stoker.plan.nodes import TEXT, Column, columns_of
@@ -31,7 +32,7 @@ def finisher_for(collate_fn: Any, outline: Any) -> Callable[[Any], Any] | None:
     functions = (module.default_data_collator, getattr(module, "torch_default_data_collator", None))
     if collate_fn is not functions[0] or not is_own(module, *functions):
         return None
-    fields = _fields(outline)
+    fields = _fields(outline, _takes_numpy_labels(module.default_data_collator))
     return fields and partial(_finish, fields)  # type: ignore[return-value]
 
 
@@ -46,7 +47,13 @@ def is_own(module: Any, *functions: Any) -> bool:
     return all(code and code.co_filename == module.__file__ for code in codes)
 
 
-def _fields(outline: dict[Any, Any]) -> Fields | None:
+@cache
+def _takes_numpy_labels(collate_fn: Any) -> bool:
+    """Older versions make floats of NumPy's integers."""
+    return bool(collate_fn([{"label": np.int64(1)}])["labels"].dtype == torch.int64)
+
+
+def _fields(outline: dict[Any, Any], numpy_labels: bool) -> Fields | None:
     if "label_ids" in outline or not all(type(part) is Column for part in outline.values()):
         return None
     fields: Fields = {}
@@ -56,7 +63,9 @@ def _fields(outline: dict[Any, Any]) -> Fields | None:
         )
         if not is_number or label.dtype not in (torch.int64, torch.float32, torch.float64):
             return None
-        fields["labels"] = ("label", torch.float32 if label.dtype.is_floating_point else None)
+        of_numpy = label.origin == "int64" or (label.origin == "int" and label.of_numpy)
+        is_float = label.dtype.is_floating_point or (of_numpy and not numpy_labels)
+        fields["labels"] = ("label", torch.float32 if is_float else None)
     for name, column in outline.items():
         if name == "label" or column is TEXT:
             continue

@@ -3,7 +3,7 @@
 import gc
 import types
 from collections.abc import Hashable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -53,6 +53,7 @@ class Column:
     origin: str
     shape: tuple[int, ...]
     dtype: torch.dtype
+    of_numpy: bool = field(default=False, repr=False, compare=False)  # an "int" that is NumPy's
 
 
 class InPlace(NamedTuple):

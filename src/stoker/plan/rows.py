@@ -85,7 +85,7 @@ class Rows(Node):
         super().__init__(data)
         view = self._view = View(data)
         self.on_disk = view.on_disk
-        self.outline = Column(origin or _origin(data, view), view.shape[1:], view.dtype)
+        self.outline = Column(origin or _origin(data, view), view.shape[1:], view.dtype, not origin)
         offsets, size = pieces_of(view.shape[1:], view.steps[1:], view.dtype.itemsize)
         pieces = len(offsets) // 8
         self._offsets = offsets

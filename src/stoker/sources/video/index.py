@@ -120,6 +120,9 @@ def _from_packets(path: str, stamp: bytes | None) -> Video | None:
         seekable = len(entrances) == 1 and entrances.pop()[0]
         if first is None or not (shown and seekable) or None in shown + hidden:
             return None
+        # PyAV 17 does not tell a stream's field order.
+        if first.interlaced_frame:
+            return None
         marks = np.unique(np.array(shown, np.int64))
         # Frames that are reordered although their times are in order have made-up times.
         made_up = codec.has_b_frames and shown == marks.tolist()
@@ -155,7 +158,7 @@ def _has_plain_packets(container: Any, codec: Any) -> bool:
         name in _PLAIN_CODECS
         and not _TIMED_CONTAINERS.isdisjoint(container.format.name.split(","))
         # Each field of an interlaced frame may have a packet of its own.
-        and codec.field_order in _UNKNOWN_OR_PROGRESSIVE
+        and getattr(codec, "field_order", 0) in _UNKNOWN_OR_PROGRESSIVE
         # How this decodes depends on the encoder's version, which only the first packet holds.
         and not (name == "h264" and "444" in (codec.pix_fmt or ""))
     )
