@@ -24,6 +24,7 @@ from torch.utils import data
 
 from stoker import Cache, DataLoader
 from stoker.sources import DicomVolumes
+from stoker.sources.dicom import raw
 
 VALUES = np.arange(20, dtype=np.int16).reshape(4, 5)
 
@@ -201,7 +202,7 @@ def test_random_slices_stay_random_and_in_order_and_are_read_once(cohort):
     studies, ((t1, _), *_) = cohort
     dataset = DicomVolumes(studies[0], series="T1", slices=4, sampling="random")
     loader, seen = DataLoader(dataset, num_workers=0, cache="9MB"), set()
-    with mock.patch.object(pydicom, "dcmread", wraps=pydicom.dcmread) as reads:
+    with mock.patch.object(raw, "read", wraps=raw.read) as reads:
         for seed in range(20):
             ((volume,),) = epoch(loader, seed)
             taken = [next(n for n in range(9) if t1[n].equal(each)) for each in volume]
@@ -246,7 +247,7 @@ def test_the_disk_cache_serves_a_second_run_and_holds_no_identifier(cohort, tmp_
     dataset = DicomVolumes(cohort[0], series="T1", slices=6)
     first = epoch(DataLoader(dataset, 2, True, cache=Cache(0, tmp_path)))
     loader = DataLoader(dataset, 2, True, cache=Cache(0, tmp_path))
-    with mock.patch.object(pydicom, "dcmread", side_effect=AssertionError):
+    with mock.patch.object(raw, "read", side_effect=AssertionError):
         assert_same(epoch(loader), first)
     kept = [path.read_bytes() for path in tmp_path.rglob("*") if path.is_file()]
     assert len(kept) == 31 and PATIENT.encode() not in b"".join(kept)
@@ -371,3 +372,19 @@ def test_a_slice_that_was_never_written_is_missed(names, content, tmp_path):
     (tmp_path / names[1]).write_bytes(content)
     with pytest.raises(ValueError, match=f"{names[1]}' is named like the slices"):
         DicomVolumes(tmp_path)
+
+
+@pytest.mark.parametrize("dtype", [np.uint8, np.int8, np.uint16, np.int16])
+@pytest.mark.parametrize("syntax", [uid.ImplicitVRLittleEndian, uid.ExplicitVRLittleEndian])
+@pytest.mark.parametrize("spare_bits", [0, 3])
+def test_pixels_read_in_place_are_pydicoms(dtype, syntax, spare_bits, tmp_path):
+    values = np.random.default_rng(0).integers(0, 1 << 16, (3, 5)).astype(dtype)
+    file = pydicom.dcmread(write_slice(tmp_path / "a", values, RescaleSlope=0.7))
+    file.BitsStored -= spare_bits
+    file.file_meta.TransferSyntaxUID = syntax
+    file.save_as(tmp_path / "a", enforce_file_format=True)
+    want = floats([pydicom.dcmread(tmp_path / "a").pixel_array * 0.7])
+    settle()
+    volumes = DicomVolumes(tmp_path)
+    with mock.patch.object(pydicom, "dcmread", side_effect=AssertionError):
+        assert_same(volumes[0], want)

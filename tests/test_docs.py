@@ -12,7 +12,7 @@ from torchvision import datasets, transforms
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))]
 # These need files or a cluster, so the tests of their features run them.
-RUN_ELSEWHERE = ("video.md", "dicom.md", "ray.md", "doctor.md")
+RUN_ELSEWHERE = ("video.md", "dicom.md", "ray.md")
 
 
 def anchors(page):

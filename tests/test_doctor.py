@@ -24,6 +24,7 @@ from typer.testing import CliRunner
 import stoker
 from stoker.cli.main import app
 from stoker.doctor import Profile, gpu
+from stoker.doctor.examine import Effort, examine
 from stoker.doctor.loops import loops_of
 from stoker.doctor.places import Place
 from stoker.doctor.watch import Watch
@@ -280,6 +281,53 @@ def test_each_loader_is_billed_its_own_wait():
     assert min(tick.step for tick in loops["TensorDataset"].timeline[:4]) < 0.04
     assert loops["Remote"].place.source.startswith("quick, slow =")
     assert TorchLoader.__iter__ is original
+
+
+def test_a_slow_validation_loader_inside_the_loop_is_examined_and_not_taken_for_training():
+    watch, optimiser = Watch(1000, 1000), torch.optim.SGD([torch.zeros(1)])
+    watch.watch_all_loaders()
+    watch.watch_model()
+    try:
+        for step, _ in enumerate(data.DataLoader(TABLE, 4, shuffle=True)):
+            if step == 5:
+                list(data.DataLoader(Remote(), 2))
+            time.sleep(0.05)
+            optimiser.step()
+        report = examine(watch, "train.py", Effort(0, False, 0))
+    finally:
+        watch.close()
+    assert (report.loop.dataset, report.bottleneck) == ("Remote", "I/O")
+    assert "unshuffled" not in codes(report)
+
+
+def test_profiling_leaves_a_sampler_a_collator_and_a_batch_transform_as_they_were():
+    class Buckets:
+        def __init__(self):
+            self.buckets = [[0, 1, 2], [3, 4, 5]]
+
+        def __iter__(self):
+            for bucket in self.buckets:
+                bucket.append(bucket.pop(0))
+                yield bucket
+
+    class Counting:
+        calls = 0
+
+        def __call__(self, samples):
+            self.calls += 1
+            return self.calls, samples
+
+    def make():
+        generator = torch.Generator()
+        options = {"batch_sampler": Buckets(), "collate_fn": Counting(), "num_workers": 0}
+        return stoker.DataLoader(
+            range(6),
+            batch_transform=lambda b: (b, torch.rand(1, generator=generator).item()),
+            **options,
+        )
+
+    watch_only(loader := make(), batches=3)
+    assert list(loader) == list(make())
 
 
 def test_loaders_made_for_each_epoch_are_one_and_skipping_shortens_no_epoch():

@@ -178,9 +178,14 @@ def test_the_class_looks_as_it_did(replaced):
 
 
 def test_only_an_omitted_worker_count_becomes_auto(replaced):
-    assert repr(TorchLoader(TABLE).num_workers) == "auto"
-    assert repr(TorchLoader(TABLE, num_workers=0).num_workers) == "0"
-    assert repr(TorchLoader(TABLE, 1, False, None, None, 0).num_workers) == "0"
+    def workers_of_twin(*arguments, **options):
+        loader = TorchLoader(TABLE, *arguments, **options)
+        iter(loader)._shutdown_workers()
+        assert type(loader.num_workers) is int
+        return repr(loader._stoker_twin.num_workers)
+
+    assert workers_of_twin() == "auto"
+    assert workers_of_twin(num_workers=0) == workers_of_twin(1, False, None, None, 0) == "0"
 
 
 def test_settings_are_read_at_each_epoch(replaced):

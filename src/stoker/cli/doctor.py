@@ -54,6 +54,8 @@ def diagnose(script: Script, request: Request) -> int:
             raise
         say("Interrupted. Reporting on what was watched; press Ctrl-C again to leave.")
     except SystemExit as exit:
+        if exit.code and visit.code is not None and not isinstance(exit, _Enough):
+            return exit.code if isinstance(exit.code, int) else 1
         if exit.code and not visit.examining:
             if not isinstance(exit.code, int):
                 print(exit.code, file=sys.stderr)
@@ -62,6 +64,7 @@ def diagnose(script: Script, request: Request) -> int:
         _print_scripts_part(error)
         if visit.code is None:
             return visit.failed(1, f"raised {type(error).__name__}")
+        return 1
     return visit.finish()
 
 

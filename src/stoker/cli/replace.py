@@ -8,7 +8,7 @@ import os
 import sys
 import weakref
 from collections.abc import Callable
-from functools import wraps
+from functools import partial, wraps
 from typing import Any
 
 from torch.utils import data
@@ -27,7 +27,8 @@ class _Persistent:
     batches: Any
 
     def __init__(self, twin: Any) -> None:
-        weakref.finalize(self, setattr, twin, "_iterator", None).atexit = False
+        self._end = partial(setattr, twin, "_iterator", None)
+        weakref.finalize(self, self._end).atexit = False
 
     def __iter__(self) -> "_Persistent":
         return self
@@ -37,6 +38,9 @@ class _Persistent:
 
     def __len__(self) -> int:
         return len(self.batches)
+
+    def _shutdown_workers(self) -> None:
+        self._end()
 
 
 def install() -> Callable[[], None]:
@@ -58,18 +62,20 @@ def install() -> Callable[[], None]:
     @wraps(torch_init)
     def __init__(self: Any, *args: Any, **kwargs: Any) -> None:
         # Not at the top: `import stoker.loader` may be what is importing torch.
-        from stoker.loader import Auto, DataLoader
+        from stoker.loader import DataLoader
 
         torch_init(self, *args, **kwargs)
         if not isinstance(self, DataLoader):
-            vars(self).update(_stoker_place=maker_of_loader(), _stoker_twin=None)
-            if len(args) <= _WORKERS_POSITION and "num_workers" not in kwargs:
-                vars(self)["num_workers"] = Auto()
+            # The attribute stays torch's 0: scripts print it, and save it in checkpoints.
+            omitted = len(args) <= _WORKERS_POSITION and "num_workers" not in kwargs
+            vars(self).update(
+                _stoker_place=maker_of_loader(), _stoker_twin=None, _stoker_auto=omitted
+            )
 
     @wraps(torch_iter)
     def __iter__(self: Any) -> Any:
         from stoker.doctor.copies import is_pipe, settings_of
-        from stoker.loader import DataLoader
+        from stoker.loader import Auto, DataLoader
 
         # Stoker's own copies of torch's loader are not constructed, and so stay torch's.
         if "_stoker_twin" not in vars(self):
@@ -84,6 +90,8 @@ def install() -> Callable[[], None]:
             vars(self)["_stoker_twin"] = DataLoader(self.dataset)
         twin = self._stoker_twin
         vars(twin).update(settings_of(self))
+        if self._stoker_auto and not self.num_workers:
+            twin.num_workers = Auto()
         if not (self.persistent_workers and self.num_workers):
             return iter(twin)
         if not isinstance(self._iterator, _Persistent):

@@ -5,11 +5,13 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
+import numpy as np
 import torch
 from torch.utils import data
 
 from stoker.loader import Auto, DataLoader
 from stoker.order.generators import Generators
+from stoker.plan.kinds import Kind, kind_of
 from stoker.plan.reach import reach
 
 _CONTEXT = "_DataLoader__multiprocessing_context"
@@ -19,6 +21,7 @@ _SETTINGS = (
     *("pin_memory", "pin_memory_device", "in_order", _CONTEXT),
     *("_dataset_kind", "_IterableDataset_len_called"),
 )
+_TORCHS_ITERATORS = ("_iterator", "_assigned_iterator", "_persistent")
 _WRAPPERS = (data.Dataset, data.Sampler)
 
 
@@ -62,7 +65,9 @@ def as_stoker(loader: Any, **changes: Any) -> DataLoader[Any]:
 
 def as_itself(loader: Any) -> Any:
     """Of the same class, whose `__iter__` may change the batches."""
-    if hasattr(loader, "__del__"):
+    held = (value for name, value in vars(loader).items() if name not in _TORCHS_ITERATORS)
+    # A subclass that keeps one endless iterator would share it with its copy.
+    if hasattr(loader, "__del__") or any(isinstance(value, Iterator) for value in held):
         return as_stoker(loader) if isinstance(loader, DataLoader) else as_torch(loader)
     twin = copy.copy(loader)
     vars(twin).update(_detached_settings(loader, {}))
@@ -88,6 +93,7 @@ def iterating(loader: Any) -> Iterator[Any]:
 def generators_kept(loader: Any) -> Iterator[None]:
     """On exit, every generator that the loader could draw from is as it was on entry."""
     parts = {name: getattr(loader, name) for name in ("dataset", "collate_fn", "generator")}
+    parts["batch_transform"] = getattr(loader, "batch_transform", None)
     with ExitStack() as stack:
         stack.enter_context(Generators(reach(**parts, sampler=loader._index_sampler).generators))
         if torch.cuda.is_initialized():
@@ -98,14 +104,19 @@ def generators_kept(loader: Any) -> Iterator[None]:
 def _detached_settings(loader: Any, changes: dict[str, Any]) -> dict[str, Any]:
     settings, copies = {**settings_of(loader), **changes}, {}  # type: ignore[var-annotated]
     for name in ("dataset", "sampler", "batch_sampler"):
-        settings[name] = _detached(settings[name], copies)
+        settings[name] = _detached(settings[name], copies, deep=name != "dataset")
+    if kind_of(type(collate := settings["collate_fn"])) is Kind.PYTHON and not isinstance(
+        collate, type
+    ):
+        settings["collate_fn"] = _detached(collate, copies)
     return settings
 
 
-def _detached(value: Any, copies: dict[int, Any]) -> Any:
+def _detached(value: Any, copies: dict[int, Any], deep: bool = False) -> Any:
     """A shallow copy of a Dataset or sampler and of those that it wraps.
 
-    Counters, memos and files that are opened on first use then end up in the copy.
+    Counters, memos and files that are opened on first use then end up in the copy. With `deep`,
+    so does a sampler's shuffling of its own arrays and buckets.
     """
     if id(value) in copies:
         return copies[id(value)]
@@ -122,7 +133,13 @@ def _detached(value: Any, copies: dict[int, Any]) -> Any:
     copies[id(value)] = twin
     for name, each in vars(value).items():
         if isinstance(each, _WRAPPERS) or name in ("dataset", "sampler", "batch_sampler"):
-            each = _detached(each, copies)
+            each = _detached(each, copies, deep and not isinstance(each, data.Dataset))
+        elif deep and type(each) is np.ndarray:
+            each = each.copy()
+        elif deep and type(each) is list and each and type(each[0]) in (list, np.ndarray):
+            each = list(map(copy.copy, each))
+        elif deep and type(each) is dict:
+            each = {key: copy.copy(v) if type(v) is list else v for key, v in each.items()}
         elif type(each) is list and each and isinstance(each[0], _WRAPPERS):
             each = [_detached(part, copies) for part in each]
         elif type(each) in (list, dict, set):

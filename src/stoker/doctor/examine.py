@@ -50,6 +50,7 @@ def examine(watch: Watch, subject: str, effort: Effort) -> Profile | None:
     loops = loops_of(watch)
     if not loops:
         return None
+    loops = _slow_loader_first(loops)
     resident = psutil.Process().memory_info().rss
     loader, loop = loops[0][0].loader, loops[0][1]
     found = list(findings.about_data_parallel(watch.data_parallel))
@@ -86,6 +87,16 @@ def examine(watch: Watch, subject: str, effort: Effort) -> Profile | None:
         gpu=device,
         notes=[*exam.notes, *_caveats(loop)],
     )
+
+
+def _slow_loader_first(loops: list[tuple[Any, Loop]]) -> list[tuple[Any, Loop]]:
+    """The longest loop may be the model's, while the run waits for a validation loader."""
+    waits = [loop.batches * loop.wait_seconds for _, loop in loops]
+    total = sum(waits) + sum(loop.batches * loop.step_seconds for _, loop in loops)
+    worst = waits.index(max(waits))
+    if loops[0][1].wait_share < verdict.MODEL_BOUND <= waits[worst] / (total or 1):
+        return [loops[worst], *loops[:worst], *loops[worst + 1 :]]
+    return loops
 
 
 class _Exam:

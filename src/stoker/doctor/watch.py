@@ -65,7 +65,7 @@ class Watch:
         self.skip, self.when_full = skip, when_full
         self.sprinter: Watched | None = None
         self.sprint = 0  # how many batches of it are left
-        self._latest: Watched | None = None
+        self.latest: Watched | None = None
         self._longest_sprint = min(batches // 4, _SPRINT_BATCHES)
         self._limit = batches - self._longest_sprint
         self.full = self.closed = False
@@ -110,7 +110,7 @@ class Watch:
         return WatchedIterator(self, Epoch(watched), start)
 
     def count(self, watched: Watched) -> None:
-        self._latest = watched
+        self.latest = watched if torch.is_grad_enabled() else self.latest
         watched.batches += 1
         if self.sprinter:
             self.sprint = max(self.sprint - 1, 0)
@@ -158,13 +158,15 @@ class Watch:
         return noting
 
     def _saw_optimiser(self, *_: object) -> None:
-        if self._latest:
-            self._latest.trains = True
+        if self.latest:
+            self.latest.trains = True
 
 
 class WatchedIterator:
     def __init__(self, watch: Watch, epoch: Epoch, start: Callable[[], Iterator[Any]]) -> None:
         self._watch, self._epoch = watch, epoch
+        # An evaluation inside the training loop must not be credited with the next step.
+        self._enclosing = watch.latest
         self._left: tuple[float, float] | None = None
         self._iterator: Any = self._timed(OPEN, start)
         self._next = self._iterator.__next__
@@ -215,6 +217,7 @@ class WatchedIterator:
         except BaseException as error:
             kind = END
             self._epoch.complete = isinstance(error, StopIteration)
+            watch.latest = self._enclosing
             raise
         finally:
             ended = perf_counter()

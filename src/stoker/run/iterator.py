@@ -40,7 +40,7 @@ class Run:
         promised: int | None,
     ) -> None:
         """`promised` is the length that an `IterableDataset` has reported, if it has."""
-        self._began = perf_counter()
+        self._began, self.end_workers = perf_counter(), weakref.WeakMethod(engine.keep)
         self._stats, self._promised, self._process = engine.stats, promised, os.getpid()
         self._lead, self._transform = (
             engine.delivery and Lead(engine.delivery),
@@ -146,6 +146,12 @@ class LoaderIterator:
 
     def __len__(self) -> int:
         return self._length()
+
+    def _shutdown_workers(self) -> None:
+        """torch's private name, which scripts call."""
+        self._run.close()
+        if keep := self._run.end_workers():
+            keep(None)
 
     def __getstate__(self) -> NoReturn:
         raise NotImplementedError("A DataLoader's iterator cannot be pickled")

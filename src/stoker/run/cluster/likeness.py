@@ -1,5 +1,6 @@
 """What must be alike here and on a node for the bits to be: libraries, and imported code."""
 
+import gc
 import sys
 import types
 from contextlib import suppress
@@ -7,6 +8,7 @@ from importlib import import_module
 
 from xxhash import xxh3_64_intdigest
 
+from stoker.plan.kinds import ATOMS
 from stoker.plan.reach import Reach
 from stoker.plan.reading.source import essence
 
@@ -53,6 +55,15 @@ def _version(name: str) -> str | None:
     return str(version).partition("+")[0] if isinstance(version, str) else None
 
 
+def _constants_of(function: types.FunctionType) -> list[object]:
+    """The numbers and strings among its defaults, and in a decorator's closure."""
+    values = [*(function.__defaults__ or ()), *(function.__kwdefaults__ or {}).values()]
+    if "__wrapped__" in vars(function) or "<locals>" not in function.__qualname__:
+        values += gc.get_referents(*(function.__closure__ or ()))
+    flat = (each if type(each) is tuple else [each] for each in values)
+    return [value for each in flat for value in each if type(value) in ATOMS]
+
+
 def _digests(found: Reach) -> dict[str, list[int]]:
     """Lambdas share a name, so each name has several."""
     digests: dict[str, set[int]] = {}
@@ -60,6 +71,7 @@ def _digests(found: Reach) -> dict[str, list[int]]:
         code = function.__code__
         # An import hook that rewrites code, such as pytest's, adds names that no source can have.
         if all(name.replace(".", "").isidentifier() for name in code.co_names if name):
+            facts = (essence(code), _constants_of(function))
             name = f"{function.__module__}.{function.__qualname__}"
-            digests.setdefault(name, set()).add(xxh3_64_intdigest(ascii(essence(code)).encode()))
+            digests.setdefault(name, set()).add(xxh3_64_intdigest(ascii(facts).encode()))
     return {name: sorted(each) for name, each in digests.items()}

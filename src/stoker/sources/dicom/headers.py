@@ -5,9 +5,10 @@ Nothing that pydicom says is passed on, as its messages may quote the header.
 
 import math
 from collections.abc import Callable
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, BinaryIO, NamedTuple, TypeVar
 
 from stoker.sources.arguments import MAX_PIXELS, library
+from stoker.sources.dicom.raw import Raw, locate
 from stoker.sources.entries import Shape
 
 T = TypeVar("T")
@@ -32,6 +33,7 @@ class Header(NamedTuple):
     orientations: list[Vector | None]
     origin: Vector | None  # the file's own position, whatever its number of frames
     mirrored: frozenset[Any]  # the rescales of its frames, if they are MONOCHROME1
+    raw: Raw
 
 
 class Refused(Exception):
@@ -84,8 +86,8 @@ def _read(path: str) -> Header | None:
             if claimed:
                 raise
             return None
-    if "Rows" in data and "BitsAllocated" in data:
-        return _describe(path, data)
+        if "Rows" in data and "BitsAllocated" in data:
+            return _describe(path, data, file)
     kind = data.file_meta.get("MediaStorageSOPClassUID") or data.get("SOPClassUID")
     # A report or a DICOMDIR has no image either, but says what it is.
     is_other = kind and len(data) and "Image Storage" not in kind.name
@@ -94,7 +96,7 @@ def _read(path: str) -> Header | None:
     raise EOFError
 
 
-def _describe(path: str, data: Any) -> Header:
+def _describe(path: str, data: Any, file: BinaryIO) -> Header:
     rows, columns, frames = int(data.Rows), int(data.Columns), int(data.get("NumberOfFrames") or 1)
     if not (0 < rows * columns <= MAX_PIXELS and 0 < frames <= MAX_FRAMES):
         raise Refused(
@@ -115,9 +117,9 @@ def _describe(path: str, data: Any) -> Header:
     origin = _vector(data.get("ImagePositionPatient"), 3)
     is_mirrored = data.get("PhotometricInterpretation") == "MONOCHROME1"
     mirrored = frozenset(rescale_of(scale_of(data, n)) for n in range(frames * is_mirrored))
-    return Header(
-        path, series, description, instance, shape, positions, orientations, origin, mirrored
-    )
+    raw = locate(file, data, rescale_of(data)) if frames == 1 else Raw()
+    places = (positions, orientations, origin)
+    return Header(path, series, description, instance, shape, *places, mirrored, raw)
 
 
 def scale_of(data: Any, frame: int) -> Any:

@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 from stoker.home import how_to_install
 from stoker.memory.disk import Steps
 from stoker.sources.arguments import Size
+from stoker.sources.dicom import raw
 from stoker.sources.dicom.headers import Refused, attempt, is_palette, pydicom, rescale_of, scale_of
 from stoker.sources.entries import steps_of
 
@@ -32,8 +33,16 @@ def slice_steps(size: Size | None, window: Window | None) -> Steps:
 
 
 def read_frames(
-    path: str, frames: list[int], size: Size | None, window: Window | None
+    path: str,
+    frames: list[int],
+    place: NDArray[np.float64],
+    size: Size | None,
+    window: Window | None,
 ) -> list[NDArray[np.float32]]:
+    """`place` holds the fields of the file's `Raw`."""
+    if (stored := raw.read(path, place)) is not None:
+        return [_finish(_linear(stored, *place[-2:].tolist())[None], size, window)] * len(frames)
+
     def read() -> list[NDArray[np.float32]]:
         data = pydicom().dcmread(path, force=True)
         _check_decoder(data)
@@ -92,7 +101,10 @@ def _values(data: Any, frame: int) -> NDArray[Any]:
 def _rescaled(stored: NDArray[Any], scale: Any) -> NDArray[Any]:
     if scale.get("ModalityLUTSequence"):
         return pydicom().pixels.apply_modality_lut(stored, scale)  # type: ignore[no-any-return]
-    slope, intercept = rescale_of(scale)
+    return _linear(stored, *rescale_of(scale))
+
+
+def _linear(stored: NDArray[Any], slope: float, intercept: float) -> NDArray[Any]:
     return stored if (slope, intercept) == (1, 0) else stored.astype(np.float64) * slope + intercept
 
 

@@ -25,6 +25,7 @@ _TICK, _COARSE_TICK = 20_000_000, 2_000_000_000
 class Series(NamedTuple):
     slices: NDArray[np.int32]  # in order: the number of a file, and of a frame in it
     shapes: tuple[tuple[Shape, int], ...]  # each shape that occurs, with a file that has it
+    raws: NDArray[np.float64]  # for each slice, the fields of a `Raw`
 
 
 @dataclass(frozen=True, eq=False)
@@ -82,7 +83,7 @@ class _Finder:
         numbers = {path: number for number, path in enumerate(self.stamps)}
         slices = np.array([(numbers[header.path], n) for header, n in frames], np.int32)
         shapes = {header.shape: numbers[header.path] for header, _ in frames}
-        return Series(slices, tuple(shapes.items()))
+        return Series(slices, tuple(shapes.items()), np.array([header.raw for header, _ in frames]))
 
     def _pick(self, name: str | None) -> list[Header]:
         place = self._path if name is None else os.path.join(self._path, name)

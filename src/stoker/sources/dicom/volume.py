@@ -75,10 +75,13 @@ class Volume:
         self.decoded = False
         self._study, self._settings = study, settings
         self._slices: list[tuple[int, int, int]] = []  # file, frame, planes
+        self._raws: list[Any] = []
         steps, start = slice_steps(settings.size, settings.window), 0
         for series in study.series:
             planes = series.shapes[0][0][0]
-            chosen = series.slices[settings.choose(len(series.slices), generator)].tolist()
+            choice = settings.choose(len(series.slices), generator)
+            chosen = series.slices[choice].tolist()
+            self._raws.append(series.raws[choice])
             for file, frame in chosen:
                 name, stamp = b"%s\0%d" % (study.files[file], frame), study.stamps[file]
                 self.keys.append(key_of(steps, name, stamp) if stamp else None)
@@ -93,10 +96,11 @@ class Volume:
             if entry is None:
                 missing.setdefault(self._slices[number][0], []).append(number)
         self.decoded = bool(missing)
+        raws, settings = np.concatenate(self._raws), self._settings
         for file, numbers in missing.items():
             path = os.fsdecode(self._study.files[file])
             frames = [self._slices[number][1] for number in numbers]
-            arrays = read_frames(path, frames, self._settings.size, self._settings.window)
+            arrays = read_frames(path, frames, raws[numbers[0]], settings.size, settings.window)
             for number, planes in zip(numbers, arrays, strict=True):
                 if planes.shape != (self._slices[number][2], *self.shape[1:]):
                     raise ValueError(
