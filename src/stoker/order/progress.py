@@ -30,6 +30,12 @@ class Progress:
         while self.done in self._beyond:
             self.last = self._beyond.pop(self.done)
 
+    def close(self) -> None:
+        self.closed = True
+        if last := self.last:
+            # Its indices are a view, which would keep the whole epoch's order in memory.
+            self.last = Task((), last.positions, last.key, step=last.span)
+
     def take_back(self, last: Task | None) -> None:
         """The latest batch never reached the user, so `last` is the last again."""
         if self._in_order:

@@ -170,7 +170,7 @@ class Schedule:
 
     def let_go(self, progress: Progress, before: Progress | None) -> None:
         """A glance at the loader from inside its loop leaves the loop's place as it was."""
-        progress.closed = True
+        progress.close()
         if self.progress is progress and before and not before.closed:
             is_glance = not progress.complete and progress.done <= before.done
             self.progress = before if is_glance else progress
