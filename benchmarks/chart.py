@@ -10,7 +10,7 @@ from benchmarks.harness import warm
 ROWS = {
     "mnist": "Fashion-MNIST",
     "cifar": "CIFAR, crop and flip",
-    "table-own": "A table, your own class",
+    "table": "A table in a TensorDataset",
     "big": "Long windows, your own class",
     "photos": "ImageFolder, ImageNet recipe",
     "frames": "OpenCV frames, your own class",
