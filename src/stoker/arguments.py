@@ -30,6 +30,10 @@ def is_auto(num_workers: Any) -> bool:
     return isinstance(num_workers, (str, Auto))
 
 
+def is_pipe(dataset: Any) -> bool:
+    return isinstance(dataset, (data.IterDataPipe, data.MapDataPipe))
+
+
 class Extras(NamedTuple):
     device: Any
     seed: int | None
@@ -57,7 +61,7 @@ class Extras(NamedTuple):
             device_for(self.device)
         elif isinstance(cache, Cache) and cache.on_device:
             raise ValueError('Cache(on_device=True) needs the loader to have a device, as "cuda"')
-        is_stream = isinstance(dataset, (data.IterableDataset, data.MapDataPipe))
+        is_stream = isinstance(dataset, data.IterableDataset) or is_pipe(dataset)
         if self.on_error == "skip" and is_stream:
             raise ValueError(
                 'on_error="skip" needs a map-style Dataset: a stream cannot go on after it raises. '

@@ -12,7 +12,7 @@ import torch
 from torch.utils import data
 
 from stoker.arguments import Auto as Auto
-from stoker.arguments import Extras, is_auto
+from stoker.arguments import Extras, is_auto, is_pipe
 from stoker.memory.cache import Cache
 from stoker.order import checkpoints
 from stoker.order.lightning import FitLoop
@@ -277,7 +277,7 @@ class DataLoader(data.DataLoader[T_co]):
 
     @property
     def _is_pipe(self) -> bool:
-        return isinstance(self.dataset, (data.IterDataPipe, data.MapDataPipe))
+        return is_pipe(self.dataset)
 
     def _follow_lightning(self) -> None:
         if loop := FitLoop.calling():

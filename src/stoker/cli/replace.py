@@ -74,7 +74,8 @@ def install() -> Callable[[], None]:
 
     @wraps(torch_iter)
     def __iter__(self: Any) -> Any:
-        from stoker.doctor.copies import is_pipe, settings_of
+        from stoker.arguments import is_pipe
+        from stoker.doctor.copies import settings_of
         from stoker.loader import Auto, DataLoader
 
         # Stoker's own copies of torch's loader are not constructed, and so stay torch's.

@@ -9,10 +9,13 @@ import numpy as np
 import torch
 from torch.utils import data
 
+from stoker.arguments import is_pipe
+from stoker.kernels.native import kernels, photo_kernels
 from stoker.loader import Auto, DataLoader
 from stoker.order.generators import Generators
 from stoker.plan.kinds import Kind, kind_of
 from stoker.plan.reach import reach
+from stoker.plan.steps import CACHED, COMPILED, FUSED
 
 _CONTEXT = "_DataLoader__multiprocessing_context"
 _SETTINGS = (
@@ -30,8 +33,12 @@ def settings_of(loader: Any) -> dict[str, Any]:
     return {name: getattr(loader, name) for name in _SETTINGS if hasattr(loader, name)}
 
 
-def is_pipe(dataset: Any) -> bool:
-    return isinstance(dataset, (data.IterDataPipe, data.MapDataPipe))
+def wait_for_kernels(loader: DataLoader[Any]) -> None:
+    """Or the plain path would be timed in their place."""
+    if any(step.how in (COMPILED, FUSED, CACHED) for step in loader.explain().steps):
+        kernels.wait()
+        if photo_kernels.asked_for:
+            photo_kernels.wait()
 
 
 def is_stream(loader: Any) -> bool:

@@ -10,14 +10,12 @@ from typing import Any
 import psutil
 import torch
 
-from stoker.doctor.copies import as_stoker, as_torch, generators_kept, iterating
+from stoker.doctor.copies import as_stoker, as_torch, generators_kept, iterating, wait_for_kernels
 from stoker.doctor.report import Loop, Trial
 from stoker.doctor.standins import Step, delayed
-from stoker.kernels.native import kernels, photo_kernels
 from stoker.loader import DataLoader
 from stoker.memory.cache import Cache
 from stoker.memory.limits import available_bytes, ranks_on_host
-from stoker.plan.steps import CACHED, COMPILED, FUSED
 
 _LEAST_BATCHES = 6
 # Workers deliver in bursts, so a pass may run this many times over its time to see a few.
@@ -83,10 +81,7 @@ class Bench:
             on_device = getattr(twin.cache, "on_device", False)
             twin.cache = Cache(room if given in ("auto", True) else given, None, on_device)
             room = twin.cache.limit
-        if any(step.how in (COMPILED, FUSED, CACHED) for step in twin.explain().steps):
-            kernels.wait()
-            if photo_kernels.asked_for:
-                photo_kernels.wait()
+        wait_for_kernels(twin)
         epoch = twin._schedule.next_epoch
         with generators_kept(twin):
             first = self._pass(twin)

@@ -10,13 +10,13 @@ from typing import Any
 
 from torch.utils import data
 
-from stoker.kernels.native import kernels, photo_kernels
+from stoker.doctor.copies import wait_for_kernels
 from stoker.loader import Auto, DataLoader
 from stoker.order.generators import Generators
 from stoker.plan.compare import difference
 from stoker.plan.files.scope import Scope, current
 from stoker.plan.reach import reach
-from stoker.plan.steps import CACHED, COMPILED, FUSED, printable
+from stoker.plan.steps import printable
 
 _END = object()
 
@@ -60,10 +60,7 @@ def verify(loader: DataLoader[Any], *, batches: int | None = None) -> Verdict:
         raise TypeError(f"verify takes a stoker.DataLoader, but got a {type(loader).__qualname__}")
     if batches is not None and batches < 1:
         raise ValueError(f"batches should be at least 1, but got {batches}")
-    if any(step.how in (COMPILED, FUSED, CACHED) for step in loader.explain().steps):
-        kernels.wait()
-        if photo_kernels.asked_for:
-            photo_kernels.wait()
+    wait_for_kernels(loader)
     if isinstance(loader._index_sampler, Iterator) or isinstance(loader.sampler, Iterator):
         raise TypeError("verify needs a sampler that can be read more than once, not an iterator")
     trial = _Trial(loader)

@@ -3,7 +3,7 @@
 import os
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack
 from dataclasses import dataclass, field
 from functools import wraps
 from itertools import repeat
@@ -16,6 +16,7 @@ from torch.optim.optimizer import register_optimizer_step_post_hook
 from stoker.doctor import gpu
 from stoker.doctor.places import Place, maker_of_loader, place_of, users_frames
 from stoker.doctor.sizes import bytes_in
+from stoker.order.checkpoints import length_of
 
 OPEN, BATCH, END = range(3)
 # Reading the CPU clock is a system call, so only one step in this many is measured with it.
@@ -103,7 +104,7 @@ class Watch:
     def iterate(self, loader: Any, place: Place | None, start: Callable[[], Any]) -> Iterator[Any]:
         # One helper may make both the training and the validation loader, for different loops.
         loop = place_of(next(users_frames(), None))
-        key = (place, loop, type(loader.dataset), loader.batch_size, _size(loader.dataset))
+        key = (place, loop, type(loader.dataset), loader.batch_size, length_of(loader.dataset))
         watched = self.watched.setdefault(key, Watched(loader, place))
         watched.loader = loader
         watched.sampler_epochs.append(getattr(loader.sampler, "epoch", None))
@@ -224,15 +225,6 @@ class WatchedIterator:
             watch.busy.now = False
             after = None if before is None else gpu.mark()
             watch.calls.append((self._epoch, kind, began, ended, before, after))
-
-
-def _size(dataset: Any) -> int | None:
-    # A stream may count itself by reading all of its data.
-    if isinstance(dataset, torch.utils.data.IterableDataset):
-        return None
-    with suppress(TypeError, NotImplementedError):
-        return len(dataset)
-    return None
 
 
 def _in_bursts(batches: Iterator[Any], count: int) -> Iterator[Any]:

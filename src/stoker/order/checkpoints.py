@@ -13,13 +13,16 @@ FORMAT = 1
 _FIELDS = {"dataset", "seed", "epoch", "persistent_seed", "rank", "held", "place", "carried"}
 
 
-def identity_of(dataset: Any) -> dict[str, Any]:
-    length = None
+def length_of(dataset: Any) -> int | None:
     # A stream's length may depend on the rank, and asking for it may read all of it.
     if not isinstance(dataset, IterableDataset):
         with suppress(TypeError, NotImplementedError):
-            length = len(dataset)
-    return {"class": type(dataset).__name__, "length": length}
+            return len(dataset)
+    return None
+
+
+def identity_of(dataset: Any) -> dict[str, Any]:
+    return {"class": type(dataset).__name__, "length": length_of(dataset)}
 
 
 def check_format(state: Any) -> None:

@@ -1,12 +1,11 @@
 """Cuts any sampler's output into one rank's tasks, from any position on."""
 
-from collections import deque
 from collections.abc import Iterable, Iterator
 from itertools import chain, cycle, islice
 from typing import Any
 
 from stoker.order.shards import Share
-from stoker.order.tasks import Step, Task
+from stoker.order.tasks import Step, Task, last_of
 
 
 def as_batches(source: Iterator[Any], batched: bool) -> Iterator[Any]:
@@ -38,7 +37,7 @@ class Deal:
         indices: Iterator[Any] = chain.from_iterable(batches)
         head = list(islice(indices, self._share.ranks))
         indices = chain(head, indices)
-        self.passed = next(iter(deque(islice(indices, self._start), 1)), None)
+        self.passed = last_of(islice(indices, self._start))
         return self._by_sample(indices, head, batch_size)
 
     def batches(self, batches: Iterator[Any]) -> Iterator[Task]:
@@ -73,7 +72,3 @@ class Deal:
                 first, own = start + sum(map(len, block[: share.rank])), block[share.rank]
                 yield Task(own, range(first, first + len(own)), self._key, step=step)
             start = step.stop
-
-
-def last_of(indices: Any) -> Any:
-    return next(iter(deque(indices, 1)), None)

@@ -220,7 +220,7 @@ class Schedule:
         identity = checkpoints.identity_of(sampling.dataset)
         if self._agreement is None:
             self._agreement = Agreement(f"{identity['class']}/{sampling.share.exact}")
-        size = sampling.layout()["batch_size"]
+        size = sampling.batch_size
         self._agreement.require(
             f"loader/{self.next_epoch}",
             f"{identity['length']} samples, batch_size={size}, seed={sampling.seed}",

@@ -33,7 +33,7 @@ class Task:
     def span(self) -> Step:
         if self.step:
             return self.step
-        last = self.indices[-1] if self.is_array else next(iter(deque(self.indices, 1)), None)
+        last = self.indices[-1] if self.is_array else last_of(self.indices)
         return Step(self.positions.start, self.positions.stop, last)
 
     def index_list(self) -> Any:
@@ -186,6 +186,10 @@ class ArrayCursor:
     def _before(self, position: int) -> int:
         position = min(position, self._count) - 1
         return position if self._order is None else int(self._order[position])
+
+
+def last_of(indices: Any) -> Any:
+    return next(iter(deque(indices, 1)), None)
 
 
 def draw_seed(generator: torch.Generator | None) -> int:

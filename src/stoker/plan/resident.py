@@ -45,6 +45,9 @@ class Resident:
         except torch.OutOfMemoryError as error:
             raise self._refusal("it ran out of memory") from error
         self._seeds = SeedTable(0, SAMPLE, [TORCH])
+        # At most one column draws. These are the bytes that it is padded with: [fill, channel].
+        recipe = next((place.recipe for place in self._places if place and place.recipe), None)
+        self._fills = recipe.as_codes.table[:, 0, 256:].T.to(device) if recipe else ()
 
     def run(self, task: Task) -> Any:
         indices = indices_of(task, self._work.index_type if self._root.users else None)
@@ -149,9 +152,7 @@ class Resident:
         count, channels, _, width = images.shape
         out = images.gather(2, ys.clamp(min=0).expand(count, channels, -1, width))
         out = out.gather(3, xs.clamp(min=0).expand(count, channels, recipe.height, -1))
-        fills, outermost = recipe.as_codes.table[:, 0, 256:], torch.minimum(ys, xs)
-        for number in range(recipe.fills):
-            fill = self._send(fills[:, number].numpy().copy())
+        outermost = torch.minimum(ys, xs)
+        for number, fill in enumerate(self._fills):
             out = torch.where(outermost == -1 - number, fill[:, None, None], out)
-        # Each channel was gathered from its own, unless a grey image was made RGB.
-        return out.expand(count, recipe.channels, -1, -1).contiguous()
+        return out.contiguous()
