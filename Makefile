@@ -7,7 +7,8 @@ demo: .venv/installed-vision
 	$(BIN)/stoker demo
 
 test: .venv/installed-dev
-	$(BIN)/pytest --numprocesses=2 --dist=loadfile
+	$(BIN)/pytest --numprocesses=2 --dist=loadfile -m "not alone"
+	$(BIN)/pytest -m alone
 
 lint: .venv/installed-dev
 	$(BIN)/ruff check .

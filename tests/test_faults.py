@@ -269,6 +269,7 @@ BLOCKED = """
         ("kill", "spawn", True, 0),
     ],
 )
+@pytest.mark.alone
 def test_everything_ends_with_the_parent(how, method, in_sample, step, tmp_path):
     shared_before = set(os.listdir("/dev/shm")) if os.path.isdir("/dev/shm") else None
     with start_script(tmp_path, BLOCKED.format(**locals())) as process:
