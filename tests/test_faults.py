@@ -186,6 +186,11 @@ CRASHES = {
     "SIGKILL": lambda: os.kill(os.getpid(), signal.SIGKILL),
     "exit code 3": lambda: os._exit(3),
 }
+TORCHS_WORDS = {
+    "SIGSEGV": "is killed by signal: Segmentation fault",
+    "SIGKILL": "is killed by signal: Killed",
+    "exit code 3": "exited unexpectedly with exit code 3",
+}
 
 
 @pytest.mark.filterwarnings("ignore:Skipped")
@@ -194,7 +199,8 @@ CRASHES = {
 def test_a_sample_that_crashes_three_times_is_named_or_skipped(crash, workers, culprit):
     action = CRASHES[crash]
     dataset = Samples(lambda i: action() if i == culprit else i)
-    with pytest.raises(RuntimeError, match=rf"died 3 times \({crash}\) in sample {culprit}\b"):
+    said = rf"^DataLoader worker \(pid \d+\) {TORCHS_WORDS[crash]}.* died 3 times \({crash}\)"
+    with pytest.raises(RuntimeError, match=rf"{said} in sample {culprit}\b"):
         list(DataLoader(dataset, 4, num_workers=workers))
     loader = DataLoader(dataset, 4, num_workers=workers, on_error="skip")
     assert torch.cat(list(loader)).tolist() == [i for i in range(24) if i != culprit]
@@ -210,7 +216,7 @@ def test_a_worker_that_cannot_start_or_loses_its_stream_is_an_error():
             yield 1
             os._exit(1)
 
-    with pytest.raises(RuntimeError, match="cannot be replayed"):
+    with pytest.raises(RuntimeError, match=r"exited unexpectedly.*cannot be replayed"):
         list(DataLoader(Fatal(), num_workers=1))
 
 

@@ -161,8 +161,7 @@ def _processes(
         setup.ambient = Ambient(found)
     # Code that knows which worker it is in gets the same batches there as under torch.
     personal = options.stream or options.custom_init or "get_worker_info" in found.names
-    pool = Processes(
-        context_for(options.context), setup, arena, personal and not auto and options.in_order
-    )
+    pinned = personal and not auto and options.in_order
+    pool = Processes(context_for(options.context), setup, arena, pinned, lambda: Ambient(found))
     pool.splits &= not plan.plain.whole and (auto or not personal)
     return pool

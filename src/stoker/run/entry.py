@@ -1,6 +1,7 @@
 """A worker's first moments. It imports little, so that a spawned one reads its set-up at once."""
 
 import gc
+import io
 import os
 import pickle
 import signal
@@ -9,22 +10,42 @@ import threading
 from contextlib import suppress
 from typing import Any
 
+from stoker.run.thread_locals import set_scaler_aside
+
+# A worker's first message. It says that the start method has given a process that runs.
+REPORT = b""
+
 
 def main(number: int, connection: Any, lifeline: Any, setup: Any) -> None:
     # The parent's objects are not this process's to collect, and visiting them copies pages.
     gc.freeze()
     _leave_signals_to_the_parent()
     _die_with_the_parent(lifeline)
+    set_scaler_aside()
     from stoker.run.worker import serve
 
     with suppress(EOFError, BrokenPipeError, ConnectionResetError):
-        serve(number, connection, (lambda: _load(setup)) if type(setup) is bytes else lambda: setup)
+        connection.send_bytes(REPORT)
+        serve(number, connection, (lambda: _load(setup)) if type(setup) is list else lambda: setup)
 
 
-def _load(pickled: bytes) -> Any:
-    import io
+class _Chunks(io.RawIOBase):
+    """Reads a list of chunks and empties it, so that the Dataset is not held twice."""
 
-    unpickler = pickle.Unpickler(io.BytesIO(pickled))
+    def __init__(self, chunks: list[bytes]) -> None:
+        self._chunks, self._current = chunks, io.BytesIO()
+
+    def readable(self) -> bool:
+        return True
+
+    def readinto(self, buffer: Any) -> int:
+        while not (size := self._current.readinto(buffer)) and self._chunks:
+            self._current = io.BytesIO(self._chunks.pop(0))
+        return size
+
+
+def _load(chunks: list[bytes]) -> Any:
+    unpickler = pickle.Unpickler(io.BufferedReader(_Chunks(chunks)))
     setup = unpickler.load()
     setup.classes = unpickler.load()
     return setup

@@ -21,12 +21,18 @@ import torch
 from stoker.order.generators import GLOBALS
 from stoker.plan.errors import add_note
 from stoker.plan.reach import LRU_CACHE
-from stoker.run import entry
+from stoker.run import entry, thread_locals
 from stoker.run.ambient import is_imported
 from stoker.run.descriptors import programs_descriptors
 from stoker.run.messages import Setup
 
 _LOCKS = {type(make()): make for make in (threading.Lock, threading.RLock)}
+
+_SAFER = {"fork": "forkserver", "forkserver": "spawn"}
+_CHUNK_BYTES = 32 << 20
+
+# Start methods that have given this process a worker that hung before it could do anything.
+hung_methods: set[str] = set()
 
 # A worker must see its pipes close when the parent dies, so no child may keep the parent's ends.
 _parent_ends: "weakref.WeakSet[Any]" = weakref.WeakSet()
@@ -43,9 +49,16 @@ if hasattr(os, "register_at_fork"):
 
 def context_for(chosen: Any) -> Any:
     method = multiprocessing.get_start_method(allow_none=True)
-    return chosen or multiprocessing.get_context(
+    context = chosen or multiprocessing.get_context(
         method or multiprocessing.get_all_start_methods()[0]
     )
+    while context.get_start_method() in hung_methods:
+        context = multiprocessing.get_context(_SAFER[context.get_start_method()])
+    return context
+
+
+def has_safer(method: str) -> bool:
+    return method in _SAFER
 
 
 def start(context: Any, number: int, setup: Setup) -> tuple[Any, Any, Any]:
@@ -61,7 +74,8 @@ def start(context: Any, number: int, setup: Setup) -> tuple[Any, Any, Any]:
     )
     with theirs, their_lifeline:
         if forks:
-            process.start()
+            with thread_locals.kept_alive():
+                process.start()
         else:
             _preload(context)
             with _script_hidden():
@@ -93,7 +107,10 @@ def _script_hidden() -> Iterator[None]:
 
 
 class _Pickled:
-    """Becomes the set-up's bytes. Pickling waits until here, where locks and pipes may be sent."""
+    """Becomes the set-up's bytes, in chunks that the worker frees as it unpickles them.
+
+    Pickling waits until here, where locks and pipes may be sent.
+    """
 
     def __init__(self, setup: Setup) -> None:
         self._setup = setup
@@ -112,7 +129,8 @@ class _Pickled:
             )
             raise
         pickler.dump(list(pickler.classes))
-        return bytes, (file.getvalue(),)
+        file.seek(0)
+        return list, (list(iter(functools.partial(file.read, _CHUNK_BYTES), b"")),)
 
 
 class SetupPickler(cloudpickle.Pickler):  # type: ignore[misc]

@@ -7,8 +7,10 @@ import os
 import pickle
 import sys
 import time
+import warnings
 from collections import Counter, deque
-from multiprocessing.connection import wait
+from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 import cloudpickle
@@ -16,8 +18,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from stoker.memory.arena import Arena
-from stoker.plan.errors import Skipped, sample_name
-from stoker.run.child import Child
+from stoker.plan.errors import Skipped, add_note, sample_name
+from stoker.run import launch
+from stoker.run.ambient import Ambient
+from stoker.run.child import Child, Death
 from stoker.run.jobs import Job, Mode, Part, Status, split
 from stoker.run.messages import ABANDONED, IDLE, Order, Reply, Setup, rebuild_error
 from stoker.run.transport import Parcel, unpack
@@ -27,8 +31,14 @@ _SMALL_FIELD_BYTES = 1 << 20
 
 
 class Processes:
-    def __init__(self, context: Any, setup: Setup, arena: Arena, pinned: bool) -> None:
-        """With `pinned`, batches go round the workers whole and in turn, as in torch."""
+    def __init__(
+        self, context: Any, setup: Setup, arena: Arena, pinned: bool, ambient: Callable[[], Ambient]
+    ) -> None:
+        """With `pinned`, batches go round the workers whole and in turn, as in torch.
+
+        `ambient` is called if workers that were to be forked have to start another way.
+        """
+        self._ambient = ambient
         self.count = setup.count
         self.restarts = 0
         self.start_seconds = 0.0
@@ -93,17 +103,18 @@ class Processes:
 
     def poll(self, timeout: float | None) -> None:
         """Take the replies that are there, waiting up to `timeout` for the first."""
-        by_connection = {child.connection: child for child in self._children.values()}
-        for connection in wait(list(by_connection), timeout):
-            child = by_connection[connection]
+        for child in Child.with_messages(self._children.values(), timeout):
             try:
-                reply = pickle.loads(child.connection.recv_bytes())
+                reply = child.receive()
             except (EOFError, OSError):
                 self._bury(child)
             else:
-                self._accept(child, child.answered(), reply)
-        for child in [c for c in self._children.values() if c.number >= self.count]:
-            if child.is_idle:
+                if reply:
+                    self._accept(child, child.answered(), reply)
+        for child in list(self._children.values()):
+            if child.hung_at_start():
+                self._replace_hung(child)
+            elif child.number >= self.count and child.is_idle:
                 self._stop([child])
         self._dispatch()
 
@@ -174,7 +185,6 @@ class Processes:
             if not child.has_room_for(message):
                 return
             self._backlog.popleft()
-            self._places.pop(child.number, None)
             child.send(part, message)
             if part.mode is Mode.JOIN:
                 self._free_worker(part.job)
@@ -235,6 +245,7 @@ class Processes:
         job = part.job
         if part not in job.parts:
             return self._release(part)
+        self._places.pop(child.number, None)
         job.add_cost(reply.cost)
         if shelf := self._setup.work.shelf:
             shelf.count(*reply.lookups)
@@ -304,9 +315,32 @@ class Processes:
             if child.kept_for is job:
                 child.kept_for = None
 
-    def _bury(self, child: Child) -> None:
-        position = int(self._board[child.number])
-        how, faulted = child.cause_of_death()
+    def _replace_hung(self, child: Child) -> None:
+        """It has run nothing, so even a stream loses nothing."""
+        child.kill()
+        self._take_back(child)
+        is_news = child.method not in launch.hung_methods
+        launch.hung_methods.add(child.method)
+        self._context = launch.context_for(self._context)
+        message = (
+            f"A DataLoader worker hung as it was started by {child.method}, usually because a "
+            "library's threads or locks do not survive that. Workers now start by "
+            f"{self._context.get_start_method()}."
+        )
+        try:
+            if self._setup.ambient is None:
+                self._setup = replace(self._setup, stand_ins=None, ambient=self._ambient())
+            self._start(child.number)
+        except Exception as error:
+            # Perhaps only a fork can carry this Dataset, and the next one may not hang.
+            launch.hung_methods.discard(child.method)
+            add_note(error, message)
+            raise
+        if is_news:
+            warnings.warn(message, RuntimeWarning, stacklevel=2)
+
+    def _take_back(self, child: Child) -> list[Part]:
+        """Let go of a worker that has ended, and queue its parts again."""
         self._stop([child])
         self.restarts += 1
         parts = list(child.parts)
@@ -315,18 +349,23 @@ class Processes:
                 self._backlog.appendleft(part)
             else:
                 self._release(part)
-        if faulted:
+        return parts
+
+    def _bury(self, child: Child) -> None:
+        position, death = int(self._board[child.number]), child.death()
+        parts = self._take_back(child)
+        if death.faulted:
             self._faulted.update(part.job for part in parts[:1] if part in part.job.parts)
         if self._setup.stream and child.number not in self._ended:
             raise RuntimeError(
-                f"DataLoader worker {child.number} died ({how}), and its place in the "
-                "IterableDataset with it. It cannot be replayed safely: start the epoch again."
+                f"{death.summary} Worker {child.number}'s place in the IterableDataset is lost. "
+                "It cannot be replayed safely: start the epoch again."
             )
         if parts and parts[0] in parts[0].job.parts:
-            self._count_crash(parts[0], position, how)
+            self._count_crash(parts[0], position, death)
 
-    def _count_crash(self, part: Part, position: int, how: str) -> None:
-        job = part.job
+    def _count_crash(self, part: Part, position: int, death: Death) -> None:
+        job, how = part.job, death.cause
         self._crashes[job, position] += 1
         # Deaths outside any sample are the machine's doing, unless they never stop.
         if self._crashes[job, position] < _MAX_CRASHES * (4 if position == IDLE else 1):
@@ -339,7 +378,7 @@ class Processes:
             self._faulted.discard(job)
         else:
             error = RuntimeError(
-                f"A DataLoader worker died {self._crashes[job, position]} times ({how}) in "
+                f"{death.summary} A worker died {self._crashes[job, position]} times ({how}) in "
                 f"{_what(part, position)}. SIGKILL usually means too little memory. To debug it, "
                 'load it with num_workers=0; to drop such samples, pass on_error="skip".'
             )
