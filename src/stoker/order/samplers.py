@@ -118,10 +118,14 @@ def open_cursor(
     share, size, beyond = sampling.share or ALL, sampling.batch_size, progress.resumed["beyond"]
     resumes = bool(start or beyond or (begun is None and progress.resumed.get("outset")))
     shuffles = type(inner) is data.RandomSampler
-    one_draw = shuffles and not inner.replacement and 0 < len(inner) <= len(inner.data_source)
+    one_draw = (
+        shuffles and not inner.replacement and 0 < inner.num_samples <= len(inner.data_source)
+    )
+    # Ranks have agreed on one size for the epoch, and batches that came out of turn have theirs.
+    followed = sampling.sampler if batched and size and share.ranks == 1 and not beyond else None
     with outset.rewound() if resumes else nullcontext():
         if size and not beyond and (one_draw or type(inner) is data.SequentialSampler):
-            array = ArrayCursor(inner, size, sampling.drop_last, key, outset.note, share)
+            array = ArrayCursor(inner, size, sampling.drop_last, key, outset.note, share, followed)
             return array, array.begin(start) if resumes else None
         if begun is None:
             unknown = inner is None and sampling.seeded
@@ -134,7 +138,10 @@ def open_cursor(
     # This one goes on drawing from the user's generator, so reading ahead would show.
     visible = shuffles and inner.generator is not None and not sampling.seeded
     tasks = _not_yet_handed(tasks, progress) if beyond else tasks
-    return SamplerCursor(tasks, reads_ahead=inner is not None and not visible), deal.passed
+    reads_ahead = inner is not None and not visible
+    # Where each batch comes straight from the BatchSampler when it is due, it has the right size.
+    recuts = (reads_ahead or resumes or sampling.share) and not sampling.drop_last
+    return SamplerCursor(tasks, reads_ahead, followed if recuts else None), deal.passed
 
 
 def own_rank(sampler: Any) -> int | None:

@@ -1,5 +1,6 @@
 """Turns a sampler into tasks, touching it at the same moments as torch's loader does."""
 
+import operator
 from collections import deque
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -28,6 +29,7 @@ class Task:
     key: int
     is_array: bool = False
     step: Step | None = None  # None where the task is the whole step
+    withdrawn: bool = False  # it was read ahead, and the batch size has changed since
 
     @property
     def span(self) -> Step:
@@ -57,6 +59,7 @@ class Cursor(Protocol):
     """
 
     reads_ahead: bool
+    may_withdraw: bool  # tasks that were taken early have not been handed over
 
     @property
     def finished(self) -> bool:
@@ -70,47 +73,107 @@ class Cursor(Protocol):
         """The first task, of a sampler that could draw differently on each rank."""
 
 
-class SamplerCursor:
-    """Follows the tasks that any sampler's iterator gives."""
+class _Reader:
+    """Reads a task at each `pull`, and withdraws those read ahead if the batch size changes."""
 
-    def __init__(self, source: Iterator[Task], reads_ahead: bool) -> None:
-        self.reads_ahead = reads_ahead
-        self._source: Iterator[Task] | None = source
-        self._ready: deque[Task] = deque()
-        self._pulls = self._reads = 0
+    def __init__(self, reads_ahead: bool, batch_sampler: Any) -> None:
+        """`batch_sampler`, unless it is None, has the `batch_size` to follow."""
+        self.reads_ahead, self.may_withdraw = reads_ahead, True
+        self._batch_sampler = batch_sampler
+        self._batch_size: int = getattr(batch_sampler, "batch_size", 0)
+        self._ready: deque[Task] = deque()  # read, and not yet taken
+        self._early: deque[Task] = deque()  # read, and not yet pulled
+        self._begun = self._ended = False
 
     @property
     def finished(self) -> bool:
-        return self._source is None and not self._ready
+        return self._ended and not self._ready
 
     def pull(self) -> None:
-        self._pulls += 1
-        if self._reads < self._pulls:
-            self._read()
+        self._pull()
 
     def take(self) -> Task | None:
-        if not self._ready and self.reads_ahead and self._pulls:
-            self._read()
+        if not self._ready and self.reads_ahead and self._begun:
+            self._read_early()
         return self._ready.popleft() if self._ready else None
 
+    def _pull(self) -> Task | None:
+        sampler = self._batch_sampler
+        # With drop_last, torch's BatchSampler reads the size only for its first batch.
+        changed = sampler is not None and sampler.batch_size != self._batch_size
+        if changed and not (self._begun and sampler.drop_last):
+            self._resize(sampler.batch_size)
+        self._begun = True
+        if self._early:
+            return self._early.popleft()
+        if task := None if self._ended else self._read():
+            self._ready.append(task)
+        return task
+
+    def _read_early(self) -> None:
+        if task := None if self._ended else self._read():
+            self._ready.append(task)
+            self._early.append(task)
+
+    def _resize(self, batch_size: int) -> None:
+        self._batch_size = operator.index(batch_size)
+        if batch_size < 0:
+            raise ValueError(f"batch_size should be a positive integer, but is {batch_size}")
+        if self._early and self.may_withdraw:
+            for task in self._early:
+                task.withdrawn = True
+            self._put_back(self._early)
+            self._ready = deque(task for task in self._ready if not task.withdrawn)
+            self._early, self._ended = deque(), False
+
+    def _read(self) -> Task | None:
+        raise NotImplementedError
+
+    def _put_back(self, tasks: deque[Task]) -> None:
+        raise NotImplementedError
+
+
+class SamplerCursor(_Reader):
+    """Follows the tasks that any sampler's iterator gives."""
+
+    def __init__(
+        self, source: Iterator[Task], reads_ahead: bool, batch_sampler: Any = None
+    ) -> None:
+        super().__init__(reads_ahead, batch_sampler)
+        self._source = source
+        self._recuts = False
+        self._spare: deque[Task] = deque()  # of the wrong size
+
     def peek(self) -> Task | None:
-        self._read()
+        self._read_early()
         return self._ready[0] if self._ready else None
 
-    def _read(self) -> None:
-        if self._source is None:
-            return
-        if (task := next(self._source, None)) is None:
-            self._source = None
-            return
-        self._reads += 1
-        self._ready.append(task)
+    def _resize(self, batch_size: int) -> None:
+        super()._resize(batch_size)
+        self._recuts = True
+
+    def _put_back(self, tasks: deque[Task]) -> None:
+        self._spare = tasks + self._spare
+
+    def _read(self) -> Task | None:
+        task = self._recut() if self._recuts else next(self._source, None)
+        self._ended = task is None
+        return task
+
+    def _recut(self) -> Task | None:
+        spare, indices = self._spare, list[Any]()
+        while (missing := self._batch_size - len(indices)) and (
+            task := spare.popleft() if spare else next(self._source, None)
+        ):
+            indices += task.indices[:missing]
+            key, stop = task.key, task.positions[:missing].stop
+            if len(task.positions) > missing:
+                spare.appendleft(task.part(missing, len(task.positions)))
+        return Task(indices, range(stop - len(indices), stop), key) if indices else None
 
 
-class ArrayCursor:
+class ArrayCursor(_Reader):
     """Slices torch's sequential or shuffled order out of one array, without Python ints."""
-
-    reads_ahead = True
 
     def __init__(
         self,
@@ -120,33 +183,25 @@ class ArrayCursor:
         key: int,
         before_drawing: Callable[[], None],
         share: Share = ALL,
+        batch_sampler: Any = None,
     ) -> None:
-        self.finished = False
+        super().__init__(True, batch_sampler)
         self._sampler, self._before_drawing = sampler, before_drawing
         self._batch_size, self._drop_last = batch_size, drop_last
         self._key, self._share = key, share
         self._order: np.ndarray[Any, Any] | None = None
-        self._position = self._stop = self._pulls = 0
-        self._count = self._last_pull = -1
+        self._position = self._stop = 0
+        self._count = -1
+        self._draws_again = False
 
     def pull(self) -> None:
-        self._pulls += 1
         if self._count < 0:
             self.begin(0)
-        if self._pulls == self._last_pull:
-            self._run_out()
-
-    def take(self) -> Task | None:
-        start = self._position
-        if self.finished or start >= self._stop:
-            return None
-        if self._share.ranks > 1:
-            return self._take_share(start)
-        stop = self._position = min(start + self._batch_size, self._stop)
-        self.finished = stop == self._stop
-        order = self._order
-        indices = np.arange(start, stop, dtype=np.int64) if order is None else order[start:stop]
-        return Task(indices, range(start, stop), self._key, True)
+        task = self._pull()
+        if self._draws_again and (task is None or len(task.positions) < self._batch_size):
+            # On running out, torch's sampler draws a second permutation and uses none of it.
+            self._draws_again = False
+            torch.randperm(self._count, generator=self._sampler.generator)
 
     def peek(self) -> None:
         return None
@@ -160,22 +215,39 @@ class ArrayCursor:
             generator = sampler.generator
             if generator is None:
                 generator = torch.Generator().manual_seed(draw_seed(None))
-            elif count == size and self._share is ALL:
-                self._last_pull = (count - min(start, count)) // self._batch_size + 1
+            else:
+                self._draws_again = count == size and self._share is ALL
             self._order = torch.randperm(size, generator=generator).numpy()
         self._count, self._position = count, start
-        self._stop = self._share.end(start, count, self._batch_size, self._drop_last)
-        self.finished = start + self._share.rank >= self._stop
+        self._find_end()
         return self._before(start) if start else None
 
-    def _run_out(self) -> None:
-        """On running out, torch's sampler draws a second permutation and uses none of it."""
-        torch.randperm(self._count, generator=self._sampler.generator)
+    def _find_end(self) -> None:
+        start, size = self._position, self._batch_size
+        self._stop = self._share.end(start, self._count, size, self._drop_last) if size else start
+        self._ended = start + self._share.rank >= self._stop
 
-    def _take_share(self, start: int) -> Task:
+    def _resize(self, batch_size: int) -> None:
+        super()._resize(batch_size)
+        self._find_end()
+
+    def _put_back(self, tasks: deque[Task]) -> None:
+        self._position = tasks[0].positions.start
+
+    def _read(self) -> Task:
+        start = self._position
+        if self._share.ranks > 1:
+            return self._read_share(start)
+        stop = self._position = min(start + self._batch_size, self._stop)
+        self._ended = stop == self._stop
+        order = self._order
+        indices = np.arange(start, stop, dtype=np.int64) if order is None else order[start:stop]
+        return Task(indices, range(start, stop), self._key, True)
+
+    def _read_share(self, start: int) -> Task:
         rank, ranks = self._share.rank, self._share.ranks
         stop = self._position = min(start + self._batch_size * ranks, self._stop)
-        self.finished = stop + rank >= self._stop
+        self._ended = stop + rank >= self._stop
         indices = np.arange(start + rank, stop, ranks, dtype=np.int64)
         # Past the end, it pads with the epoch's first samples.
         indices[-1] %= self._count

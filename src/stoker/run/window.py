@@ -26,6 +26,8 @@ class Tasks:
         return self.cursor.finished and not self.returned
 
     def take(self) -> Task | None:
+        while self.returned and self.returned[-1].withdrawn:
+            self.returned.pop()
         return self.returned.popleft() if self.returned else self.cursor.take()
 
 
@@ -40,7 +42,9 @@ class Window:
         self._batch_seconds = batch_seconds
         self._fresh = True
         self._guess: Cursor | None = None
+        self._turns = 0
         self._pool.restart_turns(after=len(crew.ahead))
+        tasks.cursor.may_withdraw = options.in_order
 
     def fill(self, stretch: int = 1) -> None:
         pool, ahead = self._pool, self.crew.ahead
@@ -59,7 +63,7 @@ class Window:
                     self._drop_wrong_guess()
                 self.jobs.append(Job(task))
                 pool.submit(self.jobs[-1], self._ways())
-            self._fresh = False
+            self._fresh, self._turns = False, self._turns + 1
         while self._guess and len(self.jobs) + len(ahead) < self._capacity(1):
             if (task := self._guess.take()) is None:
                 break
@@ -86,6 +90,7 @@ class Window:
 
     def next_job(self) -> Job | None:
         """Wait for the next finished job. None if the window is empty."""
+        self._drop_withdrawn()
         self.fill()
         began, timeout = perf_counter(), self._options.timeout
         self._pool.poll(0)
@@ -114,6 +119,14 @@ class Window:
             job = self.jobs.pop()
             self._pool.cancel(job)
             self._tasks.returned.appendleft(job.task)
+
+    def _drop_withdrawn(self) -> None:
+        while self.jobs and self.jobs[-1].task.withdrawn:
+            self._pool.cancel(self.jobs.pop())
+            self._turns -= 1
+            self._pool.restart_turns(after=self._turns)
+            if not (self.jobs or self.crew.ahead):
+                self._pool.abandon()
 
     def _take_finished(self) -> Job | None:
         self._learn()
