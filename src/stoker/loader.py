@@ -170,7 +170,7 @@ class DataLoader(data.DataLoader[T_co]):
         if not options.stream and (
             self._extras.progress or stock_inner(*self._sampling_basis()) is not None
         ):
-            with suppress(TypeError):
+            with suppress(TypeError, OverflowError):
                 length = len(self)
         promised = None if self._is_pipe else self._IterableDataset_len_called
         run = Run(

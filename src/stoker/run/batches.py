@@ -121,7 +121,7 @@ class Batches:
         peeked, self._peeked = self._peeked, None
         if isinstance(peeked, Exception):
             raise peeked
-        if peeked:
+        if peeked and not (peeked[0] and peeked[0].withdrawn):
             return peeked
         return self._from_workers() if self._window or self._workers else self._here()
 
