@@ -1,5 +1,6 @@
 """`num_workers="auto"` in one epoch: times the work, and sees that workers change nothing."""
 
+from collections.abc import Callable
 from dataclasses import replace
 from functools import cached_property
 from time import perf_counter, thread_time
@@ -15,13 +16,17 @@ from stoker.plan.contents import ENTRIES_AN_EPOCH, Contents
 from stoker.plan.plan import Plan
 from stoker.plan.watch import Watch
 from stoker.run.crew import Crew, forks, most_workers
-from stoker.run.jobs import Stopwatch
+from stoker.run.first_batch import can_forecast, run_with_forecast
+from stoker.run.jobs import Cost, Stopwatch
 from stoker.run.options import Options
 from stoker.run.tuner import Situation, Tuner
 
 _RETUNE_SECONDS = 0.1
 _PACE_SECONDS = 0.5
-_SURE_SECONDS = 0.04
+# A first batch that takes this long is reason enough for workers: timed whole, or without its
+# first sample, which pays for setting up.
+_SURE_SECONDS, _SURE_WARM_SECONDS = 0.04, 0.01
+_TELLING_BYTES = 1 << 20
 # Guesses at the cost of starting workers: each one, and the first on top of that.
 _THREAD_START, _FORK_START, _SPAWN_START = (1e-3, 2e-3), (0.012, 0.02), (0.1, 3.0)
 _FORK_SECONDS_A_GB = 0.12
@@ -46,6 +51,7 @@ class Autopilot:
         self._pace: tuple[float, int, int] | None = None  # since when, from which batch, workers
         self._limits: tuple[int, int] | None = None
         self._scanned = False
+        self._sure_seconds = _SURE_SECONDS
 
     def arrive(self, now: float) -> None:
         if self._left_at:
@@ -56,7 +62,8 @@ class Autopilot:
         self.batch_size = max(self.batch_size, len(task.positions))
         self._left_at = (perf_counter(), thread_time())
 
-    def run_here(self, plan: Plan, task: Task) -> Any:
+    def run_here(self, plan: Plan, task: Task, start_workers: Callable[[], None]) -> Any:
+        """`start_workers` is called in mid-batch, if the first samples show a need for them."""
         tuner = self._tuner
         probing = not (tuner.trusted or self.blocked or self._options.threads)
         lookouts = (
@@ -65,15 +72,44 @@ class Autopilot:
             else []
         )
         device_use = probing and _device_use()
-        self._stopwatch.start()
-        batch = plan.run(task)
-        tuner.saw_load(self._stopwatch.stop(), len(task.positions), 0, provisional=not self._done)
-        if path := next(filter(None, (lookout() for lookout in lookouts)), None):
-            self.block(f"the first samples changed {path}")
-        elif probing and _device_use() != device_use:
-            self.block("the first samples used CUDA")
-        elif probing:
-            tuner.trusted = True
+
+        def check() -> None:
+            if path := next(filter(None, (lookout() for lookout in lookouts)), None):
+                self.block(f"the first samples changed {path}")
+            elif probing and _device_use() != device_use:
+                self.block("the first samples used CUDA")
+            elif probing and not self.blocked:
+                tuner.trusted = True
+
+        return self._run_timed(plan, task, check, start_workers)
+
+    def _run_timed(
+        self, plan: Plan, task: Task, check: Callable[[], None], start_workers: Callable[[], None]
+    ) -> Any:
+        """`check` looks at what the samples so far have done, and trusts or blocks."""
+        tuner, size = self._tuner, len(task.positions)
+
+        def forecast(cost: Cost, batch_bytes: int) -> None:
+            self._sure_seconds = _SURE_WARM_SECONDS if size >= 4 else _SURE_SECONDS
+            if self._reads_ahead and sum(cost) >= self._sure_seconds:
+                tuner.saw_load(cost, size, 0, provisional=True)
+                # Samples that look small may be objects that collate into a large batch.
+                tuner.batch_bytes = batch_bytes if batch_bytes > _TELLING_BYTES else None
+                check()
+                start_workers()
+
+        try:
+            if not tuner.has_measured and can_forecast(plan, task):
+                batch, cost = run_with_forecast(plan, task, forecast)
+            else:
+                self._stopwatch.start()
+                batch, cost = plan.run(task), self._stopwatch.stop()
+        except Exception:
+            if tuner.trusted:
+                check()
+            raise
+        tuner.saw_load(cost, size, 0, provisional=not self._done)
+        check()
         return batch
 
     def block(self, reason: str) -> None:
@@ -133,7 +169,11 @@ class Autopilot:
         if not current and left * load < self._start_costs()[1]:
             return 0
         # An epoch's first batch pays for setting up, so a short one is no reason to start workers.
-        if not (current or self._tuner.had_workers) and self._done < 2 and load < _SURE_SECONDS:
+        if (
+            not (current or self._tuner.had_workers)
+            and self._done < 2
+            and load < self._sure_seconds
+        ):
             return 0
         situation = self._situation(current, left)
         if not (self._reads_ahead or not plan.plain.whole):

@@ -246,13 +246,29 @@ class Batches:
         if autopilot is None and self._limit is None:
             batch = plan.run(task)
         else:
-            with self._limit or nullcontext():
-                batch = autopilot.run_here(plan, task) if autopilot else plan.run(task)
-            if autopilot and autopilot.blocked:
-                self._engine.tuned = Placement(0, autopilot.blocked)
+            try:
+                with self._limit or nullcontext():
+                    early = self._start_workers_early
+                    batch = autopilot.run_here(plan, task, early) if autopilot else plan.run(task)
+            finally:
+                if autopilot and autopilot.blocked:
+                    self._fall_back(autopilot, autopilot.blocked)
         if self._work.skip_errors:
             self._note_skipped(plan.take_skipped())
         return batch
+
+    def _start_workers_early(self) -> None:
+        """They take the next batches while the calling thread finishes the first."""
+        if (autopilot := self._autopilot) and not self._window:
+            self._steer(autopilot)
+            try:
+                if self._workers:
+                    self._open_window().fill_unawaited()
+            except BaseException as error:
+                self._dismiss()
+                if not isinstance(error, Exception):
+                    raise
+                self._fall_back(autopilot, f"workers could not be started ({error!r})")
 
     def _from_workers(self) -> tuple[Task | None, Any]:
         autopilot, job = self._autopilot, None

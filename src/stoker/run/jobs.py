@@ -1,17 +1,26 @@
 """What the window and the executors say to each other."""
 
 import enum
+import math
 import os
-import threading
+import sys
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+import torch
+
 from stoker.order.tasks import Task
+from stoker.plan.batches import Draft
 from stoker.plan.errors import Skipped
 from stoker.plan.plain import Nothing
 from stoker.plan.plan import Plan
+
+if sys.platform == "linux":
+    import resource
+
+_QUEUED_AGE_SECONDS = 1e-3
 
 
 class Mode(enum.IntEnum):
@@ -36,6 +45,12 @@ class Cost(NamedTuple):
     busy: float = 0.0
     blocked: float = 0.0
 
+    def plus(self, other: "Cost") -> "Cost":
+        return Cost(self.busy + other.busy, self.blocked + other.blocked)
+
+    def times(self, factor: float) -> "Cost":
+        return Cost(self.busy * factor, self.blocked * factor)
+
 
 @dataclass(eq=False)
 class Job:
@@ -51,7 +66,7 @@ class Job:
     place: tuple[int, dict[str, Any]] | None = None  # a stream's worker, and how far it has come
 
     def add_cost(self, cost: Cost) -> None:
-        self.cost = Cost(self.cost.busy + cost.busy, self.cost.blocked + cost.blocked)
+        self.cost = self.cost.plus(cost)
 
 
 @dataclass(eq=False)
@@ -88,31 +103,54 @@ def perform(plan: Plan, mode: Mode, task: Task, loaded: Sequence[Any] = ()) -> A
         return plan.plain.collate(task, samples or Nothing, indices)
 
 
+def bytes_in(value: Any) -> int:
+    if isinstance(value, Draft):
+        return bytes_in(value.outs)
+    if isinstance(value, (list, tuple, dict)):
+        return sum(map(bytes_in, value.values() if isinstance(value, dict) else value))
+    if isinstance(value, torch.Tensor):
+        return value.numel() * value.element_size()
+    size = value.nbytes if hasattr(type(value), "nbytes") else 0
+    return size if isinstance(size, int) else 0
+
+
 class Stopwatch:
-    """Measures the cost of work on the thread that made it."""
+    """Measures the cost of work on the calling thread."""
 
     def __init__(self) -> None:
-        self._path = f"/proc/self/task/{threading.get_native_id()}/schedstat"
-        self._last = 1.0
+        self._queued, self._queued_at = 0.0, -math.inf
         self.start()
 
     def start(self) -> None:
-        # Reading the scheduler's figure takes 10 µs, which short work should not pay.
-        self._queued = self._read_queued() if self._last > 1e-3 else None
+        # Reading the scheduler's figure takes 10 µs, which short work cannot pay each time.
+        if time.perf_counter() > self._queued_at + _QUEUED_AGE_SECONDS:
+            self._queued, self._queued_at = _seconds_queued(), time.perf_counter()
+        self._sleeps = _times_slept()
         self._wall, self._busy = time.perf_counter(), time.thread_time()
 
     def stop(self) -> Cost:
         busy = time.thread_time() - self._busy
-        self._last = time.perf_counter() - self._wall
-        queued = 0.0 if self._queued is None else self._read_queued() - self._queued
-        return Cost(busy, max(self._last - busy - queued, 0.0))
+        away = time.perf_counter() - self._wall - busy
+        if self._sleeps is not None and self._sleeps == _times_slept():
+            return Cost(busy)
+        return Cost(busy, max(away - max(_seconds_queued() - self._queued, 0.0), 0.0))
 
-    def _read_queued(self) -> float:
-        try:
-            descriptor = os.open(self._path, os.O_RDONLY)
-        except OSError:
-            return 0.0
-        try:
-            return int(os.read(descriptor, 80).split()[1]) / 1e9
-        finally:
-            os.close(descriptor)
+
+def _times_slept() -> int | None:
+    """How often this thread has given up its core of its own accord, where the system says."""
+    if sys.platform != "linux":
+        return None
+    # Sandboxes that do not count say 0.
+    return resource.getrusage(resource.RUSAGE_THREAD).ru_nvcsw or None
+
+
+def _seconds_queued() -> float:
+    """How long this thread has waited for a free core, where the system says."""
+    try:
+        descriptor = os.open("/proc/thread-self/schedstat", os.O_RDONLY)
+    except OSError:
+        return 0.0
+    try:
+        return int(os.read(descriptor, 80).split()[1]) / 1e9
+    finally:
+        os.close(descriptor)

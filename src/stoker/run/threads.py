@@ -14,11 +14,10 @@ from typing import Any
 import torch
 
 from stoker.memory.limits import cores
-from stoker.plan.batches import Draft
 from stoker.plan.errors import sample_name
 from stoker.plan.intraop import keep_this_thread_single
 from stoker.plan.plan import Plan
-from stoker.run.jobs import Job, Mode, Part, Status, Stopwatch, perform, split
+from stoker.run.jobs import Job, Mode, Part, Status, Stopwatch, bytes_in, perform, split
 
 _EXIT_SECONDS = 2.0
 
@@ -135,7 +134,7 @@ class Threads:
         job.skipped += skipped
         if status is Status.DONE:
             share = len(job.task.positions) / max(len(part.task.positions), 1)
-            self.batch_bytes = max(self.batch_bytes or 0, int(_bytes_in(value) * share))
+            self.batch_bytes = max(self.batch_bytes or 0, int(bytes_in(value) * share))
         if part.mode is not Mode.LOAD:
             job.status, job.value, job.parts = status, value, []
             self._jobs.discard(job)
@@ -195,13 +194,3 @@ def _attempt(plan: Any, part: Part) -> tuple[Status, Any]:
         return Status.DONE, perform(plan, part.mode, part.task, [value for _, value in results])
     except BaseException as error:
         return Status.RAISED, error
-
-
-def _bytes_in(value: Any) -> int:
-    if isinstance(value, Draft):
-        return _bytes_in(value.outs)
-    if isinstance(value, (list, tuple, dict)):
-        return sum(map(_bytes_in, value.values() if isinstance(value, dict) else value))
-    if isinstance(value, torch.Tensor):
-        return value.numel() * value.element_size()
-    return int(getattr(value, "nbytes", 0))

@@ -73,6 +73,11 @@ class Window:
             self.peak_bytes, (len(self.jobs) + len(ahead)) * (pool.batch_bytes or 0)
         )
 
+    def fill_unawaited(self) -> None:
+        """Fill it with whole batches, as the calling thread is busy with the one before them."""
+        self._fresh = False
+        self.fill()
+
     def look_ahead(self, guess: Cursor | None) -> None:
         """Go on into the next epoch, as far as `guess` knows it, in place of any earlier guess."""
         ahead = self.crew.ahead
