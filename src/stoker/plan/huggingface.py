@@ -14,6 +14,10 @@ from stoker.plan.nodes import TEXT, Column, columns_of
 LIST = "list"
 # A field's name in the sample, and the dtype to convert it to, by its name in the batch.
 Fields = dict[str, tuple[str, torch.dtype | None]]
+# A collator with any other attribute may have a setting that is not followed here.
+_REMOVER_ATTRIBUTES = frozenset(
+    ("data_collator", "signature_columns", "logger", "model_name", "description", "message_logged")
+)
 
 
 def finisher_for(collate_fn: Any, outline: Any) -> Callable[[Any], Any] | None:
@@ -25,10 +29,13 @@ def finisher_for(collate_fn: Any, outline: Any) -> Callable[[Any], Any] | None:
     if type(collate_fn) is getattr(utilities, "RemoveColumnsCollator", None):
         if not is_own(utilities, *map(vars(type(collate_fn)).get, ("__call__", "_remove_columns"))):
             return None
+        if not _REMOVER_ATTRIBUTES.issuperset(vars(collate_fn)):
+            return None
         outline = {n: part for n, part in outline.items() if n in collate_fn.signature_columns}
         collate_fn = collate_fn.data_collator
     if type(collate_fn) is module.DefaultDataCollator and is_own(module, type(collate_fn).__call__):
-        collate_fn = module.default_data_collator if collate_fn.return_tensors == "pt" else None
+        is_usual = vars(collate_fn) == {"return_tensors": "pt"}
+        collate_fn = module.default_data_collator if is_usual else None
     functions = (module.default_data_collator, getattr(module, "torch_default_data_collator", None))
     if collate_fn is not functions[0] or not is_own(module, *functions):
         return None

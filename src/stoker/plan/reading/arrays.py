@@ -11,27 +11,36 @@ import torch
 from stoker.memory.leases import NUMPY_DTYPES
 from stoker.plan.collate import TORCH_DTYPES
 from stoker.plan.compare import difference
-from stoker.plan.reading.library import family_of
-from stoker.plan.reading.terms import Effect, Term, example_of
+from stoker.plan.reading.dependencies import ARRAYS, is_small
+from stoker.plan.reading.library import family_of, signatures
+from stoker.plan.reading.terms import Effect, Term, example_of, is_constant, may_copy
 from stoker.plan.sheet import GiveUp
 from stoker.plan.vision.rules import identify
 
-
-def _names(words: str) -> frozenset[str]:
-    return frozenset(words.split())
-
-
-_CASTS = _names("""builtins.int builtins.float .item .astype .copy .clone .detach .contiguous
-    .numpy .float .double .half .long .int .bool .byte .to .type numpy.array numpy.asarray
-    numpy.ascontiguousarray numpy.float32 numpy.float64 numpy.int64 numpy.int32 numpy.uint8
-    torch.tensor torch.as_tensor torch.from_numpy torch.FloatTensor torch.LongTensor
-    torch.Tensor""")
-_RESHAPES = _names(""".reshape .view .flatten .ravel .squeeze .unsqueeze numpy.reshape numpy.squeeze
-    numpy.expand_dims torch.reshape torch.flatten torch.squeeze torch.unsqueeze""")
-_PERMUTES = _names(""".permute .transpose .swapaxes .t numpy.transpose numpy.moveaxis numpy.swapaxes
-    torch.permute""")
-_ARITHMETIC = _names("""add sub mul truediv neg .add .sub .mul .div .clip .clamp numpy.clip
-    torch.clamp .abs numpy.abs gt ge lt le eq ne""")
+# With the arguments that each rule knows, counting the array itself.
+_CASTS = signatures("""builtins.int/1 builtins.float/1 .item/1 .astype/2:dtype .copy/1 .clone/1
+    .detach/1 .contiguous/1 .numpy/1 .float/1 .double/1 .half/1 .long/1 .int/1 .bool/1 .byte/1
+    .to/2:dtype .type/2:dtype numpy.array/2:dtype,ndmin numpy.asarray/2:dtype
+    numpy.ascontiguousarray/2:dtype numpy.float32/1 numpy.float64/1 numpy.int64/1 numpy.int32/1
+    numpy.uint8/1 torch.tensor/1:dtype torch.as_tensor/2:dtype torch.from_numpy/1
+    torch.FloatTensor/1 torch.LongTensor/1 torch.Tensor/1""")
+_RESHAPES = signatures(""".reshape/n:shape .view/n:size .flatten/3:start_dim,end_dim .ravel/1
+    .squeeze/n:axis,dim .unsqueeze/2:dim numpy.reshape/2:shape,newshape numpy.squeeze/2:axis
+    numpy.expand_dims/2:axis torch.reshape/2:shape torch.flatten/3:start_dim,end_dim
+    torch.squeeze/2:dim torch.unsqueeze/2:dim""")
+_PERMUTES = signatures(""".permute/n:dims .transpose/n:dim0,dim1 .swapaxes/3 .t/1
+    numpy.transpose/2:axes numpy.moveaxis/3:source,destination numpy.swapaxes/3:axis1,axis2
+    torch.permute/2:dims""")
+_ARITHMETIC = signatures("""add/2 sub/2 mul/2 truediv/2 neg/1 .add/2 .sub/2 .mul/2 .div/2 .abs/1
+    numpy.abs/1 .clip/3:min,max .clamp/3:min,max numpy.clip/3:a_min,a_max,min,max
+    torch.clamp/3:min,max gt/2 ge/2 lt/2 le/2 eq/2 ne/2""")
+_RULES = {
+    **_CASTS,
+    **_RESHAPES,
+    **_PERMUTES,
+    **_ARITHMETIC,
+    **signatures("getitem/2 getattr/2 transform/2 make_list/1"),
+}
 _DISTINCT_SIZES = (2, 3, 4, 5, 6, 7)
 EXACT_IN_FLOAT64 = 1 << 53
 
@@ -41,6 +50,7 @@ class BatchStep(NamedTuple):
     apply: Callable[[Any], Any]  # takes and gives a stack: a tensor if the sample is one
     on_table: Callable[[Any], Any] | None = None  # for a stack whose other axes are broadcast
     constant: tuple[str, Any] = ("", None)
+    operands: tuple[Any, ...] = ()  # the arrays and numbers that it reads, each time it is applied
 
 
 def dtype_of(value: Any) -> Any:
@@ -68,8 +78,15 @@ def stack_of(value: Any) -> Any:
 
 def batch_step(term: Term) -> list[BatchStep] | None:
     """What to do to a stack of the term's one varying input. It is tried on the example first."""
+    rule = _RULES.get(term.name)
+    if not (rule and rule.fits(term.args, term.options)):
+        return None
     if term.effect is not Effect.PURE or len(term.varying) != 1:
         return None
+    given = (*term.args[term.name == "transform" :], *term.options.values())
+    for each in filter(is_constant, given):
+        if type(example_of(each)) not in ARRAYS and not may_copy(each):
+            return None
     before, after = term.varying[0].example, term.example
     if (
         dtype_of(before) is None
@@ -213,13 +230,10 @@ def _arithmetic(term: Term, before: Any, after: Any) -> list[BatchStep] | None:
             made = getattr(operator, term.name)(table, *others)
             return _cast(dtype_of(made), after.dtype).apply(made)
 
-        return [BatchStep("values", apply, widened, (term.name, others[0]))]
+        return [BatchStep("values", apply, widened, (term.name, others[0]), tuple(others))]
     is_first = term.args[0] is source and len(others) == 1
-    return [
-        BatchStep(
-            "values", apply, None, (term.name.lstrip("."), others[0]) if is_first else ("", None)
-        )
-    ]
+    constant = (term.name.lstrip("."), others[0]) if is_first else ("", None)
+    return [BatchStep("values", apply, None, constant, tuple(others))]
 
 
 def _transform_steps(transform: Any, before: Any, after: Any) -> list[BatchStep] | None:
@@ -230,12 +244,14 @@ def _transform_steps(transform: Any, before: Any, after: Any) -> list[BatchStep]
         scaled = BatchStep("values", partial(torch.div, other=255))
         return [*steps, scaled] if before.dtype == np.uint8 else steps
     if name == "Normalize" and before.ndim == 3 and before.dtype.itemsize >= 4:
+        if not (is_small(transform.mean) and is_small(transform.std)):
+            return None
         mean, std = (
             torch.as_tensor(each, dtype=before.dtype).reshape(-1, 1, 1).clone()
             for each in (transform.mean, transform.std)
         )
         return [
-            BatchStep("values", partial(torch.sub, other=mean), None, ("sub", mean)),
-            BatchStep("values", partial(torch.div, other=std), None, ("div", std)),
+            BatchStep("values", partial(torch.sub, other=mean), None, ("sub", mean), (mean,)),
+            BatchStep("values", partial(torch.div, other=std), None, ("div", std), (std,)),
         ]
     return None

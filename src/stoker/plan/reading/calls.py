@@ -5,17 +5,19 @@ import functools
 import operator
 import sys
 import types
-from collections import OrderedDict, UserDict
+from collections import UserDict
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 
+from stoker.plan.files.scope import SETTINGS
 from stoker.plan.kinds import ATOMS
 from stoker.plan.nodes import ABSENT
 from stoker.plan.reading import library
 from stoker.plan.reading import terms as t
+from stoker.plan.reading.dependencies import DICTS, FEW_ENTRIES
 from stoker.plan.reading.library import Known, family_of
 from stoker.plan.reading.objects import Getter, bind, is_plain_field, is_readable
 from stoker.plan.reading.terms import UNKNOWN, Method, Term, example_of
@@ -24,6 +26,7 @@ from stoker.plan.steps import Unsupported
 from stoker.plan.vision.rules import (
     V1,
     altered,
+    chain_holders,
     flatten,
     identify,
     is_known,
@@ -31,7 +34,6 @@ from stoker.plan.vision.rules import (
     rule_for,
 )
 
-MAX_UNROLLED = 256
 _FRAME_READERS = ("locals", "vars", "globals", "eval", "exec", "dir", "setattr", "delattr", "super")
 _IN_PLACE_METHODS = {"add_": "add", "sub_": "sub", "mul_": "mul", "div_": "truediv", "clamp_": ""}
 _CONVERTERS = ("torch.FloatTensor", "torch.LongTensor", "torch.Tensor")
@@ -63,7 +65,7 @@ class Calls(Tracer):
         if type(value) is Parent:
             held = self.lookups.on_class(type(value.instance), name, after=value.cls)
             return self._found(lambda: bind(held, value.instance, type(value.instance)), name)
-        if called and (type(value) in (Term, Bag, Items) or _is_data(value)):
+        if called and (type(value) in (Term, Bag, Items) or self._is_data(value)):
             return Bound(value, name)
         if type(value) is Term:
             example = value.example
@@ -96,7 +98,7 @@ class Calls(Tracer):
 
     def item(self, value: Any, key: Any) -> Any:
         key = self.lift(key, escapes=False)
-        value = _mapping_inside(value) if type(key) is str else value
+        value = self._mapping_inside(value) if type(key) is str else value
         own = (
             value
             if type(value) is Items
@@ -104,14 +106,19 @@ class Calls(Tracer):
             if type(value) is Bag and not value.term
             else None
         )
-        small = type(value) in (list, tuple, dict, OrderedDict) and type(key) in ATOMS
-        if small:
-            self.lookups.containers.append(value)
-        if (own is not None or small) and type(key) is not Term:
+        is_entry = type(value) in (list, tuple, *DICTS) and type(key) in ATOMS
+        if (own is not None or is_entry) and type(key) is not Term:
             try:
-                found = (value if small else own)[key]  # type: ignore[index]
+                found = (value if is_entry else own)[key]  # type: ignore[index]
             except (LookupError, TypeError) as error:
                 self.refuse(f"it raises {error!r:.80}")
+            if is_entry:
+                self.lookups.containers.append(value)
+                self.depends.entry(value, key)
+            elif not t.may_copy(key):
+                self.refuse("an index may change unseen")
+            else:
+                self.depends.content(key)
             return (
                 found
                 if type(key) is not slice
@@ -141,10 +148,12 @@ class Calls(Tracer):
             and type(value.example) in (list, tuple)
         ):
             count = len(value.example)
+            self.depends.form(value.example)
         if type(value) in (Items, tuple, list, dict, range, str, torch.Size):
             self.lookups.containers.append(value)
-            if len(value) > MAX_UNROLLED:
+            if len(value) > FEW_ENTRIES:
                 self.refuse("a loop is too long to follow")
+            self.depends.entries(value)
             return list(value)
         if count is None or type(value) not in (Term, Bag):
             self.refuse("a loop goes over a per-sample value, or an unknown object")
@@ -165,6 +174,7 @@ class Calls(Tracer):
             return self._function(known, function, args, options)
         if kind is functools.partial:
             self.lookups.containers.append(function.keywords)
+            self.depends.entries(function.keywords)
             return self.call(
                 function.func, (*function.args, *args), {**function.keywords, **options}
             )
@@ -190,6 +200,8 @@ class Calls(Tracer):
 
     def _builtin(self, name: str, args: Any) -> Any:
         first = args[0] if args else None
+        if name in ("len", "callable") and len(args) != 1:
+            return UNKNOWN
         is_own = type(first) is Items or (type(first) is Bag and not first.term)
         if name in _FRAME_READERS:
             self.refuse(f"it calls {name}()")
@@ -201,7 +213,7 @@ class Calls(Tracer):
             method = self.lookups.on_class(type(first), "__len__")
             return self.inline(method, (first,), {}) if self._inlines(method) else UNKNOWN
         if (
-            name in ("getattr", "hasattr")
+            (name, len(args)) in (("getattr", 2), ("getattr", 3), ("hasattr", 2))
             and type(first) not in (Term, Bag, Items)
             and type(args[1]) is str
         ):
@@ -228,13 +240,13 @@ class Calls(Tracer):
 
     def _function(self, known: Known, function: Any, args: Any, options: dict[str, Any]) -> Any:
         first = example_of(self.lift(args[0], escapes=False)) if args else None
-        if known.name == "torch.is_tensor" and (cls := _certain_type(args[0])):
+        usable = known.signature.fits(args, options)
+        if usable and known.name == "torch.is_tensor" and (cls := _certain_type(args[0])):
             return issubclass(cls, torch.Tensor)
-        usable = known.takes(len(args), options)
         if known.reads:
-            usable &= family_of(first) in ("str", "path") and all(
-                map(t.is_constant, (*args[1:], *options.values()))
-            )
+            settings = [self.lift(each, escapes=False) for each in (*args[1:], *options.values())]
+            usable &= family_of(first) in ("str", "path")
+            usable &= all(t.is_constant(each) and t.may_copy(each) for each in settings)
             usable &= (
                 "default_loader" not in known.name
                 or sys.modules["torchvision"]._image_backend == "PIL"
@@ -244,25 +256,34 @@ class Calls(Tracer):
             usable &= type(first) in (list, np.ndarray, torch.Tensor)
         if known.name.startswith(("PIL", "torchvision")):
             usable &= not library_change()
+        if usable and known.reads:
+            for module, name in SETTINGS:
+                if module in sys.modules:
+                    self.depends.entry(vars(sys.modules[module]), name)
         if usable:
             return self.pure(known, function, *args, **options)
         return self.opaque(function, *args, **options)
 
     def _method(self, value: Any, name: str, args: Any, options: dict[str, Any]) -> Any:
-        if type(value) is Bag and type(value.items) is list and name == "append" and len(args) == 1:
+        is_list = type(value) is Bag and type(value.items) is list
+        if is_list and name == "append" and len(args) == 1 and not options:
             return value.items.append(args[0])
-        mapping = value.items if type(value) is Bag else _mapping_inside(value)
-        if (
-            type(mapping) in (dict, OrderedDict)
-            and name in ("items", "keys", "values")
-            and not args
-        ):
+        mapping = value.items if type(value) is Bag else self._mapping_inside(value)
+        if type(mapping) in DICTS and name in ("items", "keys", "values") and not (args or options):
             keys = self.elements(Items(mapping))
-            self.lookups.containers.append(mapping)
+            if type(value) is not Bag:
+                self.lookups.containers.append(mapping)
+                self.depends.entries(mapping)
             parts = {"keys": keys, "values": mapping.values(), "items": map(Items, mapping.items())}
             return Items(parts[name])
         example = example_of(self.lift(value, escapes=False))
-        if name in _IN_PLACE_METHODS and type(example) is torch.Tensor and not options:
+        writes = library.known_method(example, name[:-1]) if name in _IN_PLACE_METHODS else None
+        if (
+            writes
+            and type(example) is torch.Tensor
+            and writes.signature.fits(args, ())
+            and not options
+        ):
             return self.in_place(_IN_PLACE_METHODS[name], Method(name), value, *args)
         known = None if example is UNKNOWN else library.known_method(example, name)
         if known and name in ("to", "type"):
@@ -272,9 +293,11 @@ class Calls(Tracer):
                 if all(isinstance(each, kinds) for each in (*args, *options.values()))
                 else None
             )
+        # The keywords of `str.format` are the user's own names.
+        formats = name == "format" and type(example) is str
         if (
             known
-            and known.takes(len(args), options)
+            and (formats or known.signature.fits(args, options))
             and not (family_of(example) == "image" and library_change())
         ):
             return self.pure(known, Method(name), value, *args, **options)
@@ -288,6 +311,9 @@ class Calls(Tracer):
             if type(value) in (Items, Bag) or library_change():
                 return UNKNOWN
             self.lookups.containers.append(vars(transform).get("transforms"))
+            # Not the chain itself: a step of the user's inside it may change at every sample.
+            for holder in chain_holders(transform):
+                self.depends.entries(holder)
             for part in parts:
                 value = self.call(part, (value,), {})
             return value
@@ -297,8 +323,11 @@ class Calls(Tracer):
         if is_known(transform):
             return self.transform(transform, rule_for(transform).random, value)
         if (version, name) == (V1, "Lambda") and not altered(transform):
+            for holder in chain_holders(transform):
+                self.depends.entries(holder)
             return self.call(self.lookups.take(vars(transform), "lambd"), (value,), {})
         if name == "ToPILImage" and not altered(transform) and self.is_plain(value):
+            self.depends.content(transform)
             return self.trusted(Known("ToPILImage", aliases=True), t.invoke, (transform, value), {})
         return UNKNOWN
 
@@ -308,26 +337,33 @@ class Calls(Tracer):
             values = [self.lift(each, escapes=False) for each in (*args, *options.values())]
             named = dict(zip(options, values[len(args) :], strict=True))
             init = getattr(vars(cls).get("__init__"), "__globals__", {}).get("__name__", V1)
-            if Term not in map(type, values) and init.startswith(V1):
+            settled = all(type(each) is not Term and _may_build_on(each) for each in values)
+            if settled and init.startswith(V1):
                 try:
                     made = cls(*values[: len(args)], **named)
                 except Exception as error:
                     self.refuse(f"it raises {error!r:.80}")
                 if all(map(is_known, flatten(made))):
+                    self.depends.content(values)
                     return made
         return self.opaque(cls, *args, **options)
 
+    def _is_data(self, value: Any) -> bool:
+        if isinstance(value, type) or hasattr(type(value), "_fields"):
+            return False
+        return family_of(value) is not None or self._mapping_inside(value) is not value
 
-def _is_data(value: Any) -> bool:
-    is_class = isinstance(value, type) or hasattr(type(value), "_fields")
-    return not is_class and (family_of(value) is not None or _mapping_inside(value) is not value)
+    def _mapping_inside(self, value: Any) -> Any:
+        """The dict in a tokenizer's output."""
+        cls = type(value)
+        is_encoding = cls.__name__ == "BatchEncoding" and cls.__module__.startswith("transformers.")
+        return self.lookups.take(vars(value), "data") if cls is UserDict or is_encoding else value
 
 
-def _mapping_inside(value: Any) -> Any:
-    """The dict in a tokenizer's output."""
-    cls = type(value)
-    is_encoding = cls.__name__ == "BatchEncoding" and cls.__module__.startswith("transformers.")
-    return vars(value)["data"] if cls is UserDict or is_encoding else value
+def _may_build_on(argument: Any) -> bool:
+    """Whether a transform's constructor may be given it just once."""
+    parts = argument if type(argument) in (list, tuple) else [argument]
+    return len(parts) <= FEW_ENTRIES and all(t.may_copy(p) or identify(p)[1] for p in parts)
 
 
 def _certain_type(value: Any) -> type | None:

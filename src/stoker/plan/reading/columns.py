@@ -225,6 +225,9 @@ class _LookedUp(_Gathered):
         self, origin: Origin, view: Any, source: Term, steps: list[BatchStep], outline: Column
     ) -> None:
         self.outline, self.needs, self.origin = outline, origin.needs, origin
+        # The table is a copy of the operands, which the guard watches only if they are small.
+        if not all(_is_per_channel(each) for step in steps for each in step.operands):
+            raise ValueError("the steps differ along more than a few channels")
         table: Any = np.arange(256, dtype=np.uint8).reshape(256, *[1] * np.ndim(source.example))
         table = torch.from_numpy(table) if isinstance(source.example, torch.Tensor) else table
         with np.errstate(all="ignore"):
@@ -270,6 +273,10 @@ class _LookedUp(_Gathered):
         where = (self._source, indices, fill.rows_at, 0, fill.size, out.data_ptr())
         addresses = self._programs[out.dtype][0]
         fill.calls += (kernels.addresses["pixels"], fill.count, *addresses, *where)
+
+
+def _is_per_channel(operand: Any) -> bool:
+    return prod(np.shape(operand)) <= _MAX_CHANNELS
 
 
 def _hint(steps: list[BatchStep], channels: int) -> tuple[Any, Any]:

@@ -101,6 +101,7 @@ class Expressions:
         ):
             if not type(value).__module__.startswith(_LIBRARY_CHAINS):
                 tracer.refuse(f"a test on a {type(value).__name__}", "Write `is not None`")
+            tracer.depends.fact(bool, value)
             return bool(value)
         return True
 

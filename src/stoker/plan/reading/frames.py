@@ -1,52 +1,45 @@
-"""Replaces look-ups in a pandas frame, at tens of microseconds each, with look-ups in arrays."""
+"""Replaces look-ups in a pandas frame, at tens of microseconds each, with ones in its blocks."""
 
 import operator
 import sys
 from contextlib import suppress
-from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from stoker.memory.limits import available_bytes
 from stoker.plan.compare import difference
 from stoker.plan.reading import terms as t
-from stoker.plan.reading.arrays import EXACT_IN_FLOAT64
-from stoker.plan.reading.library import family_of
-from stoker.plan.reading.terms import Effect, Term, example_of, is_constant
+from stoker.plan.reading.blocks import Position, Row, Text, casts_for, columns_in
+from stoker.plan.reading.dependencies import is_frame
+from stoker.plan.reading.folding import release_frames
+from stoker.plan.reading.library import Signature, is_immutable
+from stoker.plan.reading.terms import Effect, Method, Term, example_of, is_constant
 from stoker.plan.reading.trace import Trace
 
-_BY_POSITION = {
-    "_iLocIndexer": True,
-    "_iAtIndexer": True,
-    "_LocIndexer": False,
-    "_AtIndexer": False,
+_INDEXERS = {
+    "_iLocIndexer": "iloc",
+    "_iAtIndexer": "iloc",
+    "_LocIndexer": "loc",
+    "_AtIndexer": "loc",
 }
-_TO_ARRAY = (".to_numpy", "numpy.array", "numpy.asarray")
-_MEMORY_SHARE = 0.1
+_TO_DTYPE = Signature(2, frozenset({"dtype"}))
+_CASTS = dict.fromkeys((".to_numpy", ".astype", "numpy.array", "numpy.asarray"), _TO_DTYPE)
+_RULES = {
+    **_CASTS,
+    "getitem": Signature(2),
+    "getattr": Signature(2),
+    ".drop": Signature(2, frozenset({"labels", "axis", "index", "columns"})),
+}
 
 
-class _Row(NamedTuple):
-    """Some columns of the row that `key` picks. `casts` are the dtypes that it has been through."""
+class _Part(NamedTuple):
+    """Some of a frame or a series: one row or all of them, and one column or several."""
 
     frame: Any
-    key: Term
-    by_position: bool
-    columns: list[int]
-    casts: tuple[Any, ...]
-
-
-@dataclass(frozen=True, eq=False)
-class Position:
-    """Where a label lies in an index that has each label once."""
-
-    labels: Any
-    counts: bool  # they are 0, 1, 2 and so on
-
-    def __call__(self, label: Any) -> int:
-        if self.counts and type(label) is int and 0 <= label < len(self.labels):
-            return label
-        return self.labels.get_loc(label)  # type: ignore[no-any-return]
+    columns: Any  # a position, or an array of them
+    key: Term | None = None  # what picks the row
+    by_position: bool = True
+    casts: tuple[Any, ...] = ()  # the dtypes that it has been through
 
 
 def simplify(trace: Trace, rows_too: bool) -> bool:
@@ -55,10 +48,13 @@ def simplify(trace: Trace, rows_too: bool) -> bool:
         return False
     rewriter = _Rewriter(trace, rows_too)
     for term in list(trace.terms):
-        if term.effect is Effect.PURE and not term.constant:
-            with suppress(LookupError, TypeError, ValueError):
+        rule = _RULES.get(term.name)
+        if rule and rule.fits(term.args, term.options) and term.effect is Effect.PURE:
+            with suppress(AttributeError, LookupError, TypeError, ValueError):
                 rewriter.visit(term)
-    trace.tidy()
+    if rewriter.changed:
+        trace.tidy()
+    release_frames(trace.terms)
     return rewriter.changed
 
 
@@ -66,123 +62,189 @@ class _Rewriter:
     def __init__(self, trace: Trace, rows_too: bool) -> None:
         self._trace, self._rows_too = trace, rows_too
         self._pandas = sys.modules["pandas"]
-        self._rows: dict[Term, _Row] = {}
+        self._parts: dict[Term, _Part] = {}
         self._positions: dict[tuple[int, Term], Term] = {}
         self.changed = False
 
     def visit(self, term: Term) -> None:
-        source: Any = term.args[0] if term.args else None
-        if term.name == "getitem" and is_constant(source):
-            return self._index(term, example_of(source), term.args[1])
-        row = self._rows.get(source) if type(source) is Term else None
-        if row is None or term.varying != [source]:
+        source, *others = term.args
+        part = self._part_of(source)
+        if part is None:
             return None
-        labels = row.frame.columns[row.columns]
-        key: Any = example_of(term.args[1]) if len(term.args) > 1 else None
-        if type(term.example).__name__ == "_iLocIndexer":
-            self._rows[term] = row
-        elif term.name in (*_TO_ARRAY, ".astype") or (term.name, key) == ("getattr", "values"):
-            self._note(term, row._replace(casts=(*row.casts, term.example.dtype)))
-        elif term.name in ("getitem", "getattr") and isinstance(
-            source.example, self._pandas.Series
-        ):
-            self._pick(term, row, self._pandas.Series(row.columns, labels)[key])
-        elif term.name == "getitem" and family_of(source.example) in ("pandas", "array"):
-            self._pick(term, row, np.array(row.columns)[key])
-        elif term.name == ".drop":
-            self._pick(term, row, self._pandas.Series(row.columns, labels)[term.example.index])
-        return None
-
-    def _index(self, term: Term, holder: Any, key: Any) -> None:
-        pandas, column = self._pandas, slice(None)
-        if type(holder) is pandas.Series:
-            table, by_position = holder, False
-        elif type(holder).__name__ in _BY_POSITION and getattr(holder, "axis", None) is None:
-            table, by_position = holder.obj, _BY_POSITION[type(holder).__name__]
+        holder, key = example_of(source), others[0] if others else None
+        if term.name == "getitem" and part.key is None and not is_constant(key):
+            return self._note(term, self._row(part, holder, key))
+        for each in (*others, *term.options.values()):
+            self._guard(each)
+        if type(term.example).__name__ in _INDEXERS:
+            self._parts[term] = part
+        elif term.name in _CASTS or (term.name, key) == ("getattr", "values"):
+            if term.name.startswith("numpy") and type(holder) is self._pandas.DataFrame:
+                raise ValueError("it goes through a dtype that the result does not show")
+            self._note(term, self._cast(part, term.example.dtype))
         else:
-            return
-        if key.op is t.make_tuple and len(key.args) == 2 and is_constant(key.args[1]):
-            key, column = key.args[0], example_of(key.args[1])
-        index = table.index
-        if type(key.example) not in (int, np.int64, str) or not (
-            by_position or _is_simple(index, key)
-        ):
-            return
-        frame = table.to_frame() if type(table) is pandas.Series else table
-        if type(frame) is pandas.DataFrame and frame.columns.is_unique:
-            places = pandas.Series(range(frame.shape[1]), frame.columns)
-            picked = (
-                0 if frame is not table else (places.iloc if by_position else places.loc)[column]
-            )
-            self._pick(term, _Row(frame, key, by_position, [], ()), picked)
-
-    def _pick(self, term: Term, row: _Row, picked: Any) -> None:
-        if np.ndim(picked):
-            casts = (*row.casts, term.example.dtype)
-            return self._note(term, row._replace(columns=list(map(int, picked)), casts=casts))
-        column = row.frame.iloc[:, int(picked)]
-        is_text = isinstance(column.dtype, self._pandas.StringDtype)
-        if is_text or _is_numeric(column.dtype) or column.dtype == object:
-            self._replace(term, row, _cast(column.to_numpy(object if is_text else None), row.casts))
+            columns = self._columns(term, part, holder, example_of(key))
+            self._note(term, part._replace(columns=columns))
         return None
 
-    def _note(self, term: Term, row: _Row) -> None:
-        self._rows[term] = row
-        numeric = type(term.example) is np.ndarray and term.example.dtype.kind in "biuf"
-        converted = len(term.users) == 1 and term.users[0].name in (*_TO_ARRAY, ".astype")
-        if not (numeric and self._rows_too) or converted:
+    def _part_of(self, source: Any) -> _Part | None:
+        if type(source) is Term and source in self._parts:
+            return self._parts[source]
+        if is_constant(source) and type(frame := example_of(source)) is self._pandas.Series:
+            return _Part(frame, 0)
+        if is_constant(source) and type(frame) is self._pandas.DataFrame:
+            is_simple = frame.columns.is_unique and frame.columns.nlevels == 1
+            return _Part(frame, np.arange(frame.shape[1])) if is_simple else None
+        return None
+
+    def _guard(self, key: Any) -> None:
+        """Have the plan depend on a key that it resolves once. A list may be of any length."""
+        value = example_of(key)
+        if not is_constant(key):
+            raise LookupError("it depends on the sample")
+        if t.may_copy(key):
+            self._trace.depends.content(value)
+        elif type(value) is tuple:
+            for each in value:
+                self._guard(each)
+        elif type(value) is list and all(map(is_immutable, value)):
+            self._trace.depends.entries(value)
+        else:
+            raise LookupError("it may change unseen")
+
+    def _row(self, part: _Part, holder: Any, key: Any) -> _Part:
+        """What `holder[key]` is, where the key depends on the sample."""
+        if type(holder) is self._pandas.DataFrame:
+            raise LookupError("it picks a column")
+        way = _way_of(holder)
+        if key.op is t.make_tuple:
+            key, column = key.args
+            self._guard(column)
+            part = part._replace(columns=self._pick(part, example_of(column), way))
+        if type(key) is not Term or type(key.example) not in (int, np.int64, str):
+            raise LookupError("it is not one row")
+        if way != "iloc" and not _is_simple(part.frame.index, key):
+            raise LookupError("a label may stand for several rows")
+        return part._replace(key=key, by_position=way == "iloc")
+
+    def _columns(self, term: Term, part: _Part, holder: Any, key: Any) -> Any:
+        """Those that are left after a step that is the same for every sample."""
+        if term.name == "getattr" and hasattr(type(holder), key):
+            raise LookupError("it is not a column")
+        if part.key is None and len(term.example) != len(part.frame):
+            raise LookupError("it leaves rows out")
+        if term.name == ".drop":
+            return self._pick(part, term.example.axes[-1], "loc")
+        if part.key is not None:
+            return self._pick(part, key, _way_of(holder))
+        if type(holder) is self._pandas.DataFrame:
+            if type(key) is slice or np.asarray(key).dtype == bool:
+                raise LookupError("it picks rows")
+            return self._pick(part, key, "loc")
+        if not (type(key) is tuple and type(key[0]) is slice and key[0] == slice(None)):
+            raise LookupError("it picks rows")
+        _, key = key
+        return self._pick(part, key, _way_of(holder))
+
+    def _pick(self, part: _Part, key: Any, way: str) -> Any:
+        if not np.ndim(part.columns):
+            raise LookupError("there is only one column")
+        labels = part.frame.columns
+        if way == "iloc":
+            picked = part.columns[key]
+        elif type(key) is str and (place := labels.get_loc(key)) in part.columns:
+            picked = np.int64(operator.index(place))
+        else:
+            places = self._pandas.Series(part.columns, labels[part.columns])
+            picked = np.asarray((places.loc if way == "loc" else places)[key])
+        if picked.ndim > 1:
+            raise LookupError("it adds an axis")
+        return picked
+
+    def _cast(self, part: _Part, dtype: Any) -> _Part:
+        if part.key is None and dtype.kind != "f":
+            # A value in any row could make the cast of a whole table fail.
+            sources = columns_in(part.frame, np.atleast_1d(part.columns))
+            if part.casts or not all(_holds(dtype, each.dtype) for each, _ in sources):
+                raise ValueError("it depends on the other rows")
+        elif dtype.kind == "O" and part.casts[-1].kind != "O":
+            raise ValueError("NumPy's numbers become Python's")
+        return part._replace(casts=(*part.casts, dtype))
+
+    def _note(self, term: Term, part: _Part) -> None:
+        if part.key is None:
+            self._parts[term] = part
+        elif not np.ndim(part.columns):
+            self._replace_cell(term, part)
+        else:
+            part = self._parts[term] = part._replace(casts=(*part.casts, term.example.dtype))
+            numeric = type(term.example) is np.ndarray and term.example.dtype.kind in "biuf"
+            converted = len(term.users) == 1 and term.users[0].name == ".astype"
+            if numeric and self._rows_too and not converted:
+                row = Row(columns_in(part.frame, part.columns), part.casts)
+                position = self._position(term, part)
+                if difference(row(position.example), term.example) is None:
+                    self._replace(term, part, "row", row, position)
+
+    def _replace_cell(self, term: Term, part: _Part) -> None:
+        ((block, place),) = columns_in(part.frame, [int(part.columns)])
+        column = block if place is None else block[place]
+        position = self._position(term, part)
+        if type(column) is not np.ndarray or column.dtype == object:
+            is_text = isinstance(column.dtype, self._pandas.StringDtype)
+            if (is_text or column.dtype == object) and all(c.kind == "O" for c in part.casts):
+                look_up = Text(column) if is_text else column.__getitem__
+                if difference(look_up(position.example), term.example) is None:
+                    self._replace(term, part, "cell", look_up, position, fixed=False)
             return
-        # The array is a copy of those columns, and mixed ones pass through another.
-        if len(row.frame) * len(row.columns) * 8 > available_bytes() * _MEMORY_SHARE:
+        casts = casts_for(column.dtype, part.casts)
+        if any(cast.may_fail for cast in casts):
             return
-        table = row.frame.iloc[:, row.columns]
-        dtypes = set(table.dtypes)
-        if all(map(_is_numeric, dtypes)) and not (len(dtypes) > 1 and np.dtype(bool) in dtypes):
-            # A row of objects converts each value through float64.
-            values = table.to_numpy()
-            is_wide = any(each.kind in "iu" and each.itemsize == 8 for each in dtypes)
-            if not is_wide or max(-float(np.nanmin(values)), np.nanmax(values)) < EXACT_IN_FLOAT64:
-                self._replace(term, row, np.ascontiguousarray(_cast(values, row.casts)))
+        values = [column[position.example]]
+        for cast in casts:
+            values.append(values[-1].astype(cast.dtype))
+        if difference(values[-1], term.example) is None:
+            call: Any = ("getitem", operator.getitem, column, position)
+            for cast, value in zip(casts, values, strict=False):
+                call = (".astype", Method("astype"), self._before(term, value, *call), cast.dtype)
+            self._replace(term, part, *call)
 
-    def _replace(self, term: Term, row: _Row, values: Any) -> None:
-        position = self._position(term, row)
-        if difference(values[position.example], term.example) is None:
-            for old in t.needed_for(term.inputs, stop=lambda each: each is row.key):
-                old.optional |= old is not row.key
-            term.become("getitem", operator.getitem, values, position)
-            term.fixed, self.changed = values.dtype != object, True
+    def _replace(self, term: Term, part: _Part, *call: Any, fixed: bool = True) -> None:
+        for old in t.needed_for(term.inputs, stop=lambda each: each is part.key):
+            old.optional |= old is not part.key
+        term.become(*call)
+        term.fixed, self.changed = fixed, True
+        self._trace.depends.form(part.frame)
 
-    def _position(self, term: Term, row: _Row) -> Term:
-        if row.by_position:
-            return row.key
-        index = row.frame.index
-        if (id(index), row.key) not in self._positions:
-            counts = index.equals(self._pandas.RangeIndex(len(index)))
-            find = Position(index, counts)
-            position = Term(
-                find, (row.key,), {}, term.site, "position", example=find(row.key.example)
-            )
-            position.optional = True
-            self._trace.terms.insert(self._trace.terms.index(term), position)
-            self._positions[id(index), row.key] = position
-        return self._positions[id(index), row.key]
+    def _before(self, term: Term, example: Any, name: str, op: Any, *args: Any) -> Term:
+        new = Term(op, args, {}, term.site, name, example=example, optional=True)
+        self._trace.terms.insert(self._trace.terms.index(term), new)
+        return new
+
+    def _position(self, term: Term, part: _Part) -> Term:
+        assert part.key
+        if part.by_position:
+            return part.key
+        index, key = part.frame.index, part.key
+        if (id(index), key) not in self._positions:
+            find = Position(index)
+            found = self._before(term, find(key.example), "position", find, key)
+            self._positions[id(index), key] = found
+        return self._positions[id(index), key]
 
 
-def _is_numeric(dtype: Any) -> bool:
-    return isinstance(dtype, np.dtype) and dtype.kind in "biuf"
+def _way_of(holder: Any) -> str:
+    """How it reads a key: as `iloc` or `loc` does, or as a series' own brackets do."""
+    return _INDEXERS.get(type(holder).__name__, "[]" if is_frame(holder) else "iloc")
+
+
+def _holds(dtype: Any, source: Any) -> bool:
+    """Whether values of `source` reach an array of `dtype` unchanged."""
+    if "O" in (dtype.kind, source.kind):
+        return bool(dtype.kind == source.kind)
+    return bool(np.can_cast(source, dtype))
 
 
 def _is_simple(index: Any, key: Term) -> bool:
     kind = "O" if type(key.example) is str else "i"
     return bool(index.nlevels == 1 and index.dtype.kind == kind and index.is_unique)
-
-
-def _cast(values: Any, dtypes: tuple[Any, ...]) -> Any:
-    for dtype in dtypes:
-        if dtype.kind != "O" and dtype != values.dtype:
-            with np.errstate(all="raise", under="ignore"):
-                try:
-                    values = values.astype(dtype)
-                except FloatingPointError:
-                    raise ValueError("some row would not convert") from None
-    return values

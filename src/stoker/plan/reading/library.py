@@ -1,7 +1,9 @@
 """The allow-list: library operations whose result depends on their arguments alone.
 
-`name/n` takes at most n positional arguments, as the next would be an output buffer. A name with
-`*` may return its argument's memory. torch's sums are left out: their last bit depends on threads.
+`name/2:a,b` takes at most two arguments by position (`n` for any number), and the keywords `a` and
+`b`. Any other argument might write, move to a device or change a layout, and makes the call
+unknown. A name with `*` may return its argument's memory. torch's sums are left out: their last bit
+depends on threads.
 """
 
 import enum
@@ -9,6 +11,8 @@ import pathlib
 import sys
 import types
 from collections import OrderedDict
+from collections.abc import Iterable, Sized
+from operator import is_
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -16,54 +20,73 @@ import torch
 
 from stoker.plan.kinds import ATOMS, Kind, is_image, kind_of
 
+_REDUCES = "axis,keepdims,dtype"
 _FUNCTIONS = {
-    "builtins": "len int float bool str abs min* max* round divmod format slice range isinstance",
-    "math": "floor ceil sqrt log exp",
-    "os": "fspath",
-    "os.path": "join basename dirname splitext split normpath",
-    "pathlib": "Path",
-    "numpy": """array/2 stack/2 concatenate/2 hstack vstack dstack zeros ones full eye arange
-        zeros_like ones_like clip/3 where pad/3 repeat tile sqrt/1 log/1 log1p/1 exp/1 abs/1
-        maximum/2 minimum/2 mean/2 std/2 min/2 max/2 sum/2 argmax/2 nan_to_num/1 float32*
-        float64* int64* int32* uint8* asarray*/2 ascontiguousarray* transpose*
-        expand_dims* squeeze* reshape*/2 moveaxis* swapaxes* flip*""",
-    "torch": """tensor as_tensor*/2 from_numpy* FloatTensor*/1 LongTensor*/1 Tensor*/1 stack cat
-        zeros ones full eye arange clamp is_tensor unsqueeze* squeeze* permute* reshape*
-        flatten*""",
-    "torch.nn.functional": "one_hot",
-    "cv2": "cvtColor/2 resize/2 flip/2 equalizeHist/1 GaussianBlur/3 threshold/4 copyMakeBorder/6",
-    "PIL.Image": "fromarray*",
-    "PIL.ImageOps": "exif_transpose/1 grayscale",
-    "torchvision.utils": "_Image_fromarray*",
-    "torchvision.transforms.functional": "to_tensor* pil_to_tensor resize* normalize/3",
+    "builtins": """len/1 int/2:base float/1 bool/1 str/3:encoding abs/1 min*/n:default
+        max*/n:default round/2:ndigits divmod/2 format/2 slice/3 range/3 isinstance/2""",
+    "math": "floor/1 ceil/1 sqrt/1 log/2 exp/1",
+    "os": "fspath/1",
+    "os.path": "join/n basename/1 dirname/1 splitext/1 split/1 normpath/1",
+    "pathlib": "Path/n",
+    "numpy": f"""array/2:dtype,ndmin stack/2:axis,dtype concatenate/2:axis,dtype hstack/1:dtype
+        vstack/1:dtype dstack/1 zeros/2:shape,dtype ones/2:shape,dtype
+        full/3:shape,fill_value,dtype eye/4:N,M,k,dtype arange/4:start,stop,step,dtype
+        zeros_like/2:dtype,shape ones_like/2:dtype,shape clip/3:a_min,a_max,min,max where/3
+        pad/3:pad_width,mode,constant_values,end_values,reflect_type,stat_length
+        repeat/3:repeats,axis tile/2:reps sqrt/1:dtype log/1:dtype log1p/1:dtype exp/1:dtype
+        abs/1:dtype maximum/2:dtype minimum/2:dtype mean/2:{_REDUCES} std/2:{_REDUCES},ddof
+        min/2:axis,keepdims max/2:axis,keepdims sum/2:{_REDUCES} argmax/2:axis,keepdims
+        nan_to_num/1:nan,posinf,neginf float32*/1 float64*/1 int64*/1 int32*/1 uint8*/1
+        asarray*/2:dtype ascontiguousarray*/2:dtype transpose*/2:axes expand_dims*/2:axis
+        squeeze*/2:axis reshape*/2:shape,newshape moveaxis*/3:source,destination
+        swapaxes*/3:axis1,axis2 flip*/2:axis""",
+    "torch": """tensor/1:dtype as_tensor*/2:dtype from_numpy*/1 FloatTensor*/1 LongTensor*/1
+        Tensor*/1 stack/2:dim,axis cat/2:dim,axis zeros/n:size,dtype ones/n:size,dtype
+        full/2:size,fill_value,dtype eye/2:dtype arange/3:start,end,step,dtype clamp/3:min,max
+        is_tensor/1 unsqueeze*/2:dim squeeze*/2:dim permute*/2:dims reshape*/2:shape
+        flatten*/3:start_dim,end_dim""",
+    "torch.nn.functional": "one_hot/2:num_classes",
+    "cv2": """cvtColor/2:code resize/2:dsize,fx,fy,interpolation flip/2:flipCode equalizeHist/1
+        GaussianBlur/3:ksize,sigmaX,sigmaY,borderType threshold/4:thresh,maxval,type
+        copyMakeBorder/6:top,bottom,left,right,borderType,value""",
+    "PIL.Image": "fromarray*/2:mode",
+    "PIL.ImageOps": "exif_transpose/1 grayscale/1",
+    "torchvision.utils": "_Image_fromarray*/2:mode",
+    "torchvision.transforms.functional": """to_tensor*/1 pil_to_tensor/1 normalize/3:mean,std
+        resize*/5:size,interpolation,max_size,antialias""",
 }
 _READERS = {
-    "cv2": "imread/2",
+    "cv2": "imread/2:flags",
     "numpy": "load/1",
-    "PIL.Image": "open/1",
-    "torchvision.io": "read_image/3 decode_image/3",
-    "torchvision.datasets.folder": "pil_loader default_loader",
-    "pydicom": "dcmread/1 read_file/1",
+    "PIL.Image": "open/1:mode,formats",
+    "torchvision.io": """read_image/3:mode,apply_exif_orientation
+        decode_image/3:mode,apply_exif_orientation""",
+    "torchvision.datasets.folder": "pil_loader/1 default_loader/1",
+    "pydicom": "dcmread/1:force,stop_before_pixels read_file/1:force,stop_before_pixels",
 }
-_ARRAY = """astype/1 copy/0 item tolist clip/2 mean/1 std/1 min/1 max/1 sum/1 argmax/1 repeat
-    flatten/0 ravel*/0 reshape* transpose* swapaxes* squeeze*"""
-_TENSOR = """clone item tolist size dim div mul add sub clamp clip abs repeat flip min* max* float*
-    double* half* long* int* bool* byte* to*/1 type*/1 permute* transpose* t* unsqueeze* squeeze*
-    view* reshape* flatten* contiguous* detach* expand*"""
-_IMAGE = "convert resize crop copy rotate transpose split getchannel"
-_PANDAS = "to_numpy*/1 astype*/1 tolist to_list item drop/1"
-_PATH = "joinpath with_suffix with_name as_posix"
+_ARRAY = f"""astype/1:dtype copy/0 item/n tolist/0 clip/2:min,max mean/1:{_REDUCES}
+    std/1:{_REDUCES},ddof min/1:axis,keepdims max/1:axis,keepdims sum/1:{_REDUCES}
+    argmax/1:axis,keepdims repeat/2:repeats,axis flatten/0 ravel*/0 reshape*/n transpose*/n
+    swapaxes*/2 squeeze*/1:axis"""
+_TENSOR = """clone/0 item/0 tolist/0 size/1:dim dim/0 div/1:other,rounding_mode mul/1:other
+    add/1:other,alpha sub/1:other,alpha clamp/2:min,max clip/2:min,max abs/0 repeat/n flip/n:dims
+    min*/2:dim,keepdim max*/2:dim,keepdim float*/0 double*/0 half*/0 long*/0 int*/0 bool*/0 byte*/0
+    to*/1:dtype type*/1:dtype permute*/n:dims transpose*/2:dim0,dim1 t*/0 unsqueeze*/1:dim
+    squeeze*/n:dim view*/n:size reshape*/n:shape flatten*/2:start_dim,end_dim contiguous*/0
+    detach*/0 expand*/n:size numpy*/0"""
+_IMAGE = """convert/5:mode,matrix,dither,palette,colors resize/4:size,resample,box,reducing_gap
+    crop/1:box copy/0 rotate/6:angle,resample,expand,center,translate,fillcolor
+    transpose/1:method split/0 getchannel/1:channel"""
+_PANDAS = """to_numpy*/1:dtype,na_value astype*/1:dtype tolist/0 to_list/0 item/0
+    drop/1:labels,axis,index,columns,errors"""
+_PATH = "joinpath/n with_suffix/1:suffix with_name/1:name as_posix/0"
+_TEXT = " ".join(f"{name}/n:sep,maxsplit,keepends" for name in vars(str) if name[0] != "_")
 _ATTRIBUTES = {
     "array": "shape ndim dtype size T",
     "tensor": "shape ndim dtype T",
     "image": "size width height mode",
     "pandas": "values iloc loc at iat shape index columns",
     "path": "name stem suffix parent parts",
-}
-# Keywords that write, move to a device, or read other than plainly.
-_FORBIDDEN = {
-    *("out", "dst", "inplace", "in_place", "copy", "order", "device", "pin_memory", "key"),
-    *("requires_grad", "mmap_mode", "allow_pickle", "overwrite_input", "like", "defer_size"),
 }
 _PLAIN = (
     *(slice, range, tuple, list, dict, set, frozenset, OrderedDict, type(...), torch.Size),
@@ -82,48 +105,74 @@ IMMUTABLE = (
 )
 
 
+class Signature(NamedTuple):
+    """The arguments that a rule knows. A call with any other is not covered by it."""
+
+    most: int = sys.maxsize  # by position
+    keywords: frozenset[str] = frozenset()
+
+    def fits(self, args: Sized, options: Iterable[str]) -> bool:
+        return len(args) <= self.most and self.keywords.issuperset(options)
+
+
 class Known(NamedTuple):
     name: str
     aliases: bool = False
-    most: int = 99
+    signature: Signature = Signature()
     reads: bool = False
 
-    def takes(self, count: int, options: Any) -> bool:
-        return count <= self.most and _FORBIDDEN.isdisjoint(options)
+
+def signatures(words: str) -> dict[str, Signature]:
+    """From words such as `clip/3:min,max`."""
+    found = {}
+    for word in words.split():
+        name, arguments = word.split("/")
+        most, _, keywords = arguments.partition(":")
+        names = frozenset(filter(None, keywords.split(",")))
+        found[name] = Signature(sys.maxsize if most == "n" else int(most), names)
+    return found
 
 
 def _parse(prefix: str, words: str, reads: bool = False) -> dict[str, Known]:
-    found = {}
-    for word in words.split():
-        name, _, most = word.partition("/")
-        bare = name.rstrip("*")
-        found[bare] = Known(f"{prefix}.{bare}", name != bare, int(most or 99), reads)
-    return found
+    return {
+        name.rstrip("*"): Known(f"{prefix}.{name.rstrip('*')}", "*" in name, signature, reads)
+        for name, signature in signatures(words).items()
+    }
 
 
 _BY_MODULE = [(module, _parse(module, words)) for module, words in _FUNCTIONS.items()]
 _BY_MODULE += [(module, _parse(module, words, True)) for module, words in _READERS.items()]
 _METHODS = {
     "array": _parse("", _ARRAY),
-    "tensor": _parse("", f"{_TENSOR} numpy*/0"),
+    "tensor": _parse("", _TENSOR),
     "image": _parse("", _IMAGE),
     "pandas": _parse("", _PANDAS),
     "path": _parse("", _PATH),
-    "str": _parse("", " ".join(name for name in vars(str) if name[0] != "_")),
-    "dict": _parse("", "get*"),
-    "sequence": _parse("", "index count"),
+    "str": _parse("", _TEXT),
+    "dict": _parse("", "get*/2"),
+    "sequence": _parse("", "index/3 count/1"),
 }
+# The functions under those names when they were last looked at, and the table made from them.
+_found: tuple[list[Any], dict[int, Known]] = ([], {})
 
 
 def known_functions() -> dict[int, Known]:
     """By the function's id. One that somebody has put in a library's module is not among them."""
-    found = {}
+    global _found
+    functions: list[Any] = []
     for module, names in _BY_MODULE:
         namespace = vars(sys.modules[module]) if module in sys.modules else {}
-        for name, known in names.items():
-            if name in namespace and _is_own(namespace[name], module, name):
-                found[id(namespace[name])] = known
-    return found
+        functions += map(namespace.get, names)
+    earlier, table = _found
+    if len(earlier) != len(functions) or not all(map(is_, earlier, functions)):
+        entries = ((module, *entry) for module, names in _BY_MODULE for entry in names.items())
+        table = {
+            id(function): known
+            for function, (module, name, known) in zip(functions, entries, strict=True)
+            if _is_own(function, module, name)
+        }
+        _found = (functions, table)
+    return table
 
 
 def _is_own(function: Any, module: str, name: str) -> bool:
@@ -143,14 +192,7 @@ def family_of(value: Any) -> str | None:
     if cls is torch.Tensor:
         return "tensor" if value.is_cpu and not value.requires_grad else None
     if cls in PLAIN_TYPES:
-        names: dict[type, str] = {
-            str: "str",
-            dict: "dict",
-            OrderedDict: "dict",
-            list: "sequence",
-            tuple: "sequence",
-        }
-        return "path" if isinstance(value, pathlib.PurePath) else names.get(cls, "plain")
+        return "path" if isinstance(value, pathlib.PurePath) else _FAMILIES.get(cls, "plain")
     package = cls.__module__.partition(".")[0]
     if package == "pandas" and (kind_of(cls) is not Kind.PYTHON or "Indexer" in cls.__name__):
         return "pandas"
@@ -169,6 +211,13 @@ def family_of(value: Any) -> str | None:
     return "plain" if isinstance(value, (np.dtype, enum.Enum)) else None
 
 
+_FAMILIES: dict[Any, str] = {
+    str: "str",
+    dict: "dict",
+    OrderedDict: "dict",
+    list: "sequence",
+    tuple: "sequence",
+}
 _TYPE_HOMES = ("builtins", "numpy", "torch", "PIL", "pathlib", "pandas")
 
 
@@ -191,6 +240,8 @@ def is_pure_attribute(value: Any, name: str) -> bool:
 
 
 def is_immutable(value: Any) -> bool:
+    if type(value) in ATOMS:
+        return True
     if type(value) is tuple:
         return len(value) < 64 and all(map(is_immutable, value))
     if type(value) is slice:

@@ -121,7 +121,7 @@ def _cache(trace: Trace, reader: Term) -> None:
     family = [reader]
     for term in trace.terms[trace.terms.index(reader) + 1 :]:
         follows = term.effect is Effect.PURE and term.name != "run" and not term.constant
-        if follows and set(term.varying) <= set(family):
+        if follows and term.varying and set(term.varying) <= set(family) and _may_freeze(term):
             family.append(term)
     # Sizes and checks are kept beside the one large value.
     small = [term for term in family if is_immutable(term.example)]
@@ -151,6 +151,10 @@ def _cache(trace: Trace, reader: Term) -> None:
     vars(prefix)["to_rgb"] = (
         is_converted and family[1].args[1:] == ("RGB",) and not family[1].options
     )
+    for term in inside.intersection(family):
+        for each in filter(t.is_constant, (*term.args, *term.options.values())):
+            if not (type(each) is Term and each.derived):
+                trace.depends.content(t.example_of(each))
     path, place = reader.args[0], trace.terms.index(reader)
     whole = outputs[0] if len(outputs) == 1 else Term(prefix, (), {}, reader.site, example=())
     whole.become("prefix", prefix, path)
@@ -164,6 +168,12 @@ def _cache(trace: Trace, reader: Term) -> None:
         if term not in inner or (term in outputs and term is not whole)
     ]
     trace.terms[place:] = [whole, *kept]
+
+
+def _may_freeze(term: Term) -> bool:
+    """Whether a `Prefix` may have a copy of its constants."""
+    args = (vars(term.args[0]), *term.args[1:]) if term.op is t.invoke else term.args
+    return all(map(t.may_copy, filter(t.is_constant, (*args, *term.options.values()))))
 
 
 def _covers(cut: Term, exits: list[Term], large: list[Term]) -> bool:

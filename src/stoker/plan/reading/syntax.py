@@ -18,6 +18,7 @@ from stoker.plan.reading.terms import UNKNOWN, NoPlan, Site, Term, example_of
 from stoker.plan.reading.tracer import BadExample, Bag, Items
 
 _MAX_DEPTH, _MAX_STATEMENTS = 12, 4000
+_VARIADIC = inspect.CO_VARARGS | inspect.CO_VARKEYWORDS
 
 
 class LeaveAlone(Exception):
@@ -64,16 +65,9 @@ class _Frame(Expressions):
             )
         if function.__code__.co_flags & (inspect.CO_GENERATOR | inspect.CO_COROUTINE):
             refuse("it is a generator")
-        bare = types.FunctionType(
-            function.__code__, {}, None, function.__defaults__, function.__closure__
-        )
-        bare.__kwdefaults__ = function.__kwdefaults__
-        try:
-            bound = inspect.signature(bare).bind(*args, **options)
-        except TypeError as error:
-            refuse(str(error))
-        bound.apply_defaults()
-        self._names = dict(bound.arguments)
+        # A notebook's autoreload replaces a function's code in place.
+        self._tracer.depends.fact(_code_id, function, keep=function.__code__)
+        self._names = self._bind(args, options)
         for part, wrap in ((definition.args.vararg, Items), (definition.args.kwarg, Bag)):
             if part:
                 self._names[part.arg] = wrap(self._names[part.arg])
@@ -81,6 +75,22 @@ class _Frame(Expressions):
         if isinstance(definition, ast.Lambda):
             return self.value(definition.body)
         return next(self._block(definition.body), None)
+
+    def _bind(self, args: Any, options: dict[str, Any]) -> dict[str, Any]:
+        function, code = self._function, self._function.__code__
+        has_more = code.co_kwonlyargcount or code.co_flags & _VARIADIC
+        if len(args) == code.co_argcount and not (options or has_more):
+            return dict(zip(code.co_varnames, args, strict=False))
+        self._tracer.depends.fact(_defaults_id, function, keep=function.__defaults__)
+        self._tracer.depends.entries(function.__kwdefaults__)
+        bare = types.FunctionType(code, {}, None, function.__defaults__, function.__closure__)
+        bare.__kwdefaults__ = function.__kwdefaults__
+        try:
+            bound = inspect.signature(bare).bind(*args, **options)
+        except TypeError as error:
+            self._tracer.refuse(str(error))
+        bound.apply_defaults()
+        return dict(bound.arguments)
 
     def _block(self, statements: list[ast.stmt]) -> Iterator[Any]:
         """Yields what is returned, if anything is."""
@@ -223,3 +233,11 @@ class _Frame(Expressions):
         advice = "To cache, use @stoker.cached on a function that takes the path"
         name = ast.unparse(target)
         self._tracer.refuse(f"it writes to {name}", advice if "cache" in name.lower() else "")
+
+
+def _code_id(function: types.FunctionType) -> int:
+    return id(function.__code__)
+
+
+def _defaults_id(function: types.FunctionType) -> int:
+    return id(function.__defaults__)

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+from stoker.plan.reading.dependencies import is_small
 from stoker.plan.reading.library import is_immutable
 from stoker.plan.reading.source import line_of
 from stoker.plan.steps import Unsupported
@@ -47,8 +48,10 @@ class Term:
     effect: Effect = Effect.PURE
     example: Any = UNKNOWN  # its value for one index
     owner: "Term | None" = None  # the term whose memory it may lie in; None for the Dataset's
-    constant: bool = False  # it does not depend on the index
-    fixed: bool = False  # its type, shape and dtype do not
+    constant: bool = False  # its example stands for every sample, while the plan's guard holds
+    derived: bool = False  # a constant that was computed, and so is not the Dataset's own data
+    per_batch: bool = False  # the same for every index, but read from data too large to guard
+    fixed: bool = False  # its type, shape and dtype do not depend on the index
     optional: bool = False  # if nothing uses it, leaving it out hides no error
     overwritten: bool = False
     exposed: bool = False  # unknown code has been given its memory
@@ -80,6 +83,11 @@ def example_of(value: Any) -> Any:
 
 def is_constant(value: Any) -> bool:
     return type(value) is not Term or value.constant
+
+
+def may_copy(value: Any) -> bool:
+    """Whether a plan may keep a constant's content, as the guard would notice a change to it."""
+    return (type(value) is Term and value.derived) or is_small(example_of(value))
 
 
 def needed_for(roots: Iterable[Term], stop: Callable[[Term], bool] = lambda _: False) -> list[Term]:

@@ -11,6 +11,8 @@ from stoker.plan.kinds import is_image
 from stoker.plan.nodes import Taken
 from stoker.plan.reading import terms as t
 from stoker.plan.reading.calls import Calls
+from stoker.plan.reading.dependencies import Dependencies
+from stoker.plan.reading.folding import release_frames
 from stoker.plan.reading.objects import class_attribute, is_readable
 from stoker.plan.reading.syntax import LeaveAlone, Walker
 from stoker.plan.reading.terms import UNKNOWN, Effect, NoPlan, Site, Term
@@ -25,16 +27,29 @@ class Trace:
     index: Term
     terms: list[Term]  # in the order in which the function runs them
     result: Term
-    taken: list[Taken]
-    containers: list[Any]  # the short lists and dicts whose entries were taken
+    names: list[Taken]  # the attributes, globals and closures' variables that it looked up
+    depends: Dependencies
     length: int
     first_unknown: Site | None
     helpers: dict[Any, str]  # those that are called as they are, and why
+
+    @property
+    def taken(self) -> list[Taken]:
+        """The names that must keep their values, for the plan to hold."""
+        return [*self.names, *self.depends.taken.values()]
+
+    @property
+    def depends_on(self) -> list[Any]:
+        """The objects that must stay as they are, for the plan to hold."""
+        return list(self.depends.objects.values())
+
+    containers = depends_on
 
     def tidy(self) -> None:
         """Drop what nothing needs, and list each term's users."""
         roots = [term for term in self.terms if not (term.optional or term.constant)]
         needed = set(t.needed_for([*roots, self.result]))
+        release_frames(term for term in self.terms if term not in needed)
         self.terms = [term for term in self.terms if term in needed]
         for term in (self.index, *self.terms):
             term.users = []
@@ -59,9 +74,11 @@ def trace(dataset: Any, index_type: type) -> Trace:
         length = _length(dataset, package)
         examples = list(dict.fromkeys((0, length // 2, length - 1) if length else (0, 1, 2)))
         while True:
+            tracer = Calls(typed_index(examples[0], index_type), package, set(helpers))
             try:
-                tracer = Calls(typed_index(examples[0], index_type), package, set(helpers))
-                return _follow(tracer, dataset, length or examples[0] + 1, helpers)
+                found = _follow(tracer, dataset, length or examples[0] + 1, helpers)
+                tracer.terms = []
+                return found
             except BadExample:
                 if not (examples := examples[1:]):
                     raise
@@ -74,15 +91,20 @@ def trace(dataset: Any, index_type: type) -> Trace:
                 raise NoPlan(next(iter(helpers.values()), str(reason))) from None
             except Exception as error:
                 raise NoPlan(f"{tracer.site} `{tracer.site.text}`: {error!r:.80}") from None
+            finally:
+                release_frames(tracer.terms)
 
 
 def _length(dataset: Any, package: str) -> int:
+    """Only a hint, for choosing examples: no plan depends on it."""
+    tracer = Calls(0, package, set())
     try:
-        tracer = Calls(0, package, set())
         Walker(tracer)
-        length = tracer.call(len, (dataset,), {})
+        length = t.example_of(tracer.call(len, (dataset,), {}))
     except Exception:
         return 0
+    finally:
+        release_frames(tracer.terms)
     return max(length, 0) if type(length) is int else 0
 
 
@@ -94,13 +116,13 @@ def _follow(tracer: Calls, dataset: Any, length: int, helpers: dict[Any, str]) -
     if tracer.first_unknown and (name := tracer.lookups.shared_with(tracer.unknown)):
         tracer.site = tracer.first_unknown
         tracer.refuse(f"unknown code could change {name}, which __getitem__ reads too")
-    short = {id(c): c for c in tracer.lookups.containers if type(c) in (list, dict) and len(c) < 64}
+    tracer.depends.fact(torch.get_default_dtype)
     found = Trace(
         tracer.index,
         tracer.terms,
         result,
         tracer.lookups.taken,
-        [*short.values()],
+        tracer.depends,
         length,
         tracer.first_unknown,
         helpers,

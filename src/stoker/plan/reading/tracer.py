@@ -9,6 +9,8 @@ import numpy as np
 import torch
 
 from stoker.plan.reading import terms as t
+from stoker.plan.reading.dependencies import Dependencies
+from stoker.plan.reading.folding import depend_on_constants, fold
 from stoker.plan.reading.library import Known, family_of, is_immutable, known_functions
 from stoker.plan.reading.objects import Lookups
 from stoker.plan.reading.terms import UNKNOWN, Effect, NoPlan, Site, Term, example_of, is_constant
@@ -43,6 +45,7 @@ class BadExample(NoPlan):
 class Tracer:
     def __init__(self, index: int) -> None:
         self.lookups, self.functions = Lookups(), known_functions()
+        self.depends = Dependencies()
         self.site = Site("", 0)
         self.index = Term(int, (), {}, self.site, "index", example=index, fixed=True)
         self.terms: list[Term] = []
@@ -76,10 +79,14 @@ class Tracer:
                 self.lookups.containers += [
                     each for each in term.args if type(each) is not Term and not is_immutable(each)
                 ]
-            if is_immutable(term.example):
+            term.constant = fold(term, known.aliases, self.depends)
+            if term.constant and is_immutable(term.example):
                 return term.example
         term.owner = self._owner(term) if known.aliases else term
-        term.fixed = _is_fixed(term)
+        if not (term.constant or known.reads):
+            term.per_batch = all(each.per_batch for each in term.varying)
+        is_steady = term.constant or depend_on_constants(term, self.depends)
+        term.fixed = is_steady and not term.per_batch and _is_fixed(term)
         return self._keep(term)
 
     def opaque(self, op: Any, /, *args: Any, **options: Any) -> Term:
@@ -104,6 +111,7 @@ class Tracer:
     def transform(self, transform: Any, random: bool, value: Any) -> Term:
         """One of torchvision's, with a rule."""
         value = self.lift(value, escapes=False)
+        self.depends.content(transform)
         drawn = type(value) is Term and value.effect is Effect.DRAWS
         in_place = vars(transform).get("inplace") and not (type(value) is Term and value.owner)
         if in_place or not (

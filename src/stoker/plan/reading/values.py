@@ -10,6 +10,7 @@ import torch
 from stoker.plan.collate import array_form, tensor_form
 from stoker.plan.nodes import Fill
 from stoker.plan.reading.arrays import dtype_of
+from stoker.plan.reading.blocks import Position, Row
 from stoker.plan.reading.library import PLAIN_TYPES
 from stoker.plan.reading.terms import Effect, Term
 from stoker.plan.rows import int_array
@@ -30,12 +31,21 @@ class Values:
         return self._known[term]
 
     def integers(self, term: Term) -> Any:
-        return self.fill.indices if term is self._index else int_array(self.of(term))
+        if term is self._index:
+            return self.fill.indices
+        if type(term.op) is Position and term.op.counts and _is_integer(key := term.args[0]):
+            labels = self.integers(key)
+            if labels.min() < 0:
+                raise GiveUp
+            return labels
+        return int_array(self.of(term))
 
     def stack(self, term: Term) -> Any:
         """They must all be like the example."""
         if term is self._index and type(term.example) in (int, np.int64):
             return self.fill.indices
+        if type(term.op) is Row:
+            return term.op.take(self.integers(term.args[0]))
         values, example = self.of(term), term.example
         if isinstance(example, torch.Tensor):
             if set(map(tensor_form, values)) != {tensor_form(example)}:
@@ -64,9 +74,13 @@ class Values:
             loaded = [term.op.load(path, fill.sheet.shelf) for path in paths]  # type: ignore[attr-defined]
             fill.sheet.note(fill, sum(hit for _, hit in loaded), [])
             return [value for value, _ in loaded]
+        if type(term.op) is Row:
+            return list(self.stack(term))
         op, count, names = term.op, len(term.args), list(term.options)
         columns = map(self._column, (*term.args, *term.options.values()))
-        if names:
+        if term.per_batch:
+            values = [term.call(lambda each: self.of(each)[0])] * fill.count
+        elif names:
             rows = zip(*columns, strict=True)
             values = [
                 op(*row[:count], **dict(zip(names, row[count:], strict=True))) for row in rows
@@ -80,6 +94,10 @@ class Values:
 
     def _column(self, value: Any) -> Any:
         return self.of(value) if type(value) is Term else repeat(value, self.fill.count)
+
+
+def _is_integer(term: Term) -> bool:
+    return term.fixed and type(term.example) in (int, np.int64)
 
 
 def _stack_lists(values: list[Any], example: list[Any]) -> Any:

@@ -40,7 +40,7 @@ class Whole:
             raise Unsupported("more than one field is random")
         self.slow = [term for term in evaluated if _is_slow(term)]
         for term in self.slow:
-            if _bytes(term.example) > _MAX_HELD_BYTES:
+            if not term.per_batch and _bytes(term.example) > _MAX_HELD_BYTES:
                 raise Unsupported(f"{term.site} `{term.site.text}` has no whole-batch form")
 
     def _outline(self, value: Any) -> Any:
@@ -81,6 +81,8 @@ class Whole:
 def _is_slow(term: Term) -> bool:
     """Whether it is a library's work, which workers could share, and not a look-up."""
     if term.constant or not term.args:
+        return False
+    if term.name in ("row", "cell"):
         return False
     looked_up = term.name == "getitem" and family_of(t.example_of(term.args[0])) != "pandas"
     family = family_of(term.example)

@@ -79,6 +79,7 @@ def _jitter_ranges(transform: Any) -> list[Any]:
     BOTH,
     *({"size": 9}, {"size": (20, 7)}, {"size": [40], "max_size": 44}),
     *({"size": (11, 35), "interpolation": kind} for kind in (0, 3)),
+    knows="size max_size interpolation antialias",
     stage=Stage.PILLOW,
 )
 def _resize(sketch: Sketch, transform: Any) -> Sketch:
@@ -100,6 +101,7 @@ def _resize(sketch: Sketch, transform: Any) -> Sketch:
     BOTH,
     *({"size": 12}, {"size": (40, 9), "scale": (0.9, 1), "ratio": (2, 3)}),
     *({"size": 33, "interpolation": kind} for kind in (0, 3)),
+    knows="size scale ratio _log_ratio interpolation antialias",
     stage=Stage.PILLOW,
     random=True,
 )
@@ -119,7 +121,14 @@ def _random_resized_crop(sketch: Sketch, transform: Any) -> Sketch:
     return sketch.resize(size[0], size[1], _filter(transform))
 
 
-@rule("Grayscale", BOTH, {}, {"num_output_channels": 3}, stage=Stage.PILLOW)
+@rule(
+    "Grayscale",
+    BOTH,
+    {},
+    {"num_output_channels": 3},
+    knows="num_output_channels",
+    stage=Stage.PILLOW,
+)
 def _grayscale(sketch: Sketch, transform: Any) -> Sketch:
     channels = transform.num_output_channels
     if type(channels) is not int or channels not in (1, 3):
@@ -127,7 +136,7 @@ def _grayscale(sketch: Sketch, transform: Any) -> Sketch:
     return sketch.grey(channels)
 
 
-@rule("RandomGrayscale", BOTH, {"p": 0.5}, stage=Stage.PILLOW, random=True)
+@rule("RandomGrayscale", BOTH, {"p": 0.5}, knows="p", stage=Stage.PILLOW, random=True)
 def _random_grayscale(sketch: Sketch, transform: Any) -> Sketch:
     return sketch.grey(sketch.channels) if sketch.happens(transform.p) else sketch
 
@@ -137,6 +146,7 @@ def _random_grayscale(sketch: Sketch, transform: Any) -> Sketch:
     BOTH,
     {"brightness": 0.4, "contrast": 0.4, "saturation": 0.4, "hue": 0.1},
     *({"contrast": (1.5, 3)}, {"hue": 0.5, "saturation": 2}, {}),
+    knows="brightness contrast saturation hue",
     stage=Stage.PILLOW,
     random=True,
 )
@@ -168,6 +178,7 @@ def erasing_values(transform: Any, channels: int) -> list[float] | None:
     "RandomErasing",
     BOTH,
     *({}, {"p": 1, "value": (0.1, 2, 3), "scale": (0.3, 0.9)}, {"value": "random", "p": 0.8}),
+    knows="p scale ratio _log_ratio value inplace",
     stage=Stage.ERASE,
     random=True,
 )
@@ -190,11 +201,11 @@ def _apply_if(sketch: Sketch, transform: Any, or_equal: bool) -> Sketch:
     return sketch
 
 
-@rule("RandomApply", (V1,), stage=Stage.BRANCH, random=True)
+@rule("RandomApply", (V1,), knows="transforms p", stage=Stage.BRANCH, random=True)
 def _random_apply_v1(sketch: Sketch, transform: Any) -> Sketch:
     return _apply_if(sketch, transform, or_equal=True)
 
 
-@rule("RandomApply", (V2,), stage=Stage.BRANCH, random=True)
+@rule("RandomApply", (V2,), knows="transforms p", stage=Stage.BRANCH, random=True)
 def _random_apply_v2(sketch: Sketch, transform: Any) -> Sketch:
     return _apply_if(sketch, transform, or_equal=False)

@@ -14,13 +14,20 @@ from stoker.plan.vision.augmentations import erasing_values
 from stoker.plan.vision.draws import Trial
 from stoker.plan.vision.program import program
 from stoker.plan.vision.recipe import Recipe
-from stoker.plan.vision.rules import Apply, Stage, branch_of, name_of, rule_for, spelled
+from stoker.plan.vision.rules import (
+    MODULE_STATE,
+    Apply,
+    Stage,
+    branch_of,
+    name_of,
+    rule_for,
+    spelled,
+)
 from stoker.plan.vision.sketch import Sketch
 from stoker.plan.vision.transforms import movable
 
 # So large that any crop fits, and unlike each other, so that a result's size is seen to be fixed.
 _TRIAL_SIZES = ((40_000, 30_000), (20_001, 50_003))
-_MODULE_STATE = frozenset(vars(torch.nn.Module()))
 
 
 class Prepared(NamedTuple):
@@ -32,7 +39,7 @@ class Prepared(NamedTuple):
 
 def prepare(transform: Any) -> Prepared:
     rule = rule_for(transform)
-    state = {n: v for n, v in vars(transform).items() if n not in (*_MODULE_STATE, "transforms")}
+    state = {n: v for n, v in vars(transform).items() if n not in (*MODULE_STATE, "transforms")}
     key, stages = f"{type(transform)}{spelled(state)}", {rule.stage}
     twin = object.__new__(type(transform))
     vars(twin).update({name: copy.copy(value) for name, value in state.items()})

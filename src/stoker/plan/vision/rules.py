@@ -1,13 +1,14 @@
 """The table of transforms that compile, and how a transform is matched with its rule.
 
-To add one, register a rule with examples of its arguments. The tests run every example against
-the plain path.
+To add one, register a rule with the attributes that it knows, and examples of its arguments. The
+tests run every example against the plain path.
 """
 
 import enum
 import sys
 from collections.abc import Callable
 from dataclasses import dataclass
+from math import prod
 from typing import Any
 
 import numpy as np
@@ -29,6 +30,10 @@ _FUNCTIONAL = (
     *("torchvision.datasets.folder", "torchvision.io.image"),
 )
 _TORCH_CHAINS = (torch.nn.Sequential, torch.nn.Identity)
+_HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_compiled_call_impl")
+MODULE_STATE = frozenset(vars(torch.nn.Module()))
+# A parameter with more numbers than this is not one for each channel or side.
+_MAX_NUMBERS = 256
 
 Apply = Callable[[Any, Any], Any]
 
@@ -48,6 +53,7 @@ class Rule:
     stage: Stage
     random: bool
     examples: tuple[dict[str, Any], ...]
+    attributes: frozenset[str]  # those that it knows: a transform with any other is not covered
 
 
 RULES: dict[tuple[str, str], Rule] = {}
@@ -57,12 +63,16 @@ def rule(
     name: str,
     versions: tuple[str, ...],
     *examples: dict[str, Any],
+    knows: str = "",
     stage: Stage = Stage.VALUES,
     random: bool = False,
 ) -> Callable[[Apply], Apply]:
+    """`knows` names the transform's attributes, in either version."""
+    attributes = MODULE_STATE.union(knows.split())
+
     def register(apply: Apply) -> Apply:
         for version in versions:
-            RULES[version, name] = Rule(apply, stage, random, examples or ({},))
+            RULES[version, name] = Rule(apply, stage, random, examples or ({},), attributes)
         return apply
 
     return register
@@ -74,6 +84,9 @@ def rule_for(transform: Any) -> Rule:
         raise Unsupported("no rule covers it")
     if reason := altered(transform):
         raise Unsupported(reason)
+    if not found.attributes.issuperset(vars(transform)):
+        unknown = min(vars(transform).keys() - found.attributes)
+        raise Unsupported(f"its rule does not know the attribute {unknown!r}")
     if found.stage is Stage.BRANCH and not all(map(is_known, branch_of(transform))):
         raise Unsupported("no rule covers a transform inside it")
     return found
@@ -121,6 +134,17 @@ def flatten(transform: Any) -> list[Any]:
     return [transform]
 
 
+def chain_holders(chain: Any) -> list[Any]:
+    """The dicts and lists whose entries decide what `flatten` and `altered` say of it."""
+    state = vars(chain)
+    inner = state["_modules"].values() if type(chain) in _TORCH_CHAINS else state.get("transforms")
+    holders = [state, *map(state.get, ("transforms", "_modules", *_HOOKS))]
+    for part in inner or ():
+        if type(part) in _TORCH_CHAINS or identify(part)[1] == "Compose":
+            holders += chain_holders(part)
+    return holders
+
+
 def _is_untouched(module: torch.nn.Module) -> bool:
     patched = "forward" in vars(module) or patch_in(type(module))
     return not (patched or altered(module)) and None not in module._modules.values()
@@ -152,7 +176,7 @@ def altered(transform: Any) -> str | None:
     if patch := patch_on(transform):
         return f"{patch} is patched"
     state = vars(transform)
-    if any(map(state.get, ("_forward_hooks", "_forward_pre_hooks", "_compiled_call_impl"))):
+    if any(map(state.get, _HOOKS)):
         return "it has a hook"
     return None
 
@@ -163,10 +187,13 @@ def spelled(value: Any) -> str:
         return repr(value)
     if isinstance(value, (type, np.number, enum.Enum)):
         return f"{type(value)}{value!r}"
-    if type(value) in (tuple, list):
+    if type(value) in (tuple, list) and len(value) <= _MAX_NUMBERS:
         return f"{type(value).__name__}({','.join(map(spelled, value))})"
     if type(value) is dict:
         return f"dict({','.join(map(spelled, value.items()))})"
-    if type(value) is np.ndarray or (type(value) is torch.Tensor and not value.requires_grad):
+    is_array = type(value) is np.ndarray or (
+        type(value) is torch.Tensor and not value.requires_grad
+    )
+    if is_array and prod(value.shape) <= _MAX_NUMBERS:
         return f"{value.dtype}{spelled(value.tolist())}"
-    raise Unsupported(f"a parameter is a {type(value).__name__}")
+    raise Unsupported(f"a parameter is a {type(value).__name__}, and not a few numbers")

@@ -24,6 +24,7 @@ from stoker.plan.vision.rules import (
 )
 
 move = partial(rule, stage=Stage.MOVES)
+_PADDING = "padding padding_mode fill _fill"
 
 
 def _per_pixel(*parameters: str) -> Callable[[Recipe, Any], Recipe]:
@@ -40,10 +41,16 @@ rule("ToTensor", BOTH)(_per_pixel())
 rule("PILToTensor", BOTH)(_per_pixel())
 rule("ToImage", (V2,))(_per_pixel())
 rule("ToPureTensor", (V2,))(_per_pixel())
-rule("ConvertImageDtype", BOTH, *_DTYPES, {"dtype": torch.uint8})(_per_pixel("dtype"))
-rule("ToDtype", (V2,), {"dtype": torch.bfloat16}, *({**d, "scale": True} for d in _DTYPES))(
-    _per_pixel("dtype", "scale")
+rule("ConvertImageDtype", BOTH, *_DTYPES, {"dtype": torch.uint8}, knows="dtype")(
+    _per_pixel("dtype")
 )
+rule(
+    "ToDtype",
+    (V2,),
+    {"dtype": torch.bfloat16},
+    *({**d, "scale": True} for d in _DTYPES),
+    knows="dtype scale",
+)(_per_pixel("dtype", "scale"))
 
 
 @rule(
@@ -51,6 +58,7 @@ rule("ToDtype", (V2,), {"dtype": torch.bfloat16}, *({**d, "scale": True} for d i
     BOTH,
     {"mean": (0.286,), "std": (0.353,)},
     {"mean": [0.485, 0.456, 0.406], "std": [0.229, 0.224, 0.225], "inplace": True},
+    knows="mean std inplace",
 )
 def _normalize(recipe: Recipe, transform: Any) -> Recipe:
     recipe = _per_pixel("mean", "std", "inplace")(recipe, transform)
@@ -63,12 +71,12 @@ def _normalize(recipe: Recipe, transform: Any) -> Recipe:
     return replace(recipe, hint=(hint[0], hint[1]))
 
 
-@move("RandomHorizontalFlip", BOTH, {}, {"p": 0.3}, {"p": 1}, random=True)
+@move("RandomHorizontalFlip", BOTH, {}, {"p": 0.3}, {"p": 1}, knows="p", random=True)
 def _flip_horizontally(recipe: Recipe, transform: Any) -> Recipe:
     return movable(recipe, transform).flip(X, transform.p)
 
 
-@move("RandomVerticalFlip", BOTH, {}, {"p": 0.0}, random=True)
+@move("RandomVerticalFlip", BOTH, {}, {"p": 0.0}, knows="p", random=True)
 def _flip_vertically(recipe: Recipe, transform: Any) -> Recipe:
     return movable(recipe, transform).flip(Y, transform.p)
 
@@ -80,12 +88,13 @@ def _flip_vertically(recipe: Recipe, transform: Any) -> Recipe:
     {"padding": (1, 9), "fill": 200},
     {"padding": [3], "fill": (10, 20, 30)},
     *({"padding": (1, 2, 3, 0), "padding_mode": m} for m in ("edge", "reflect", "symmetric")),
+    knows=_PADDING,
 )
 def _pad_rule(recipe: Recipe, transform: Any) -> Recipe:
     return _pad_as_set(movable(recipe, transform), transform, _sides(transform.padding))
 
 
-@move("CenterCrop", BOTH, {"size": 9}, {"size": (6, 11)}, {"size": (37, 10)})
+@move("CenterCrop", BOTH, {"size": 9}, {"size": (6, 11)}, {"size": (37, 10)}, knows="size")
 def _center_crop(recipe: Recipe, transform: Any) -> Recipe:
     height, width = whole_numbers(transform.size, 2)
     recipe = movable(recipe, transform)
@@ -106,7 +115,7 @@ _CROPS: tuple[dict[str, Any], ...] = (
 )
 
 
-@move("RandomCrop", (V1,), *_CROPS, random=True)
+@move("RandomCrop", (V1,), *_CROPS, knows=f"size pad_if_needed {_PADDING}", random=True)
 def _random_crop_v1(recipe: Recipe, transform: Any) -> Recipe:
     height, width = whole_numbers(transform.size, 2)
     recipe = movable(recipe, transform)
@@ -121,7 +130,7 @@ def _random_crop_v1(recipe: Recipe, transform: Any) -> Recipe:
     return recipe.crop(Y, height, None).crop(X, width, None)
 
 
-@move("RandomCrop", (V2,), *_CROPS, random=True)
+@move("RandomCrop", (V2,), *_CROPS, knows=f"size pad_if_needed {_PADDING}", random=True)
 def _random_crop_v2(recipe: Recipe, transform: Any) -> Recipe:
     """Unlike version 1, it pads once, and draws only for an axis that has room."""
     height, width = whole_numbers(transform.size, 2)
