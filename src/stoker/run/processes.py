@@ -121,10 +121,11 @@ class Processes:
     def open(self, job: Job) -> Any:
         """The batch or the exception of a job that is DONE or RAISED."""
         parcel: Parcel = job.value
-        arena, lease = self._arena, list[NDArray[np.uint8]]()
+        arena = self._arena
+        lease: list[NDArray[np.uint8]] = []
         job.value, copies = None, arena.is_crowded
 
-        def fetch(place: slice) -> NDArray[np.uint8]:
+        def fetch(place: slice) -> "NDArray[np.uint8]":
             assert parcel.block
             # A small field, such as the labels, is often kept, and must not hold the whole block.
             if copies or place.stop - place.start < min(parcel.size // 8, _SMALL_FIELD_BYTES):
