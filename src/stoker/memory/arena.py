@@ -13,6 +13,7 @@ import uuid
 import weakref
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from functools import partial
 from multiprocessing import reduction
 from typing import Any, NamedTuple
 
@@ -20,7 +21,7 @@ import numpy as np
 import psutil
 from numpy.typing import NDArray
 
-from stoker.memory.leases import on_release
+from stoker.memory.finalizers import Finalizer
 from stoker.memory.pages import make_private, map_aligned
 
 _GRAIN = 1 << 20
@@ -46,7 +47,7 @@ class Mapping:
         else:
             given = handle if handle is None or type(handle) is int else handle.detach()
             self.handle = nameless_file("stoker") if given is None else given
-            weakref.finalize(self, os.close, self.handle).atexit = False
+            Finalizer(self, partial(_close_once, [self.handle]))
             if handle is None:
                 os.ftruncate(self.handle, size)
             self.memory = mmap.mmap(self.handle, size)
@@ -75,10 +76,16 @@ class Mapping:
                 self.memory.madvise(populate_read, start - skew, size + skew)
 
 
+def _close_once(descriptors: list[int]) -> None:
+    if descriptors:
+        os.close(descriptors.pop())
+
+
 class Arena:
     def __init__(self) -> None:
         self.mapping = _largest_mapping()
-        self.leased: dict[Block, int] = {}  # the bytes in use of each
+        # These are polled, so that freeing a batch runs no Python, which would swallow Ctrl-C.
+        self._leases: dict[int, tuple[weakref.ref[Any], Block, int]] = {}
         _arenas.add(self)
         self._owner = os.getpid()
         self._end = 0
@@ -87,13 +94,21 @@ class Arena:
         self.boards: list[Block] = []
 
     @property
+    def leased(self) -> dict[Block, int]:
+        """The bytes in use of each block that the user still refers to."""
+        self._reclaim()
+        return {block: used for _, block, used in list(self._leases.values())}
+
+    @property
     def is_crowded(self) -> bool:
         """Whether the user holds so much that the next batches had better be copied out."""
-        count, size = len(self.leased), sum(list(self.leased.values()))
+        leased = self.leased
+        count, size = len(leased), sum(leased.values())
         return count >= _MAX_LEASES or (count > 3 and size > self.mapping.size // 64)
 
     def take(self, expected: int | None) -> Block | None:
         """A block for about `expected` bytes. Pages that are never written cost nothing."""
+        self._reclaim()
         while self._spare:
             block = self._spare.pop()
             if block.size >= (expected or 0):
@@ -122,22 +137,28 @@ class Arena:
     def lease(self, block: Block, used: int) -> NDArray[np.uint8]:
         """The block's bytes. It is given back when nothing refers to them."""
         view = self.mapping.view(block)
-        self.leased[block] = min(used, block.size)
-        on_release(view, self._end_lease, block)
+        reference = weakref.ref(view)
+        self._leases[id(reference)] = (reference, block, min(used, block.size))
         return view
 
     def trim(self, keep: int) -> None:
         """Return the pages of all but the most recently used spare blocks to the system."""
+        self._reclaim()
         for block in self._spare[: max(len(self._spare) - keep, 0)]:
             self._empty(block)
 
     def close(self) -> None:
         self._open = False
+        # Nothing will poll any more.
+        for reference, _, _ in list(self._leases.values()):
+            if (view := reference()) is not None:
+                Finalizer(view, self._reclaim)
         self.trim(0)
 
-    def _end_lease(self, block: Block) -> None:
-        del self.leased[block]
-        self.give_back(block)
+    def _reclaim(self) -> None:
+        for key, (reference, block, _) in list(self._leases.items()):
+            if reference() is None and self._leases.pop(key, None) is not None:
+                self.give_back(block)
 
     def _empty(self, block: Block) -> None:
         # A forked child has this object too, and the pages are not its to drop.
@@ -167,7 +188,7 @@ def _copy_leases() -> None:
         arena.mapping.view(block)[:used]
         for arena in arenas
         if arena._owner == os.getpid()
-        for block, used in list(arena.leased.items())
+        for block, used in arena.leased.items()
     )
     _forking.copies = [(view.ctypes.data, view.tobytes()) for view in views]
 

@@ -1,6 +1,8 @@
 """Output buffers that are reused, but only once nothing refers to the batch in them."""
 
+import operator
 import weakref
+from collections import deque
 from collections.abc import Callable
 from functools import partial
 from math import prod
@@ -23,8 +25,6 @@ NUMPY_DTYPES: dict[torch.dtype, np.dtype[Any]] = {
     )
 }
 
-_watched: dict[int, tuple[weakref.ref[Any], Callable[[Any], None], Any]] = {}
-
 
 class Allocator:
     def empty(self, shape: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
@@ -33,17 +33,6 @@ class Allocator:
     def maker(self, shape: tuple[int, ...], dtype: torch.dtype) -> Callable[[], torch.Tensor]:
         """`empty`, for a shape that is asked for again and again."""
         return partial(self.empty, shape, dtype)
-
-
-def on_release(lease: NDArray[Any], give_back: Callable[[Any], None], block: Any) -> None:
-    """Call `give_back(block)` when the last tensor, view or array over `lease` is gone."""
-    reference = weakref.ref(lease, _released)
-    _watched[id(reference)] = (reference, give_back, block)
-
-
-def _released(reference: weakref.ref[Any], watched: Any = _watched) -> None:
-    _, give_back, block = watched.pop(id(reference))
-    give_back(block)
 
 
 def stand_in_dtype(dtype: torch.dtype) -> np.dtype[Any]:
@@ -64,19 +53,30 @@ def size_class(size: int) -> int:
     return -(-size // step) * step
 
 
+class _Lease(weakref.ref[NDArray[Any]]):
+    """A weak reference to a batch's array, with the block under it."""
+
+    __slots__ = ("block",)
+    __hash__ = object.__hash__  # an array has none
+    block: NDArray[np.uint8]
+
+
+class _Leases(dict[_Lease, _Lease]):
+    """Unlike a plain dict, it can be referred to weakly."""
+
+
 class Buffers(Allocator):
-    """A pool of private memory. Fresh pages cost several times as much as filling them."""
+    """A pool of private memory. Fresh pages cost several times as much as filling them.
+
+    Freeing a batch runs only C callbacks, as a Python one would swallow a Ctrl-C that lands in it.
+    One moves the lease to the spares, and the other takes it off the list of those in use.
+    """
 
     def __init__(self) -> None:
-        self._spare: list[NDArray[np.uint8]] = []
+        self._spare: deque[_Lease] = deque(maxlen=_SPARES)
+        self._in_use = _Leases()
         # Weak, so that a batch that the user keeps does not keep the spare blocks.
-        pool = weakref.ref(self)
-
-        def give_back(block: NDArray[np.uint8]) -> None:
-            if (buffers := pool()) is not None:
-                buffers._keep(block)
-
-        self._give_back = give_back
+        self._forget = partial(operator.delitem, weakref.proxy(self._in_use))
 
     def empty(self, shape: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
         return self.maker(shape, dtype)()
@@ -91,7 +91,9 @@ class Buffers(Allocator):
         def lease() -> torch.Tensor:
             block = self._take(block_size)
             array: NDArray[Any] = np.ndarray(shape, stand_in, block)
-            on_release(array, self._give_back, block)
+            held = _Lease(array, self._spare.append)
+            held.block = block
+            self._in_use[_Lease(array, self._forget)] = held
             return wrap(array)
 
         return lease
@@ -100,16 +102,11 @@ class Buffers(Allocator):
         # Only whole pops and appends: a release may come from any thread, at any moment.
         others = []
         try:
-            while (block := self._spare.pop()).size != size:
-                others.append(block)
+            while (block := (spare := self._spare.pop()).block).size != size:
+                others.append(spare)
         except IndexError:
             whole = np.empty(size + ALIGNMENT, np.uint8)
             block = whole[-whole.ctypes.data % ALIGNMENT :][:size]
         if others:
             self._spare.extend(reversed(others))
         return block
-
-    def _keep(self, block: NDArray[np.uint8], most: int = _SPARES) -> None:
-        # A batch may outlive this module's globals, when Python ends.
-        self._spare.append(block)
-        del self._spare[:-most]

@@ -9,6 +9,7 @@ from typing import Any, NoReturn, Protocol
 
 from torch.autograd import profiler
 
+from stoker.memory.finalizers import Finalizer
 from stoker.order.progress import Progress
 from stoker.order.schedule import Schedule
 from stoker.ranges import stage
@@ -38,15 +39,18 @@ class Run:
         open_source: Callable[[], tuple[Source, Progress]],
         length: int | None,
         promised: int | None,
+        dataset: Any = "",
     ) -> None:
-        """`promised` is the length that an `IterableDataset` has reported, if it has."""
-        self._began, self.end_workers = perf_counter(), weakref.WeakMethod(engine.keep)
+        """`promised` is the length that `dataset` has reported, if it is a stream and has."""
+        self._dataset, self._has_workers = dataset, bool(options.workers)
+        self._began, self.engine = perf_counter(), weakref.ref(engine)
         self._stats, self._promised, self._process = engine.stats, promised, os.getpid()
         self._lead, self._transform = (
             engine.delivery and Lead(engine.delivery),
             options.batch_transform,
         )
         self._source: Source | None = None
+        self.finalizer: Finalizer | None = None
         self._schedule, self._before = schedule, schedule.progress
         with stage("start"):
             self._source, self._progress = open_source()
@@ -87,13 +91,24 @@ class Run:
         if self._bar:
             self._bar.show(stats)
         if self._promised is not None and stats.batches > self._promised:
-            warnings.warn(
-                f"Length of IterableDataset was reported to be {self._promised}, but "
-                f"{stats.batches} batches have been fetched. Each worker reads all of a stream "
-                "that does not split itself by get_worker_info().",
-                stacklevel=3,
-            )
+            warnings.warn(self._too_long(), stacklevel=3)
         return batch
+
+    def _too_long(self) -> str:
+        """torch's words exactly, with its missing space, as programs match on them."""
+        message = (
+            f"Length of IterableDataset {self._dataset} was reported to be {self._promised}"
+            f"(when accessing len(dataloader)), but {self._stats.batches} samples have been "
+            "fetched. "
+        )
+        if self._has_workers:
+            message += (
+                "For multiprocessing data-loading, this could be caused by not properly "
+                "configuring the IterableDataset replica at each worker. Please see "
+                "https://pytorch.org/docs/stable/data.html#torch.utils.data.IterableDataset "
+                "for examples."
+            )
+        return message
 
     def _in_stages(self, source: Source) -> Any:
         last = self._progress.last
@@ -112,16 +127,24 @@ class Run:
         return batch
 
     def close(self) -> None:
-        source, self._source = self._source, None
+        source, self._source, self._dataset = self._source, None, None
         # A forked child may collect its copy of an iterator.
-        if source is not None and os.getpid() == self._process:
+        if source is None or os.getpid() != self._process:
+            return
+        try:
+            self._schedule.let_go(self._progress, self._before)
             self._stats.seconds = perf_counter() - self._began
+            # Or the set's own callback would run later, where a Ctrl-C is lost.
+            if engine := self.engine():
+                engine.runs.discard(self)
             if self._bar:
                 self._bar.show(self._stats, last=True)
             if self._lead:
                 self._lead.close()
-            self._schedule.let_go(self._progress, self._before)
+        finally:
             source.close()
+        if self.finalizer:
+            self.finalizer.cancel()
 
 
 class LoaderIterator:
@@ -133,7 +156,7 @@ class LoaderIterator:
 
     def follow(self, run: Run) -> None:
         self._run = run
-        self.close = weakref.finalize(self, run.close)
+        self.close = run.finalizer = Finalizer(self, run.close, at_exit=True)
 
     def __iter__(self) -> "LoaderIterator":
         return self
@@ -150,8 +173,8 @@ class LoaderIterator:
     def _shutdown_workers(self) -> None:
         """torch's private name, which scripts call."""
         self._run.close()
-        if keep := self._run.end_workers():
-            keep(None)
+        if engine := self._run.engine():
+            engine.keep(None)
 
     def __getstate__(self) -> NoReturn:
         raise NotImplementedError("A DataLoader's iterator cannot be pickled")
