@@ -6,8 +6,9 @@ not survive a fork, so a forked process, and a system where that cannot be told,
 
 import ctypes
 import os
+import threading
 from array import array
-from concurrent.futures import Future, ThreadPoolExecutor, wait
+from concurrent.futures import Future, wait
 from functools import cache
 from pathlib import Path
 from time import perf_counter
@@ -17,11 +18,15 @@ import torch
 
 from stoker.kernels.layout import CALL_FIELDS, TEAM_PARTS, TEAM_STATUS
 from stoker.kernels.native import kernels
+from stoker.kernels.pool import HelperPool, has_room_for_threads
 
 # The least work that repays one more thread.
 _TEAM_SECONDS, _POOL_SECONDS = 20e-6, 200e-6
 _MAX_THREADS = 16
 _FORKED_WITHOUT_EXEC = 0x40
+
+# OpenMP keeps a team for each thread that starts one.
+_team = threading.local()
 
 
 class Spreader:
@@ -38,7 +43,7 @@ class Spreader:
         seconds, threads = samples * self._seconds_a_sample, 1
         if seconds < 2 * _TEAM_SECONDS or self._most == 1:
             kernels.team(address)
-        elif (start_team := _openmp(os.getpid())) and (size := torch.get_num_threads()) > 1:
+        elif (start_team := _openmp(os.getpid())) and (size := _team_size()) > 1:
             threads = order[TEAM_PARTS] = min(int(seconds / _TEAM_SECONDS), self._most, size)
             # Always the whole team: OpenMP ends the threads that a smaller one leaves out.
             start_team(kernels.addresses["team"], address, size, 0)
@@ -64,9 +69,17 @@ def _openmp(process: int) -> Any:
     return None if flags & _FORKED_WITHOUT_EXEC else start
 
 
+def _team_size() -> int:
+    """1 if there is no room for torch's team: OpenMP ends the process if it is refused a thread."""
+    size = torch.get_num_threads()
+    if size > getattr(_team, "tried", 1):
+        _team.tried, _team.fits = size, has_room_for_threads(size - 1)
+    return size if size > 1 and _team.fits else 1
+
+
 @cache
-def _pool(process: int) -> ThreadPoolExecutor:
-    return ThreadPoolExecutor(_MAX_THREADS - 1, "stoker-kernel")
+def _pool(process: int) -> HelperPool:
+    return HelperPool(_MAX_THREADS - 1, "stoker-kernel")
 
 
 def _run_on_pool(order: int, threads: int) -> None:

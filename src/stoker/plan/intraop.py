@@ -1,12 +1,14 @@
 """Runs unknown code on one intra-op thread, so that its float sums are the same everywhere."""
 
 import ctypes
+import re
 import sys
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
-from functools import lru_cache
+from functools import lru_cache, partial
 from pathlib import Path
+from typing import Any
 
 import torch
 from threadpoolctl import ThreadpoolController
@@ -66,16 +68,22 @@ def forget_limits() -> None:
 
 @lru_cache(maxsize=1)
 def _swaps(modules_loaded: int) -> list[Swap]:
-    """Any import may bring another thread pool.
+    """Any import may bring another thread pool, but only by loading a native library."""
+    with suppress(OSError):
+        if size := re.search(rb"VmLib:\s*([1-9]\d*)", Path("/proc/self/status").read_bytes()):
+            return _find_swaps(size[1])
+    return _find_swaps(modules_loaded)
+
+
+@lru_cache(maxsize=1)
+def _find_swaps(libraries_loaded: object) -> list[Swap]:
+    """The search takes milliseconds.
 
     `torch.set_num_threads` is the last resort: it also drops oneDNN's cache and turns off MKL's
     dynamic threading, and so could change the model's speed and its results.
     """
     libraries = ThreadpoolController().lib_controllers
-    swaps = [
-        _swap(each.get_num_threads, each.set_num_threads, shared=each.user_api != "openmp")
-        for each in libraries
-    ]
+    swaps = [_swap(*_accessors(each), shared=each.user_api != "openmp") for each in libraries]
     complete = any(each.user_api == "openmp" for each in libraries)
     if torch.backends.mkl.is_available():
         try:
@@ -85,6 +93,20 @@ def _swaps(modules_loaded: int) -> list[Swap]:
     if not (complete and torch.backends.openmp.is_available()):
         swaps.append(_swap(torch.get_num_threads, torch.set_num_threads, shared=True))
     return swaps
+
+
+def _accessors(library: Any) -> tuple[Callable[[], int], Callable[[int], object]]:
+    """How to read a library's thread count, and how to lower it and put it back.
+
+    OpenBLAS ends its threads at a fork, and its setter starts them again: they spin for tens of
+    milliseconds, and it raises SIGINT if one is refused. Its variable can be set without that.
+    """
+    if library.internal_api == "openblas" and library.threading_layer == "pthreads":
+        with suppress(ValueError, AttributeError):
+            count = ctypes.c_int.in_dll(library.dynlib, "blas_cpu_number")
+            if count.value == library.get_num_threads():
+                return partial(getattr, count, "value"), partial(setattr, count, "value")
+    return library.get_num_threads, library.set_num_threads
 
 
 def _swap(get: Callable[[], int], put: Callable[[int], object], shared: bool) -> Swap:

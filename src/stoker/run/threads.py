@@ -51,6 +51,7 @@ class Threads:
         self._running: dict[int, tuple[Part, Plan | None]] = {}
         self._jobs: set[Job] = set()
         self._started = self._pending = 0
+        self._most = sys.maxsize
 
     def begin_epoch(self, base_seed: int) -> None:
         """Threads keep nothing from one epoch to the next."""
@@ -63,20 +64,27 @@ class Threads:
 
     @property
     def idle(self) -> int:
-        return max(self.count - self._pending, 0)
+        return max(min(self.count, self._most) - self._pending, 0)
 
     def start_all(self) -> None:
-        while self._started != self.count:
-            if self._started < self.count:
-                arguments = (self._make_plan(), self._inbox, self._outbox, self._running)
-                # Daemons, so that a sample that hangs cannot keep the program from ending.
-                name, grad = "stoker-worker", torch.is_grad_enabled()
-                thread = threading.Thread(None, _serve, name, (*arguments, grad), daemon=True)
+        """At the limit on threads, those that did start do the work. Raises if there is none."""
+        while self._started < min(self.count, self._most):
+            arguments = (self._make_plan(), self._inbox, self._outbox, self._running)
+            # Daemons, so that a sample that hangs cannot keep the program from ending.
+            name, grad = "stoker-worker", torch.is_grad_enabled()
+            thread = threading.Thread(None, _serve, name, (*arguments, grad), daemon=True)
+            try:
                 thread.start()
-                _threads[thread] = (weakref.ref(self), self._inbox)
+            except RuntimeError:
+                if not self._started:
+                    raise
+                self._most = self._started
             else:
-                self._inbox.put(None)
-            self._started += 1 if self._started < self.count else -1
+                _threads[thread] = (weakref.ref(self), self._inbox)
+                self._started += 1
+        while self._started > self.count:
+            self._inbox.put(None)
+            self._started -= 1
 
     def submit(self, job: Job, ways: int) -> None:
         self.start_all()

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 from xxhash import xxh3_128_digest
 
+from stoker.kernels.gil import quick_switches
 from stoker.kernels.native import address_of
 from stoker.kernels.threads import Spreader
 from stoker.memory.cache import Key, Shelf, key_of
@@ -143,10 +144,11 @@ class Photos:
 
     def _open_by_reader(self, file: File) -> _Source | None:
         try:
-            image = self._reader.read(file.path)
-            if image.mode != MODES[self._reader.channels] or 0 in image.size:
-                return None
-            sketch = sketch_of(image)
+            with quick_switches:
+                image = self._reader.read(file.path)
+                if image.mode != MODES[self._reader.channels] or 0 in image.size:
+                    return None
+                sketch = sketch_of(image)
         except Exception:
             # The plain path raises it, in its turn and with its notes.
             return None
