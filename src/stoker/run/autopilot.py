@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from dataclasses import replace
 from functools import cached_property
-from time import perf_counter, thread_time
+from time import perf_counter
 from typing import Any
 
 import psutil
@@ -19,10 +19,9 @@ from stoker.run.crew import Crew, forks, most_workers
 from stoker.run.first_batch import can_forecast, run_with_forecast
 from stoker.run.jobs import Cost, Stopwatch
 from stoker.run.options import Options
-from stoker.run.tuner import Situation, Tuner
+from stoker.run.tuner import Pace, Situation, Tuner
 
 _RETUNE_SECONDS = 0.1
-_PACE_SECONDS = 0.5
 # A first batch that takes this long is reason enough for workers: timed whole, or without its
 # first sample, which pays for setting up.
 _SURE_SECONDS, _SURE_WARM_SECONDS = 0.04, 0.01
@@ -46,21 +45,30 @@ class Autopilot:
         self._batches, self._reads_ahead = batches, reads_ahead
         self._done = self._changes = 0
         self._stopwatch = Stopwatch()
-        self._left_at: tuple[float, float] | None = None
+        self._step_watch = Stopwatch()
+        self._in_step = False
         self._tuned_at = self._held_until = self._watch_due = 0.0
-        self._pace: tuple[float, int, int] | None = None  # since when, from which batch, workers
+        # The pace is timed from when workers have started: a time, and the batches done by then.
+        self._paced_from: tuple[float, int] | None = None
+        self._paced_workers, self._settled_at, self._step_seconds = 0, 1, 0.0
         self._limits: tuple[int, int] | None = None
         self._scanned = False
         self._sure_seconds = _SURE_SECONDS
 
     def arrive(self, now: float) -> None:
-        if self._left_at:
-            self._tuner.saw_step(now - self._left_at[0], thread_time() - self._left_at[1])
+        if self._in_step:
+            busy, blocked = self._step_watch.stop()
+            self._tuner.saw_step(busy + blocked, busy)
+            self._step_seconds += busy + blocked
+        self._in_step = False
 
     def leave(self, task: Task) -> None:
         self._done += 1
         self.batch_size = max(self.batch_size, len(task.positions))
-        self._left_at = (perf_counter(), thread_time())
+        if self._done == self._settled_at:
+            self._paced_from, self._step_seconds = (perf_counter(), self._done), 0.0
+        self._in_step = True
+        self._step_watch.start()
 
     def run_here(self, plan: Plan, task: Task, start_workers: Callable[[], None]) -> Any:
         """`start_workers` is called in mid-batch, if the first samples show a need for them."""
@@ -132,10 +140,6 @@ class Autopilot:
     def wanted(self, plan: Plan, current: int, now: float) -> int:
         """How many workers there should be."""
         tuner, options = self._tuner, self._options
-        # Only a worker can be timed out, and work can only go ahead in one.
-        least = 1 if options.timeout or (options.overlap and tuner.has_measured) else 0
-        # Only a worker can seed its samples when another thread is using the generators.
-        least |= plan.in_background and not options.threads
         if self.blocked or now < self._held_until:
             return 0
         if now < self._tuned_at + _RETUNE_SECONDS and self._done > 2:
@@ -145,7 +149,10 @@ class Autopilot:
         if tuner.has_measured and (tuner.trusted or options.threads or current):
             self.batch_size = max(self.batch_size, tuner.batch_size)
             count = self._choose(plan, current, now)
-        count = max(count, least)
+        count = max(count, self._least(plan))
+        if not count == current == self._paced_workers:
+            self._paced_from, self._paced_workers = None, count
+            self._settled_at = self._done + max(count, 1)
         if count and not (self._scanned or options.threads):
             self._scanned = True
             if hazard := hazard_in_bulk(plan.reach):
@@ -156,8 +163,8 @@ class Autopilot:
     def finish(self, current: int, complete: bool) -> None:
         self._tuner.had_workers = current > 0
         self._tuner.usual_batches = None if complete else self._done
-        if self._pace and complete and self._done >= self._pace[1] + 2 * current > self._pace[1]:
-            self._report_pace(self._situation(current, 0), perf_counter())
+        if complete:
+            self._report_pace(current, perf_counter())
 
     def _choose(self, plan: Plan, current: int, now: float) -> int:
         left = 1000 if self._batches is None else max(self._batches - self._done, 1)
@@ -175,24 +182,25 @@ class Autopilot:
             and load < self._sure_seconds
         ):
             return 0
-        situation = self._situation(current, left)
+        situation = replace(self._situation(current, left), least=self._least(plan))
         if not (self._reads_ahead or not plan.plain.whole):
             situation = replace(situation, most=0)
-        if (
-            self._pace
-            and now > self._pace[0] + _PACE_SECONDS
-            and self._done > self._pace[1] + 4 * current
-        ):
-            self._report_pace(situation, now)
-        count = self._tuner.choose(situation)
-        if not self._pace or self._pace[2] != count:
-            self._pace = (now, self._done, count) if count else None
-        return count
+        self._report_pace(current, now)
+        return self._tuner.choose(situation)
 
-    def _report_pace(self, situation: Situation, now: float) -> None:
-        if self._pace and situation.current == self._pace[2]:
-            self._tuner.saw_pace((now - self._pace[0]) / (self._done - self._pace[1]), situation)
-        self._pace = None
+    def _least(self, plan: Plan) -> int:
+        options = self._options
+        # Only a worker can be timed out, and work can only go ahead in one.
+        needed = options.timeout or (options.overlap and self._tuner.has_measured)
+        # Only a worker can seed its samples when another thread is using the generators.
+        return int(bool(needed or (plan.in_background and not options.threads)))
+
+    def _report_pace(self, current: int, now: float) -> None:
+        if self._paced_from and current == self._paced_workers:
+            since, done = self._paced_from
+            pace = Pace(now - since, self._done - done, self._step_seconds)
+            self._tuner.saw_pace(pace, current, self.batch_size)
+            self._paced_from, self._step_seconds = (now, self._done), 0.0
 
     def _situation(self, current: int, left: int) -> Situation:
         if self._limits is None:
@@ -213,7 +221,9 @@ class Autopilot:
             # A fork copies the page tables, and both sides then fault on every page they write.
             first += self._gigabytes * _FORK_SECONDS_A_GB
         each = max(each, self._tuner.start_seconds)
-        kept = options.keeps_workers or (self._tuner.keeps_workers and self._tuner.had_workers)
+        # Unless the user keeps them, workers outlive only an epoch that is run to its end.
+        outlive = self._tuner.keeps_workers and self._tuner.usual_batches is None
+        kept = options.keeps_workers or outlive
         return (each / _EPOCHS_KEPT, first / _EPOCHS_KEPT) if kept else (each, first)
 
 

@@ -20,7 +20,8 @@ from stoker.plan.plan import Plan
 if sys.platform == "linux":
     import resource
 
-_QUEUED_AGE_SECONDS = 1e-3
+_QUEUED_AGE_SECONDS = 2e-3
+_NOISE_SECONDS = 5e-6
 
 
 class Mode(enum.IntEnum):
@@ -129,19 +130,20 @@ class Stopwatch:
         self._wall, self._busy = time.perf_counter(), time.thread_time()
 
     def stop(self) -> Cost:
-        busy = time.thread_time() - self._busy
-        away = time.perf_counter() - self._wall - busy
-        if self._sleeps is not None and self._sleeps == _times_slept():
+        busy, wall = time.thread_time() - self._busy, time.perf_counter() - self._wall
+        # An iterator may move between threads, and each has its own clock.
+        busy = min(max(busy, 0.0), wall)
+        away = wall - busy
+        if away < _NOISE_SECONDS or (self._sleeps and self._sleeps == _times_slept()):
             return Cost(busy)
         return Cost(busy, max(away - max(_seconds_queued() - self._queued, 0.0), 0.0))
 
 
-def _times_slept() -> int | None:
-    """How often this thread has given up its core of its own accord, where the system says."""
+def _times_slept() -> int:
+    """How often this thread has given up its core of its own accord; 0 if that is not counted."""
     if sys.platform != "linux":
-        return None
-    # Sandboxes that do not count say 0.
-    return resource.getrusage(resource.RUSAGE_THREAD).ru_nvcsw or None
+        return 0
+    return resource.getrusage(resource.RUSAGE_THREAD).ru_nvcsw
 
 
 def _seconds_queued() -> float:

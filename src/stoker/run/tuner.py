@@ -1,7 +1,9 @@
 """Chooses the fewest workers that hide the wait, from the measured load and step."""
 
 import math
+import operator
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from stoker.run.jobs import Cost
 
@@ -12,6 +14,10 @@ _HEADROOM = 1.25
 # Fewer workers win unless more are faster by this much.
 _TOLERANCE = 1.03
 _SMOOTHING_SECONDS = 0.4
+# The real pace is judged once it has been timed for this long.
+_PACE_SECONDS = 0.3
+# How many times the cost of a useless start must be forgone before the next. It doubles each time.
+_PATIENCE, _MAX_DOUBLINGS = 5, 6
 
 
 @dataclass(frozen=True)
@@ -24,6 +30,13 @@ class Situation:
     start_seconds: float  # for one more worker
     first_start_seconds: float  # on top of that, for going from none to some
     reads_ahead: bool
+    least: int = 0  # workers that are needed whatever their speed
+
+
+class Pace(NamedTuple):
+    seconds: float = 0.0
+    batches: int = 0
+    step_seconds: float = 0.0  # the steps' part, without their wait for a core
 
 
 class _Average:
@@ -51,9 +64,11 @@ class Tuner:
         self.usual_batches: int | None = None  # how many the last epoch took, if it was cut short
         self._busy, self._blocked = _Average(), _Average()  # for one sample
         self._step, self._step_busy = _Average(), _Average()
-        # What the model misses, such as memory bandwidth: measured against predicted time.
-        self._drag = 1.0
-        self._load_at_drag = 0.0
+        self._pace, self._pace_workers = Pace(), 0
+        self._congestion = 1.0  # the calling thread's real time over its cost: more on a busy host
+        self._lost = 0.0  # the seconds by which workers were just slower than the calling thread
+        self._debt = 0.0  # the saving to forgo before workers are tried again
+        self._failures = self._batches_seen = 0
         self._inline_load = 0.0
         self._was_low = self._provisional = False
         self.had_workers = False  # at the end of the last epoch
@@ -65,6 +80,7 @@ class Tuner:
     def saw_load(self, cost: Cost, samples: int, workers: int, provisional: bool = False) -> None:
         """The next measurement replaces a `provisional` one."""
         self.has_measured = True
+        self._batches_seen += 1
         self.batch_size = max(samples, self.batch_size - 1)
         seconds = (cost.busy + cost.blocked) / max(workers, 1)
         # Two batches far below the mean, as when a cache has filled, make the old ones worthless.
@@ -78,22 +94,45 @@ class Tuner:
             self._inline_load = self.sample_seconds
 
     def saw_step(self, seconds: float, busy: float) -> None:
+        """Like a load's cost, `seconds` leaves out the wait for a core."""
         self._step.add(seconds, seconds)
         self._step_busy.add(busy, seconds)
 
-    def saw_pace(self, seconds_a_batch: float, situation: Situation) -> None:
-        """Take in the pace that `situation.current` workers have really kept."""
+    def saw_pace(self, pace: Pace, workers: int, batch_size: int) -> None:
+        """Take in how long batches have really taken, which shows what the model misses."""
+        if workers == self._pace_workers:
+            pace = Pace(*map(operator.add, self._pace, pace))
+        self._pace, self._pace_workers = pace, workers
+        if pace.seconds < _PACE_SECONDS or pace.batches < 4 * max(workers, 1):
+            return
+        self._pace = Pace()
         # Workers that get in each other's way make each sample look dearer than it is here.
         crowding = min(max(self.sample_seconds / (self._inline_load or math.inf), 1), 4)
-        ratio = seconds_a_batch / self._period(situation.current, situation)
-        inline = self._step.value + self.sample_seconds / crowding * situation.batch_size
-        slower = seconds_a_batch > inline * 1.05 and self._busy.value > self._blocked.value
-        self._drag = max(ratio * crowding, 1) if slower else 1.0
-        self._load_at_drag = self._inline_load if slower else 0.0
+        inline = pace.step_seconds + pace.batches * batch_size * self.sample_seconds / crowding
+        if not workers:
+            self._congestion = max(pace.seconds / (inline or math.inf), 1)
+        elif pace.seconds < inline * self._congestion:
+            self._lost, self._failures = 0.0, 0
+        elif pace.seconds > inline * self._congestion * 1.05:
+            is_computing = self._busy.value > self._blocked.value
+            self._lost = pace.seconds - inline * self._congestion if is_computing else 0.0
 
     def choose(self, situation: Situation) -> int:
-        if self._load_at_drag and not 0.5 < self._inline_load / self._load_at_drag < 2:
-            self._drag, self._load_at_drag = 1.0, 0.0
+        """After workers have proved useless, others start only once they would have saved more."""
+        best, batches, lost = self._best(situation), self._batches_seen, self._lost
+        self._batches_seen, self._lost = 0, 0.0
+        if situation.current > situation.least:
+            if lost or not best:
+                wasted = lost + situation.first_start_seconds + situation.start_seconds
+                self._debt = wasted * _PATIENCE * 2 ** min(self._failures, _MAX_DOUBLINGS)
+                self._failures += 1
+                return 0
+        elif self._debt > 0:
+            self._debt -= batches * (self._period(0, situation) - self._period(best, situation))
+            return 0 if self._debt > 0 else best
+        return best
+
+    def _best(self, situation: Situation) -> int:
         busy, blocked = max(self._busy.value, 1e-9), self._blocked.value
         # Beyond this many, workers would only queue for a core.
         useful = round(situation.cores * (1 + _HEADROOM * blocked / busy))
@@ -115,10 +154,12 @@ class Tuner:
             f"step takes {self._step.value * 1e3:.3g} ms"
         )
         verdict = "more would not be faster" if workers else "workers would not be faster"
+        if not workers and self._debt > 0:
+            return f"{measured}; workers were tried, and were not faster"
         return f"{measured}, so {verdict}"
 
     def _total(self, count: int, situation: Situation) -> float:
-        period = self._period(count, situation) * (self._drag if count else 1)
+        period = self._period(count, situation)
         starting = max(count - situation.current, 0) * situation.start_seconds
         if count and not situation.current:
             starting += situation.first_start_seconds
