@@ -8,9 +8,9 @@ from contextlib import suppress
 from xxhash import xxh3_64_hexdigest
 
 from stoker.memory.arena import Mapping, nameless_file
-from stoker.memory.limits import ranks_on_host
+from stoker.memory.ranks import is_spawned_rank, ranks_on_host
 
-# What tells one job from another under torchrun, Slurm and MPI.
+# What tells one job from another under torchrun, Lightning, Slurm and MPI.
 _JOB = ("MASTER_ADDR", "MASTER_PORT", "TORCHELASTIC_RUN_ID", "SLURM_JOB_ID", "PMIX_NAMESPACE")
 
 _group: list[str] = []
@@ -26,8 +26,10 @@ def job_mapping(size: int, purpose: str) -> Mapping | None:
 
     None if this process is the only rank, or the ranks cannot meet.
     """
-    job = [*_group] or [os.environ.get(name, "") for name in _JOB]
-    if sys.platform != "linux" or not (_group or ranks_on_host() > 1) or not any(job):
+    # mp.spawn's first rank may be here before the others have started.
+    named = [*_group] or ([f"spawned by {os.getppid()}"] if is_spawned_rank() else [])
+    job = named or [os.environ.get(name, "") for name in _JOB]
+    if sys.platform != "linux" or not (named or ranks_on_host() > 1) or not any(job):
         return None
     import fcntl
 

@@ -3,31 +3,72 @@
 import math
 import os
 from collections.abc import Iterator
+from functools import lru_cache
 from pathlib import Path
-from typing import Any
+from time import monotonic
+from typing import Any, NamedTuple
 
 import psutil
 
-# Set by torchrun, Open MPI, MPICH and Slurm, in that order.
-_RANK_COUNTS = (
-    "LOCAL_WORLD_SIZE",
-    "OMPI_COMM_WORLD_LOCAL_SIZE",
-    "MPI_LOCALNRANKS",
-    "SLURM_NTASKS_PER_NODE",
-)
+from stoker.memory.ranks import cores_of_all_ranks
+from stoker.memory.ranks import ranks_on_host as ranks_on_host
+
+_ROOT = Path("/")
+# Reading the limits takes longer than a small epoch, so an answer serves for this many seconds.
+_QUOTA_SECONDS, _MEMORY_SECONDS = 5.0, 0.25
+# A cgroup of version 1 with no limit gives a number near 2**63.
+_NO_LIMIT = 1 << 60
 
 
-def ranks_on_host() -> int:
-    for name in _RANK_COUNTS:
-        if (count := os.environ.get(name, "")).isdecimal() and int(count):
-            return int(count)
-    return 1
+class Memory(NamedTuple):
+    """The host's memory, or a container's, in bytes."""
+
+    total: int
+    available: int
+    shared: int  # tmpfs and shared mappings, which hold the caches of all jobs; 0 if not known
 
 
-def cores(root: Path = Path("/")) -> int:
+def cores(root: Path = _ROOT) -> int:
     """How many cores this rank may keep busy."""
-    total = os.cpu_count() or 1
-    allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else total
+    linux = hasattr(os, "sched_getaffinity")
+    own, ranks = os.sched_getaffinity(0) if linux else range(os.cpu_count() or 1), ranks_on_host()
+    together = len(own) if ranks == 1 else cores_of_all_ranks(set(own), ranks)
+    quota = _quota(root, int(monotonic() / _QUOTA_SECONDS))
+    return max(1, round(min(len(own), min(together, quota) / ranks)))
+
+
+def available_bytes(root: Path = _ROOT) -> int:
+    """How much more memory this rank may use, as of a moment ago."""
+    return _available(root, int(monotonic() / _MEMORY_SECONDS)) // ranks_on_host()
+
+
+def memories(root: Path = _ROOT) -> list[Memory]:
+    """The host, and each cgroup around this process that has a limit, as they are now."""
+    host = psutil.virtual_memory()
+    shared = _counts(root / "proc/meminfo").get("Shmem:", 0) * 1024
+    found = [Memory(host.total, host.available, min(shared, host.total - host.available))]
+    for group in _cgroups(root, "memory"):
+        limit = _numbers(group / "memory.max") or _numbers(group / "memory.limit_in_bytes")
+        if limit and limit[0] < _NO_LIMIT:
+            used = _numbers(group / "memory.current") or _numbers(group / "memory.usage_in_bytes")
+            counts = _counts(group / "memory.stat")
+            # Files that were read twice are "active", but the system drops them just the same.
+            shared, active, inactive = (
+                counts.get(f"total_{name}", counts.get(name, 0))
+                for name in ("shmem", "active_file", "inactive_file")
+            )
+            held = max(sum(used) - active - inactive, 0)
+            found.append(Memory(limit[0], max(limit[0] - held, 0), shared))
+    return found
+
+
+@lru_cache(maxsize=1)
+def _available(root: Path, period: int) -> int:
+    return min(memory.available for memory in memories(root))
+
+
+@lru_cache(maxsize=1)
+def _quota(root: Path, period: int) -> float:
     quota = math.inf
     for group in _cgroups(root, "cpu"):
         numbers = _numbers(group / "cpu.max") or [
@@ -36,18 +77,7 @@ def cores(root: Path = Path("/")) -> int:
         ]
         if len(numbers) == 2:
             quota = min(quota, numbers[0] / numbers[1])
-    return max(1, round(min(allowed, quota) / ranks_on_host()))
-
-
-def available_bytes(root: Path = Path("/")) -> int:
-    """How much more memory this rank may use."""
-    available = int(psutil.virtual_memory().available)
-    for group in _cgroups(root, "memory"):
-        limit = _numbers(group / "memory.max") or _numbers(group / "memory.limit_in_bytes")
-        used = _numbers(group / "memory.current") or _numbers(group / "memory.usage_in_bytes")
-        if limit:
-            available = min(available, limit[0] - max(sum(used) - _reclaimable(group), 0))
-    return max(available, 0) // ranks_on_host()
+    return quota
 
 
 def free_bytes_on(device: Any) -> int | None:
@@ -83,10 +113,10 @@ def _cgroups(root: Path, controller: str) -> Iterator[Path]:
             yield from (top.joinpath(*parts[:depth]) for depth in range(len(parts) + 1))
 
 
-def _reclaimable(group: Path) -> int:
-    fields = _text(group / "memory.stat").split()
-    counts = dict(zip(fields[::2], fields[1::2], strict=False))
-    return int(counts.get("total_inactive_file", counts.get("inactive_file", 0)))
+def _counts(path: Path) -> dict[str, int]:
+    """From lines that start with a name and a number."""
+    lines = map(str.split, _text(path).splitlines())
+    return {line[0]: int(line[1]) for line in lines if line[1:] and line[1].isdecimal()}
 
 
 def _numbers(path: Path) -> list[int]:

@@ -1,7 +1,8 @@
 """Cached entries in memory that threads, workers and the ranks of one host all share.
 
 Entries are only ever added, so reading takes no lock. An entry becomes visible with one last
-write, and a writer that is killed before it loses nothing but the space.
+write, and a writer that is killed before it loses nothing but the space. Readers hold raw
+addresses, so memory is given back only by retiring a whole store, which goes with its last reader.
 """
 
 import os
@@ -22,17 +23,19 @@ import psutil
 from filelock import FileLock
 
 from stoker.memory.arena import Mapping
-from stoker.memory.limits import available_bytes, ranks_on_host
+from stoker.memory.limits import Memory, memories
 from stoker.memory.pages import LARGE_PAGE, make_large
 
 # Before each entry's data: the next entry of its bucket, its key, and the two lengths.
 _ENTRY = struct.Struct("<q16sqq24x")
-_END, _ALLOWED, _COUNT, _HITS, _REFUSALS, _FIELDS = 0, 1, 2, 3, 4, 8
+_END, _ALLOWED, _COUNT, _HITS, _REFUSALS, _RETIRED, _STARVED, _FIELDS = 0, 1, 2, 3, 4, 5, 6, 8
 _BYTES_A_BUCKET, _MAX_BUCKETS = 16 * 1024, 1 << 20
 _GROWTH_BETWEEN_CHECKS = 64 << 20
 _SECONDS_BETWEEN_CHECKS = 1.0
 # Of the memory that would be available without this store. A size that was asked for may go higher.
 _AUTO_SHARE, _MOST_SHARE = 0.25, 0.9
+# Of the host or the container: all default caches together; too little left; too small to matter.
+_ALL_JOBS_SHARE, _SHORT_SHARE, _STARVED_SHARE = 0.5, 0.1, 0.01
 
 _stores: "weakref.WeakSet[Store]" = weakref.WeakSet()
 
@@ -45,9 +48,14 @@ class Entry(NamedTuple):
 
 
 class Store:
-    def __init__(self, limit: int | None, mapping: Mapping | None = None, lock: str = "") -> None:
-        """With no `limit`, it takes a quarter of the available memory."""
-        self.limit = limit
+    def __init__(
+        self, limit: int | None, mapping: Mapping | None = None, lock: str = "", sharers: int = 1
+    ) -> None:
+        """With no `limit`, it takes up to a quarter of the available memory.
+
+        `sharers` are the ranks that divide that quarter, as they could not open one store.
+        """
+        self.limit, self._sharers = limit, sharers
         self.mapping = mapping or Mapping(mapping_size(limit))
         self._memory = self.mapping.aligned()
         self._base = np.frombuffer(self._memory, np.uint8).ctypes.data
@@ -63,7 +71,7 @@ class Store:
         _stores.add(self)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Store, (self.limit, self.mapping, self._lock_path)
+        return Store, (self.limit, self.mapping, self._lock_path, self._sharers)
 
     @property
     def used(self) -> int:
@@ -78,13 +86,38 @@ class Store:
         """Counts that rise with each hit, and with each entry that found no room."""
         return self._words[_HITS], self._words[_REFUSALS]
 
-    def budget(self) -> int:
+    @property
+    def is_starved(self) -> bool:
+        """Whether it is a default cache that found next to no memory when it last tried to grow."""
+        return bool(self._words[_STARVED])
+
+    @property
+    def is_retired(self) -> bool:
+        return bool(self._words[_RETIRED])
+
+    def retire(self) -> None:
+        """Ask every process to let go of it. Entries stay valid while they are held."""
+        self._words[_RETIRED] = 1
+
+    def is_in_the_way(self) -> bool:
+        """Whether it is a default cache that holds more than the little memory that is left."""
+        used = self.used
+        return (self.limit is None and used > self._start) and any(
+            memory.available < min(used, memory.total * _SHORT_SHARE) for memory in memories()
+        )
+
+    def budget(self, found: list[Memory] | None = None) -> int:
         """How many bytes it may hold, as the machine is now."""
-        room = available_bytes() * ranks_on_host() + self.used
+        found, used = found or memories(), self.used
+        room = min(memory.available for memory in found) + used
         if self.limit is not None:
             return min(self.limit, self.mapping.size, int(room * _MOST_SHARE))
         promised = sum(max((other.limit or 0) - other.used, 0) for other in list(_stores))
-        return min(int(max(room - promised, 0) * _AUTO_SHARE), self.mapping.size)
+        # All shared memory counts as other jobs' caches, as those of other users and containers
+        # can be seen in no other way. Half of what they leave is kept for jobs that come later.
+        left = min(each.total * _ALL_JOBS_SHARE - max(each.shared - used, 0) for each in found)
+        share = (room - promised) * _AUTO_SHARE / self._sharers
+        return int(max(min(share, left / 2, self.mapping.size), 0))
 
     def find(self, key: bytes) -> Entry | None:
         memory, at = self._memory, self._words[self._bucket(key)]
@@ -141,8 +174,13 @@ class Store:
             self._words[_ALLOWED] == self._last_budget
         ):
             return False
-        budget = self._last_budget = self.budget()
-        self._words[_ALLOWED] = min(budget, end + _GROWTH_BETWEEN_CHECKS)
+        found = memories()
+        budget = self._last_budget = self.budget(found)
+        # Other jobs see only what has been written, so a default cache grows in small steps.
+        step = min(_GROWTH_BETWEEN_CHECKS, budget // 64 if self.limit is None else budget)
+        self._words[_ALLOWED] = min(budget, end + step)
+        little = min(memory.total for memory in found) * _STARVED_SHARE
+        self._words[_STARVED] = self.limit is None and budget < min(end, little)
         if end > budget:
             self._refused_at = time.monotonic()
         return end <= budget

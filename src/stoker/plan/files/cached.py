@@ -81,9 +81,9 @@ def call_cached(function: Any, arguments: tuple[Any, ...], options: dict[str, An
     stamp = ascii((stamps, decoder_facts("PIL" * ("PIL.Image" in identity.libraries)))).encode()
     key = key_of(steps, call, stamp, durable=not blind)
     if entry := shelf.find(key):
-        shelf.hits += 1
+        shelf.count(1, 0)
         return unpack(entry)
-    shelf.misses += 1
+    shelf.count(0, 1)
     result = _pure_result(function, arguments, options, identity, name)
     if blind:
         warnings.warn(
