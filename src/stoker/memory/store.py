@@ -35,7 +35,8 @@ _SECONDS_BETWEEN_CHECKS = 1.0
 # Of the memory that would be available without this store. A size that was asked for may go higher.
 _AUTO_SHARE, _MOST_SHARE = 0.25, 0.9
 # Of the host or the container: all default caches together; too little left; too small to matter.
-_ALL_JOBS_SHARE, _SHORT_SHARE, _STARVED_SHARE = 0.5, 0.1, 0.01
+# The first is a little under half, as jobs that grow at once each overshoot by a step.
+_ALL_JOBS_SHARE, _SHORT_SHARE, _STARVED_SHARE = 0.48, 0.1, 0.01
 
 _stores: "weakref.WeakSet[Store]" = weakref.WeakSet()
 
