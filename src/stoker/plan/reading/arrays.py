@@ -66,6 +66,9 @@ def dtype_of(value: Any) -> Any:
         return np.dtype({int: np.int64, float: np.float64, bool: np.bool_}[type(value)])
     if type(value) is list and value and len({type(each) for each in value}) == 1:
         return dtype_of(value[0]) if isinstance(value[0], (int, float, np.generic)) else None
+    # torch converts such a scalar through Python's float, which changes a NaN's bits.
+    if type(value) is np.float16:
+        return None
     is_plain = family_of(value) == "array" and value.dtype in TORCH_DTYPES
     return value.dtype if is_plain else None
 
@@ -129,7 +132,7 @@ def _steps(term: Term, before: Any, after: Any) -> list[BatchStep] | None:
         return [_reshape(shape)]
     if name in _CASTS and term.args[0] is source:
         flat = [_reshape(shape)] if shape != np.shape(before) else []
-        return [_cast(dtype_of(before), dtype_of(after)), *flat]
+        return [_cast(dtype_of(before), dtype_of(after), name == ".astype"), *flat]
     if not is_array:
         return None
     if name in _RESHAPES and term.args[0] is source and before.dtype == after.dtype:
@@ -171,7 +174,7 @@ def _uniform(ndim: int) -> Callable[[Any], Any]:
     return lambda table: table.reshape(len(table), *[1] * ndim)
 
 
-def _cast(old: Any, new: Any) -> BatchStep:
+def _cast(old: Any, new: Any, by_astype: bool = False) -> BatchStep:
     """Where the libraries' ways for one number and for many could differ, the batch gives up."""
     source, target = (NUMPY_DTYPES.get(each, each) for each in (old, new))
     to_tensor, bounds = isinstance(new, torch.dtype), None
@@ -181,12 +184,17 @@ def _cast(old: Any, new: Any) -> BatchStep:
         if not isinstance(target, np.dtype) or target == np.float16:
             if not (to_tensor and np.can_cast(source, np.float32)):
                 raise ValueError("it might be rounded twice")
+        elif by_astype and source.kind in "iu" and target.kind != "c":
+            pass  # the batch gets the very same cast, which is defined for every integer
         elif target.kind in "iu" and not np.can_cast(source, target):
             bounds = (np.iinfo(target).min, min(np.iinfo(target).max, EXACT_IN_FLOAT64))
         elif target.kind == "f" and source.kind in "iu" and source.itemsize == 8:
             bounds = (-EXACT_IN_FLOAT64, EXACT_IN_FLOAT64)
         elif target.kind == "c":
             raise ValueError("not a plain number")
+    # torch's vector loops give a NaN of 16 bits another payload than its scalar ones do.
+    checks_nan = to_tensor and source != target and _is_float(old) and _is_float(new)
+    checks_nan = checks_nan and 2 in (old.itemsize, new.itemsize)
 
     def apply(stack: Any) -> Any:
         if bounds and not bounds[0] <= stack.min().item() <= stack.max().item() <= bounds[1]:
@@ -195,6 +203,8 @@ def _cast(old: Any, new: Any) -> BatchStep:
             return np.asarray(stack).astype(new, copy=False)
         if not isinstance(stack, torch.Tensor):
             stack = torch.from_numpy(stack if min(stack.strides) >= 0 else stack.copy())
+        if checks_nan and _has_nan(stack):
+            raise GiveUp
         return stack.to(new)
 
     return BatchStep("same" if source == target else "values", apply)
@@ -213,14 +223,21 @@ def _arithmetic(term: Term, before: Any, after: Any) -> list[BatchStep] | None:
             or (before.ndim and dtype_of(other) is not None and np.ndim(other) <= before.ndim)
         ):
             return None
-    is_half = any(
-        each.dtype.itemsize < 4 and "float" in str(each.dtype) for each in (before, after)
-    )
-    compares = "bool" in str(after.dtype) and not before.ndim
-    if is_half or compares or before.shape != after.shape or "complex" in str(after.dtype):
+    is_half = any(each.dtype.itemsize < 4 and _is_float(each.dtype) for each in (before, after))
+    kind = getattr(NUMPY_DTYPES.get(after.dtype, after.dtype), "kind", "f")
+    if is_half or (kind == "b" and not before.ndim) or kind == "c" or before.shape != after.shape:
         return None
+    # Of two NaNs, which one a sum or a product keeps depends on the loop that the library picks.
+    unguarded = []
+    for other in others if term.name.lstrip(".") in ("add", "mul") else ():
+        if not is_small(other):
+            unguarded.append(other)
+        elif _has_nan(other):
+            return None
 
     def apply(stack: Any) -> Any:
+        if unguarded and any(map(_has_nan, unguarded)):
+            raise GiveUp
         return term.call(lambda each: stack if each is source else each.example)
 
     op = getattr(term.op, "op", None)
@@ -234,6 +251,17 @@ def _arithmetic(term: Term, before: Any, after: Any) -> list[BatchStep] | None:
     is_first = term.args[0] is source and len(others) == 1
     constant = (term.name.lstrip("."), others[0]) if is_first else ("", None)
     return [BatchStep("values", apply, None, constant, tuple(others))]
+
+
+def _is_float(dtype: Any) -> bool:
+    return bool(dtype.is_floating_point if type(dtype) is torch.dtype else dtype.kind == "f")
+
+
+def _has_nan(values: Any) -> bool:
+    if type(values) is list:
+        return any(map(_has_nan, values))
+    largest = values.max() if type(values) in ARRAYS else values
+    return bool(largest != largest)
 
 
 def _transform_steps(transform: Any, before: Any, after: Any) -> list[BatchStep] | None:

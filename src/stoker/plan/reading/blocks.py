@@ -6,11 +6,13 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from stoker.kernels.native import address_of, kernels
+from stoker.plan.reading.arrays import EXACT_IN_FLOAT64
 from stoker.plan.sheet import GiveUp
 
 # Rows are gathered this much at a time, so that they are cast while in the processor's cache.
 _CHUNK_BYTES = 1 << 19
-_FLOAT64 = np.dtype(np.float64)
+# From this many strings on, one call of Arrow's takes less time than a look-up for each.
+_MANY = 32
 
 # A block's array, and the column's place in it; None if the array is that column alone.
 Source = tuple[Any, int | None]
@@ -30,13 +32,13 @@ def columns_in(frame: Any, columns: Iterable[int]) -> list[Source]:
 
 class Cast(NamedTuple):
     dtype: Any
-    may_fail: bool  # a value out of its range is an error, or has no defined result
+    # Outside these, a value is an error, or its result depends on the library's way of casting.
+    bounds: tuple[int, int] | None
 
     def __call__(self, values: Any) -> Any:
-        if self.may_fail:
-            limits = np.iinfo(self.dtype)
-            if not limits.min <= values.min().item() <= values.max().item() <= limits.max:
-                raise GiveUp
+        bounds = self.bounds
+        if bounds and not bounds[0] <= values.min().item() <= values.max().item() <= bounds[1]:
+            raise GiveUp
         return values.astype(self.dtype)
 
 
@@ -49,11 +51,13 @@ def casts_for(dtype: Any, steps: Iterable[Any]) -> list[Cast]:
         if step.kind != "O" and step != dtype:
             if boxed and np.float16 in (step, dtype):
                 raise ValueError("a NaN's bits may change on the way")
-            if boxed and step.kind == "f" and _FLOAT64 not in (step, dtype):
-                # NumPy converts an object through Python's float.
-                casts.append(Cast(_FLOAT64, False))
-            narrows = step.kind in "iu" and not np.can_cast(dtype, step)
-            casts.append(Cast(step, narrows and (boxed or dtype.kind == "f")))
+            bounds = None
+            if step.kind in "iu" and (boxed or dtype.kind == "f") and not np.can_cast(dtype, step):
+                bounds = (np.iinfo(step).min, np.iinfo(step).max)
+            elif boxed and step == np.float32 and dtype.kind in "iu" and dtype.itemsize == 8:
+                # An object may go through Python's float, and be rounded twice.
+                bounds = (-EXACT_IN_FLOAT64, EXACT_IN_FLOAT64)
+            casts.append(Cast(step, bounds))
             dtype = step
         boxed = step.kind == "O"
     return casts
@@ -137,6 +141,15 @@ class Text:
         # A write gives the column another Arrow array, so that is never kept.
         text = self._column._pa_array[position].as_py() if self._in_arrow else None
         return self._column[position] if text is None else text
+
+    def take(self, positions: Any) -> list[Any]:
+        # Arrow would join several chunks for each call.
+        held = self._column._pa_array if self._in_arrow and len(positions) >= _MANY else None
+        if held is not None and held.num_chunks == 1 and positions.min() >= 0:
+            texts: list[Any] = held.chunk(0).take(positions).to_pylist()
+            if None not in texts:
+                return texts
+        return list(map(self, positions.tolist()))
 
 
 class Position:

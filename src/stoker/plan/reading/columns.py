@@ -16,6 +16,7 @@ from stoker.plan.coded import Table
 from stoker.plan.collate import TORCH_DTYPES, stacks_contiguously
 from stoker.plan.nodes import TEXT, Column, InPlace
 from stoker.plan.reading.arrays import BatchStep, batch_step, dtype_of
+from stoker.plan.reading.dependencies import is_small
 from stoker.plan.reading.origins import Origin, origin_of
 from stoker.plan.reading.terms import Term
 from stoker.plan.reading.values import Values
@@ -80,6 +81,9 @@ def writer_for(term: Term, index: Term) -> Writer:
     outline = column_of(term.example)
     source, steps = steps_before(term)
     origin = origin_of(source, index)
+    # Writing the batch copies it anyway, from either library.
+    while steps and steps[-1].kind == "same":
+        steps.pop()
     if origin is None:
         return _Stacked(source, steps, outline)
     view = laid_out(origin.view, steps)
@@ -90,7 +94,7 @@ def writer_for(term: Term, index: Term) -> Writer:
             return _LookedUp(origin, view, source, steps, outline)
         except (GiveUp, ValueError, RuntimeError, TypeError):
             pass
-    return _Stepped(origin, source, steps, outline)
+    return _Stepped(origin, steps, outline)
 
 
 def laid_out(view: Any, steps: list[BatchStep]) -> Any:
@@ -103,17 +107,6 @@ def laid_out(view: Any, steps: list[BatchStep]) -> Any:
     return view
 
 
-def gathered(origin: Origin, source: Term, indices: Any) -> Any:
-    """A stack of the samples themselves."""
-    view = origin.view
-    stack = np.empty((len(indices), *view.shape[1:]), view.dtype)
-    offsets, size = pieces_of(view.shape[1:], view.strides[1:], view.itemsize)
-    where = (address_of(indices), 0, address_of(stack), 0, len(indices))
-    if kernels.gather(*origin.rows(view), offsets, len(offsets) // 8, size, *where):
-        raise GiveUp
-    return torch.from_numpy(stack) if isinstance(source.example, torch.Tensor) else stack
-
-
 def _through(steps: list[BatchStep], stack: Any) -> Any:
     for step in steps:
         stack = step.apply(stack)
@@ -121,12 +114,14 @@ def _through(steps: list[BatchStep], stack: Any) -> Any:
 
 
 def _put(out: torch.Tensor, rows: Any, stack: Any) -> None:
-    if isinstance(stack, torch.Tensor):
-        out[rows if type(rows) is slice else torch.from_numpy(rows)] = stack
+    """`rows` is a slice, an array, or None for all of them."""
+    if not isinstance(stack, torch.Tensor):
+        array = np.ndarray(out.shape, NUMPY_DTYPES[out.dtype], bytes_at(out.data_ptr(), out.nbytes))
+        array[... if rows is None else rows] = stack
+    elif rows is None:
+        out.copy_(stack)
     else:
-        np.ndarray(out.shape, NUMPY_DTYPES[out.dtype], bytes_at(out.data_ptr(), out.nbytes))[
-            rows
-        ] = stack
+        out[rows if type(rows) is slice else torch.from_numpy(rows)] = stack
 
 
 class _Texts(Writer):
@@ -148,27 +143,31 @@ class _Stacked(Writer):
 
     def __init__(self, source: Term, steps: list[BatchStep], outline: Column) -> None:
         self.outline, self.needs, self._steps = outline, [source], steps
+        self._only_stacks = isinstance(source.example, torch.Tensor) and not steps
 
     def write(self, values: Values, out: Any, words: int) -> None:
-        rows, stack = values.fill.rows, _through(self._steps, values.stack(self.needs[0]))
-        _put(out, slice(None) if rows is None else rows, stack)
+        rows = values.fill.rows
+        if self._only_stacks and rows is None:
+            values.stack_tensors(self.needs[0], out)
+        else:
+            _put(out, rows, _through(self._steps, values.stack(self.needs[0])))
 
 
 class _Stepped(Writer):
-    def __init__(
-        self, origin: Origin, source: Term, steps: list[BatchStep], outline: Column
-    ) -> None:
-        self.outline, self.needs, self.origin = outline, origin.needs, origin
-        self._source, self._steps = source, steps
+    def __init__(self, origin: Origin, steps: list[BatchStep], outline: Column) -> None:
+        self.outline, self.needs, self.origin, self._steps = outline, origin.needs, origin, steps
         self._chunk = max(_CHUNK_BYTES // max(origin.view[0].nbytes, 4 * prod(outline.shape)), 1)
 
     def write(self, values: Values, out: Any, words: int) -> None:
         assert self.origin
         indices, rows = self.origin.locate(values), values.fill.rows
+        if len(indices) <= self._chunk:
+            return _put(out, rows, _through(self._steps, self.origin.gather(indices)))
         for start in range(0, len(indices), self._chunk):
             part = slice(start, start + self._chunk)
-            stack = _through(self._steps, gathered(self.origin, self._source, indices[part]))
+            stack = _through(self._steps, self.origin.gather(indices[part]))
             _put(out, part if rows is None else rows[part], stack)
+        return None
 
 
 class _Gathered(Writer):
@@ -276,7 +275,7 @@ class _LookedUp(_Gathered):
 
 
 def _is_per_channel(operand: Any) -> bool:
-    return prod(np.shape(operand)) <= _MAX_CHANNELS
+    return prod(np.shape(operand)) <= _MAX_CHANNELS and is_small(operand)
 
 
 def _hint(steps: list[BatchStep], channels: int) -> tuple[Any, Any]:

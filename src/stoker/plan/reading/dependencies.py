@@ -15,6 +15,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from stoker.memory.pages import extent
 from stoker.plan.nodes import ABSENT, Taken
 from stoker.plan.reading.library import is_immutable
 
@@ -35,10 +36,11 @@ def never_changes(value: Any) -> bool:
 
 def is_small(value: Any, depth: int = 8) -> bool:
     """Whether the guard would notice any change to it."""
-    if type(value) is torch.Tensor:
-        return value.layout == torch.strided and value.nbytes <= SMALL_BYTES
     if type(value) in ARRAYS:
-        return bool(value.nbytes <= SMALL_BYTES and not value.dtype.hasobject)
+        is_tensor = type(value) is torch.Tensor
+        is_plain = value.layout == torch.strided if is_tensor else not value.dtype.hasobject
+        # The guard goes by the memory that an array spans, which is more for a strided view.
+        return is_plain and max(value.nbytes, extent(value)[1]) <= SMALL_BYTES
     if never_changes(value):
         return True
     if not (type(value) in CONTAINERS or isinstance(value, tuple)) or len(value) > FEW_ENTRIES:

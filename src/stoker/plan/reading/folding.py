@@ -5,8 +5,7 @@ from collections.abc import Iterable
 from functools import cache
 from typing import Any
 
-import torch
-
+from stoker.memory.pages import extent
 from stoker.plan.reading import terms as t
 from stoker.plan.reading.dependencies import (
     ARRAYS,
@@ -66,7 +65,7 @@ def _reads_only_the_outside(term: Term, data: Any, may_alias: bool, depends: Dep
     is_array = type(data) in ARRAYS
     # A frame's column is not kept: while pandas sees a view of one, it copies at every write.
     if (measures and (is_array or is_frame(data)) and not is_frame(term.example)) or (
-        may_alias and is_array and _starts_inside(term.example, data)
+        may_alias and is_array and _lies_inside(term.example, data)
     ):
         depends.form(data)
         return True
@@ -110,17 +109,8 @@ def _is_derived(value: Any) -> bool:
     return type(value) is Term and value.derived
 
 
-def _starts_inside(view: Any, data: Any) -> bool:
-    if type(view) not in ARRAYS or 0 in view.shape or 0 in data.shape:
+def _lies_inside(view: Any, data: Any) -> bool:
+    if type(view) not in ARRAYS:
         return False
-    start, strides = _place(data)
-    reaches = [(size - 1) * step for size, step in zip(data.shape, strides, strict=True)]
-    low, high = sum(min(each, 0) for each in reaches), sum(max(each, 0) for each in reaches)
-    return bool(low <= _place(view)[0] - start <= high)
-
-
-def _place(array: Any) -> tuple[int, Any]:
-    """Its address, and its strides in bytes."""
-    if type(array) is torch.Tensor:
-        return array.data_ptr(), [step * array.itemsize for step in array.stride()]
-    return array.ctypes.data, array.strides
+    start, size = extent(data)
+    return start <= extent(view)[0] < start + size

@@ -198,7 +198,7 @@ class _Rewriter:
                     self._replace(term, part, "cell", look_up, position, fixed=False)
             return
         casts = casts_for(column.dtype, part.casts)
-        if any(cast.may_fail for cast in casts):
+        if any(cast.bounds for cast in casts):
             return
         values = [column[position.example]]
         for cast in casts:

@@ -2,11 +2,13 @@
 
 import os
 from collections.abc import Hashable
+from functools import cached_property
 from typing import Any
 
 import numpy as np
 import torch
 
+from stoker.kernels.native import address_of, kernels
 from stoker.memory.leases import NUMPY_DTYPES
 from stoker.plan.files.codec import Packed
 from stoker.plan.files.stamps import PATHS, stamps_of
@@ -15,7 +17,7 @@ from stoker.plan.reading.arrays import dtype_of
 from stoker.plan.reading.prefix import Prefix
 from stoker.plan.reading.terms import Term, example_of, is_constant
 from stoker.plan.reading.values import Values
-from stoker.plan.rows import ALL_MEMORY, View, array_over
+from stoker.plan.rows import ALL_MEMORY, View, array_over, pieces_of
 from stoker.plan.sheet import GiveUp
 from stoker.plan.steps import Unsupported
 
@@ -26,6 +28,24 @@ class Origin:
     view: Any  # a NumPy array with a sample in each row, for its strides
     needs: list[Term]  # what is evaluated for each sample
     on_disk = False
+
+    def __init__(self, term: Term) -> None:
+        self._of_tensors = isinstance(term.example, torch.Tensor)
+
+    def gather(self, indices: Any) -> Any:
+        """A stack of the samples themselves."""
+        stack = np.empty((len(indices), *self.view.shape[1:]), self.view.dtype)
+        if kernels.gather(
+            *self._layout, address_of(indices), 0, address_of(stack), 0, len(indices)
+        ):
+            raise GiveUp
+        return torch.from_numpy(stack) if self._of_tensors else stack
+
+    @cached_property
+    def _layout(self) -> tuple[Any, ...]:
+        view = self.view
+        offsets, size = pieces_of(view.shape[1:], view.strides[1:], view.itemsize)
+        return (*self.rows(view), offsets, len(offsets) // 8, size)
 
     def locate(self, values: Values, receipt: Any = None) -> Any:
         """The indices for a kernel; None if the batch holds these samples already."""
@@ -56,6 +76,7 @@ class _InArray(Origin):
     """`data[i]` or `data[a:b]`, perhaps with fixed indices for the other axes."""
 
     def __init__(self, term: Term, index: Term) -> None:
+        super().__init__(term)
         data, key = example_of(term.args[0]), term.args[1]
         found = self._data = View(data)
         if found.dtype not in NUMPY_DTYPES:
@@ -102,6 +123,7 @@ class _Entries(Origin):
     """The indices are addresses."""
 
     def __init__(self, term: Term) -> None:
+        super().__init__(term)
         self._prefix: Prefix = term.op  # type: ignore[assignment]
         self._path, example = term.args[0], term.example
         if type(self._path) is not Term or type(example) not in (np.ndarray, torch.Tensor):

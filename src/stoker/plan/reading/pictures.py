@@ -9,14 +9,15 @@ import torch
 from stoker.plan.coded import Table
 from stoker.plan.files.stamps import PATHS
 from stoker.plan.nodes import Fill, InPlace, Node
-from stoker.plan.reading.columns import Writer, gathered, laid_out, steps_before
+from stoker.plan.reading.columns import Writer, laid_out, steps_before
 from stoker.plan.reading.origins import origin_of
 from stoker.plan.reading.prefix import reader_for
 from stoker.plan.reading.terms import Term
+from stoker.plan.reading.trace import Trace
 from stoker.plan.reading.values import Values
 from stoker.plan.sheet import GiveUp
 from stoker.plan.steps import Unsupported
-from stoker.plan.vision.images import FileImages, Stack, stack_column
+from stoker.plan.vision.images import FileImages, Stack, StackImages, stack_column
 from stoker.plan.vision.sketch import CHANNELS
 
 _FROM_ARRAY = ("PIL.Image.fromarray", "torchvision.utils._Image_fromarray", "ToPILImage")
@@ -32,9 +33,10 @@ class Picture(Writer):
         return self.node.tables()[0]
 
 
-def picture_for(run: Term, index: Term, length: int) -> Picture:
-    transforms, image = run.args
+def picture_for(run: Term, trace: Trace) -> Picture:
+    (transforms, image), index = run.args, trace.index
     if reader := reader_for(image):
+        length = trace.length() or int(index.example) + 1
         return _FromFiles(image.args[0], index, length, reader, transforms)
     if image.name == ".convert" and len(image.args) == 2 and not image.options:
         before = image.args[0].example
@@ -77,7 +79,8 @@ class _FromArrays(Picture):
         self._axes = (
             "hw" if array.ndim == 2 else "chw" if isinstance(array, torch.Tensor) else "hwc"
         )
-        self._transforms, pixels = transforms, np.array(array.tolist(), np.int64)
+        # `.numpy()` would stop the Dataset's own tensor from being resized.
+        pixels = array.clone().numpy() if isinstance(array, torch.Tensor) else array
         self._source, self._steps = steps_before(image.varying[0])
         like = np.asarray(image.example)
         same = np.array_equal(
@@ -91,9 +94,8 @@ class _FromArrays(Picture):
             origin and not origin.signature() and all(s.kind != "values" for s in self._steps)
         )
         self._view = laid_out(origin.view, self._steps) if origin and in_memory else None
-        self.node = self._column(
-            pixels.astype(np.uint8)[None] if self._view is None else self._view
-        )
+        images = np.array(pixels)[None] if self._view is None else self._view
+        self.node: StackImages = stack_column(self._stack(images), transforms)
         self.outline = self.node.outline
 
     def in_place(self, values: Values) -> InPlace | None:
@@ -101,23 +103,18 @@ class _FromArrays(Picture):
             return None
         return self.node.in_place(self.origin.locate(values))[0]
 
-    def _column(self, images: Any) -> Node:
+    def _stack(self, images: Any) -> Stack:
         channel = self._axes.find("c") + 1
         if channel and images.shape[channel] == 1:
-            return stack_column(Stack(images.squeeze(channel), "hw"), self._transforms)
-        return stack_column(Stack(images, self._axes), self._transforms)
+            return Stack(images.squeeze(channel), "hw")
+        return Stack(images, self._axes)
 
     def write(self, values: Values, out: Any, words: int) -> None:
         fill, origin = values.fill, self.origin
         if origin and self._view is not None:
             return self.node.fill(fill.part(origin.locate(values), fill.rows), [out], words)
-        if origin:
-            stack = gathered(origin, self._source, origin.locate(values))
-        else:
-            stack = values.stack(self._source)
+        stack = origin.gather(origin.locate(values)) if origin else values.stack(self._source)
         for step in self._steps:
             stack = step.apply(stack)
-        node: Node = fill.keep(self._column(stack))
-        if node.outline != self.outline or node.words != self.node.words:
-            raise GiveUp
+        node: Node = fill.keep(self.node.over(self._stack(stack)))
         return node.fill(fill.part(np.arange(fill.count), fill.rows), [out], words)

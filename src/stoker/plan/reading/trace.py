@@ -1,7 +1,9 @@
 """Traces a Dataset's `__getitem__`, and tidies the terms."""
 
 import warnings
+from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -29,7 +31,7 @@ class Trace:
     result: Term
     names: list[Taken]  # the attributes, globals and closures' variables that it looked up
     depends: Dependencies
-    length: int
+    length: Callable[[], int]  # only a hint, for choosing examples
     first_unknown: Site | None
     helpers: dict[Any, str]  # those that are called as they are, and why
 
@@ -47,15 +49,18 @@ class Trace:
 
     def tidy(self) -> None:
         """Drop what nothing needs, and list each term's users."""
-        roots = [term for term in self.terms if not (term.optional or term.constant)]
-        needed = set(t.needed_for([*roots, self.result]))
-        release_frames(term for term in self.terms if term not in needed)
-        self.terms = [term for term in self.terms if term in needed]
         for term in (self.index, *self.terms):
             term.users = []
-        for term in self.terms:
-            for source in term.inputs:
-                source.users.append(term)
+        kept, dropped = [], []
+        for term in reversed(self.terms):
+            if term.users or term is self.result or not (term.optional or term.constant):
+                kept.append(term)
+                for source in term.inputs:
+                    source.users.insert(0, term)
+            else:
+                dropped.append(term)
+        self.terms = kept[::-1]
+        release_frames(dropped)
 
 
 def typed_index(number: int, index_type: type) -> Any:
@@ -71,15 +76,19 @@ def trace(dataset: Any, index_type: type) -> Trace:
     helpers: dict[Any, str] = {}
     with warnings.catch_warnings(), np.errstate(all="ignore"):
         warnings.simplefilter("ignore")
-        length = _length(dataset, package)
-        examples = list(dict.fromkeys((0, length // 2, length - 1) if length else (0, 1, 2)))
+        length, examples = partial(_length, dataset, package), [0]
         while True:
             tracer = Calls(typed_index(examples[0], index_type), package, set(helpers))
             try:
-                found = _follow(tracer, dataset, length or examples[0] + 1, helpers)
+                found = _follow(tracer, dataset, length, helpers)
                 tracer.terms = []
                 return found
             except BadExample:
+                if examples == [0]:
+                    count = length()
+                    examples = list(
+                        dict.fromkeys((0, count // 2, count - 1) if count else (0, 1, 2))
+                    )
                 if not (examples := examples[1:]):
                     raise
             except LeaveAlone as failure:
@@ -96,7 +105,7 @@ def trace(dataset: Any, index_type: type) -> Trace:
 
 
 def _length(dataset: Any, package: str) -> int:
-    """Only a hint, for choosing examples: no plan depends on it."""
+    """0 if it cannot be known without running the user's code."""
     tracer = Calls(0, package, set())
     try:
         Walker(tracer)
@@ -108,7 +117,9 @@ def _length(dataset: Any, package: str) -> int:
     return max(length, 0) if type(length) is int else 0
 
 
-def _follow(tracer: Calls, dataset: Any, length: int, helpers: dict[Any, str]) -> Trace:
+def _follow(
+    tracer: Calls, dataset: Any, length: Callable[[], int], helpers: dict[Any, str]
+) -> Trace:
     function = tracer.lookups.on_class(type(dataset), "__getitem__")
     result = tracer.lift(Walker(tracer).inline(function, (dataset, tracer.index), {}), escapes=True)
     if type(result) is not Term:
@@ -128,7 +139,8 @@ def _follow(tracer: Calls, dataset: Any, length: int, helpers: dict[Any, str]) -
         helpers,
     )
     found.tidy()
-    _join_transforms(found)
+    if any(term.name == "transform" for term in found.terms):
+        _join_transforms(found)
     return found
 
 

@@ -2,6 +2,7 @@
 
 import marshal
 from itertools import repeat
+from operator import attrgetter
 from typing import Any
 
 import numpy as np
@@ -10,25 +11,29 @@ import torch
 from stoker.plan.collate import array_form, tensor_form
 from stoker.plan.nodes import Fill
 from stoker.plan.reading.arrays import dtype_of
-from stoker.plan.reading.blocks import Position, Row
+from stoker.plan.reading.blocks import Position, Row, Text
 from stoker.plan.reading.library import PLAIN_TYPES
-from stoker.plan.reading.terms import Effect, Term
+from stoker.plan.reading.terms import Effect, Term, unpack
 from stoker.plan.rows import int_array
 from stoker.plan.sheet import GiveUp
 
 # How marshal writes an int and a float: a tag, then the number.
 _MARSHALLED = {int: (b"i", "<i4"), float: (b"g", "<f8")}
+_READS = Effect.READS
+_class_and_dtype = attrgetter("__class__", "dtype")
 
 
 class Values:
+    __slots__ = ("_index", "_known", "fill")
+
     def __init__(self, index: Term, fill: Fill) -> None:
         self.fill, self._index = fill, index
         self._known: dict[Term, list[Any]] = {}
 
     def of(self, term: Term) -> list[Any]:
-        if term not in self._known:
-            self._known[term] = self._compute(term)
-        return self._known[term]
+        if (values := self._known.get(term)) is None:
+            values = self._known[term] = self._compute(term)
+        return values
 
     def integers(self, term: Term) -> Any:
         if term is self._index:
@@ -48,11 +53,7 @@ class Values:
             return term.op.take(self.integers(term.args[0]))
         values, example = self.of(term), term.example
         if isinstance(example, torch.Tensor):
-            if set(map(tensor_form, values)) != {tensor_form(example)}:
-                raise GiveUp
-            if example.ndim > 3 and {each.stride() for each in values} != {example.stride()}:
-                raise GiveUp
-            return torch.stack(values)
+            return self.stack_tensors(term)
         if type(example) is list:
             return _stack_lists(values, example)
         form = array_form if isinstance(example, np.ndarray) else type
@@ -60,33 +61,48 @@ class Values:
             raise GiveUp
         return np.array(values, dtype_of(example))
 
+    def stack_tensors(self, term: Term, out: torch.Tensor | None = None) -> torch.Tensor:
+        """Stacking into `out` raises for another shape, device or layout, or for gradients."""
+        values, example = self.of(term), term.example
+        form = tensor_form if out is None else _class_and_dtype
+        if set(map(form, values)) != {form(example)} or values[0].shape != example.shape:
+            raise GiveUp
+        if example.ndim > 3 and {each.stride() for each in values} != {example.stride()}:
+            raise GiveUp
+        return torch.stack(values, out=out)
+
     def _compute(self, term: Term) -> list[Any]:
         fill = self.fill
         if term is self._index:
             kind = type(term.example)
-            if kind is torch.Tensor:
-                return list(torch.tensor(fill.indices))
-            return fill.indices.tolist() if kind is int else list(fill.indices.astype(kind))
+            if kind is int:
+                return fill.indices.tolist()  # type: ignore[no-any-return]
+            is_tensor = kind is torch.Tensor
+            return list(torch.tensor(fill.indices) if is_tensor else fill.indices.astype(kind))
         if term.constant:
             return [term.example] * fill.count
-        if term.effect is Effect.READS:
+        if term.effect is _READS:
             paths = self._column(term.args[0])
             loaded = [term.op.load(path, fill.sheet.shelf) for path in paths]  # type: ignore[attr-defined]
             fill.sheet.note(fill, sum(hit for _, hit in loaded), [])
             return [value for value, _ in loaded]
-        if type(term.op) is Row:
+        op = term.op
+        if type(op) is Row:
             return list(self.stack(term))
-        op, count, names = term.op, len(term.args), list(term.options)
-        columns = map(self._column, (*term.args, *term.options.values()))
         if term.per_batch:
             values = [term.call(lambda each: self.of(each)[0])] * fill.count
-        elif names:
-            rows = zip(*columns, strict=True)
+        elif term.options:
+            count, names = len(term.args), list(term.options)
+            rows = zip(*map(self._column, (*term.args, *term.options.values())), strict=True)
             values = [
                 op(*row[:count], **dict(zip(names, row[count:], strict=True))) for row in rows
             ]
+        elif op is unpack and _are_tuples(parts := self.of(term.args[0]), term.args[1]):
+            return parts
+        elif type(op) is Text:
+            values = op.take(self.integers(term.args[0]))
         else:
-            values = list(map(op, *columns))
+            values = list(map(op, *map(self._column, term.args)))
         # An entry of the user's list may be of a class whose operators are the user's code.
         if not term.fixed and set(map(type, values)) - PLAIN_TYPES - {type(term.example)}:
             raise GiveUp
@@ -94,6 +110,10 @@ class Values:
 
     def _column(self, value: Any) -> Any:
         return self.of(value) if type(value) is Term else repeat(value, self.fill.count)
+
+
+def _are_tuples(values: list[Any], length: int) -> bool:
+    return set(map(type, values)) == {tuple} and set(map(len, values)) == {length}
 
 
 def _is_integer(term: Term) -> bool:

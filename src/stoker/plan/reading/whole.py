@@ -51,7 +51,7 @@ class Whole:
         if value.op is t.make_dict and value.args:
             return dict(zip(value.args[::2], map(self._outline, value.args[1::2]), strict=True))
         if value.name == "run":
-            self.writers.append(picture_for(value, self._trace.index, self._trace.length))
+            self.writers.append(picture_for(value, self._trace))
         elif value.example is UNKNOWN:
             raise Unsupported(f"{value.site} `{value.site.text}` needs one sample at a time")
         else:

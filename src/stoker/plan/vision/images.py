@@ -1,5 +1,6 @@
 """A batch's column of images, from an array or from files, with all of their transforms."""
 
+import copy
 import os
 from collections.abc import Callable, Hashable, Sequence
 from contextlib import suppress
@@ -42,7 +43,23 @@ class Stack:
         self.steps = (view.steps[0], steps.get("c", 0), steps["h"], steps["w"])
 
 
-def stack_column(stack: Stack, transforms: Sequence[Any]) -> Node:
+class StackImages(Node):
+    _stack: Stack
+
+    def over(self, stack: Stack) -> Node:
+        """The same transforms, for other images of the same size."""
+        old = self._stack
+        if (stack.channels, stack.height, stack.width) != (old.channels, old.height, old.width):
+            raise GiveUp
+        twin = copy.copy(self)
+        twin._read(stack)
+        return twin
+
+    def _read(self, stack: Stack) -> None:
+        self._stack, self.on_disk = stack, stack.view.on_disk
+
+
+def stack_column(stack: Stack, transforms: Sequence[Any]) -> StackImages:
     recipe = Recipe.start(stack.channels, stack.height, stack.width)
     for transform in transforms:
         try:
@@ -56,7 +73,7 @@ def stack_column(stack: Stack, transforms: Sequence[Any]) -> Node:
     return _SketchedStack(stack, transforms)
 
 
-class _Moved(Node):
+class _Moved(StackImages):
     """Images of one size that are only padded, cropped and flipped: one kernel does it all."""
 
     unknown, dear = False, True
@@ -67,12 +84,16 @@ class _Moved(Node):
             raise Unsupported("the samples are PIL images")
         if len(recipe.moduli) > MAX_WORDS:
             raise Unsupported("a sample draws too many numbers")
-        self._stack, self._recipe, self.words = stack, recipe, len(recipe.moduli)
+        self._recipe, self.words = recipe, len(recipe.moduli)
         self.random = self.words > 0
-        self.on_disk = stack.view.on_disk
         shape = (recipe.channels, recipe.height, recipe.width)
         self.outline = Column("tensor", shape, recipe.table.dtype)
+        self._read(stack)
+
+    def _read(self, stack: Stack) -> None:
+        super()._read(stack)
         self._sources: dict[torch.dtype, tuple[int, ...]] = {}
+        self._programs: list[Any] = []
 
     def signature(self) -> Hashable:
         return self._stack.steps, self._recipe.table_key, self._recipe.moves
@@ -98,7 +119,7 @@ class _Moved(Node):
         out_steps = (recipe.height * recipe.width, recipe.width, 1)
         parts = program(recipe, view.shape[0], self._stack.steps, out_steps)
         # Two threads may get here at once, and each must keep its own alive.
-        vars(self).setdefault("_programs", []).append(parts)
+        self._programs.append(parts)
         source = self._sources[dtype] = (*map(address_of, parts), view.address)
         return source
 
@@ -167,11 +188,10 @@ class _Sketched(Node):
         raise NotImplementedError
 
 
-class _SketchedStack(_Sketched):
+class _SketchedStack(_Sketched, StackImages):
     def __init__(self, stack: Stack, transforms: Sequence[Any]) -> None:
         super().__init__(transforms, stack.channels, lambda: [(stack.height, stack.width)])
-        self._stack = stack
-        self.on_disk = stack.view.on_disk
+        self._read(stack)
 
     def _render(self, fill: Fill, out: torch.Tensor, finish: Any) -> None:
         stack, sketches = self._stack, []
