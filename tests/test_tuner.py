@@ -13,14 +13,14 @@ from stoker.run.tuner import Pace, Situation, Tuner
 LOAD, START = 0.004, 0.03
 
 
-def simulate(seconds_a_batch, seconds=600.0):
+def simulate(seconds_a_batch, seconds=600.0, handover=2 * LOAD):
     """The share of the time with workers, and how often they started. The step takes no time."""
     tuner, workers, starts, clock, with_workers = Tuner(), 0, 0, 0.0, 0.0
     while clock < seconds:
         took = 25 * seconds_a_batch(workers, clock)
         for _ in range(25):
             tuner.saw_load(Cost(LOAD), 32, workers)
-        tuner.saw_pace(Pace(took, 25), workers, 32)
+        tuner.saw_pace(Pace(took, 25, 0.0, 25 * handover), workers, 32)
         chosen = tuner.choose(Situation(2, 64, workers, 10_000, 32, START / 3, START, True))
         clock, with_workers = clock + took, with_workers + took * bool(workers)
         starts, workers = starts + (chosen > workers), chosen
@@ -46,6 +46,10 @@ def test_on_a_busy_host_workers_are_compared_with_the_calling_threads_real_pace(
     share, starts = simulate(lambda workers, _: 2 * LOAD if workers else 3 * LOAD)
     assert share > 0.95
     assert starts <= 2
+
+
+def test_workers_that_add_little_work_are_not_blamed_for_a_busy_host():
+    assert simulate(lambda *_: 3 * LOAD, seconds=60, handover=LOAD / 100)[1] == 1
 
 
 def test_rare_stalls_in_cheap_batches_do_not_start_workers_again_and_again():

@@ -1,9 +1,10 @@
 """`num_workers="auto"` in one epoch: times the work, and sees that workers change nothing."""
 
+import operator
 from collections.abc import Callable
 from dataclasses import replace
 from functools import cached_property
-from time import perf_counter
+from time import perf_counter, thread_time
 from typing import Any
 
 import psutil
@@ -48,25 +49,25 @@ class Autopilot:
         self._step_watch = Stopwatch()
         self._in_step = False
         self._tuned_at = self._held_until = self._watch_due = 0.0
-        # The pace is timed from when workers have started: a time, and the batches done by then.
-        self._paced_from: tuple[float, int] | None = None
-        self._paced_workers, self._settled_at, self._step_seconds = 0, 1, 0.0
+        # The pace is timed from when workers have started.
+        self._paced_from: Pace | None = None
+        self._paced_workers, self._settled_at, self._steps = 0, 1, Cost()
         self._limits: tuple[int, int] | None = None
         self._scanned = False
         self._sure_seconds = _SURE_SECONDS
 
     def arrive(self, now: float) -> None:
         if self._in_step:
-            busy, blocked = self._step_watch.stop()
-            self._tuner.saw_step(busy + blocked, busy)
-            self._step_seconds += busy + blocked
+            step = self._step_watch.stop()
+            self._tuner.saw_step(step.busy + step.blocked, step.busy)
+            self._steps = self._steps.plus(step)
         self._in_step = False
 
     def leave(self, task: Task) -> None:
         self._done += 1
         self.batch_size = max(self.batch_size, len(task.positions))
         if self._done == self._settled_at:
-            self._paced_from, self._step_seconds = (perf_counter(), self._done), 0.0
+            self._paced_from = self._pace_so_far()
         self._in_step = True
         self._step_watch.start()
 
@@ -148,7 +149,7 @@ class Autopilot:
         count = 0
         if tuner.has_measured and (tuner.trusted or options.threads or current):
             self.batch_size = max(self.batch_size, tuner.batch_size)
-            count = self._choose(plan, current, now)
+            count = self._choose(plan, current)
         count = max(count, self._least(plan))
         if not count == current == self._paced_workers:
             self._paced_from, self._paced_workers = None, count
@@ -161,16 +162,18 @@ class Autopilot:
         return count
 
     def finish(self, current: int, complete: bool) -> None:
-        self._tuner.had_workers = current > 0
+        self._tuner.had_workers, self._tuner.was_completed = current > 0, complete
         self._tuner.usual_batches = None if complete else self._done
         if complete:
-            self._report_pace(current, perf_counter())
+            self._report_pace(current)
 
-    def _choose(self, plan: Plan, current: int, now: float) -> int:
+    def _choose(self, plan: Plan, current: int) -> int:
         left = 1000 if self._batches is None else max(self._batches - self._done, 1)
         if (usual := self._tuner.usual_batches) is not None:
             # The last epoch was cut short, as by `next(iter(loader))`.
             left = min(left, max(usual - self._done, self._done))
+        # A new worker cannot take over what the others have queued.
+        left = max(left - current * self._options.prefetch, 1)
         # Reading the machine's limits takes longer than a small epoch.
         load = self._tuner.sample_seconds * self.batch_size
         if not current and left * load < self._start_costs()[1]:
@@ -185,8 +188,14 @@ class Autopilot:
         situation = replace(self._situation(current, left), least=self._least(plan))
         if not (self._reads_ahead or not plan.plain.whole):
             situation = replace(situation, most=0)
-        self._report_pace(current, now)
-        return self._tuner.choose(situation)
+        self._report_pace(current)
+        count = self._tuner.choose(situation)
+        if self._options.threads or not forks(self._options):
+            return count
+        # Forks come one after another. In bursts, the first workers are fed between them, and
+        # what a fork really costs is known before the rest.
+        burst = max(load, _RETUNE_SECONDS) / max(_FORK_START[0], self._tuner.start_seconds)
+        return min(count, current + max(int(burst), 2))
 
     def _least(self, plan: Plan) -> int:
         options = self._options
@@ -195,12 +204,14 @@ class Autopilot:
         # Only a worker can seed its samples when another thread is using the generators.
         return int(bool(needed or (plan.in_background and not options.threads)))
 
-    def _report_pace(self, current: int, now: float) -> None:
+    def _pace_so_far(self) -> Pace:
+        return Pace(perf_counter(), self._done, sum(self._steps), thread_time() - self._steps.busy)
+
+    def _report_pace(self, current: int) -> None:
         if self._paced_from and current == self._paced_workers:
-            since, done = self._paced_from
-            pace = Pace(now - since, self._done - done, self._step_seconds)
+            before, self._paced_from = self._paced_from, self._pace_so_far()
+            pace = Pace(*map(operator.sub, self._paced_from, before))
             self._tuner.saw_pace(pace, current, self.batch_size)
-            self._paced_from, self._step_seconds = (now, self._done), 0.0
 
     def _situation(self, current: int, left: int) -> Situation:
         if self._limits is None:
@@ -221,8 +232,8 @@ class Autopilot:
             # A fork copies the page tables, and both sides then fault on every page they write.
             first += self._gigabytes * _FORK_SECONDS_A_GB
         each = max(each, self._tuner.start_seconds)
-        # Unless the user keeps them, workers outlive only an epoch that is run to its end.
-        outlive = self._tuner.keeps_workers and self._tuner.usual_batches is None
+        # Many runs have one epoch, and workers outlive only one that is run to its end.
+        outlive = self._tuner.keeps_workers and self._tuner.was_completed
         kept = options.keeps_workers or outlive
         return (each / _EPOCHS_KEPT, first / _EPOCHS_KEPT) if kept else (each, first)
 

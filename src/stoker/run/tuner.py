@@ -16,6 +16,8 @@ _TOLERANCE = 1.03
 _SMOOTHING_SECONDS = 0.4
 # The real pace is judged once it has been timed for this long.
 _PACE_SECONDS = 0.3
+# Workers are dismissed if they are slower than the calling thread by this share.
+_NOTICEABLE = 0.05
 # How many times the cost of a useless start must be forgone before the next. It doubles each time.
 _PATIENCE, _MAX_DOUBLINGS = 5, 6
 
@@ -37,6 +39,7 @@ class Pace(NamedTuple):
     seconds: float = 0.0
     batches: int = 0
     step_seconds: float = 0.0  # the steps' part, without their wait for a core
+    handover_seconds: float = 0.0  # the calling thread's time on a core, outside the steps
 
 
 class _Average:
@@ -71,6 +74,7 @@ class Tuner:
         self._failures = self._batches_seen = 0
         self._inline_load = 0.0
         self._was_low = self._provisional = False
+        self.was_completed = False  # the last epoch was run to its end
         self.had_workers = False  # at the end of the last epoch
 
     @property
@@ -108,14 +112,19 @@ class Tuner:
         self._pace = Pace()
         # Workers that get in each other's way make each sample look dearer than it is here.
         crowding = min(max(self.sample_seconds / (self._inline_load or math.inf), 1), 4)
-        inline = pace.step_seconds + pace.batches * batch_size * self.sample_seconds / crowding
+        load = pace.batches * batch_size * self.sample_seconds
+        inline = pace.step_seconds + load / crowding
         if not workers:
             self._congestion = max(pace.seconds / (inline or math.inf), 1)
-        elif pace.seconds < inline * self._congestion:
-            self._lost, self._failures = 0.0, 0
-        elif pace.seconds > inline * self._congestion * 1.05:
-            is_computing = self._busy.value > self._blocked.value
-            self._lost = pace.seconds - inline * self._congestion if is_computing else 0.0
+            return
+        # Workers get no less of the cores than the calling thread would. What they lose beyond the
+        # work that they add is the doing of other programs.
+        added = pace.handover_seconds + load - load / crowding
+        lost = min(pace.seconds / self._congestion - inline, added)
+        if lost < 0:
+            self._failures = 0
+        elif lost > inline * _NOTICEABLE and self._busy.value > self._blocked.value:
+            self._lost = lost
 
     def choose(self, situation: Situation) -> int:
         """After workers have proved useless, others start only once they would have saved more."""
