@@ -9,6 +9,7 @@ from support import workers_of
 
 from stoker.kernels import store
 from stoker.kernels.native import kernels, photo_kernels
+from stoker.plan.budget import Budget
 from stoker.plan.guard import Guard
 
 # Albumentations would ask the network for its latest version.
@@ -41,6 +42,13 @@ def guard_off(request, monkeypatch):
     if "guarded" not in request.keywords:
         monkeypatch.setattr(Guard, "is_new", lambda *_: False)
         monkeypatch.setattr(Guard, "is_due", lambda *_: False)
+
+
+@pytest.fixture(autouse=True)
+def plan_at_any_cost(request, monkeypatch):
+    """Tests plan far more often than programs do, and must not be given the plain path for it."""
+    if "thrifty" not in request.keywords:
+        monkeypatch.setattr(Budget, "allows", lambda _: True)
 
 
 @pytest.fixture

@@ -43,13 +43,19 @@ def video(folder):
     return cv2.VideoCapture(str(folder / "v.avi"))
 
 
+def held_lock():
+    lock = threading.Lock()
+    lock.acquire()
+    return lock
+
+
 HANDLES = {
     "BufferedReader": lambda folder: open(__file__, "rb"),  # noqa: SIM115
     "VideoCapture": video,
     "h5py": lambda folder: h5py.File(folder / "data.h5", "w"),
     "Connection": lambda folder: sqlite3.connect(folder / "data.db"),
     "Environment": lambda folder: lmdb.open(str(folder / "data.lmdb")),
-    "lock": lambda folder: threading.Lock(),
+    "lock": lambda folder: held_lock(),
     "generator": lambda folder: (number for number in range(9)),
     "tensor on meta": lambda folder: torch.empty(3, device="meta"),
 }
@@ -482,4 +488,4 @@ def test_writes_to_entries_that_no_stand_in_covers():
 
 def test_a_timeout_that_cannot_apply_warns():
     with pytest.warns(RuntimeWarning, match="timeout cannot stop"):
-        list(DataLoader(Holding(threading.Lock()), timeout=1))
+        list(DataLoader(Holding(held_lock()), timeout=1))

@@ -138,6 +138,5 @@ def test_a_stream_that_outruns_its_length_draws_torchs_warning(workers):
             warnings.simplefilter("always")
             for _ in loader:
                 pass
-        texts = [(each.category, each.filename, str(each.message)) for each in caught]
-        seen.append([(*rest, text.replace(str(dataset), "")) for *rest, text in texts])
+        seen.append([(each.category, each.filename, str(each.message)) for each in caught])
     assert seen[0] and seen[1] == seen[0]

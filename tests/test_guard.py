@@ -56,9 +56,12 @@ def break_kernel(monkeypatch, name, after=0):
     ("name", "more"), [("pixels", []), ("gather", []), ("draws", []), ("pixels", [torch.neg])]
 )
 def test_a_wrong_kernel_is_caught_before_the_first_batch(name, more, monkeypatch):
-    want = epoch(DataLoader(cifar(*more), 4, compile=False))
+    dataset = cifar(*more)
+    # Labels in an array are gathered by a kernel.
+    dataset.targets = torch.tensor(dataset.targets)
+    want = epoch(DataLoader(dataset, 4, compile=False))
     break_kernel(monkeypatch, name)
-    loader = DataLoader(cifar(*more), 4, num_workers=0)
+    loader = DataLoader(dataset, 4, num_workers=0)
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         assert_same(epoch(loader), want)
@@ -134,8 +137,8 @@ def test_a_compiler_that_fails_means_the_plain_path(tmp_path):
         (torch.rand(24, 3), {"generator": torch.Generator()}, "equal torch's too"),
         (Samples(float), {"num_workers": 2, "persistent_workers": True}, "equal torch's too"),
         (Samples(float), {"executor": "threads", "num_workers": 2}, "equal torch's too"),
-        (cifar(), {}, "the samples are random"),
-        (Samples(noisy), {"seed": 3}, "only timed"),
+        (cifar(), {}, 'With rng="torch" they were compared too'),
+        (Samples(noisy), {"seed": 3}, "With seed= the order is Stoker's own"),
     ],
 )
 def test_verify_passes_and_leaves_no_trace(dataset, arguments, said):

@@ -45,10 +45,12 @@ from stoker import DataLoader
 from stoker.order.tasks import Task
 from stoker.plan.guard import Guard
 from stoker.plan.plain import PlainPath
+from stoker.plan.seeding import Seeding
 from stoker.run.cluster.actors import Actors
 from stoker.run.cluster.connection import Node, library, on_loopback
 from stoker.run.cluster.routing import actors_by_node, rows_by_node
 from stoker.run.jobs import Job
+from stoker.state.draws import EVERY_GLOBAL
 
 SCALE = 1
 started = {}
@@ -224,7 +226,7 @@ def test_a_task_may_start_anywhere_and_take_steps(tmp_path):
         pool.submit(job, ways=3)
         while not job.status:
             pool.poll(None)
-        assert_same(pool.open(job), PlainPath(plan.work, {}).run(task))
+        assert_same(pool.open(job), PlainPath(plan.work, None, Seeding(EVERY_GLOBAL)).run(task))
 
 
 @in_driver

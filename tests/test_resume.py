@@ -278,7 +278,7 @@ def test_a_sampler_that_cannot_repeat_itself_is_announced():
     [
         (Samples(noisy, 24), {}, {}, "another Dataset: a 'Samples' of 23 samples.*24"),
         (CROPS, {}, {}, "another Dataset.*CIFAR10"),
-        (NOISY, {}, {"format": 2}, "format 2.*Upgrade Stoker"),
+        (NOISY, {}, {"format": 3}, "format 3.*Upgrade Stoker"),
         (NOISY, {}, {"format": None}, "takes what a stoker.DataLoader's state_dict"),
         (NOISY, {"seed": 1}, {}, "seed=None, but the loader has seed=1"),
         (NOISY, {"shuffle": False}, {}, "'RandomSampler', but.*'SequentialSampler'"),

@@ -1,8 +1,11 @@
 """The arguments that Stoker adds to torch's, and the errors for bad ones."""
 
+import os
+import warnings
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+import torch
 from torch.utils import data
 
 from stoker.memory.cache import Cache
@@ -14,6 +17,7 @@ _CHOICES = {
     "shard": (None, "even", "exact"),
     "executor": (None, "threads", "ray"),
     "overlap_epochs": ("auto", True, False),
+    "rng": ("stoker", "torch"),
 }
 
 
@@ -22,6 +26,45 @@ class Auto(int):
 
     def __repr__(self) -> str:
         return "auto"
+
+    def __copy__(self) -> "Auto":
+        return self
+
+    def __deepcopy__(self, memo: Any) -> "Auto":
+        return self
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        warnings.warn(
+            "A loader's num_workers is being saved, and it is Stoker's \"auto\". torch.load then "
+            "fails in a program that has not imported stoker.DataLoader. Save "
+            'int(loader.num_workers) or "auto" instead.',
+            RuntimeWarning,
+            stacklevel=2,
+        )
+        return Auto, ()
+
+
+torch.serialization.add_safe_globals([Auto])
+
+
+def rng_for(given: str | None, seed: Any, executor: Any) -> str:
+    """Without the argument, `STOKER_RNG` decides, where the other arguments allow it."""
+    if given is not None:
+        return given
+    chosen = os.environ.get("STOKER_RNG") or "stoker"
+    if chosen not in _CHOICES["rng"]:
+        raise ValueError(f"STOKER_RNG should be one of {_CHOICES['rng']}, but is {chosen!r}")
+    if chosen == "torch" and (conflict := _conflict_with_torch_rng(seed, executor)):
+        message = (
+            f"STOKER_RNG=torch does not apply to a loader with {conflict}: it has Stoker's draws."
+        )
+        warnings.warn(message, RuntimeWarning, stacklevel=3)
+        return "stoker"
+    return chosen
+
+
+def _conflict_with_torch_rng(seed: Any, executor: Any) -> str | None:
+    return "seed=" if seed is not None else 'executor="ray"' if executor == "ray" else None
 
 
 def is_auto(num_workers: Any) -> bool:
@@ -45,6 +88,7 @@ class Extras(NamedTuple):
     shard: str | None
     executor: str | None
     progress: bool
+    rng: str = "stoker"
 
     def check(self, dataset: Any, sampler: Any, drop_last: bool) -> None:
         seed, transform, cache = self.seed, self.batch_transform, self.cache
@@ -57,6 +101,11 @@ class Extras(NamedTuple):
         for name, choices in _CHOICES.items():
             if (value := getattr(self, name)) not in choices:
                 raise ValueError(f"{name} should be one of {choices}, but got {value!r}")
+        if self.rng == "torch" and (conflict := _conflict_with_torch_rng(seed, self.executor)):
+            raise ValueError(
+                f'rng="torch" gives the draws of torch\'s loader, which has no {conflict}. '
+                "Leave out one of them. To repeat a run, call torch.manual_seed."
+            )
         if self.device is not None:
             device_for(self.device)
         elif isinstance(cache, Cache) and cache.on_device:

@@ -3,6 +3,7 @@
 import copy
 import operator
 import os
+import warnings
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
 from functools import partial
@@ -12,18 +13,21 @@ import torch
 from torch.utils import data
 
 from stoker.arguments import Auto as Auto
-from stoker.arguments import Extras, is_auto, is_pipe
+from stoker.arguments import Extras, is_auto, is_pipe, rng_for
 from stoker.memory.cache import Cache
 from stoker.order import checkpoints
 from stoker.order.lightning import FitLoop
 from stoker.order.progress import Progress
 from stoker.order.samplers import Sampling, stock_inner
 from stoker.order.schedule import Schedule
-from stoker.order.shards import share_for
+from stoker.order.seeds import OPENCV
+from stoker.order.shards import share_for, world
+from stoker.order.torch_draws import warn_inexact
 from stoker.plan.errors import Skipped
 from stoker.plan.plain import Work
 from stoker.plan.rows import expected_index_type
 from stoker.plan.steps import Explanation
+from stoker.run import disabled
 from stoker.run.batches import Batches
 from stoker.run.devices import can_pin, device_for, with_index
 from stoker.run.engine import Engine
@@ -32,6 +36,7 @@ from stoker.run.iterator import LoaderIterator, Run, Source
 from stoker.run.options import Options
 from stoker.run.stats import Stats
 from stoker.run.streams import StreamHere, TorchSource
+from stoker.state.dataset import DatasetState
 
 T_co = TypeVar("T_co", covariant=True)
 
@@ -55,6 +60,8 @@ class DataLoader(data.DataLoader[T_co]):
         executor: `"threads"` declares the code thread-safe and not random, and runs it on threads.
             `"ray"` runs it on the actors of a Ray cluster.
         progress: draws a progress bar on standard error.
+        rng: `"stoker"` seeds each sample, so that batches do not depend on the workers. `"torch"`
+            gives the very draws of torch's loader. The default is `STOKER_RNG`, or `"stoker"`.
     """
 
     device: torch.device | str | int | None
@@ -67,6 +74,7 @@ class DataLoader(data.DataLoader[T_co]):
     shard: Literal["even", "exact"] | None
     executor: Literal["threads", "ray"] | None
     progress: bool
+    rng: Literal["stoker", "torch"]
 
     def __init__(
         self,
@@ -98,6 +106,7 @@ class DataLoader(data.DataLoader[T_co]):
         shard: Literal["even", "exact"] | None = None,
         executor: Literal["threads", "ray"] | None = None,
         progress: bool = False,
+        rng: Literal["stoker", "torch"] | None = None,
     ) -> None:
         self._schedule, self._engine = Schedule(), Engine()
         self._persistent: LoaderIterator | None = None
@@ -136,6 +145,7 @@ class DataLoader(data.DataLoader[T_co]):
             shard,
             executor,
             progress,
+            rng_for(rng, seed, executor),
         )
         for name, value in self._given._asdict().items():
             if not hasattr(self, name):
@@ -152,6 +162,8 @@ class DataLoader(data.DataLoader[T_co]):
 
     def _get_iterator(self) -> LoaderIterator:  # type: ignore[override]
         self._check_extras()
+        if disabled.is_disabled():
+            return self._torch_iterator()  # type: ignore[no-any-return]
         options, engine = self._options(), self._engine
         if options.workers == 0 and options.timeout:
             raise AssertionError(
@@ -173,9 +185,8 @@ class DataLoader(data.DataLoader[T_co]):
             with suppress(TypeError, OverflowError):
                 length = len(self)
         promised = None if self._is_pipe else self._IterableDataset_len_called
-        run = Run(
-            engine, self._schedule, options, partial(self._open, options, length), length, promised
-        )
+        open_source = partial(self._open, options, length)
+        run = Run(engine, self._schedule, options, open_source, length, promised, self.dataset)
         if self._persistent is not None:
             # As in torch, a loader with persistent workers has one iterator, which starts over.
             self._persistent.follow(run)
@@ -197,7 +208,22 @@ class DataLoader(data.DataLoader[T_co]):
     def state_dict(self) -> dict[str, Any]:
         """The loader's place: after the last batch handed over, or before the next epoch."""
         holds_one = bool(self._fit_loop and self._fit_loop.holds_a_batch)
-        return self._schedule.state(self._sampling(self._options(quiet=True)), holds_one)
+        options = self._options(quiet=True)
+        state = self._schedule.state(self._sampling(options), holds_one)
+        if disabled.is_disabled():
+            disabled.warn_ignored("state_dict() does not hold the loader's place")
+        if not options.torch_rng:
+            return state
+        found = DatasetState.of(self.dataset, self.collate_fn)
+        lost = ["OpenCV's generator, whose state cannot be read"] * (OPENCV in found.lanes)
+        if state["place"] and options.draws_in_workers and not options.in_order:
+            lost.append("the workers' generators under in_order=False")
+        if state["place"] and holds_one and not options.draws_in_workers:
+            lost.append("the draws of the batch that Lightning has taken early")
+        draws = self._schedule.draws.state(
+            found.reach.generators, state["place"], options.persistent, lost
+        )
+        return {**state, "format": checkpoints.FORMAT_WITH_DRAWS, "draws": draws}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Have the next `iter()` go on from where `state_dict()` was taken."""
@@ -212,9 +238,53 @@ class DataLoader(data.DataLoader[T_co]):
         for run in list(self._engine.runs):
             run.close()
         self._schedule.load(state, sampling)
+        self._load_draws(state)
+        if disabled.is_disabled():
+            disabled.warn_ignored("the next epoch begins anew, and not at the checkpoint")
+
+    def _load_draws(self, state: Mapping[str, Any]) -> None:
+        draws, is_torch = state.get("draws"), self._extras.rng == "torch"
+        self._schedule.draws.forget_loaded()
+        if is_torch != (draws is not None):
+            warnings.warn(
+                f'This checkpoint was saved with rng="{"torch" if draws else "stoker"}", but the '
+                f'loader has rng="{self._extras.rng}". The order goes on, with other random draws.',
+                RuntimeWarning,
+                stacklevel=3,
+            )
+        elif draws and state["rank"] != world()[0]:
+            warn_inexact(f"this rank's generators from rank {state['rank']}'s checkpoint")
+        elif draws:
+            self._engine.keep(None)
+            self._schedule.draws.load(draws, self._held_generators(), bool(state["place"]))
+
+    def _held_generators(self) -> dict[str, Any]:
+        return DatasetState.of(self.dataset, self.collate_fn).reach.generators
+
+    def _torch_iterator(self) -> Any:
+        extras = self._extras
+        if extras.shard:
+            raise ValueError(
+                "STOKER_DISABLE=1 is set, and torch's iterator has no shard=: every rank would get "
+                "all of the data. Use a DistributedSampler, or unset it."
+            )
+        if extras.seed is not None:
+            disabled.warn_ignored(
+                "seed= has no effect: order and draws are those of torch's loader"
+            )
+        if extras.on_error == "skip":
+            disabled.warn_ignored('on_error="skip" has no effect: a sample that fails will raise')
+        batches = disabled.torch_iterator(self)
+        if extras.device is None and extras.batch_transform is None:
+            return batches
+        device = None if extras.device is None else with_index(device_for(extras.device))
+        return disabled.Finishing(batches, device, extras.batch_transform)
 
     def explain(self) -> Explanation:
         """Each step, how it runs, and why not faster. It runs none of the Dataset's code."""
+        if disabled.is_disabled():
+            where = "processes" if self.num_workers else "calling thread"
+            return Explanation((), int(self.num_workers), where, disabled.REASON)
         ordered = stock_inner(*self._sampling_basis()) is not None
         options = self._options(quiet=True)
         self._set_delivery(self._options(quiet=not self._engine.delivery))
@@ -263,17 +333,24 @@ class DataLoader(data.DataLoader[T_co]):
     def __getstate__(self) -> dict[str, Any]:
         schedule = copy.copy(self._schedule)
         dropped = dict.fromkeys(("_engine", "_persistent", "_fit_loop"))
-        return {**vars(self), "_schedule": schedule, **dropped}
+        # As text, it draws no warning.
+        workers = {"num_workers": "auto"} if is_auto(self.num_workers) else {}
+        return {**vars(self), "_schedule": schedule, **dropped, **workers}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state, _engine=Engine())
+        vars(self).setdefault("rng", self._given.rng)
+        if is_auto(self.num_workers):
+            self.num_workers = Auto()
 
     @property
     def _extras(self) -> Extras:
         """A subclass written for torch's loader may have attributes of these names."""
         if type(self) is not DataLoader:
             return self._given
-        return Extras(*map(vars(self).get, Extras._fields))  # type: ignore[arg-type]
+        extras = Extras(*map(vars(self).get, Extras._fields))  # type: ignore[arg-type]
+        # A program may keep a generator of its own under this name.
+        return extras if type(extras.rng) is str else extras._replace(rng=self._given.rng)
 
     @property
     def _is_pipe(self) -> bool:
@@ -298,12 +375,18 @@ class DataLoader(data.DataLoader[T_co]):
             progress = self._schedule.begin_elsewhere(sampling)
             source = TorchSource(super()._get_iterator, progress)
         else:
+            draws = self._schedule.draws
+            if options.torch_rng and draws.is_loaded and not options.stream:
+                draws.begin_epoch(self._held_generators(), self._schedule.resumes)
             epoch, work = self._schedule.begin(sampling), self._work()
             progress, guess_next = epoch.progress, partial(self._schedule.guess_next, sampling)
             if options.stream and (options.threads or not options.workers):
                 source = StreamHere(self._engine.stats, work, options, progress)
             else:
                 source = Batches(self._engine, work, options, epoch, length, guess_next)
+            if options.torch_rng and draws.is_loaded and options.stream:
+                # Only now, as a stream may have drawn to find its place again.
+                draws.begin_epoch(self._held_generators(), self._schedule.resumes)
         progress.keeps_last_place = self._fit_loop is not None and length is None
         return source, progress
 
@@ -318,7 +401,18 @@ class DataLoader(data.DataLoader[T_co]):
             readers = 1 if options.threads else options.workers or 1
         share = self._extras.shard and share_for(self._extras.shard)
         basis = (self.dataset, *self._sampling_basis(), self.generator)
-        return Sampling(*basis, seed, options.persistent, prefetch, readers, share or None)
+        # To torch's draws, "auto" is no workers.
+        persistent = options.persistent and not (options.torch_rng and options.auto)
+        return Sampling(
+            *basis,
+            seed,
+            persistent,
+            prefetch,
+            readers,
+            share or None,
+            options.torch_rng,
+            options.workers if options.draws_in_workers else 0,
+        )
 
     def _work(self) -> Work:
         compiles = bool(self._extras.compile) and os.environ.get("STOKER_COMPILE") != "0"
@@ -326,12 +420,21 @@ class DataLoader(data.DataLoader[T_co]):
         shelf = self._engine.shelf_for(compiles and self._extras.cache, self.dataset)
         index_type = expected_index_type(self.sampler)
         basis = (self.dataset, self.collate_fn, self._auto_collation)
-        return Work(*basis, compiles, skips, shelf=shelf, index_type=index_type)
+        return Work(
+            *basis,
+            compiles,
+            skips,
+            shelf=shelf,
+            index_type=index_type,
+            torch_rng=self._extras.rng == "torch",
+        )
 
     def _options(self, quiet: bool = False) -> Options:
         workers = None if is_auto(self.num_workers) else self.num_workers
+        torch_rng = self._extras.rng == "torch"
         return Options(
             workers=workers,
+            torch_rng=torch_rng,
             threads=self._extras.executor == "threads",
             stream=isinstance(self.dataset, data.IterableDataset),
             drop_last=self.drop_last,
@@ -339,7 +442,8 @@ class DataLoader(data.DataLoader[T_co]):
             in_order=self.in_order,
             timeout=self.timeout,
             persistent=self.persistent_workers and workers != 0,
-            overlap=self._extras.overlap_epochs is True,
+            # Work that is begun ahead would draw.
+            overlap=self._extras.overlap_epochs is True and not (torch_rng and workers),
             init=self.worker_init_fn,
             context=self.multiprocessing_context,
             pin=self.pin_memory and not (quiet or self._is_pipe) and can_pin(),

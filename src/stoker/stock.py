@@ -16,6 +16,9 @@ _TRUSTED = ("torch", "torchvision", "PIL", "stoker", "typing_extensions")
 _verdicts: dict[Any, tuple[list[Any], list[str]]] = {}
 
 
+_revision = [0]
+
+
 def in_stdlib(filename: str) -> bool:
     if filename.startswith("<frozen"):
         return True
@@ -29,8 +32,16 @@ def patch_in(owner: Any) -> str | None:
     known = _verdicts.get(owner)
     if known is None or len(known[0]) != len(values) or not all(map(is_, known[0], values)):
         patches = (name for name, value in namespace.items() if _is_patch(owner, name, value))
+        _revision[0] += known is not None
         known = _verdicts[owner] = (values, list(patches))
     return f"{owner.__name__}.{known[1][0]}" if known[1] else None
+
+
+def revision() -> int:
+    """A number that grows whenever a class or module that has been checked changes."""
+    for owner in list(_verdicts):
+        patch_in(owner)
+    return _revision[0]
 
 
 def patches_seen() -> list[tuple[Any, str]]:

@@ -77,13 +77,15 @@ def install() -> Callable[[], None]:
         from stoker.arguments import is_pipe
         from stoker.doctor.copies import settings_of
         from stoker.loader import Auto, DataLoader
+        from stoker.run.disabled import is_disabled
 
         # Stoker's own copies of torch's loader are not constructed, and so stay torch's.
         if "_stoker_twin" not in vars(self):
             return torch_iter(self)
         own = [name for name in _INTERNALS if getattr(type(self), name) is not getattr(cls, name)]
-        if own or is_pipe(self.dataset):
+        if own or is_pipe(self.dataset) or is_disabled():
             why = f"its class has its own {own[0]}" if own else "that is a DataPipe"
+            why = "STOKER_DISABLE is set" if is_disabled() else why
             tell(self, f"stays torch's, as {why}")
             return torch_iter(self)
         tell(self, "runs on Stoker")

@@ -13,9 +13,9 @@ from stoker.arguments import is_pipe
 from stoker.kernels.native import kernels, photo_kernels
 from stoker.loader import Auto, DataLoader
 from stoker.order.generators import Generators
-from stoker.plan.kinds import Kind, kind_of
-from stoker.plan.reach import reach
 from stoker.plan.steps import CACHED, COMPILED, FUSED
+from stoker.state.kinds import Kind, kind_of
+from stoker.state.walk import walk
 
 _CONTEXT = "_DataLoader__multiprocessing_context"
 _SETTINGS = (
@@ -102,7 +102,7 @@ def generators_kept(loader: Any) -> Iterator[None]:
     parts = {name: getattr(loader, name) for name in ("dataset", "collate_fn", "generator")}
     parts["batch_transform"] = getattr(loader, "batch_transform", None)
     with ExitStack() as stack:
-        stack.enter_context(Generators(reach(**parts, sampler=loader._index_sampler).generators))
+        stack.enter_context(Generators(walk(**parts, sampler=loader._index_sampler).generators))
         if torch.cuda.is_initialized():
             stack.enter_context(torch.random.fork_rng([torch.cuda.current_device()]))
         yield

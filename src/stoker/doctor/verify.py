@@ -12,13 +12,20 @@ from torch.utils import data
 
 from stoker.doctor.copies import wait_for_kernels
 from stoker.loader import Auto, DataLoader
-from stoker.order.generators import Generators
+from stoker.order.generators import Generators, seed_opencv
+from stoker.order.seeds import OPENCV
 from stoker.plan.compare import difference
 from stoker.plan.files.scope import Scope, current
-from stoker.plan.reach import reach
 from stoker.plan.steps import printable
+from stoker.state.draws import lanes_in
+from stoker.state.walk import walk
 
 _END = object()
+_OWN_ORDER = "With seed= the order is Stoker's own, so it was left out for the rest of the check. "
+_OWN_DRAWS = (
+    "The samples are random, and Stoker draws other numbers than torch's loader, so these are not "
+    "torch's batches. With rng=\"torch\" they were compared too, and equal torch's bit for bit."
+)
 
 
 @dataclass(frozen=True, repr=False)
@@ -90,10 +97,11 @@ class _Trial:
         loader.__setstate__({**given.__getstate__(), **given._extras._asdict()})
         loader._schedule.alone = True
         self._stream = isinstance(loader.dataset, data.IterableDataset)
-        roots = {"dataset": loader.dataset, "collate_fn": loader.collate_fn}
-        self._dataset_generators = reach(**roots).generators
-        found = reach(**roots, sampler=loader._index_sampler, generator=loader.generator)
+        roots: dict[str, Any] = {"dataset": loader.dataset, "collate_fn": loader.collate_fn}
+        self._dataset_generators = walk(**roots).generators
+        found = walk(**roots, sampler=loader._index_sampler, generator=loader.generator)
         self._generators = Generators(found.generators)
+        self._uses_opencv = OPENCV in lanes_in(walk(**roots))
 
     def stoker(self, plain: bool = False, **changes: Any) -> DataLoader[Any]:
         twin = copy.copy(self._loader)
@@ -129,7 +137,7 @@ class _Trial:
     def compare(self, got: Any, want: Any, limit: int | None, name: str) -> tuple[int, str | None]:
         """Step through both, each with generators of its own, holding one batch of each."""
         with self._rewound(got), self._rewound(want):
-            sides = [_Side(loader, self._generators) for loader in (got, want)]
+            sides = [_Side(loader, self._generators, self._uses_opencv) for loader in (got, want)]
             for number in count() if limit is None else range(limit):
                 first, second = (side.next() for side in sides)
                 if first is _END and second is _END:
@@ -142,18 +150,24 @@ class _Trial:
 
     def compare_with_torch(self, limit: int | None) -> tuple[str | None, str]:
         loader = self._loader
-        if loader.seed is not None or loader.shard:
-            name = "shard" if loader.shard else "seed"
-            return None, f"With {name}=, the order is Stoker's own, so torch's was only timed."
-        same: dict[str, Any] = {"persistent_workers": False, "device": None}
+        if loader.shard:
+            return None, "With shard=, the order is Stoker's own, so torch's loader was only timed."
+        same: dict[str, Any] = {"persistent_workers": False, "device": None, "seed": None}
         if getattr(loader.cache, "on_device", False):
             same["cache"] = False
+        own_order = "" if loader.seed is None else _OWN_ORDER
         if loader.on_error == "raise":
             found = self.compare(self.stoker(**same), self.torch(**same), limit, "torch")[1]
             if found is None:
-                return None, "They equal torch's too."
-            if self._stream or not self._is_random(limit):
+                return None, f"{own_order}They equal torch's too."
+            if self._stream or loader.rng == "torch" or not self._is_random(limit):
                 return found, ""
+            as_torch = self.stoker(**same, rng="torch", executor=None)
+            as_torch.num_workers = 0 if loader.executor else loader.num_workers
+            name = 'torch, with rng="torch"'
+            return self.compare(as_torch, self.torch(**same), limit, name)[
+                1
+            ], own_order + _OWN_DRAWS
         indices: dict[str, Any] = {
             **same,
             "dataset": _Indices(),
@@ -163,10 +177,10 @@ class _Trial:
         found = self.compare(self.stoker(**indices), self.torch(**indices), limit, "torch's order")[
             1
         ]
-        why = (
-            "the samples are random" if loader.on_error == "raise" else "torch cannot skip samples"
+        return found, (
+            f"{own_order}The order equals torch's. The values were not compared with it, as "
+            "torch's loader cannot skip samples."
         )
-        return found, f"The order equals torch's; {why}, so their values were not compared with it."
 
     def time(self, loader: Any, limit: int | None) -> float:
         with self._rewound(loader), _uncached():
@@ -186,6 +200,8 @@ class _Trial:
     def _is_random(self, limit: int | None) -> bool:
         """Whether loading draws from any generator."""
         loader, generators = self._loader, Generators(self._dataset_generators)
+        if self._uses_opencv:
+            return True
         with self._generators:
             order = list(islice(self.torch()._index_sampler, limit))
             fetcher = data._DatasetKind.create_fetcher(
@@ -198,7 +214,7 @@ class _Trial:
             before = generators.states()
             for indices in order:
                 fetcher.fetch(indices)
-                if difference(generators.states(), before):
+                if generators.states() != before:
                     return True
         return False
 
@@ -226,18 +242,25 @@ def _uncached() -> Iterator[None]:
 class _Side:
     """A loader that sees the generators as if it ran alone."""
 
-    def __init__(self, loader: Iterable[Any], generators: Generators) -> None:
-        self._generators = generators
+    def __init__(self, loader: Iterable[Any], generators: Generators, uses_opencv: bool) -> None:
+        self._generators, self._opencv_seeds = generators, count(1) if uses_opencv else None
         with generators:
+            self._seed_opencv()
             self._batches = iter(loader)
             self._resume = generators.snapshot()
 
     def next(self) -> Any:
         with self._generators:
             self._resume()
+            self._seed_opencv()
             batch = next(self._batches, _END)
             self._resume = self._generators.snapshot()
         return batch
+
+    def _seed_opencv(self) -> None:
+        """Its state cannot be saved, so both sides start each step from one seed."""
+        if self._opencv_seeds:
+            seed_opencv(next(self._opencv_seeds))
 
 
 class _Indices:

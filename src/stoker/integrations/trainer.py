@@ -1,6 +1,7 @@
 """The Hugging Face Trainer builds its loaders itself, and hands them to Accelerate."""
 
 import inspect
+import os
 from typing import Any, TypeVar
 
 from torch.utils.data import IterableDataset
@@ -46,9 +47,9 @@ def _taking_over(make: Any, options: dict[str, Any]) -> Any:
         chosen = {"num_workers": base.num_workers or "auto", **options}
         init = getattr(base.worker_init_fn, "func", base.worker_init_fn)
         # It only seeds, and Stoker seeds each sample. A stream is seeded as in torch.
-        if getattr(init, "__name__", "") == "seed_worker" and not isinstance(
-            base.dataset, IterableDataset
-        ):
+        is_torchs = (options.get("rng") or os.environ.get("STOKER_RNG")) == "torch"
+        is_kept = isinstance(base.dataset, IterableDataset) or (is_torchs and base.num_workers)
+        if getattr(init, "__name__", "") == "seed_worker" and not is_kept:
             chosen["worker_init_fn"] = None
         return take_over(prepared, chosen)
 

@@ -10,6 +10,8 @@ from torch.utils.data import IterableDataset
 from stoker.order.streams import batches_to_replay, carried_over
 
 FORMAT = 1
+# With rng="torch" it also has "draws", which a reader of format 1 would silently leave out.
+FORMAT_WITH_DRAWS = 2
 _FIELDS = {"dataset", "seed", "epoch", "persistent_seed", "rank", "held", "place", "carried"}
 
 
@@ -27,12 +29,13 @@ def identity_of(dataset: Any) -> dict[str, Any]:
 
 def check_format(state: Any) -> None:
     version = state.get("format") if isinstance(state, Mapping) else None
-    if type(version) is int and version > FORMAT:
+    if type(version) is int and version > FORMAT_WITH_DRAWS:
         raise ValueError(
             f"This checkpoint has format {version}, and this version of Stoker reads up to "
-            f"format {FORMAT}. Upgrade Stoker."
+            f"format {FORMAT_WITH_DRAWS}. Upgrade Stoker."
         )
-    if version != FORMAT or not _FIELDS.issubset(state):
+    fields = _FIELDS | {"draws"} if version == FORMAT_WITH_DRAWS else _FIELDS
+    if version not in (FORMAT, FORMAT_WITH_DRAWS) or not fields.issubset(state):
         raise ValueError(
             f"load_state_dict takes what a stoker.DataLoader's state_dict() gave, but got "
             f"{list(state) if isinstance(state, Mapping) else state!r:.200}."

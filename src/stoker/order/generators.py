@@ -1,15 +1,18 @@
 """Seeds random generators for a sample, and puts them back as they were."""
 
 import ctypes
+import pickle
 import random
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from functools import lru_cache, partial
-from typing import Any
+from importlib import import_module
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 
-from stoker.order.seeds import NUMPY, PYTHON, TORCH, SeedTable, lane_of
+from stoker.order.seeds import NUMPY, OPENCV, PYTHON, TORCH, SeedTable, lane_of
+from stoker.order.twisters import numpy_memory, python_memory
 
 KINDS = (torch.Generator, np.random.RandomState, np.random.BitGenerator, random.Random)
 GLOBALS: tuple[Any, ...] = (
@@ -24,27 +27,32 @@ Restore = Callable[[], object]
 _seed_python = random.Random.__mro__[1].seed  # type: ignore[attr-defined]
 _PCG_SPREAD = 0x2360ED051FC65DA44385DF649FCCF645
 _PCG_INCREMENT = 0x5851F42D4C957F2D14057B7EF767814F
-_TWISTER_BYTES = 625 * 4
 
 
 class Generators:
-    """The three global generators, and those that the user's objects hold, by path.
+    """Some of the global generators, and those that the user's objects hold, by path.
 
     Use it as a context manager: on exit every generator is as it was on entry.
     """
 
-    def __init__(self, held: Mapping[str, Any]) -> None:
-        self._all = (*GLOBALS, *held.values())
-        self._lanes = (TORCH, NUMPY, PYTHON, *map(lane_of, held))
-        self._seed_held = [_seeder(generator) for generator in held.values()]
-        self.holds = bool(held)
+    def __init__(
+        self,
+        held: Mapping[str, Any],
+        lanes: Collection[int] = (TORCH, NUMPY, PYTHON),
+        twins: Mapping[str, str] | None = None,
+    ) -> None:
+        """A held generator among `twins` takes the seed of the path that it has there."""
+        self.lanes = sorted(lanes)
+        self._all = [*(GLOBALS[lane] for lane in self.lanes if lane != OPENCV), *held.values()]
+        self._rows = (*self.lanes, *(lane_of((twins or {}).get(path, path)) for path in held))
+        self.seeders = [*map(_GLOBAL_SEEDERS.__getitem__, self.lanes), *map(_seeder, held.values())]
         self._tables: dict[int, SeedTable] = {}
         self._saved: list[Restore] = []
 
     def table(self, key: int, purpose: int) -> SeedTable:
         table = self._tables.get(purpose)
         if table is None or table.key != key:
-            table = self._tables[purpose] = SeedTable(key, purpose, self._lanes)
+            table = self._tables[purpose] = SeedTable(key, purpose, self._rows)
         return table
 
     def seeds(self, key: int, purpose: int, positions: range) -> list[list[int]]:
@@ -52,32 +60,49 @@ class Generators:
         return self.table(key, purpose).at(positions).T.tolist()  # type: ignore[no-any-return]
 
     def seed(self, seeds: Sequence[int]) -> None:
-        for_torch, for_numpy, for_python = GLOBALS
-        for_torch.manual_seed(seeds[0])
-        for_numpy.seed(seeds[1])
-        _seed_python(for_python, seeds[2])
-        for_python.gauss_next = None
-        if self.holds:
-            self.seed_held(seeds[3:])
-
-    def seed_held(self, seeds: Sequence[int]) -> None:
-        for seed_one, seed in zip(self._seed_held, seeds, strict=True):
+        for seed_one, seed in zip(self.seeders, seeds, strict=False):
             seed_one(seed)
 
     def snapshot(self) -> Restore:
         """Return a function that puts every generator back in its present state."""
-        restores = [save(generator) for generator in self._all]
+        restores = list(map(save, self._all))
+        if OPENCV in self.lanes:
+            restores.append(_branch_opencv())
         return lambda: [restore() for restore in restores]
 
     def states(self) -> list[Any]:
         """The generators' states, for comparing."""
-        return [state_of(generator) for generator in self._all]
+        return [access_to(generator).read() for generator in self._all]
 
     def __enter__(self) -> None:
         self._saved.append(self.snapshot())
 
     def __exit__(self, *_: object) -> None:
         self._saved.pop()()
+
+
+def _seed_global_python(seed: int) -> None:
+    _seed_python(GLOBALS[PYTHON], seed)
+    GLOBALS[PYTHON].gauss_next = None
+
+
+def seed_opencv(seed: int) -> None:
+    """It takes a signed 32-bit number."""
+    import_module("cv2").setRNGSeed(seed - (seed >> 31 << 32))
+
+
+def _branch_opencv() -> Restore:
+    """OpenCV's state cannot be read. The program's stream goes on from a number that it gives."""
+    drawn = import_module("cv2").randu(np.zeros(1, np.int32), 0, (1 << 31) - 1)
+    return partial(seed_opencv, int(drawn.flat[0]))
+
+
+_GLOBAL_SEEDERS: dict[int, Callable[[int], object]] = {
+    TORCH: GLOBALS[TORCH].manual_seed,
+    NUMPY: GLOBALS[NUMPY].seed,
+    PYTHON: _seed_global_python,
+    OPENCV: seed_opencv,
+}
 
 
 def state_of(generator: Any) -> Any:
@@ -96,52 +121,55 @@ def assign(generator: Any, state: Any) -> None:
         (generator.setstate if isinstance(generator, random.Random) else generator.set_state)(state)
 
 
+class Access(NamedTuple):
+    """The quickest way to a generator's state, as a hashable value that only this process reads."""
+
+    read: Callable[[], Any]
+    write: Callable[[Any], object]
+
+
 def save(generator: Any) -> Restore:
     """Return a function that puts the generator back in its present state."""
-    if isinstance(generator, random.Random):
-        return partial(generator.setstate, generator.getstate())
-    if isinstance(generator, np.random.RandomState):
-        return _save_random_state(generator)
-    if isinstance(generator, np.random.BitGenerator):
-        return partial(setattr, generator, "state", generator.state)
-    return partial(generator.set_state, generator.get_state())
+    if type(generator) is torch.Generator:
+        return partial(generator.set_state, generator.get_state())
+    read, write = access_to(generator)
+    return partial(write, read())
 
 
-def _save_random_state(generator: np.random.RandomState) -> Restore:
-    # NumPy's get_state and set_state take 160 µs together; copying the words takes 3.
-    memory = twister_memory(generator._bit_generator)
-    if memory is not None:
-        words = memory.raw
-        restore_words = partial(setattr, memory, "raw", words)
-        # The rest of the state is one spare normal. Drawing it is the only cheap way to see it.
-        spare = generator.standard_normal()
-        had_spare = memory.raw == words
-        if not had_spare:
-            generator.standard_normal()
-            restore_words()
-
-            def restore() -> None:
-                generator.seed(0)
-                restore_words()
-
-            return restore
-        key = np.frombuffer(words, np.uint32).tolist()
-        state: Any = ("MT19937", key[:-1], key[-1], 1, spare)
-        generator.set_state(state)
-    else:
-        state = generator.get_state(legacy=False)
-    return partial(generator.set_state, state)
+def access_to(generator: Any) -> Access:
+    return _access(generator, getattr(generator, "_bit_generator", None))
 
 
-@lru_cache(maxsize=64)
-def twister_memory(bits: Any) -> "ctypes.Array[ctypes.c_char] | None":
-    """The words and the cursor of a Mersenne Twister, if they lie where they are expected."""
-    if type(bits) is not np.random.MT19937:
-        return None
-    memory = (ctypes.c_char * _TWISTER_BYTES).from_address(bits.ctypes.state_address)
-    state = bits.state["state"]
-    expected = np.append(state["key"], state["pos"]).astype(np.uint32).tobytes()
-    return memory if memory.raw == expected else None
+@lru_cache(maxsize=4096)
+def _access(generator: Any, bits: Any) -> Access:
+    cls = type(generator)
+    if isinstance(generator, torch.Generator):
+
+        def read_torch() -> bytes:
+            state = generator.get_state()
+            return ctypes.string_at(state.data_ptr(), state.nbytes)
+
+        def write_torch(state: bytes) -> None:
+            generator.set_state(torch.frombuffer(bytearray(state), dtype=torch.uint8))
+
+        return Access(read_torch, write_torch)
+    if cls is np.random.RandomState and (memory := numpy_memory(generator, bits)):
+        words, spare = memory
+
+        def write_numpy(state: tuple[bytes, bytes]) -> None:
+            words[:], spare[:] = state
+
+        return Access(lambda: (words.tobytes(), spare.tobytes()), write_numpy)
+    if cls is random.Random and (python := python_memory(generator)):
+
+        def write_python(state: tuple[bytes, float | None]) -> None:
+            python[:], generator.gauss_next = state
+
+        return Access(lambda: (python.tobytes(), generator.gauss_next), write_python)
+    return Access(
+        lambda: pickle.dumps(state_of(generator)),
+        lambda state: assign(generator, pickle.loads(state)),
+    )
 
 
 def _seeder(generator: Any) -> Callable[[int], object]:

@@ -36,6 +36,8 @@ class Sampling:
     prefetch: int  # how many tasks torch's loader would pull at `iter()`; 0 without workers
     readers: int  # of a stream; 0 for a Dataset with indices
     share: Share | None
+    torch_rng: bool = False
+    drawing_workers: int | None = 0  # how many have generators of their own, as torch's do
 
     @property
     def seeded(self) -> bool:

@@ -19,12 +19,14 @@ from stoker.order.seeds import epoch_seed, mix
 from stoker.order.shards import Agreement, world
 from stoker.order.streams import carried_over
 from stoker.order.tasks import Cursor, draw_seed
+from stoker.order.torch_draws import TorchDraws, WorkerDraws
 
 
 @dataclass(frozen=True)
 class Epoch:
     cursor: Cursor
     progress: Progress
+    worker_draws: WorkerDraws | None = None
 
 
 @dataclass(frozen=True)
@@ -46,9 +48,19 @@ class Schedule:
         self._carried: dict[str, Any] | None = None
         self._agreement: Agreement | None = None
         self._reminded = False
+        self.draws = TorchDraws()
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "progress": None, "_agreement": None, "_loaded": self._unused()}
+        own = {"progress": None, "_agreement": None, "draws": copy.copy(self.draws)}
+        return {**vars(self), **own, "_loaded": self._unused()}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update({"draws": TorchDraws(), **state})
+
+    @property
+    def resumes(self) -> bool:
+        """Whether a checkpoint's place is waiting for its first batch."""
+        return self._unused() is not None
 
     def set_epoch(self, number: int) -> None:
         loaded = self._unused()
@@ -80,6 +92,7 @@ class Schedule:
         number = self.next_epoch
         outset = Outset(sampling.sources(), place and place["outset"])
         agreement = self._agree(sampling)
+        goes_on = sampling.persistent and self.persistent_seed is not None
         if place:
             early, seed, base_seed = None, place["seed"], place["base_seed"]
         else:
@@ -104,12 +117,20 @@ class Schedule:
             )
         if agreement and not place and (first := cursor.peek()):
             agreement.compare_order(number, mark_of(first.span.last))
+        worker_draws = None
+        if sampling.torch_rng:
+            self.draws.check_workers(sampling.drawing_workers or 0, bool(place))
+        if count := sampling.drawing_workers:
+            # Its workers get the tasks that torch's would by now, and no others.
+            cursor.reads_ahead = False
+            worker_draws = self.draws.workers_for(count, progress.done, bool(place), goes_on)
+        self.draws.began(progress)
         for _ in range(sampling.prefetch):
             cursor.pull()
         if not self.alone:
             self._remind_of_set_epoch(sampling)
         self.next_epoch, self.progress = number + 1, progress
-        return Epoch(cursor, progress)
+        return Epoch(cursor, progress, worker_draws)
 
     def guess_next(self, sampling: Sampling) -> Cursor | None:
         """The next epoch's order if nothing draws before it begins. Leaves no trace."""
@@ -208,10 +229,12 @@ class Schedule:
             early = outset.follow(sampling.sampler)
         seed = base_seed = draw_seed(sampling.generator)
         if agreement:
-            seed = base_seed = agreement.seed(number, seed)
+            seed = agreement.seed(number, seed)
+            # Under torch each rank's workers have seeds of their own.
+            base_seed = base_seed if sampling.torch_rng else seed
         if sampling.persistent:
-            self.persistent_seed = base_seed
-            seed = epoch_seed(base_seed, number)
+            self.persistent_seed = seed
+            seed = epoch_seed(seed, number)
         return None if sampling.prefetch else early, seed, base_seed
 
     def _agree(self, sampling: Sampling) -> Agreement | None:

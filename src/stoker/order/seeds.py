@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 # A lane is one generator's column of seeds.
-TORCH, NUMPY, PYTHON = 0, 1, 2
+TORCH, NUMPY, PYTHON, OPENCV = 0, 1, 2, 3
 
 # What is being seeded.
 SAMPLE, GETITEMS, COLLATE, SAMPLER = 0, 1, 2, 3
@@ -46,7 +46,7 @@ class SeedTable:
 
     def __init__(self, key: int, purpose: int, lanes: Sequence[int]) -> None:
         self.key = key
-        keys = np.array([[mix(key, purpose, lane)] for lane in lanes], np.uint64)
+        keys = np.array([[mix(key, purpose, lane)] for lane in lanes], np.uint64).reshape(-1, 1)
         self._low = keys.astype(np.uint32)
         self._high = (keys >> np.uint64(32)).astype(np.uint32)
         self._positions = range(0)

@@ -150,13 +150,12 @@ def spot_check(plain: PlainPath, task: Task, batch: Any, count: int, turn: int) 
     rows = sorted(range(size) if count == EVERY_ROW else spread)
     samples, deadline = [], perf_counter() + _CHECK_SECONDS
     try:
-        with plain.isolation:
-            for row in rows:
-                samples.append(plain.load(task.part(row, row + 1))[0][0])
-                if count != EVERY_ROW and perf_counter() > deadline:
-                    break
-            rows = rows[: len(samples)]
-            want = plain.collate(task, samples, rows)
+        for row in rows:
+            samples.append(plain.load(task.part(row, row + 1))[0][0])
+            if count != EVERY_ROW and perf_counter() > deadline:
+                break
+        rows = rows[: len(samples)]
+        want = plain.collate(task, samples, rows)
     except Exception as error:
         return f"the library raised {error!r}"
     return difference(rows_of(batch, rows), want)

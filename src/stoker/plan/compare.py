@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from stoker.plan.kinds import Kind, kind_of, slot_names
+from stoker.state.kinds import Kind, kind_of, slot_names
 
 
 def difference(got: Any, want: Any, field: str = "batch") -> str | None:

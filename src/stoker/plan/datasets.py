@@ -8,10 +8,10 @@ import numpy as np
 import torch
 
 from stoker.plan.arrow import Arrow
-from stoker.plan.nodes import ABSENT, Node
+from stoker.plan.nodes import ABSENT, Column, Node
 from stoker.plan.reading.node import Written
 from stoker.plan.reading.objects import class_attribute
-from stoker.plan.rows import Rows, expected_index_type, int_array, python_ints
+from stoker.plan.rows import Numbers, Rows, expected_index_type, int_array
 from stoker.plan.steps import Unsupported
 from stoker.plan.vision.datasets import Folder, InMemory, is_pillow_loader
 from stoker.plan.wrappers import Concatenation, Fields, Selection
@@ -25,6 +25,10 @@ _READ = {
     *("tensors", "dataset", "datasets", "indices", "cumulative_sizes"),
     *("__getitems__", "__getattribute__", "__getattr__", "__len__", "__slots__"),
 }
+_INTEGERS = (int, np.int64, np.int32)
+_NARROW = ("bool", "uint8", "uint16", "uint32", "int8", "int16", "int32")
+# Past this many parts, planning and guarding them pays only if they are long or read files.
+_MANY_PARTS, _LONG_PART = 128, 3000
 _BUILT_IN = (tuple, list, dict, str, int, float, torch.Tensor, np.ndarray)
 
 
@@ -124,32 +128,37 @@ def _parts(datasets: Any) -> list[Node]:
     return [_part(part) for part in (datasets.values() if type(datasets) is dict else datasets)]
 
 
-def _int_labels(labels: Any) -> Rows:
-    """Rows for `int(labels[i])`."""
-    live = getattr(labels, "dtype", None) in (torch.int64, np.int64) and labels.ndim == 1
-    try:
-        if type(labels) is torch.Tensor and labels.dtype in (
-            torch.bool,
-            torch.uint8,
-            torch.int8,
-            torch.int16,
-        ):
-            labels = labels.long()
-        return Rows(labels if live else int_array(labels), "int")
-    except Unsupported:
-        raise Unsupported("the labels are not plain integers") from None
+def _int_labels(labels: Any) -> Node:
+    """For `int(labels[i])`. Like all data, they are read afresh for each batch."""
+    if getattr(labels, "dtype", None) in (torch.int64, np.int64) and labels.ndim == 1:
+        return Rows(labels, "int")
+    if type(labels) in (list, tuple):
+        is_plain = labels and (type(labels[0]) is torch.Tensor or isinstance(labels[0], _INTEGERS))
+    else:
+        is_plain = labels.ndim == 1 and str(labels.dtype).removeprefix("torch.") in _NARROW
+    if not is_plain:
+        raise Unsupported("the labels are not plain integers")
+
+    def look_up(indices: list[int]) -> list[int]:
+        if type(labels) not in (list, tuple):
+            return list(map(int, labels[indices].tolist()))
+        picked = list(map(labels.__getitem__, indices))
+        return picked if set(map(type, picked)) == {int} else int_array(picked).tolist()
+
+    return Numbers(look_up, Column("int", (), torch.int64))
 
 
-def _labels(labels: Any) -> Rows:
-    """Rows for `labels[i]`."""
+def _labels(labels: Any) -> Node:
+    """For `labels[i]`."""
     if type(labels) not in (list, tuple):
         return Rows(labels)
-    if labels and type(labels[0]) is np.int64 and set(map(type, labels)) == {np.int64}:
-        return Rows(np.array(labels))
-    return Rows(python_ints(labels), "int")
+    if not labels or type(labels[0]) not in (int, np.int64):
+        raise Unsupported("the labels are not plain integers")
+    column = Column("int", (), torch.int64, of_numpy=type(labels[0]) is np.int64)
+    return Numbers(lambda indices: list(map(labels.__getitem__, indices)), column)
 
 
-def _images(dataset: Any, holder: type, axes: str, labels: Callable[[], Rows]) -> Node:
+def _images(dataset: Any, holder: type, axes: str, labels: Callable[[], Node]) -> Node:
     if type(dataset.data) is not holder:
         raise Unsupported(f"its data is not a {holder.__name__}")
     if type(vars(dataset).get("targets", vars(dataset).get("labels"))) not in _BUILT_IN:
@@ -158,7 +167,7 @@ def _images(dataset: Any, holder: type, axes: str, labels: Callable[[], Rows]) -
 
 
 def _qmnist(dataset: Any) -> Node:
-    def labels() -> Rows:
+    def labels() -> Node:
         targets = dataset.targets
         if type(targets) is not torch.Tensor or targets.ndim != 2 or not targets.numel():
             raise Unsupported("the labels are not a table")
@@ -184,6 +193,9 @@ def _tensors(dataset: Any) -> Node:
 def _concatenation(dataset: Any) -> Node:
     # Planning a part costs as much as loading ten of its samples.
     if len(dataset.datasets) > 64 and len(dataset) < 100 * len(dataset.datasets):
+        raise Unsupported("its parts are too many and too small to be worth planning")
+    is_crowd = _MANY_PARTS < len(dataset.datasets) > len(dataset) / _LONG_PART
+    if is_crowd and not _part(dataset.datasets[0]).caches:
         raise Unsupported("its parts are too many and too small to be worth planning")
     return Concatenation(dataset, _parts(dataset.datasets))
 

@@ -4,6 +4,8 @@ import warnings
 from collections.abc import Callable, Hashable
 from time import perf_counter
 
+from stoker.plan.notices import Notices
+
 # The share of the compiled steps' time that goes to checking them.
 _SHARE = 0.015
 _KEPT_SIGNATURES = 256
@@ -16,7 +18,8 @@ class Guard:
     def __init__(self) -> None:
         self.failure: str | None = None
         self.checks = self.successes = self._give_ups = 0
-        self._fruitless: set[int] = set()
+        self.notices = Notices()
+        self._fruitless: dict[int, str] = {}
         self._seen: set[Hashable] = set()
         self._credit = 0.0
 
@@ -24,17 +27,22 @@ class Guard:
         guard = Guard()
         guard.failure, guard._credit = self.failure, self._credit
         guard._seen = {each for each in self._seen if type(each) is int}
+        guard._fruitless = dict(self._fruitless)
+        guard.notices.held_back = []
         return guard
 
     def note_give_up(self, signature: int) -> None:
         self._give_ups += 1
         if self._give_ups > self.successes + _GIVE_UPS_ALLOWED:
-            self._fruitless.add(signature)
+            self.drop(signature, "most batches proved unlike the first sample")
             self.successes = self._give_ups = 0
 
-    def is_fruitless(self, signature: Callable[[], Hashable]) -> bool:
-        """Whether such a plan has left most batches to the plain path."""
-        return bool(self._fruitless) and hash(signature()) in self._fruitless
+    def drop(self, signature: int, why: str) -> None:
+        self._fruitless[signature] = why
+
+    def why_dropped(self, signature: Callable[[], Hashable]) -> str | None:
+        """Why such a plan has proved no faster than the plain path; None if it has not."""
+        return self._fruitless.get(hash(signature())) if self._fruitless else None
 
     def is_new(self, signature: Hashable) -> bool:
         return signature not in self._seen

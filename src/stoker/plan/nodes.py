@@ -1,9 +1,9 @@
 """A plan's graph: what each part of a Dataset gives, and how to write a whole batch of it."""
 
-import gc
 import types
 from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -13,10 +13,12 @@ from numpy.typing import NDArray
 from stoker.kernels.native import address_of
 from stoker.memory.cache import Shelf
 from stoker.plan.coded import Table
-from stoker.plan.contents import same_objects
 from stoker.plan.guard import Guard
 from stoker.plan.sheet import GiveUp as GiveUp
 from stoker.plan.steps import AS_IS, COMPILED, Step
+from stoker.state.kinds import ABSENT as ABSENT
+from stoker.state.snapshot import Snapshot
+from stoker.state.walk import Slot, walk_data
 
 Indices = NDArray[np.int64]
 
@@ -33,8 +35,7 @@ class Aids(NamedTuple):
         return Aids(Guard(), None)
 
 
-ABSENT: Any = object()
-_OF_LIBRARIES = (types.ModuleType, types.BuiltinFunctionType)
+_OF_FUNCTIONS = ("__code__", "__defaults__")
 
 
 class Taken(NamedTuple):
@@ -150,7 +151,11 @@ class Node:
         self.why = why  # why there is no outline
 
     def attributes(self) -> list[Any]:
-        """The `__dict__`s and short lists that this was planned from."""
+        """The `__dict__`s and lists whose entries this was planned from."""
+        return []
+
+    def depends_on(self) -> list[Any]:
+        """The objects whose content, at any depth, this was planned from."""
         return []
 
     def signature(self) -> Hashable:
@@ -182,21 +187,13 @@ class Node:
         return [Step(name, kind, AS_IS, self.why or why)]  # type: ignore[arg-type]
 
 
-class Basis:
-    """What a node was planned from, as it was then."""
-
-    def __init__(self, node: Node) -> None:
-        self._attributes = node.attributes()
-        self._assigned = gc.get_referents(*self._attributes)
-        # Methods and libraries' functions are left to the next epoch's plan.
-        self._taken = [
-            each
-            for each in node.taken
-            if not (isinstance(each.value, _OF_LIBRARIES) or (each.owner and callable(each.value)))
-        ]
-
-    def holds(self) -> bool:
-        for namespace, name, value, _ in self._taken:
-            if namespace.get(name, ABSENT) is not value:
-                return False
-        return same_objects(gc.get_referents(*self._attributes), self._assigned)
+def basis_of(node: Node) -> Snapshot:
+    """What a node was planned from. Large arrays and long lists are read in place."""
+    reach = walk_data(node.depends_on())
+    reach.namespaces += [("dataset", each) for each in node.attributes() if type(each) is dict]
+    reach.holders += [("dataset", each) for each in node.attributes() if type(each) is not dict]
+    taken = {(id(each.namespace), each.name): each for each in node.taken}.values()
+    reach.slots += [Slot(each.name, each.namespace, each.name) for each in taken]
+    for function in (each.value for each in taken if type(each.value) is types.FunctionType):
+        reach.fields += [(name, partial(getattr, function, name)) for name in _OF_FUNCTIONS]
+    return Snapshot(reach, large_writes=False)

@@ -4,20 +4,22 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from itertools import repeat
+from operator import is_
 from typing import Any
 
 from torch.utils.data import StackDataset, Subset, default_collate
 
 from stoker.memory.cache import Shelf
-from stoker.order.generators import Generators
 from stoker.order.seeds import COLLATE, GETITEMS
 from stoker.order.tasks import Task
 from stoker.plan import errors
 from stoker.plan.errors import Skipped
 from stoker.plan.files.scope import Scope, current
-from stoker.plan.seeding import seeded_in_turn
+from stoker.plan.seeding import Seeding
 from stoker.ranges import stage
 from stoker.stock import patch_on
+
+_UNSEEDED = nullcontext()
 
 
 class Nothing:
@@ -41,6 +43,11 @@ class Work:
     shelf: Shelf | None = None
     as_it_is: bool = False  # planning has been found to gain nothing, so a worker skips it
     index_type: type = int  # what the sampler is expected to give
+    torch_rng: bool = False  # samples draw from the generators as they stand
+    twins: Mapping[str, str] | None = None  # for a worker: the loader's, as of `iter()`
+
+    def is_same_as(self, other: "Work") -> bool:
+        return all(map(is_, vars(self).values(), vars(other).values()))
 
 
 def takes_batches(dataset: Any) -> bool:
@@ -63,65 +70,92 @@ class PlainPath:
     def __init__(
         self,
         work: Work,
-        held: Mapping[str, Any],
         collate: Callable[[Any], Any] | None = None,
-        samples_draw: bool = True,
-        collate_draws: bool = True,
+        for_samples: Seeding | None = None,
+        for_collate: Seeding | None = None,
     ) -> None:
+        """Without a `Seeding`, that step draws from the generators as they stand."""
         self.skipped: list[Skipped] = []
         self.omit: frozenset[int] = frozenset()
         self.wanted: Callable[[], bool] | None = None
         self.current: Any = [-1]  # the position being loaded, for whoever names a hang or a crash
-        self._work, self._scope = work, Scope(work.shelf, {})
-        self.dataset = work.dataset
+        self.dataset, self.seeding = work.dataset, for_samples
+        self._work, self._for_collate = work, for_collate
         self._collate = collate or work.collate_fn
-        self._generators = Generators(held)
-        self._seed_samples = work.seeded and samples_draw
-        self._seed_collate = work.seeded and collate_draws
-        self.isolation: AbstractContextManager[None] = nullcontext()
-        if self._seed_samples or self._seed_collate:
-            self.isolation = self._generators
-        self.whole = work.batched and takes_batches(work.dataset)
+        self._puts_back = True
+        # A StackDataset loads field by field, which shows in the order of torch's draws.
+        as_torch = work.torch_rng and not work.skip_errors
+        has_own = (
+            bool(getattr(work.dataset, "__getitems__", None))
+            if as_torch
+            else takes_batches(work.dataset)
+        )
+        self.whole = work.batched and has_own
+        self.begin_epoch()
+
+    def begin_epoch(self) -> None:
+        self._scope = Scope(self._work.shelf, {})
 
     def forgo_isolation(self) -> None:
-        self.isolation = nullcontext()
+        """For a worker, where nothing else draws, and there is no state to put back."""
+        self._puts_back = False
 
     def run(self, task: Task) -> Any:
-        with self.isolation:
-            loaded = self.load(task)
-            with stage("collate"):
-                return self.collate(task, *loaded)
+        loaded = self.load(task)
+        with stage("collate"):
+            return self.collate(task, *loaded)
 
     def load(self, task: Task) -> tuple[Any, Any]:
         """The task's samples, and the indices of those that were not skipped."""
-        outer, current.scope = current.scope, self._scope
+        outer, current.scope, seeding = current.scope, self._scope, self.seeding
         try:
-            return self._load(task)
+            if seeding and seeding.unseeded and (loaded := self._load_watched(task, seeding)):
+                return loaded
+            with self._isolation(seeding):
+                return self._load(task)
         finally:
             current.scope = outer
 
+    def _load_watched(self, task: Task, seeding: Seeding) -> tuple[Any, Any] | None:
+        """None if a sample drew from a generator that was thought to be out of its reach."""
+        mark, skipped = seeding.mark(), len(self.skipped)
+        try:
+            with self._isolation(seeding):
+                loaded = self._load(task)
+        except Exception:
+            if not seeding.undo_stray_draws(mark):
+                raise
+        else:
+            if not seeding.undo_stray_draws(mark):
+                return loaded
+        del self.skipped[skipped:]
+        return None
+
+    def _isolation(self, seeding: Seeding | None) -> AbstractContextManager[None]:
+        return seeding if seeding and self._puts_back and not seeding.is_idle else _UNSEEDED
+
     def _load(self, task: Task) -> tuple[Any, Any]:
         indices, dataset = task.index_list(), self._work.dataset
+        forward = self._work.batched and getattr(dataset, "__getitems__", None)
         if self.whole and not self.omit:
             try:
-                self._seed_batch(task, GETITEMS, self._seed_samples)
+                self._seed_batch(task, GETITEMS, self.seeding)
                 return dataset.__getitems__(indices), indices
             except Exception as error:
                 if not self._work.skip_errors:
                     errors.add_note(error, f"Stoker: raised by __getitems__({indices!r:.200}).")
                     raise
-        forward = self._work.batched and getattr(dataset, "__getitems__", None)
-        board, positions = self.current, task.positions
-        seeding: Iterator[None] = repeat(None)
-        if self._seed_samples:
-            seeding = seeded_in_turn(self._generators, task.key, positions, self._work.compile)
+        board, wanted, omit, seeding = self.current, self.wanted, self.omit, self.seeding
+        seeds: Iterator[None] = repeat(None)
+        if seeding and not seeding.is_idle:
+            seeds = seeding.for_samples(task, indices)
         samples, dropped = [], set()
-        for number, (index, _) in enumerate(zip(indices, seeding, strict=False)):
-            board[0] = position = positions[number]
-            if self.wanted and not self.wanted():
+        for index, position, _ in zip(indices, task.positions, seeds, strict=False):
+            board[0] = position
+            if wanted and not wanted():
                 raise Abandoned
-            if position in self.omit:
-                dropped.add(number)
+            if omit and position in omit:
+                dropped.add(position)
                 continue
             try:
                 sample = forward([index])[0] if forward else dataset[index]
@@ -133,17 +167,21 @@ class PlainPath:
                     errors.name_sample(error, index, self._work.batched)
                     raise
                 self.skipped.append(errors.skipped(error, index, position))
-                dropped.add(number)
+                dropped.add(position)
+        if seeding and not dropped:
+            seeding.check_twins()
         if dropped:
-            return samples or Nothing, [i for n, i in enumerate(indices) if n not in dropped]
+            kept = zip(indices, task.positions, strict=False)
+            return samples or Nothing, [index for index, at in kept if at not in dropped]
         return samples, indices
 
     def collate(self, task: Task, samples: Any, indices: Any) -> Any:
         if samples is Nothing:
             return Nothing
-        self._seed_batch(task, COLLATE, self._seed_collate)
         try:
-            return self._collate(samples if self._work.batched else samples[0])
+            with self._isolation(self._for_collate):
+                self._seed_batch(task, COLLATE, self._for_collate)
+                return self._collate(samples if self._work.batched else samples[0])
         except Exception as error:
             if self._work.collate_fn is default_collate and isinstance(samples, list):
                 clearer = errors.collation_error(error, samples, list(indices))
@@ -155,8 +193,7 @@ class PlainPath:
     def _drops_none(self) -> bool:
         return self._work.skip_errors and self._work.collate_fn is default_collate
 
-    def _seed_batch(self, task: Task, purpose: int, needed: bool) -> None:
+    def _seed_batch(self, task: Task, purpose: int, seeding: Seeding | None) -> None:
         self.current[0] = -1
-        if needed:
-            first = range(task.positions.start, task.positions.start + 1)
-            self._generators.seed(self._generators.seeds(task.key, purpose, first)[0])
+        if seeding and not seeding.is_idle:
+            seeding.for_batch(task, purpose)

@@ -1,5 +1,7 @@
-"""One epoch's plan: whole batches where that is proven, else the plain path with what fuses."""
+"""A loader's plan: whole batches where that is proven, else the plain path with what fuses."""
 
+import sys
+import threading
 import warnings
 from dataclasses import replace
 from functools import cached_property
@@ -10,22 +12,32 @@ from typing import Any
 import torch
 from torch.utils.data import default_collate, default_convert
 
+from stoker import stock
 from stoker.kernels.layout import MAX_WORDS
 from stoker.kernels.native import kernels, photo_kernels
 from stoker.memory.leases import Allocator, Buffers
+from stoker.order.seeds import TORCH
 from stoker.order.tasks import Task
 from stoker.plan.batches import EVERY_ROW, Batches, Draft, rows_of, spot_check
+from stoker.plan.budget import Budget
 from stoker.plan.coded import Table
 from stoker.plan.collate import Collator, added_types, why_not_stock
 from stoker.plan.datasets import recognise
 from stoker.plan.errors import Skipped
 from stoker.plan.guard import Guard
 from stoker.plan.huggingface import finisher_for, why_not_stacked
-from stoker.plan.nodes import Aids, Basis, GiveUp, Node, columns_of
+from stoker.plan.nodes import Aids, GiveUp, Node, basis_of, columns_of
 from stoker.plan.plain import Nothing, PlainPath, Work
-from stoker.plan.reach import Reach, reach
+from stoker.plan.race import Race
+from stoker.plan.reseeding import shared_with_threads
+from stoker.plan.seeding import Seeding, twins_in
 from stoker.plan.steps import AS_IS, CACHED, COMPILED, FUSED, Step
 from stoker.ranges import stage
+from stoker.state.dataset import DatasetState
+from stoker.state.draws import EVERY_GLOBAL
+from stoker.state.settings import library_settings
+from stoker.state.snapshot import Snapshot
+from stoker.state.walk import Reach
 
 _FIRST_CHECK_ROWS, _LATER_CHECK_ROWS = 8, 1
 _MIN_BATCHES_A_PLAN = 8
@@ -33,30 +45,97 @@ _MIN_BATCHES_A_PLAN = 8
 _AHEAD_BYTES = 4 << 20
 
 
+# A Dataset this long repays its first plan, whatever the budget says.
+_LONG = 5000
+# A check of the Dataset's state that takes less than this is made before every batch.
+_QUICK_SECONDS = 2e-5
+_NOT_YET = "it changes so often, or is so short, that planning would cost more than it saves"
+
+
 class Plan:
-    """Made anew for each epoch, so it holds nothing stale."""
+    """It is kept from epoch to epoch, and made anew when anything that it rests on changes."""
 
     def __init__(
-        self, work: Work, guard: Guard, allocator: Allocator, threads: int, sent_rows: int = 0
+        self,
+        work: Work,
+        guard: Guard,
+        allocator: Allocator,
+        threads: int,
+        sent_rows: int = 0,
+        thrifty: bool = False,
     ) -> None:
-        """`sent_rows` is the batch size if batches go to a device, where they may be decoded."""
-        self.work, self._sent_rows = work, sent_rows
-        self._guard = guard
-        self._allocator = allocator
-        self._threads = threads
+        """`sent_rows` is the batch size if batches go to a device, where they may be decoded.
+
+        If `thrifty`, it puts off planning where that has been taking too much of the time.
+        """
+        self.work, self.allocator, self.sent_rows = work, allocator, sent_rows
+        self._guard, self._threads, self.thrifty = guard, threads, thrifty
         self.follows_changes = True
         self.in_background = False
-        self.recognise()
+        self.state = DatasetState.of(work.dataset, work.collate_fn)
+        self._budget = Budget.of(type(work.dataset))
+        self._recognise(thrifty and not self._budget.allows() and self._length() < _LONG)
+        self._begin_pass()
+
+    def begin_epoch(self) -> None:
+        """Check what is too slow to check before each batch: libraries, and all of the Dataset."""
+        if self.in_background:
+            self.in_background = False
+            vars(self).pop("plain", None)
+        self._check_everything()
+
+    def _check_everything(self) -> None:
+        self.state.refresh()
+        if self._facts != self._read_facts() or self._is_outdated():
+            self._recognise(self.thrifty and not self._budget.allows())
+        self._begin_pass()
+
+    def _begin_pass(self) -> None:
+        self._batches_run = self._samples_run = 0
+        self._pass_length: int | None = None
+        twins = twins_in(self.reach) if self.work.twins is None else self.work.twins
+        if twins != vars(self).get("twins"):
+            self.twins = twins
+            vars(self).pop("plain", None)
+        if "plain" in vars(self):
+            self.plain.begin_epoch()
+
+    def _read_facts(self) -> tuple[Any, ...]:
+        failure = self._guard.failure
+        return self.state.version, stock.revision(), library_settings(), failure
+
+    def _is_outdated(self) -> bool:
+        if self._is_put_off:
+            return not self.thrifty or self._budget.allows()
+        if self._modes != _read_modes():
+            return True
+        return self._basis is not None and self._basis.change() is not None
 
     def recognise(self) -> None:
-        work = self.work
+        self.state.refresh()
+        self._recognise(self.thrifty and not self._budget.allows())
+        self._begin_pass()
+
+    def _recognise(self, put_off: bool) -> None:
+        work, self._modes = self.work, _read_modes()
         self._veto = None if work.compile else "compile is off"
         self.ambient = _ambient_change()
         self._veto = self._veto or self._guard.failure or self.ambient
-        if self._veto or work.as_it_is:
-            self.root = Node(work.dataset, self._veto or "no step of it can be compiled")
-        else:
-            self.root = recognise(work.dataset, work.index_type)
+        self._is_put_off = put_off and not self._veto
+        self._held = dict(self.reach.generators)
+        self._race: Race | None = None
+        with self._budget.spending():
+            if self._veto or work.as_it_is or put_off:
+                why = self._veto or (_NOT_YET if put_off else "no step of it can be compiled")
+                self.root = Node(work.dataset, why)
+            else:
+                self.root = recognise(work.dataset, work.index_type)
+            self._choose_path()
+            self._basis: Snapshot | None = basis_of(self.root)
+        self._facts = self._read_facts()
+
+    def _choose_path(self) -> None:
+        work = self.work
         self._collate_why = why_not_stock(work.collate_fn) if work.batched else "batch_size is None"
         self._finish = None
         if self._collate_why and work.batched:
@@ -64,24 +143,27 @@ class Plan:
         self._why: str | None = self._veto or self.root.why
         if not (self._why or self._finish):
             self._why = self._collate_why or why_not_stacked(self.root.outline)
+        if not self._why and self.root.random and work.torch_rng:
+            self._why = 'with rng="torch", samples draw one after another'
         if not self._why and self.root.words > MAX_WORDS:
             self._why = "a sample draws too many numbers"
-        if not self._why and self._guard.is_fruitless(self.root.signature):
-            self._why = "most batches proved unlike the first sample"
+        self._why = self._why or self._guard.why_dropped(self.root.signature)
         self.tables: list[Table | None] = []
-        if self._sent_rows and not self._why:
+        if self.sent_rows and not self._why:
             self.tables = self.root.tables()
         self._batches = None if self._why else self._batches_for(self._threads)
         self._sheets = self.root.sketched or self.root.caches
-        self._basis = Basis(self.root)
-        self._may_change = bool(self.root.attributes() or self.root.taken)
-        self._batches_run = self._samples_run = 0
-        for stale in ("plain", "reach", "_reference"):
+        for stale in ("plain", "_reference"):
             vars(self).pop(stale, None)
+
+    def has_new_generators(self) -> bool:
+        """Whether the Dataset holds one that is not seeded before the next epoch."""
+        self.state.refresh()
+        return any(self._held.get(path) is not each for path, each in self.reach.generators.items())
 
     def move_to_background(self) -> None:
         """Another thread may be drawing, so from now on the global generators are left alone."""
-        self.in_background = True
+        self.in_background = not self.work.torch_rng
         vars(self).pop("plain", None)
 
     @property
@@ -99,7 +181,7 @@ class Plan:
         if not self.compiled or self.root.gil_bound:
             return False
         row_bytes = sum(prod(c.shape) * c.dtype.itemsize for c in columns_of(self.root.outline))
-        return (self.root.caches or self._sent_rows * row_bytes >= _AHEAD_BYTES) and self.ready
+        return (self.root.caches or self.sent_rows * row_bytes >= _AHEAD_BYTES) and self.ready
 
     def wait_until_compiled(self) -> str | None:
         """Why whole batches cannot be written; None once they can."""
@@ -120,45 +202,78 @@ class Plan:
     @property
     def unknown(self) -> bool:
         """Whether it runs code that Stoker knows nothing of."""
-        converts = not self.work.batched and self.work.collate_fn is default_convert
-        collates = self._collate_why is None and not (added_types() and self._batches is None)
-        return self.root.unknown or not (converts or collates or self._finish)
+        return self.root.unknown or not (self._collates_plainly or self._finish)
 
-    @cached_property
+    @property
+    def _collates_plainly(self) -> bool:
+        converts = not self.work.batched and self.work.collate_fn is default_convert
+        return converts or (
+            self._collate_why is None and not (added_types() and self._batches is None)
+        )
+
+    @property
     def reach(self) -> Reach:
-        return reach(dataset=self.work.dataset, collate_fn=self.work.collate_fn)
+        return self.state.reach
+
+    @property
+    def lanes(self) -> frozenset[int]:
+        """The global generators that a sample can draw from."""
+        if not (self.root.unknown or self.root.users):
+            return frozenset({TORCH} if self.root.random else ())
+        return self.state.sample_lanes | (EVERY_GLOBAL if not self.work.compile else frozenset())
+
+    @property
+    def held(self) -> dict[str, Any]:
+        """The other generators that a sample can draw from."""
+        paths = self.state.sample_generators if self.root.unknown or self.root.users else ()
+        return {path: self._held[path] for path in paths if path in self._held}
 
     @cached_property
     def plain(self) -> PlainPath:
         """The per-sample path. It leaves out only seeding that nothing could see."""
         work, root = self.work, self.root
-        if self.in_background and work.seeded:
-            work = replace(work, seeded=False)
-        if (self._batches is None or root.caches) and work.seeded and not self._veto:
-            work = replace(work, dataset=root.stand_in(Aids(self._guard, work.shelf)))
-        return PlainPath(
-            work,
-            self.reach.generators if self.unknown or root.users else {},
-            collate=None if self._veto or self._collate_why else Collator(self._allocator),
-            samples_draw=root.unknown or root.random or root.users,
-            collate_draws=self.unknown,
+        is_seeded = work.seeded and not self.in_background
+        if (self._batches is None or root.caches) and is_seeded and not self._veto:
+            with self._budget.spending():
+                work = replace(work, dataset=root.stand_in(Aids(self._guard, work.shelf)))
+        if self._batches is None and work.dataset is self.work.dataset:
+            # The Dataset itself is called, so nothing can be stale.
+            self._basis = None
+        collate = None if self._veto or self._collate_why else Collator(self.allocator)
+        if work.torch_rng or not is_seeded:
+            return PlainPath(work, collate)
+        state, notices, for_collate = self.state, self._guard.notices, None
+        for_samples = Seeding(
+            self.lanes, self.held, self.twins, notices, state.generators_of_sample, work.compile
         )
+        if not self._collates_plainly:
+            for_collate = Seeding(state.lanes | EVERY_GLOBAL, self._held, self.twins)
+        return PlainPath(work, collate, for_samples, for_collate)
 
     def run(self, task: Task) -> Any:
-        if self._may_change and self.follows_changes:
+        began = perf_counter()
+        if self.follows_changes:
             self._follow_changes(len(task.positions))
         batches = self._batches
         if batches is None or not ((kernels.loaded and not self._sheets) or self.ready):
             return self._run_plain(task)
         if self._sheets:
             return self._hand_over(task, self.draft(task, self._threads))
-        guard, began = self._guard, perf_counter()
         try:
             batch = batches.run(task)
         except GiveUp:
             return self._give_up(batches, task)
-        guard.successes += 1
-        return self._checked_if_due(batches, task, batch, perf_counter() - began)
+        self._guard.successes += 1
+        seconds = perf_counter() - began
+        if self._race and self._race.is_over(task, seconds):
+            self._end_race(self._race, batches, task)
+        return self._checked_if_due(batches, task, batch, seconds)
+
+    def _end_race(self, race: Race, batches: Batches, task: Task) -> None:
+        self._race = None
+        if not self.in_background and race.plain_wins(self._reference, task):
+            self._guard.drop(batches.signature, "whole batches measured slower than the plain path")
+            self._choose_path()
 
     def draft(self, task: Task, threads: int, earlier: Draft | None = None) -> Draft | None:
         """Any thread may call this: it touches no generator, and runs none of the user's code."""
@@ -170,9 +285,12 @@ class Plan:
             return None
 
     def accept(self, task: Task, draft: Draft | None) -> Any:
-        """The batch that another thread has drafted, perhaps during the epoch before."""
+        """The batch that another thread has drafted, perhaps during the epoch before.
+
+        Its files are looked at again, and its fields from memory written again.
+        """
         self._follow_changes(len(task.positions))
-        if draft and draft.root is not self.root:
+        if draft and (draft.root is not self.root or self.root.caches):
             draft = self.draft(task, self._threads, draft)
         return self._hand_over(task, draft)
 
@@ -196,6 +314,8 @@ class Plan:
     def _give_up(self, batches: Batches | None, task: Task) -> Any:
         if batches:
             self._guard.note_give_up(batches.signature)
+            if self._guard.why_dropped(self.root.signature) and not self._sheets:
+                self._choose_path()
         return self._run_plain(task)
 
     def _without_unread(self, task: Task, draft: Draft) -> Any:
@@ -203,8 +323,7 @@ class Plan:
         plain, unread = self.plain, draft.sheet.unread
         if self.work.skip_errors:
             before = len(plain.skipped)
-            with plain.isolation:
-                loaded = [plain.load(task.part(row, row + 1))[0] for row in sorted(unread)]
+            loaded = [plain.load(task.part(row, row + 1))[0] for row in sorted(unread)]
             if all(samples is Nothing for samples in loaded):
                 rows = [row for row in range(len(task.positions)) if row not in unread]
                 return rows_of(draft.batch, rows) if rows else Nothing
@@ -212,21 +331,28 @@ class Plan:
         return self._run_plain(task)
 
     def _batches_for(self, threads: int) -> Batches:
-        return Batches(self.root, self._allocator, threads, self.work, self.tables, self._finish)
+        return Batches(self.root, self.allocator, threads, self.work, self.tables, self._finish)
 
     def _follow_changes(self, samples: int) -> None:
-        """Plan again after an assignment, and after each pass of an iterator that never ends."""
-        passed = self._batches_run >= _MIN_BATCHES_A_PLAN and self._samples_run >= self._length
-        if passed or not self._basis.holds():
+        """Plan again after a change. An iterator that never ends is treated as epochs."""
+        if self._batches_run == _MIN_BATCHES_A_PLAN:
+            self._pass_length = self._length()
+        if self._pass_length is not None and self._samples_run >= self._pass_length:
+            self._check_everything()
+        elif self._is_outdated():
             self.recognise()
         self._batches_run += 1
         self._samples_run += samples
 
-    @cached_property
     def _length(self) -> int:
-        return len(self.work.dataset)
+        try:
+            return len(self.work.dataset)
+        except (TypeError, NotImplementedError, OverflowError):
+            return sys.maxsize
 
     def _run_plain(self, task: Task) -> Any:
+        if (seeding := self.plain.seeding) and self.follows_changes:
+            self._follow_draws(seeding)
         if self.in_background and (self.unknown or self.root.random):
             warnings.warn(
                 "This DataLoader is loading on another thread than the one that made it, so its "
@@ -238,6 +364,17 @@ class Plan:
         with stage("samples"):
             return self.plain.run(task)
 
+    def _follow_draws(self, seeding: Seeding) -> None:
+        """A change to the Dataset may bring code that draws, and another thread may draw too."""
+        state = self.state
+        is_watched = seeding.unseeded and self.unknown and state.snapshot.seconds < _QUICK_SECONDS
+        if is_watched and (state.version != self._facts[0] or state.snapshot.rebound()):
+            seeding.widen()
+        if (count := threading.active_count()) != seeding.threads_seen:
+            seeding.threads_seen = count
+            shared = shared_with_threads(seeding.lanes, self._guard.notices)
+            seeding.unseeded = sorted(EVERY_GLOBAL - seeding.lanes - shared)
+
     def take_skipped(self) -> list[Skipped]:
         if "plain" not in vars(self) or not self.plain.skipped:
             return []
@@ -246,7 +383,9 @@ class Plan:
 
     def _checked(self, batches: Batches, task: Task, batch: Any, again: bool = False) -> Any:
         guard = self._guard
-        rows = _FIRST_CHECK_ROWS if guard.is_new(batches.signature) else _LATER_CHECK_ROWS
+        rows = _LATER_CHECK_ROWS
+        if guard.is_new(batches.signature):
+            rows, self._race = _FIRST_CHECK_ROWS, Race()
         if again:
             rows = EVERY_ROW
         reference = self._reference
@@ -258,8 +397,8 @@ class Plan:
             return batch
         if again:
             guard.fail(found)
-        # The user may have changed the Dataset in mid-epoch: only a fresh plan can be at fault.
-        self.recognise()
+        # A library may have been patched in mid-epoch: only a fresh plan can be at fault.
+        self._recognise(put_off=False)
         draft = self.draft(task, self._threads)
         if draft and self._batches and not draft.sheet.unread:
             return self._checked(self._batches, task, draft.batch, again=True)
@@ -267,11 +406,9 @@ class Plan:
 
     @cached_property
     def _reference(self) -> PlainPath:
-        work = replace(self.work, skip_errors=False, seeded=True, shelf=None)
+        work = replace(self.work, skip_errors=False, shelf=None)
         collate = None if self._finish else Collator(Buffers())
-        return PlainPath(
-            work, {}, collate, samples_draw=self.root.random or self.root.users, collate_draws=False
-        )
+        return PlainPath(work, collate, Seeding(self.lanes))
 
     def steps(self, fuses: bool) -> list[Step]:
         failure = self._failure and f"the kernels could not be built ({self._failure})"
@@ -292,6 +429,12 @@ class Plan:
             return [*steps, Step(name, "pure", "stacked into reused memory")]
         stock = self.work.collate_fn in (default_collate, default_convert)
         return [*steps, Step(name, "pure" if stock else "opaque", "as it is, per batch")]
+
+
+def _read_modes() -> tuple[Any, ...]:
+    """The settings of this thread that a plan rests on."""
+    modes = torch._C._len_torch_function_stack() + torch._C._len_torch_dispatch_stack()
+    return modes, torch.is_autocast_enabled("cpu"), torch.get_default_dtype()
 
 
 def _ambient_change() -> str | None:

@@ -114,8 +114,12 @@ class Numbers(Node):
         return self.outline  # type: ignore[no-any-return]
 
     def fill(self, fill: Fill, outs: Sequence[torch.Tensor], words: int) -> None:
-        values, out = self._look_up(fill.indices.tolist()), outs[-1]
-        if {cls.__name__ for cls in set(map(type, values))} != {self.outline.origin}:
+        try:
+            values, out = self._look_up(fill.indices.tolist()), outs[-1]
+        except (IndexError, Unsupported):
+            raise GiveUp from None
+        wanted = "int64" if self.outline.of_numpy else self.outline.origin
+        if {cls.__name__ for cls in set(map(type, values))} != {wanted}:
             raise GiveUp
         column = np.frombuffer(bytes_at(out.data_ptr(), out.nbytes), NUMPY_DTYPES[out.dtype])
         try:
@@ -205,14 +209,6 @@ def index_type_of(values: Any) -> type | None:
 def expected_index_type(sampler: Any) -> type:
     values = sampler.indices if type(sampler) is torch.utils.data.SubsetRandomSampler else sampler
     return index_type_of(values[:1] if type(values) in (list, tuple) else values) or int
-
-
-def python_ints(values: Any) -> Indices:
-    """A copy of a list that holds nothing but Python's ints."""
-    found = _small_ints(values) if type(values) in (list, tuple) else None
-    if found is None:
-        raise Unsupported("the labels are not plain integers")
-    return found
 
 
 def _small_ints(values: Any) -> Indices | None:

@@ -1,111 +1,197 @@
-"""Seeds the global generators for one sample after another, by copying in their states.
+"""Seeds the generators that a sample can reach, and notices a draw from any other."""
 
-A kernel works the states out side by side, where NumPy and Python take 7 µs for one. Where they
-keep them is found by looking, and used only if the result is what their own `seed` gives.
-"""
-
-import ctypes
-import random
-import struct
-import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from functools import cache
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
-from stoker.kernels.layout import TWISTER_WORDS
 from stoker.kernels.native import address_of, kernels
-from stoker.memory.pages import bytes_at
-from stoker.order.generators import GLOBALS, Generators, twister_memory
+from stoker.order.generators import GLOBALS, Generators, Restore, access_to
 from stoker.order.seeds import NUMPY, PYTHON, SAMPLE, TORCH
+from stoker.order.tasks import Task
+from stoker.order.twisters import NO_SPARE, STATE_BYTES, numpy_memory, python_memory
+from stoker.plan.notices import Notices
+from stoker.state.draws import EVERY_GLOBAL
+from stoker.state.walk import Reach
 
-_BYTES = 4 * (TWISTER_WORDS + 1)
-_CHUNK, _FEWEST = 64, 8
+_CHUNK, _FEWEST = 64, 4
 # Loading the kernels costs as much as seeding this many samples.
 _WORTH_LOADING = 10_000
-_NO_SPARE = bytes(16)
+# With more held generators than this, it pays to ask which of them each sample can reach.
+_FEW_HELD = 24
 _seeded = [0]
 
 
-class _Places(NamedTuple):
-    numpy: memoryview
-    spare: memoryview  # NumPy's flag and value for a normal that it has drawn and not given out
-    python: memoryview
+def twins_in(reach: Reach) -> dict[str, str]:
+    """For each held generator in the state of an earlier one, the path whose seed it takes."""
+    if len(reach.generators) < 2:
+        return {}
+    firsts: dict[Any, str] = {}
+    twins = {}
+    for path, generator in sorted(reach.generators.items()):
+        alike = (reach.parts[path], type(generator), access_to(generator).read())
+        if (first := firsts.setdefault(alike, path)) != path:
+            twins[path] = first
+    return twins
 
 
-def seeded_in_turn(
-    generators: Generators, key: int, positions: range, quick: bool
-) -> Iterator[None]:
-    """Each step seeds the generators for the next position."""
-    _seeded[0] += len(positions)
-    quick = quick and len(positions) >= _FEWEST
-    quick = quick and (kernels.loaded or (_seeded[0] > _WORTH_LOADING and kernels.ready()))
-    if quick and _is_exact() and (places := _places_in(GLOBALS[NUMPY], GLOBALS[PYTHON])):
-        return _copying(generators, generators.table(key, SAMPLE).at(positions), places)
+class Seeding:
+    """As a context manager, it puts back every generator that it may have seeded."""
+
+    def __init__(
+        self,
+        lanes: Collection[int] = (),
+        held: Mapping[str, Any] | None = None,
+        twins: Mapping[str, str] | None = None,
+        notices: Notices | None = None,
+        held_by: Callable[[Any], list[str]] | None = None,
+        quick: bool = False,
+    ) -> None:
+        """`held_by` gives the paths that one index can reach. `quick` allows a kernel."""
+        self._held, self._twins = held or {}, twins or {}
+        self._notices, self._quick = notices, quick
+        self._held_by = held_by if len(self._held) > _FEW_HELD else None
+        self._by_paths: dict[tuple[str, ...], Generators] = {}
+        self._saved: list[list[Restore]] = []
+        self._last_paths: tuple[str, ...] = ()
+        self.threads_seen = 1
+        self._use(lanes)
+
+    def _use(self, lanes: Collection[int]) -> None:
+        self.lanes = frozenset(lanes)
+        self._generators = Generators({} if self._held_by else self._held, lanes, self._twins)
+        self.is_idle = not (lanes or self._held)
+        self.unseeded = sorted(EVERY_GLOBAL - self.lanes)
+
+    def widen(self) -> None:
+        """From now on, seed every global generator."""
+        self._use(self.lanes | EVERY_GLOBAL)
+
+    def __enter__(self) -> None:
+        self._saved.append([] if self.is_idle else [self._generators.snapshot()])
+
+    def __exit__(self, *_: object) -> None:
+        for restore in reversed(self._saved.pop()):
+            restore()
+
+    def mark(self) -> list[Any]:
+        return [access_to(GLOBALS[lane]).read() for lane in self.unseeded]
+
+    def undo_stray_draws(self, mark: list[Any]) -> bool:
+        """If something drew from a generator that was not seeded, put it back, and widen."""
+        if self.mark() == mark:
+            return False
+        for lane, state in zip(self.unseeded, mark, strict=True):
+            access_to(GLOBALS[lane]).write(state)
+        self.widen()
+        return True
+
+    def for_batch(self, task: Task, purpose: int) -> None:
+        first = range(task.positions.start, task.positions.start + 1)
+        self._generators.seed(self._generators.seeds(task.key, purpose, first)[0])
+        if self._held_by:
+            self._seed_held(tuple(self._held), task.key, purpose, first)
+
+    def for_samples(self, task: Task, indices: Sequence[Any]) -> Iterator[None]:
+        """Each step seeds the generators for the next position."""
+        steps = _in_turn(self._generators, task.key, task.positions, self._quick)
+        return self._by_part(steps, task, indices) if self._held_by else steps
+
+    def check_twins(self) -> None:
+        """After a sample. Under torch, twins that it leaves unequal would drift apart."""
+        if not (self._twins and self._notices) or "twins" in self._notices.given:
+            return
+        for path in self._last_paths if self._held_by else self._twins:
+            pair = [self._held.get(each) for each in (self._twins.get(path, ""), path)]
+            if None not in pair and access_to(pair[0]).read() != access_to(pair[1]).read():
+                self._notices.give(
+                    "twins",
+                    f"{self._twins[path]} and {path} are in equal states, so Stoker seeds them "
+                    "alike for each sample. A sample drew unequally from them, and under torch's "
+                    "loader they would drift apart. To make them independent, give them different "
+                    'seeds; for torch\'s own draws, pass rng="torch".',
+                )
+
+    def _by_part(self, steps: Iterator[None], task: Task, indices: Sequence[Any]) -> Iterator[None]:
+        assert self._held_by
+        for index, position, _ in zip(indices, task.positions, steps, strict=False):
+            self._last_paths = tuple(self._held_by(index))
+            self._seed_held(self._last_paths, task.key, SAMPLE, range(position, position + 1))
+            yield None
+
+    def _seed_held(self, paths: tuple[str, ...], key: int, purpose: int, position: range) -> None:
+        if paths not in self._by_paths:
+            held = {path: self._held[path] for path in paths if path in self._held}
+            self._by_paths[paths] = Generators(held, (), self._twins)
+        generators = self._by_paths[paths]
+        if self._saved:
+            self._saved[-1].append(generators.snapshot())
+        generators.seed(generators.seeds(key, purpose, position)[0])
+
+
+def _in_turn(generators: Generators, key: int, positions: range, quick: bool) -> Iterator[None]:
+    """A kernel works out many twisters' states at once. NumPy and Python take 7 µs for one."""
+    lanes = generators.lanes
+    if NUMPY in lanes or PYTHON in lanes:
+        _seeded[0] += len(positions)
+        quick = quick and len(positions) >= _FEWEST
+        quick = quick and (kernels.loaded or (_seeded[0] > _WORTH_LOADING and kernels.ready()))
+        for_numpy = GLOBALS[NUMPY]
+        if quick and _is_exact() and (memory := numpy_memory(for_numpy, for_numpy._bit_generator)):
+            return _copying(generators, generators.table(key, SAMPLE).at(positions), memory)
+    elif lanes == [TORCH]:
+        seeds = generators.table(key, SAMPLE).at(positions)
+        if len(seeds) == 1:
+            return map(GLOBALS[TORCH].manual_seed, seeds[0].tolist())
     return map(generators.seed, generators.seeds(key, SAMPLE, positions))
 
 
-def _copying(generators: Generators, table: Any, places: _Places) -> Iterator[None]:
-    (numpy, spare, python), for_python = places, GLOBALS[PYTHON]
-    seed_torch, seed_held = GLOBALS[TORCH].manual_seed, generators.holds and generators.seed_held
+def _copying(generators: Generators, table: Any, memory: Any) -> Iterator[None]:
+    (numpy, spare), for_python, lanes = memory, GLOBALS[PYTHON], generators.lanes
+    python: Any = _global_python_memory()
+    copied = [lanes.index(lane) for lane in (NUMPY, PYTHON) if lane in lanes]
+    rows = [row for row in range(len(table)) if row not in copied]
+    seeders = [generators.seeders[row] for row in rows]
     for first in range(0, table.shape[1], _CHUNK):
         part = table[:, first : first + _CHUNK]
-        numpy_states, python_states = _states(part[NUMPY], False), _states(part[PYTHON], True)
-        held, at = seed_held and iter(part[PYTHON + 1 :].T.tolist()), 0
-        for seed in part[TORCH].tolist():
-            seed_torch(seed)
-            numpy[:], python[:] = numpy_states[at : at + _BYTES], python_states[at : at + _BYTES]
-            spare[:], for_python.gauss_next, at = _NO_SPARE, None, at + _BYTES
-            if seed_held and held:
-                seed_held(next(held))
+        numpy_states = NUMPY in lanes and _states(part[copied[0]], False)
+        python_states = PYTHON in lanes and _states(part[copied[-1]], True)
+        others, at = list(zip(seeders, part[rows].tolist(), strict=True)), 0
+        for number in range(part.shape[1]):
+            for seed_one, seeds in others:
+                seed_one(seeds[number])
+            if numpy_states:
+                numpy[:], spare[:] = numpy_states[at : at + STATE_BYTES], NO_SPARE
+            if python_states:
+                python[:], for_python.gauss_next = python_states[at : at + STATE_BYTES], None
+            at += STATE_BYTES
             yield None
 
 
 def _states(seeds: Any, for_python: bool) -> memoryview:
-    out = np.empty(len(seeds) * _BYTES, np.uint8)
+    out = np.empty(len(seeds) * STATE_BYTES, np.uint8)
     if kernels.twisters(seeds.tobytes(), len(seeds), int(for_python), address_of(out)):
         raise MemoryError
     return out.data
 
 
-def _places_in(for_numpy: Any, for_python: Any) -> _Places | None:
-    offsets, words = _offsets(), twister_memory(for_numpy._bit_generator)
-    if offsets is None or words is None:
-        return None
-    return _Places(
-        bytes_at(ctypes.addressof(words), _BYTES),
-        bytes_at(id(for_numpy) + offsets[0], len(_NO_SPARE)),
-        bytes_at(id(for_python) + offsets[1], _BYTES),
-    )
-
-
 @cache
-def _offsets() -> tuple[int, int] | None:
-    if sys.implementation.name != "cpython":
-        return None
-    for_numpy, for_python = np.random.RandomState(1), random.Random(1)
-    for_numpy.standard_normal()
-    *words, cursor = for_python.getstate()[1]
-    wanted = (
-        (for_numpy, struct.pack("id", 1, for_numpy.get_state()[4])),  # type: ignore[index]
-        (for_python, struct.pack(f"i{TWISTER_WORDS}I", cursor, *words)),
-    )
-    found = [ctypes.string_at(id(each), type(each).__basicsize__).find(b) for each, b in wanted]
-    return None if min(found) < 0 else (found[0], found[1])
+def _global_python_memory() -> memoryview | None:
+    return python_memory(GLOBALS[PYTHON])
 
 
 @cache
 def _is_exact() -> bool:
-    for_numpy, for_python = np.random.RandomState(1), random.Random(1)
-    places = _places_in(for_numpy, for_python)
-    for seed in (0, 0xFEDCBA98) if places else ():
-        assert places
-        for_numpy.standard_normal()
-        seeds = np.array([seed], np.uint32)
-        places.numpy[:], places.python[:] = _states(seeds, False), _states(seeds, True)
-        places.spare[:] = _NO_SPARE
-        same = for_numpy.standard_normal(3) == np.random.RandomState(seed).standard_normal(3)
-        if not same.all() or for_python.getstate() != random.Random(seed).getstate():
+    """Whether the kernel gives the states that the libraries' own `seed` does."""
+    for seed in (0, 0xFEDCBA98):
+        for_numpy, for_python = np.random.RandomState(seed), type(GLOBALS[PYTHON])(seed)
+        memory, seeds = (
+            numpy_memory(for_numpy, for_numpy._bit_generator),
+            np.array([seed], np.uint32),
+        )
+        if not memory or memory[0] != _states(seeds, False):
             return False
-    return places is not None
+        if python_memory(for_python) != _states(seeds, True):
+            return False
+    return True

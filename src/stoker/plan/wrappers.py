@@ -17,6 +17,8 @@ _INHERITED = (
     *("unknown", "random", "on_disk", "dear", "uneven"),
     *("sketched", "draws_alone", "caches", "gil_bound", "users"),
 )
+_PART_LISTS = ("datasets", "tensors", "cumulative_sizes")
+_FIRST_INDICES = 256
 _FEW_PARTS = 16
 # Writing to one part costs about as much as this many rows on the plain path.
 _ROWS_A_PART = 3
@@ -28,7 +30,7 @@ class Wrapper(Node):
         self.parts = parts
         for name in _INHERITED:
             setattr(self, name, any(getattr(part, name) for part in parts))
-        self.taken = [each for part in parts[:_FEW_PARTS] for each in part.taken]
+        self.taken = [each for part in parts for each in part.taken]
         self.words = max(part.words for part in parts)
         try:
             for part in parts:
@@ -41,10 +43,14 @@ class Wrapper(Node):
     def _plan_batches(self) -> Any:
         raise NotImplementedError
 
-    def attributes(self) -> list[dict[str, Any]]:
-        # Checked at every batch, so many parts are left to the next pass.
-        inner = self.parts if len(self.parts) <= _FEW_PARTS else ()
-        return [vars(self.dataset), *(each for part in inner for each in part.attributes())]
+    def attributes(self) -> list[Any]:
+        own = vars(self.dataset)
+        lists = [own[name] for name in _PART_LISTS if type(own.get(name)) in (list, dict)]
+        inner = (each for part in dict.fromkeys(self.parts) for each in part.attributes())
+        return [own, *lists, *inner]
+
+    def depends_on(self) -> list[Any]:
+        return [each for part in dict.fromkeys(self.parts) for each in part.depends_on()]
 
     def signature(self) -> Hashable:
         return type(self), *(part.signature() for part in self.parts)
@@ -73,25 +79,43 @@ class Selection(Wrapper):
 
     def _plan_batches(self) -> Any:
         try:
-            self._indices = int_array(self.dataset.indices)
-        except Unsupported:
+            if type(self.dataset.indices) not in (range, list, tuple, np.ndarray, torch.Tensor):
+                raise Unsupported
+            first = self.dataset.indices[:_FIRST_INDICES]
+            int_array(first)
+        except (Unsupported, TypeError, LookupError):
             raise Unsupported("the Subset's indices are not plain integers") from None
-        if self.users and index_type_of(self.dataset.indices) is None:
+        self._index_type = index_type_of(first) if self.users else None
+        if self.users and self._index_type is None:
             raise Unsupported("the Subset's indices are of several types")
         return self.parts[0].outline
 
-    def fill(self, fill: Fill, outs: Sequence[torch.Tensor], words: int) -> None:
+    def _inner(self, indices: Indices) -> Indices:
+        """They are looked up for each batch, as the program may shuffle them in place."""
+        held = self.dataset.indices
         try:
-            indices = self._indices.take(fill.indices)
-        except IndexError:
+            if type(held) is range:
+                if not -len(held) <= indices.min() <= indices.max() < len(held):
+                    raise GiveUp
+                return held.start + indices % len(held) * held.step  # type: ignore[no-any-return]
+            if type(held) in (list, tuple):
+                picked = list(map(held.__getitem__, indices.tolist()))
+            else:
+                picked = held[torch.from_numpy(indices) if type(held) is torch.Tensor else indices]
+            if self._index_type and index_type_of(picked) is not self._index_type:
+                raise GiveUp
+            return int_array(picked)
+        except (IndexError, Unsupported):
             raise GiveUp from None
-        self.parts[0].fill(fill.part(indices, fill.rows), outs, words)
+
+    def fill(self, fill: Fill, outs: Sequence[torch.Tensor], words: int) -> None:
+        self.parts[0].fill(fill.part(self._inner(fill.indices), fill.rows), outs, words)
 
     def tables(self) -> list[Table | None]:
         return self.parts[0].tables()
 
     def in_place(self, indices: Indices) -> list[InPlace | None]:
-        return self.parts[0].in_place(self._indices.take(indices))
+        return self.parts[0].in_place(self._inner(indices))
 
     def _holding(self, parts: list[Any]) -> dict[str, Any]:
         return {"dataset": parts[0]}

@@ -9,9 +9,10 @@ from typing import Any
 import torch
 
 from stoker import stock
-from stoker.plan.files.scope import SETTINGS
-from stoker.plan.kinds import Kind, kind_of
-from stoker.plan.reach import Reach
+from stoker.state.code import package_of
+from stoker.state.kinds import ATOMS, Kind, kind_of
+from stoker.state.settings import SETTINGS, unknown_packages
+from stoker.state.walk import BULK, Reach
 
 _PILLOW_REGISTRY = ("ID", "OPEN", "EXTENSION", "MIME", "DECODERS")
 _ABSENT = object()
@@ -34,7 +35,7 @@ class Ambient:
         slots = [(s.owner, s.name) for s in found.slots if s.owner and is_imported(s.owner)]
         self._values = [
             (owner, name, vars(owner)[name])
-            for owner, name in (*settings, *slots, *stock.patches_seen())
+            for owner, name in (*settings, *slots, *_library_settings(found), *stock.patches_seen())
             if name in vars(owner) and not _is_definition(owner, name)
         ]
 
@@ -68,6 +69,27 @@ def _assign(variables: Any, leaves: Any, values: list[tuple[Any, str, Any]]) -> 
             setattr(owner, name, value)
         elif name in vars(owner):
             delattr(owner, name)
+
+
+def _library_settings(found: Reach) -> list[tuple[Any, str]]:
+    """The public plain data in those modules of unknown libraries that the code uses."""
+    unknown = unknown_packages(found)
+    modules = [
+        sys.modules.get(name) for name in sorted(found.modules) if package_of(name) in unknown
+    ]
+    return [
+        (module, name)
+        for module in filter(None, modules)
+        for name, value in list(vars(module).items())
+        if name[0] != "_" and _is_plain(value)
+    ]
+
+
+def _is_plain(value: Any, depth: int = 3) -> bool:
+    if type(value) not in (list, tuple, dict):
+        return type(value) in ATOMS
+    entries = [*value, *value.values()] if type(value) is dict else value
+    return depth > 0 and len(value) <= BULK and all(_is_plain(each, depth - 1) for each in entries)
 
 
 def is_imported(owner: Any) -> bool:

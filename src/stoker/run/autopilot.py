@@ -8,21 +8,20 @@ from time import perf_counter, thread_time
 from typing import Any
 
 import psutil
-import torch
 
 from stoker.memory.limits import cores
 from stoker.order.tasks import Task
-from stoker.plan.bulk import hazard_in_bulk
-from stoker.plan.contents import ENTRIES_AN_EPOCH, Contents
 from stoker.plan.plan import Plan
-from stoker.plan.watch import Watch
-from stoker.run.crew import Crew, forks, most_workers
+from stoker.run.crew import forks, most_workers
 from stoker.run.first_batch import can_forecast, run_with_forecast
 from stoker.run.jobs import Cost, Stopwatch
 from stoker.run.options import Options
 from stoker.run.tuner import Pace, Situation, Tuner
+from stoker.run.watch import Probe, objection_to_workers
 
 _RETUNE_SECONDS = 0.1
+# Timing a batch and its step takes 30 µs, so the calling thread does it at most this often.
+_TIMING_SECONDS = 3e-3
 # A first batch that takes this long is reason enough for workers: timed whole, or without its
 # first sample, which pays for setting up.
 _SURE_SECONDS, _SURE_WARM_SECONDS = 0.04, 0.01
@@ -32,8 +31,6 @@ _THREAD_START, _FORK_START, _SPAWN_START = (1e-3, 2e-3), (0.012, 0.02), (0.1, 3.
 _FORK_SECONDS_A_GB = 0.12
 # Workers that are kept serve many epochs.
 _EPOCHS_KEPT = 10
-# The watch on the calling thread's own Dataset gets a twentieth of the time at most.
-_WATCH_SHARE = 20
 
 
 class Autopilot:
@@ -47,48 +44,48 @@ class Autopilot:
         self._done = self._changes = 0
         self._stopwatch = Stopwatch()
         self._step_watch = Stopwatch()
-        self._in_step = False
-        self._tuned_at = self._held_until = self._watch_due = 0.0
+        self._in_step, self._is_timed, self._timing_due, self._steps_counted = False, True, 0.0, 0
+        self._tuned_at = self._held_until = 0.0
         # The pace is timed from when workers have started.
         self._paced_from: Pace | None = None
         self._paced_workers, self._settled_at, self._steps = 0, 1, Cost()
         self._limits: tuple[int, int] | None = None
-        self._scanned = False
+        self._scanned = self._has_probed = False
         self._sure_seconds = _SURE_SECONDS
 
     def arrive(self, now: float) -> None:
         if self._in_step:
             step = self._step_watch.stop()
             self._tuner.saw_step(step.busy + step.blocked, step.busy)
-            self._steps = self._steps.plus(step)
-        self._in_step = False
+            self._steps = self._steps.plus(step.times(self._done - self._steps_counted))
+            self._in_step, self._steps_counted = False, self._done
+        self._is_timed = now >= self._timing_due or self._done < 3 or self._paced_workers > 0
+        if self._is_timed:
+            self._timing_due = now + _TIMING_SECONDS
 
     def leave(self, task: Task) -> None:
         self._done += 1
         self.batch_size = max(self.batch_size, len(task.positions))
         if self._done == self._settled_at:
             self._paced_from = self._pace_so_far()
-        self._in_step = True
-        self._step_watch.start()
+        if self._is_timed:
+            self._in_step = True
+            self._step_watch.start()
 
     def run_here(self, plan: Plan, task: Task, start_workers: Callable[[], None]) -> Any:
         """`start_workers` is called in mid-batch, if the first samples show a need for them."""
         tuner = self._tuner
-        probing = not (tuner.trusted or self.blocked or self._options.threads)
-        lookouts = (
-            [Watch(plan.reach).change, Contents(plan.reach, ENTRIES_AN_EPOCH).change]
-            if probing
-            else []
-        )
-        device_use = probing and _device_use()
+        if tuner.trusted and not self._is_timed:
+            return plan.run(task)
+        is_settled = tuner.trusted or self.blocked or self._options.threads
+        probe = None if is_settled else Probe(plan, may_set_up=not self._has_probed)
+        self._has_probed |= probe is not None
 
         def check() -> None:
-            if path := next(filter(None, (lookout() for lookout in lookouts)), None):
-                self.block(f"the first samples changed {path}")
-            elif probing and _device_use() != device_use:
-                self.block("the first samples used CUDA")
-            elif probing and not self.blocked:
-                tuner.trusted = True
+            if probe and (objection := probe.objection()):
+                self.block(objection)
+            elif probe and not self.blocked:
+                tuner.trusted = not probe.saw_set_up
 
         return self._run_timed(plan, task, check, start_workers)
 
@@ -125,18 +122,11 @@ class Autopilot:
         self.blocked = reason
         self._tuner.trusted = False
 
-    def dataset_changed(self, crew: Crew, now: float) -> bool:
-        """Whether the training loop has changed the Dataset since the workers took their copy."""
-        if now < self._watch_due or crew.watch is None or self._options.threads:
-            return False
-        changed = crew.watch.change() is not None
-        self._watch_due = now + (perf_counter() - now) * _WATCH_SHARE
-        if changed:
-            # Restarts get ever rarer, in case it changes at every step.
-            self._held_until = now + self._start_costs()[1] * (4**self._changes - 1)
-            self._changes += 1
-            self._tuned_at = 0.0
-        return changed
+    def hold_off(self, now: float) -> None:
+        """After the loop changes the Dataset. Restarts get ever rarer, in case it always does."""
+        self._held_until = now + self._start_costs()[1] * (4**self._changes - 1)
+        self._changes += 1
+        self._tuned_at = 0.0
 
     def wanted(self, plan: Plan, current: int, now: float) -> int:
         """How many workers there should be."""
@@ -154,10 +144,10 @@ class Autopilot:
         if not count == current == self._paced_workers:
             self._paced_from, self._paced_workers = None, count
             self._settled_at = self._done + max(count, 1)
-        if count and not (self._scanned or options.threads):
-            self._scanned = True
-            if hazard := hazard_in_bulk(plan.reach):
-                self.block(str(hazard))
+        if count and not (current or options.threads):
+            objection, self._scanned = objection_to_workers(plan, not self._scanned), True
+            if objection:
+                self.block(objection)
                 return 0
         return count
 
@@ -236,9 +226,3 @@ class Autopilot:
         outlive = self._tuner.keeps_workers and self._tuner.was_completed
         kept = options.keeps_workers or outlive
         return (each / _EPOCHS_KEPT, first / _EPOCHS_KEPT) if kept else (each, first)
-
-
-def _device_use() -> int | None:
-    if not torch.cuda.is_initialized():
-        return None
-    return int(torch.cuda.memory_stats().get("allocation.all.allocated", 0))

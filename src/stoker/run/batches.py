@@ -50,6 +50,7 @@ class Batches:
         self._direct: Callable[[Task], Any] | None = None
         self._peeked: tuple[Task | None, Any] | Exception | None = None
         self._places: Places | None = None
+        self._draws = epoch.worker_draws
         if options.stream:
             if self._progress.carried:
                 message = "The stream's saved state is not used: it was read without workers."
@@ -87,6 +88,8 @@ class Batches:
                 self._steer(autopilot)
             task, batch = self._following()
             if task is None:
+                if autopilot:
+                    self._follow_dataset(autopilot, last=True)
                 self._complete = True
                 raise StopIteration
             self._stats.samples += len(task.positions)
@@ -129,13 +132,17 @@ class Batches:
         window, self._window, self._peeked = self._window, None, None
         if self._autopilot:
             self._autopilot.finish(self._workers, self._complete)
+        if self._started:
+            self._engine.keep_plan(self._plan)
         if window is None:
             return
-        if not (self._options.keeps_workers or (self._complete and window.crew.fingerprint)):
+        if not (self._options.keeps_workers or (self._complete and window.crew.is_unasked)):
             window.recall()
             window.crew.close()
             return
-        if not self._complete:
+        if self._draws:
+            window.crew.owed = window.submit_the_rest()
+        elif not self._complete:
             window.recall()
             window.crew.drop_ahead()
         elif self._options.overlap and not self._options.stream:
@@ -145,9 +152,10 @@ class Batches:
 
     def _start(self) -> None:
         engine, options = self._engine, self._options
-        self._started = True
-        self._plan = plan = engine.plan(self._work)
-        engine.tuned = None
+        self._plan = plan = engine.plan(self._work, thrifty=True)
+        self._started, engine.tuned = True, None
+        if not (options.torch_rng or options.stream):
+            engine.reseeding.begin_epoch(self._progress.seed, plan.lanes, plan.held)
         if not options.stream and (resident := engine.resident(plan)):
             engine.keep(None)
             self._direct = resident
@@ -157,7 +165,7 @@ class Batches:
             # Nothing could check what was read from memory during the epoch before.
             options = replace(options, overlap_files=options.overlap_files and plan.root.caches)
             options = self._options = options.for_drafts()
-        if (plan.unknown or not plan.compiled) and options.workers != 0:
+        if (plan.unknown or not plan.compiled) and not (options.workers == 0 or options.torch_rng):
             self._limit = OneThread()
         if placement.workers is None:
             self._autopilot = Autopilot(
@@ -173,6 +181,8 @@ class Batches:
                 self._direct = plan.run
         elif crew := engine.kept_crew(plan, options):
             self._workers = crew.pool.count
+            if self._draws:
+                self._draws.catch_up(crew.finish_owed())
             self._open_window(crew)
         elif self._workers:
             self._open_window()
@@ -181,11 +191,12 @@ class Batches:
         engine, options, base_seed = self._engine, self._options, self._progress.base_seed
         if self._lost:
             raise RuntimeError("The workers' streams were lost. Start the epoch again.")
+        is_new = crew is None
         crew = crew or Crew(
             self._plan, options, self._workers, base_seed, engine.arena, engine.guard
         )
         tuner = engine.tuner
-        tuner.keeps_workers = options.keeps_workers or crew.fingerprint is not None
+        tuner.keeps_workers = options.keeps_workers or crew.is_unasked
         crew.pool.begin_epoch(base_seed)
         crew.pool.splits &= tuner.splits
         crew.pool.batch_bytes = crew.pool.batch_bytes or tuner.batch_bytes
@@ -195,6 +206,8 @@ class Batches:
         self._stats.workers = self._workers
         if self._places and isinstance(crew.pool, Processes):
             crew.pool.resume(self._places.readers, self._places.turn)
+        if self._draws and is_new and isinstance(crew.pool, Processes):
+            crew.pool.resume(self._draws.states, self._draws.turn)
         if not options.auto:
             try:
                 window.fill()
@@ -219,14 +232,27 @@ class Batches:
         self._dismiss()
         self._engine.tuned = Placement(0, reason)
 
+    def _follow_dataset(self, autopilot: Autopilot, last: bool = False) -> None:
+        """End the workers if the loop has changed the Dataset since they took their copy."""
+        copy = self._window.crew.copy if self._window and not self._options.threads else None
+        if not (copy and (change := copy.change(last))):
+            return
+        path, is_late = change
+        self._dismiss()
+        autopilot.hold_off(perf_counter())
+        if is_late:
+            self._engine.guard.notices.give(
+                "missed",
+                f'The loop changed {path} while the workers of num_workers="auto" had their own '
+                "copy, so some batches may have had its old values. To have every batch show such "
+                "a change, pass num_workers=0.",
+            )
+
     def _steer(self, autopilot: Autopilot) -> None:
-        now = perf_counter()
-        if self._window and autopilot.dataset_changed(self._window.crew, now):
-            self._dismiss()
-            self._plan.recognise()
+        self._follow_dataset(autopilot)
         if self._tasks.finished:
             return
-        wanted = autopilot.wanted(self._plan, self._workers, now)
+        wanted = autopilot.wanted(self._plan, self._workers, perf_counter())
         if wanted != self._workers:
             self._workers = self._stats.workers = wanted
             if self._window and wanted:
@@ -308,6 +334,8 @@ class Batches:
     def _receive(self, window: Window, job: Job) -> Any:
         pool, autopilot = window.crew.pool, self._autopilot
         in_process = autopilot if not self._options.threads else None
+        if self._draws and job.place:
+            self._draws.note(*job.place, job.task.span.stop)
         if job.status in (Status.HUNG, Status.FAILED):
             error = job.value
             if job.status is Status.HUNG:
@@ -348,8 +376,7 @@ class Batches:
         for skipped in job.skipped:
             if not skipped.crashed:
                 row = job.task.positions.index(skipped.position)
-                with plain.isolation:
-                    plain.load(job.task.part(row, row + 1))
+                plain.load(job.task.part(row, row + 1))
                 if not self._plan.take_skipped():
                     return False
         return True

@@ -4,20 +4,15 @@ import os
 import warnings
 from collections import deque
 from collections.abc import Callable
-from contextlib import suppress
 from dataclasses import replace
 from operator import attrgetter
+from typing import Any
 
 from stoker.memory.arena import Arena
 from stoker.memory.leases import Buffers
 from stoker.memory.limits import available_bytes, cores, spare_descriptors
-from stoker.plan.bulk import StandIns
-from stoker.plan.contents import ENTRIES_AN_EPOCH, Contents
-from stoker.plan.fingerprint import Fingerprint
 from stoker.plan.guard import Guard
 from stoker.plan.plan import Plan
-from stoker.plan.steps import Unsupported
-from stoker.plan.watch import Watch
 from stoker.run.ambient import Ambient
 from stoker.run.cluster.actors import Actors
 from stoker.run.cluster.connection import own_store_bytes
@@ -27,6 +22,8 @@ from stoker.run.messages import Setup
 from stoker.run.options import Options
 from stoker.run.processes import Processes
 from stoker.run.threads import Drafters, Threads
+from stoker.run.watch import WorkersCopy
+from stoker.state.stand_ins import StandIns
 
 # The share of the available memory that batches in flight may take.
 _MEMORY_SHARE = 4
@@ -67,16 +64,15 @@ class Crew:
         self._process, self._renewals = os.getpid(), _renewals(plan)
         self._work, self._options = plan.work, options
         # Actors outlive their crew, and a new one finds out by itself whether to send the Dataset.
-        copies = (
-            (options.auto and not options.ray) or options.keeps_workers
-        ) and not options.drafts
-        self.watch = Watch(plan.reach) if copies else None
-        self._contents = self.watch and Contents(plan.reach, ENTRIES_AN_EPOCH)
-        # Workers that the user did not ask to keep are kept only while this matches.
-        self.fingerprint: Fingerprint | None = None
-        if self._contents and not (options.keeps_workers or options.threads):
-            with suppress(Unsupported):
-                self.fingerprint = Fingerprint(plan.reach, self._contents)
+        copies = ((options.auto and not options.ray) or options.keeps_workers) and not (
+            options.drafts or options.draws_in_workers
+        )
+        plan.state.refresh()
+        self.copy = WorkersCopy(plan.reach, options.keeps_workers) if copies else None
+        # Workers that the user did not ask to keep, and that may outlive the epoch all the same.
+        self.is_unasked = bool(self.copy and self.copy.can_be_proved and not options.threads)
+        self.owed: list[Job] = []  # what torch's workers would finish after a `break`
+        self._twins = plan.twins
         self.pool: Processes | Threads | Actors
         if options.drafts:
             self.pool = Drafters(plan, count)
@@ -104,14 +100,25 @@ class Crew:
                 return False
         return (
             (old.dataset is new.dataset and old.collate_fn is new.collate_fn)
-            and (old.compile, old.skip_errors, old.shelf)
-            == (new.compile, new.skip_errors, new.shelf)
+            and (old.compile, old.skip_errors, old.shelf, old.torch_rng)
+            == (new.compile, new.skip_errors, new.shelf, new.torch_rng)
             and _worker_options(options) == _worker_options(self._options)
-            and self._renewals == _renewals(plan)
-            and not (self.watch is None or self.watch.change())
-            and not (self._contents is None or self._contents.change())
-            and (options.keeps_workers or bool(self.fingerprint and self.fingerprint.matches()))
+            and (options.keeps_workers or self.is_unasked)
+            and (options.draws_in_workers or self._is_current(plan))
         )
+
+    def _is_current(self, plan: Plan) -> bool:
+        is_alike = (self._renewals, self._twins) == (_renewals(plan), plan.twins)
+        return is_alike and self.copy is not None and self.copy.is_current()
+
+    def finish_owed(self) -> list[tuple[int, Any]]:
+        """Wait for those batches. Returns each one's worker, and its generators' states."""
+        owed, self.owed = self.owed, []
+        while not all(job.status for job in owed):
+            self.pool.poll(None)
+        for job in owed:
+            self.pool.cancel(job)
+        return [job.place for job in owed if job.place]
 
     def drop_ahead(self) -> None:
         while self.ahead:
@@ -119,6 +126,7 @@ class Crew:
         self.pool.abandon()
 
     def close(self) -> None:
+        self.ahead.extend(self.owed)
         self.drop_ahead()
         self.pool.close()
 
@@ -135,7 +143,7 @@ def _processes(
         plan.work.shelf.open()
     as_it_is = plan.root.unknown and plan.plain.dataset is plan.work.dataset
     setup = Setup(
-        work=replace(plan.work, as_it_is=as_it_is and not plan.in_background),
+        work=replace(plan.work, as_it_is=as_it_is and not plan.in_background, twins=plan.twins),
         mapping=arena.mapping,
         board=arena.take_board(),
         count=count,
@@ -161,7 +169,9 @@ def _processes(
         setup.ambient = Ambient(found)
     # Code that knows which worker it is in gets the same batches there as under torch.
     personal = options.stream or options.custom_init or "get_worker_info" in found.names
+    personal |= options.draws_in_workers
     pinned = personal and not auto and options.in_order
     pool = Processes(context_for(options.context), setup, arena, pinned, lambda: Ambient(found))
+    pool.notices = guard.notices
     pool.splits &= not plan.plain.whole and (auto or not personal)
     return pool

@@ -5,13 +5,14 @@ import warnings
 import weakref
 from collections.abc import Callable
 from contextlib import suppress
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import torch
 
 from stoker.memory.arena import Arena
 from stoker.memory.cache import Cache, Shelf
+from stoker.memory.finalizers import Finalizer
 from stoker.memory.leases import Buffers
 from stoker.memory.limits import cores
 from stoker.order.tasks import Task
@@ -19,6 +20,7 @@ from stoker.plan.errors import Skipped
 from stoker.plan.guard import Guard
 from stoker.plan.plain import Work
 from stoker.plan.plan import Plan
+from stoker.plan.reseeding import Reseeding
 from stoker.run.crew import Crew
 from stoker.run.delivery import Delivery
 from stoker.run.devices import Pinned
@@ -29,6 +31,9 @@ from stoker.run.stats import Stats
 from stoker.run.tuner import Tuner
 
 _MAX_SKIP_WARNINGS = 20
+_IDLE_WORKERS_A_CORE = 2
+# The engines that may have idle workers, in the order in which those fell idle.
+_idle: "weakref.WeakKeyDictionary[Engine, None]" = weakref.WeakKeyDictionary()
 
 # By the id of each living Dataset that has been loaded.
 _holds: dict[int, Cache] = {}
@@ -51,6 +56,8 @@ class Engine:
         self._buffers = Buffers()
         self._arena: Arena | None = None
         self._crew: Crew | None = None
+        self._plan: Plan | None = None
+        self.reseeding = Reseeding(self.guard.notices)
         self._warned: set[str] = set()
 
     @cached_property
@@ -64,11 +71,24 @@ class Engine:
         elif self.delivery is None or self.delivery.setting != (device, pin):
             self.delivery = Delivery(device, pin)
 
-    def plan(self, work: Work) -> Plan:
-        delivery = self.delivery
-        allocator = Pinned() if delivery and delivery.pins else self._buffers
+    def plan(self, work: Work, thrifty: bool = False) -> Plan:
+        """The last epoch's, if it still holds. It is for one user until `keep_plan` gets it."""
+        delivery, plan, self._plan = self.delivery, self._plan, None
+        pins = bool(delivery and delivery.pins)
         sent_rows = self._batch_size if delivery and delivery.is_remote else 0
-        return Plan(work, self.guard, allocator, self.threads, sent_rows)
+        is_alike = plan and (plan.sent_rows, plan.allocator is not self._buffers) == (
+            sent_rows,
+            pins,
+        )
+        if plan and is_alike and plan.work.is_same_as(work):
+            plan.thrifty = thrifty
+            plan.begin_epoch()
+            return plan
+        allocator = Pinned() if pins else self._buffers
+        return Plan(work, self.guard, allocator, self.threads, sent_rows, thrifty)
+
+    def keep_plan(self, plan: Plan) -> None:
+        self._plan = plan
 
     def resident(self, plan: Plan) -> Callable[[Task], Any] | None:
         """Makes batches on the device, if the cache is to be there and the plan allows it."""
@@ -90,14 +110,14 @@ class Engine:
         if self.shelf and self.shelf.cache.memory == "auto" and id(dataset) not in _holds:
             # A loader that is made anew for each epoch finds what the first one cached.
             with suppress(TypeError):
-                weakref.finalize(dataset, _holds.pop, id(dataset)).atexit = False
+                Finalizer(dataset, partial(_holds.pop, id(dataset), None))
                 _holds[id(dataset)] = self.shelf.cache
         return self.shelf
 
     def arena(self) -> Arena:
         if self._arena is None:
             self._arena = Arena()
-            weakref.finalize(self, self._arena.close).atexit = False
+            Finalizer(self, self._arena.close)
         return self._arena
 
     def kept_crew(self, plan: Plan, options: Options) -> Crew | None:
@@ -112,6 +132,18 @@ class Engine:
         old, self._crew = self._crew, crew
         if old:
             old.close()
+        if crew and crew.is_unasked:
+            self._bound_idle_workers()
+
+    def _bound_idle_workers(self) -> None:
+        """End those that "auto" has kept for other loaders, the longest idle first."""
+        _idle.pop(self, None)
+        _idle[self], room = None, _IDLE_WORKERS_A_CORE * self.threads
+        for engine in reversed(list(_idle)):
+            if (crew := engine._crew) and crew.is_unasked:
+                room -= crew.pool.count
+                if room < 0 and engine is not self:
+                    engine.keep(None)
 
     def warn_of(self, skipped: Skipped) -> None:
         message = f"Skipped {skipped}."
@@ -125,6 +157,6 @@ class Engine:
         for run in list(self.runs):
             run.close()
         self.keep(None)
-        self._buffers, self.keeping = Buffers(), Keeping()
+        self._buffers, self.keeping, self._plan = Buffers(), Keeping(), None
         if self._arena:
             self._arena.trim(keep=0)

@@ -10,6 +10,7 @@ from stoker.run.placement import Placement, place
 
 def explain(engine: Engine, work: Work, options: Options, stock_sampler: bool) -> Explanation:
     plan = engine.plan(work)
+    engine.keep_plan(plan)
     placement = place(plan, options, quiet=True)
     if placement.drafts:
         options = options.for_drafts()

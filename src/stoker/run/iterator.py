@@ -39,7 +39,7 @@ class Run:
         open_source: Callable[[], tuple[Source, Progress]],
         length: int | None,
         promised: int | None,
-        dataset: Any = "",
+        dataset: Any,
     ) -> None:
         """`promised` is the length that `dataset` has reported, if it is a stream and has."""
         self._dataset, self._has_workers = dataset, bool(options.workers)

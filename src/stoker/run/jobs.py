@@ -95,13 +95,12 @@ def split(job: Job, ways: int) -> list[Part]:
 def perform(plan: Plan, mode: Mode, task: Task, loaded: Sequence[Any] = ()) -> Any:
     if mode is Mode.BATCH:
         return plan.run(task)
-    with plan.plain.isolation:
-        if mode is Mode.LOAD:
-            samples, indices = plan.plain.load(task)
-            return ([] if samples is Nothing else samples), indices
-        samples = [sample for part in loaded for sample in part[0]]
-        indices = [index for part in loaded for index in part[1]]
-        return plan.plain.collate(task, samples or Nothing, indices)
+    if mode is Mode.LOAD:
+        samples, indices = plan.plain.load(task)
+        return ([] if samples is Nothing else samples), indices
+    samples = [sample for part in loaded for sample in part[0]]
+    indices = [index for part in loaded for index in part[1]]
+    return plan.plain.collate(task, samples or Nothing, indices)
 
 
 def bytes_in(value: Any) -> int:

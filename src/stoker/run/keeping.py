@@ -10,12 +10,11 @@ import torch
 
 from stoker.memory.cache import Cache, spell_bytes
 from stoker.order.tasks import Task
-from stoker.plan.contents import ENTRIES_AN_EPOCH, Contents
 from stoker.plan.nodes import GiveUp
 from stoker.plan.plan import Plan
 from stoker.plan.resident import Resident
 from stoker.plan.steps import Unsupported
-from stoker.plan.watch import Watch
+from stoker.state.snapshot import ENTRIES_AN_EPOCH, Snapshot
 
 
 class Keeping:
@@ -46,8 +45,8 @@ class Keeping:
     ) -> None:
         self._lookouts, self._checked = [], False
         if why is None:
-            found = plan.reach
-            self._lookouts = [Watch(found).change, Contents(found, ENTRIES_AN_EPOCH).change]
+            snapshot = Snapshot(plan.reach).read_contents(ENTRIES_AN_EPOCH)
+            self._lookouts = [snapshot.change, snapshot.content_change]
             work = plan.work if cache.directory else replace(plan.work, shelf=None)
             try:
                 self.resident = Resident(plan.root, work, device, cache.limit, threads)

@@ -20,13 +20,12 @@ import torch
 
 from stoker.order.generators import GLOBALS
 from stoker.plan.errors import add_note
-from stoker.plan.reach import LRU_CACHE
 from stoker.run import entry, thread_locals
 from stoker.run.ambient import is_imported
 from stoker.run.descriptors import programs_descriptors
 from stoker.run.messages import Setup
-
-_LOCKS = {type(make()): make for make in (threading.Lock, threading.RLock)}
+from stoker.state.handles import handle_for
+from stoker.state.kinds import LRU_CACHE
 
 _SAFER = {"fork": "forkserver", "forkserver": "spawn"}
 _CHUNK_BYTES = 32 << 20
@@ -145,8 +144,15 @@ class SetupPickler(cloudpickle.Pickler):  # type: ignore[misc]
         if type(value) is CodeType:
             # cloudpickle drops the file's name, which plans and tracebacks find the source by.
             return _code, (*self.dispatch_table[CodeType](value), value.co_filename)
-        if type(value) in _LOCKS:
-            return _LOCKS[type(value)], ()
+        handle = handle_for(type(value))
+        if (
+            handle
+            and handle.reduce
+            and (type(value).__module__ == "_thread" or not handle.unsafe_as(value))
+        ):
+            return handle.reduce(value)
+        if isinstance(value, threading.local):
+            return _thread_local, (type(value), dict(vars(value)))
         if type(value) is LRU_CACHE and (
             value.__module__ == "__main__" or "<" in value.__qualname__
         ):
@@ -174,6 +180,12 @@ def _global_generator(number: int) -> Any:
 
 def _code(make: Any, arguments: tuple[Any, ...], filename: str) -> Any:
     return make(*arguments).replace(co_filename=filename)
+
+
+def _thread_local(cls: Any, attributes: dict[str, Any]) -> Any:
+    local = cls()
+    vars(local).update(attributes)
+    return local
 
 
 def _generator(state: torch.Tensor) -> torch.Generator:

@@ -8,13 +8,13 @@ from typing import Any, NamedTuple
 
 from stoker.memory.arena import Block, Mapping
 from stoker.order.tasks import Task
-from stoker.plan.bulk import StandIns
 from stoker.plan.errors import Skipped, add_note
 from stoker.plan.guard import Guard
 from stoker.plan.plain import Work
 from stoker.run.ambient import Ambient
 from stoker.run.jobs import Cost, Mode, Status
 from stoker.run.transport import Packer, Parcel
+from stoker.state.stand_ins import StandIns
 
 # Sent to a worker that hangs, it prints its stack to its connection.
 STACK_SIGNAL = getattr(signal, "SIGURG", None)
@@ -66,7 +66,7 @@ class Order(NamedTuple):
     omit: frozenset[int] = frozenset()  # positions that crash
     unprotected: bool = False
     stream: tuple[int, int] = (0, 0)  # which pass over the stream, and its base seed
-    place: dict[str, Any] | None = None  # where this worker's pass resumes
+    place: dict[str, Any] | None = None  # where this worker's stream or generators resume
 
 
 class Reply(NamedTuple):
@@ -75,7 +75,9 @@ class Reply(NamedTuple):
     cost: Cost = Cost()
     skipped: tuple[Skipped, ...] = ()
     lookups: tuple[int, int] = (0, 0)  # the cache's hits and misses
-    place: dict[str, Any] | None = None  # in a stream, after this batch
+    place: dict[str, Any] | None = None  # after this batch: in a stream, or in torch's draws
+    notices: tuple[tuple[str, str], ...] = ()
+    reseeded: dict[str, int] | None = None  # what worker_init_fn reseeded, with a digest of each
 
 
 def pack_error(packer: Packer, error: BaseException, worker: int) -> Parcel:

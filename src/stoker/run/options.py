@@ -24,6 +24,7 @@ class Options:
     overlap_files: bool = False  # overlap_epochs="auto"
     drafts: bool = False  # the threads are Stoker's own choice, for a plan over files
     ray: bool = False
+    torch_rng: bool = False
 
     def __post_init__(self) -> None:
         if self.ray and self.stream:
@@ -38,6 +39,11 @@ class Options:
     @property
     def auto(self) -> bool:
         return self.workers is None
+
+    @property
+    def draws_in_workers(self) -> bool:
+        """Whether each worker must have the very batches, and so the draws, of torch's."""
+        return self.torch_rng and bool(self.workers) and not (self.threads or self.stream)
 
     @property
     def keeps_workers(self) -> bool:

@@ -5,11 +5,13 @@ import warnings
 from dataclasses import dataclass
 
 from stoker.memory.pages import CAN_PROTECT
-from stoker.plan.bulk import hazard_in_bulk
+from stoker.order.seeds import OPENCV
 from stoker.plan.plan import Plan
-from stoker.plan.watch import Watch
 from stoker.run.cluster.connection import library, share_of_cpus
 from stoker.run.options import Options
+from stoker.run.watch import TORCH_DRAWS_HERE
+from stoker.state.bulk import hazard_in_bulk
+from stoker.state.snapshot import Snapshot
 
 _INIT_NEEDS_A_NUMBER = 'worker_init_fn is called only if num_workers is a number, not "auto"'
 
@@ -30,6 +32,10 @@ def place(plan: Plan, options: Options, quiet: bool = False) -> Placement:
         return Placement(
             0, "workers would each repeat an IterableDataset that does not split itself"
         )
+    if options.draws_in_workers:
+        return Placement(options.workers, f'num_workers={options.workers}, with rng="torch"')
+    if options.torch_rng and options.auto and (plan.root.random or OPENCV in plan.lanes):
+        return Placement(0, TORCH_DRAWS_HERE)
     if not (options.custom_init or options.ray) and plan.drafts:
         return Placement(options.workers, f"num_workers={options.workers}", drafts=True)
     waits = plan.root.on_disk or plan.root.caches or plan.root.sketched or plan.root.gil_bound
@@ -52,7 +58,7 @@ def _on_ray(plan: Plan, options: Options, quiet: bool) -> Placement:
     reason, found = plan.ambient, plan.reach
     if options.auto and options.custom_init:
         reason = _INIT_NEEDS_A_NUMBER
-    elif options.auto and (hazard := next(iter(found.hazards), None) or hazard_in_bulk(found)):
+    elif options.auto and (hazard := found.hazard() or hazard_in_bulk(found)):
         reason = str(hazard)
     if reason:
         if not quiet:
@@ -67,10 +73,10 @@ def _on_ray(plan: Plan, options: Options, quiet: bool) -> Placement:
 def _why_no_processes(plan: Plan) -> str | None:
     if multiprocessing.current_process().daemon:
         return "this is a daemon process, which may not have children"
-    if plan.reach.hazards:
-        return str(plan.reach.hazards[0])
+    if hazard := plan.reach.hazard():
+        return str(hazard)
     if plan.ambient:
         return plan.ambient
-    if not CAN_PROTECT and Watch(plan.reach).has_large_arrays:
+    if not CAN_PROTECT and Snapshot(plan.reach).large_regions:
         return "writes to the Dataset's arrays cannot be noticed on this system"
     return None

@@ -19,6 +19,7 @@ from numpy.typing import NDArray
 
 from stoker.memory.arena import Arena
 from stoker.plan.errors import Skipped, add_note, sample_name
+from stoker.plan.notices import Notices
 from stoker.run import launch
 from stoker.run.ambient import Ambient
 from stoker.run.child import Child, Death
@@ -57,6 +58,8 @@ class Processes:
         self._stream = (0, setup.base_seed)
         self._closed = False
         self._places: dict[int, Any] = {}
+        self._draws: dict[int, Any] = {}  # each worker's generators, after its latest batch
+        self.notices = Notices()
 
     def begin_epoch(self, base_seed: int) -> None:
         self._passes += 1
@@ -66,6 +69,7 @@ class Processes:
     def resume(self, places: list[Any], turn: int) -> None:
         """Have each worker's stream go on from its place, where it has one."""
         self._places, self._turn = dict(enumerate(places)), turn
+        self._draws = {} if self._setup.stream else dict(self._places)
 
     def restart_turns(self, after: int = 0) -> None:
         self._turn = after
@@ -244,6 +248,13 @@ class Processes:
 
     def _accept(self, child: Child, part: Part, reply: Reply) -> None:
         job = part.job
+        for notice in reply.notices:
+            self.notices.give(*notice)
+        if reply.reseeded and child.number == 0:
+            self.notices.compare_reseeded(self._setup.base_seed, reply.reseeded)
+        if reply.place and not self._setup.stream:
+            job.place = (child.number, reply.place)
+            self._draws[child.number] = reply.place
         if part not in job.parts:
             return self._release(part)
         self._places.pop(child.number, None)
@@ -344,6 +355,8 @@ class Processes:
         """Let go of a worker that has ended, and queue its parts again."""
         self._stop([child])
         self.restarts += 1
+        if draws := self._draws.get(child.number):
+            self._places[child.number] = draws
         parts = list(child.parts)
         for part in reversed(parts):
             if part in part.job.parts:

@@ -125,6 +125,13 @@ class Window:
             self._pool.cancel(job)
             self._tasks.returned.appendleft(job.task)
 
+    def submit_the_rest(self) -> list[Job]:
+        """Every job that has been asked of the sampler and not handed over. They stay running."""
+        while task := self._tasks.take():
+            self.jobs.append(Job(task))
+            self._pool.submit(self.jobs[-1], 1)
+        return list(self.jobs)
+
     def _drop_withdrawn(self) -> None:
         while self.jobs and self.jobs[-1].task.withdrawn:
             self._pool.cancel(self.jobs.pop())

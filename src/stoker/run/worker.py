@@ -9,6 +9,7 @@ import signal
 import sys
 import traceback
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -20,18 +21,25 @@ from stoker.kernels.native import Kernels
 from stoker.memory.arena import Block
 from stoker.memory.leases import Buffers
 from stoker.memory.pages import CAN_PROTECT
+from stoker.order import torch_draws
+from stoker.order.generators import Generators
+from stoker.order.seeds import OPENCV, SAMPLE
 from stoker.order.streams import Stream
 from stoker.plan import intraop
-from stoker.plan.bulk import StandIns
 from stoker.plan.collate import Collator, why_not_stock
-from stoker.plan.contents import Contents
-from stoker.plan.plain import Abandoned
+from stoker.plan.plain import Abandoned, Work
 from stoker.plan.plan import Plan
-from stoker.plan.watch import Watch
+from stoker.plan.reseeding import digests_of
 from stoker.run.descriptors import Decoys
 from stoker.run.jobs import Mode, Status, Stopwatch, perform
 from stoker.run.messages import ABANDONED, IDLE, STACK_SIGNAL, Order, Reply, Setup, pack_error
 from stoker.run.transport import Packer, Parcel, Space, unpack
+from stoker.run.watch import draw_check
+from stoker.state.dataset import DatasetState
+from stoker.state.protection import Protection, shares_memory
+from stoker.state.snapshot import Snapshot
+from stoker.state.stand_ins import StandIns
+from stoker.state.walk import walk
 
 # How much of the long containers that have no stand-in is compared after each task.
 _ENTRIES_A_TASK = 5000
@@ -69,7 +77,10 @@ class _Worker:
         self._error: Exception | None = None
         if setup.work.shelf:
             setup.work.shelf.take_counts()
-        self._watch: Watch | None = None
+        self._protection: Protection | None = None
+        self._reseeded: dict[str, int] | None = None
+        self._reports_draws = setup.work.torch_rng and not (setup.auto or setup.stream)
+        self._answered = 0
         self._change: str | None = None
         if setup.ambient:
             setup.ambient.apply()
@@ -78,13 +89,23 @@ class _Worker:
         limit_threads(forked=setup.ambient is None)
         self._seed(setup.base_seed)
         self._stand_ins = setup.stand_ins
+        work = setup.work
+        self._state = state = DatasetState.of(work.dataset, work.collate_fn)
+        for _, value, handle in state.reach.handles if setup.ambient is None else ():
+            handle.detach(value)
+        before = digests_of(state.reach.generators) if setup.init else {}
         if setup.init:
             try:
                 setup.init(number)
             except Exception as error:
                 self._error = error
+            # It may have made or reseeded the generators, so this worker finds their twins itself.
+            work = replace(work, twins=None)
         if not setup.stream:
-            self._make_plan()
+            self._make_plan(work)
+            if setup.init and not work.torch_rng:
+                after = digests_of(self._plan.held, self._plan.lanes)
+                self._reseeded = dict(after.items() - before.items())
         self._stopwatch = Stopwatch()
 
     def _seed(self, base_seed: int) -> None:
@@ -103,30 +124,46 @@ class _Worker:
         if leaves.get(torch.Tensor) is torch_collate.collate_tensor_fn:
             leaves[torch.Tensor] = Collator(Buffers()).stack_tensors
 
-    def _make_plan(self) -> None:
-        self._plan = Plan(self._setup.work, self._setup.guard, self._space, threads=1)
-        self._plan.follows_changes = False
-        found = self._plan.reach
+    def _make_plan(self, work: Work) -> None:
+        plan = self._plan = Plan(work, self._setup.guard, self._space, threads=1)
+        plan.follows_changes = False
+        found = plan.reach
         if self._setup.auto and self._stand_ins is None:
             self._stand_ins = StandIns(found, watching=True, packing=False)
+        # Nothing else here draws, so there is no state to put back.
+        plan.plain.forgo_isolation()
         if self._stand_ins:
             self._stand_ins.install(found)
         if self._setup.auto and self._stand_ins:
-            self._watch = Watch(found)
-            unwatched = Contents(found, _ENTRIES_A_TASK)
-            self._lookouts += [self._watch.change, unwatched.change, self._stand_ins.ledger.change]
+            snapshot = Snapshot(found).read_contents(_ENTRIES_A_TASK)
+            ledger = self._stand_ins.ledger
+            self._lookouts += [snapshot.change, snapshot.content_change, ledger.change]
+            self._protection = Protection(found, snapshot)
             _exit_quietly_on_a_fault()
-            if not self._watch.protect(True):
+            if not self._protection.apply():
                 self._change = "an array that cannot be watched"
+        if self._setup.auto and work.torch_rng:
+            # In states that no sample would set, so that reseeding shows too.
+            generators = Generators(found.generators)
+            generators.seed(generators.seeds(os.getpid(), SAMPLE, range(1))[0])
+            has_drawn = draw_check(plan)
+            self._lookouts.append(lambda: "a random generator's state" if has_drawn() else None)
 
     def answer(self, order: Order) -> Reply:
         self._space.open(order.block)
         self._board[0] = -1
-        if order.unprotected and self._watch and self._stand_ins:
+        if order.unprotected and self._protection and self._stand_ins:
             self._stand_ins.ledger.protects = False
-            self._watch.protect(False)
+            self._protection.lift()
             # The last try faulted. If this one does not, the fault was a write.
             self._change = "one of its arrays"
+            if shares_memory(
+                walk(dataset=self._setup.work.dataset, collate_fn=self._setup.work.collate_fn)
+            ):
+                self._board[0] = IDLE
+                return Reply(Status.UNFIT, f"a sample changed {self._change}")
+        if self._reports_draws and order.place and not self._answered:
+            self._restore_draws(order.place)
         self._stopwatch.start()
         try:
             status, value = Status.DONE, self._run(order)
@@ -145,7 +182,24 @@ class _Worker:
         self._board[0] = IDLE
         shelf = self._setup.work.shelf
         lookups = shelf.take_counts() if shelf else (0, 0)
-        return Reply(status, content, self._stopwatch.stop(), skipped, lookups, self._place)
+        self._answered += 1
+        if self._reports_draws:
+            self._place = self._capture_draws()
+        news, self._reseeded = (self._setup.guard.notices.take(), self._reseeded), None
+        return Reply(status, content, self._stopwatch.stop(), skipped, lookups, self._place, *news)
+
+    def _capture_draws(self) -> dict[str, Any]:
+        # Ever more rarely, look for generators that samples have made.
+        if self._answered.bit_count() == 1:
+            self._state.refresh()
+        return torch_draws.capture(self._state.reach.generators)
+
+    def _restore_draws(self, states: dict[str, Any]) -> None:
+        lost = torch_draws.restore(states, self._state.reach.generators)
+        lost = [f"{path}, which a sample has made" for path in lost]
+        lost += ["OpenCV's generator"] * (OPENCV in self._state.lanes)
+        if lost:
+            self._setup.guard.notices.give("lost", torch_draws.inexact(f"a worker's {lost[0]}"))
 
     def _run(self, order: Order) -> Any:
         if self._error:
@@ -159,7 +213,6 @@ class _Worker:
         plain = self._plan.plain
         plain.current, plain.omit = self._board, order.omit
         plain.wanted = lambda: self._boards[ABANDONED] < order.serial
-        # Nothing else here draws, so there is no state to put back.
         plain.forgo_isolation()
         mapping, classes = self._setup.mapping, self._setup.classes
         # A collate_fn may keep what it is given, so it gets copies.

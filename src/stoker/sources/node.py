@@ -12,6 +12,7 @@ from stoker.plan.nodes import Column, Fill, GiveUp, Indices, Node
 from stoker.plan.rows import ALL_MEMORY, NO_OFFSETS, Numbers, Rows
 from stoker.plan.steps import AS_IS, CACHED, COMPILED, Step, Unsupported
 from stoker.plan.vision.rules import flatten, is_known, library_change, name_of, rule_for
+from stoker.plan.vision.segments import chains_in
 
 _NUMBERS = {int: torch.int64, float: torch.float64, bool: torch.bool}
 
@@ -50,8 +51,14 @@ class Source(Node):
     def _reading_steps(self, why: str | None) -> list[Step]:
         return [Step("decode", "pure", CACHED)]
 
-    def attributes(self) -> list[dict[str, Any]]:
-        return [vars(self.dataset)]
+    def attributes(self) -> list[Any]:
+        return [vars(self.dataset), *chains_in(self.dataset.transform)]
+
+    def depends_on(self) -> list[Any]:
+        # A size or a window may be a list.
+        public = (each for name, each in vars(self.dataset).items() if name[0] != "_")
+        short = [each for each in public if type(each) is list and len(each) <= 4]
+        return [*self._transforms, *short] if self.outline else []
 
     def signature(self) -> Hashable:
         return repr(self.outline), self._labels and self._labels.signature()

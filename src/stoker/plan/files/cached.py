@@ -117,7 +117,9 @@ def _pure_result(function: Any, arguments: Any, options: Any, identity: Identity
     random = states() != before
     packages = {name.partition(".")[0] for name in identity.libraries}
     unseen = packages - _WITHOUT_OWN_DRAWS - sys.stdlib_module_names - {"stoker"}
-    if identity.names & _FRESH_RANDOMNESS or (unseen and _repeated[identity.code] < _TRIES):
+    # OpenCV's generator cannot be read either.
+    hidden = _FRESH_RANDOMNESS | (OPENCV_DRAWS if "cv2" in packages else set())
+    if identity.names & hidden or (unseen and _repeated[identity.code] < _TRIES):
         _repeated[identity.code] += 1
         random = random or difference(function(*arguments, **options), result) is not None
     elif random and threading.current_thread() is not threading.main_thread():

@@ -15,8 +15,8 @@ import torch
 from stoker.memory.cache import Key, Shelf
 from stoker.memory.pages import bytes_at, extent
 from stoker.memory.store import Entry
-from stoker.plan.kinds import is_image
 from stoker.plan.steps import Unsupported
+from stoker.state.kinds import is_image
 
 _PLAIN = (type(None), bool, int, float, str)
 _SEQUENCES = {"tuple": tuple, "list": list, "Size": torch.Size}

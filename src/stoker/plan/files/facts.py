@@ -11,13 +11,9 @@ import numpy as np
 import torch
 from xxhash import xxh3_128
 
-from stoker.plan.kinds import (
-    Kind,
-    kind_of,
-    slot_names,
-)
-from stoker.plan.reach import BULK
-from stoker.plan.watch import SMALL_ARRAY_BYTES
+from stoker.state.kinds import Kind, kind_of, slot_names
+from stoker.state.snapshot import SMALL_ARRAY_BYTES
+from stoker.state.walk import BULK
 
 
 def imported(name: str) -> Any:

@@ -17,20 +17,12 @@ from torch.utils.data import Dataset
 from xxhash import xxh3_128
 
 from stoker.order.generators import GLOBALS, KINDS
-from stoker.plan.contents import same_objects
 from stoker.plan.files.facts import attributes_of, code_digest, imported, is_large, library_of
 from stoker.plan.files.stamps import folder_stamp, stamp_of
-from stoker.plan.kinds import (
-    ATOMS,
-    Kind,
-    is_image,
-    is_users,
-    kind_of,
-    names_in,
-    only_reads_attributes,
-)
-from stoker.plan.reach import LRU_CACHE, scratch_names
 from stoker.plan.steps import Unsupported
+from stoker.state.code import is_users, names_in, only_reads_attributes
+from stoker.state.kinds import ATOMS, LRU_CACHE, Kind, is_image, kind_of, scratch_names
+from stoker.state.snapshot import same_objects
 
 _MAX_DEPTH = 40
 _MAX_PATH = 4096

@@ -9,14 +9,6 @@ import torch
 
 from stoker.memory.cache import Cache, Shelf
 
-# Libraries keep their settings as globals of these.
-SETTINGS = (
-    ("PIL.Image", "MAX_IMAGE_PIXELS"),
-    ("PIL.ImageFile", "LOAD_TRUNCATED_IMAGES"),
-    ("PIL.PngImagePlugin", "MAX_TEXT_CHUNK"),
-    ("torchvision", "_image_backend"),
-    ("torchvision.tv_tensors._torch_function_helpers", "_TORCHFUNCTION_SUBCLASS"),
-)
 _DECODERS = ("cv2", "torchvision", "pydicom")
 
 

@@ -12,12 +12,10 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from stoker.plan.files.scope import SETTINGS
-from stoker.plan.kinds import ATOMS
 from stoker.plan.nodes import ABSENT
 from stoker.plan.reading import library
 from stoker.plan.reading import terms as t
-from stoker.plan.reading.dependencies import DICTS, FEW_ENTRIES
+from stoker.plan.reading.dependencies import DICTS
 from stoker.plan.reading.library import Known, family_of
 from stoker.plan.reading.objects import Getter, bind, is_plain_field, is_readable
 from stoker.plan.reading.terms import UNKNOWN, Method, Term, example_of
@@ -33,6 +31,9 @@ from stoker.plan.vision.rules import (
     library_change,
     rule_for,
 )
+from stoker.state.kinds import ATOMS
+from stoker.state.settings import SETTINGS
+from stoker.state.walk import BULK
 
 _FRAME_READERS = ("locals", "vars", "globals", "eval", "exec", "dir", "setattr", "delattr", "super")
 _IN_PLACE_METHODS = {"add_": "add", "sub_": "sub", "mul_": "mul", "div_": "truediv", "clamp_": ""}
@@ -151,7 +152,7 @@ class Calls(Tracer):
             self.depends.form(value.example)
         if type(value) in (Items, tuple, list, dict, range, str, torch.Size):
             self.lookups.containers.append(value)
-            if len(value) > FEW_ENTRIES:
+            if len(value) > BULK:
                 self.refuse("a loop is too long to follow")
             self.depends.entries(value)
             return list(value)
@@ -363,7 +364,7 @@ class Calls(Tracer):
 def _may_build_on(argument: Any) -> bool:
     """Whether a transform's constructor may be given it just once."""
     parts = argument if type(argument) in (list, tuple) else [argument]
-    return len(parts) <= FEW_ENTRIES and all(t.may_copy(p) or identify(p)[1] for p in parts)
+    return len(parts) <= BULK and all(t.may_copy(p) or identify(p)[1] for p in parts)
 
 
 def _certain_type(value: Any) -> type | None:

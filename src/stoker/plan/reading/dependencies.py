@@ -18,8 +18,8 @@ import torch
 from stoker.memory.pages import extent
 from stoker.plan.nodes import ABSENT, Taken
 from stoker.plan.reading.library import is_immutable
-
-SMALL_BYTES, FEW_ENTRIES = 32 * 1024, 256
+from stoker.state.snapshot import SMALL_ARRAY_BYTES
+from stoker.state.walk import BULK
 
 ARRAYS = (np.ndarray, np.memmap, torch.Tensor)
 DICTS = (dict, OrderedDict)
@@ -40,10 +40,10 @@ def is_small(value: Any, depth: int = 8) -> bool:
         is_tensor = type(value) is torch.Tensor
         is_plain = value.layout == torch.strided if is_tensor else not value.dtype.hasobject
         # The guard goes by the memory that an array spans, which is more for a strided view.
-        return is_plain and max(value.nbytes, extent(value)[1]) <= SMALL_BYTES
+        return is_plain and max(value.nbytes, extent(value)[1]) <= SMALL_ARRAY_BYTES
     if never_changes(value):
         return True
-    if not (type(value) in CONTAINERS or isinstance(value, tuple)) or len(value) > FEW_ENTRIES:
+    if not (type(value) in CONTAINERS or isinstance(value, tuple)) or len(value) > BULK:
         return False
     return depth > 0 and all(is_small(each, depth - 1) for each in _entries_of(value))
 
@@ -70,7 +70,7 @@ class Dependencies:
         if type(value) in ARRAYS and is_small(value):
             read = _tensor_form if type(value) is torch.Tensor else _array_form
             self.fact(read, value)
-        elif type(value) in CONTAINERS and len(value) <= FEW_ENTRIES:
+        elif type(value) in CONTAINERS and len(value) <= BULK:
             self.fact(len, value)
         elif type(value) in (*ARRAYS, *CONTAINERS) or is_frame(value):
             self.objects[id(value)] = value

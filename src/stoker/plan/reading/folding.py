@@ -11,12 +11,12 @@ from stoker.plan.reading.dependencies import (
     ARRAYS,
     CONTAINERS,
     DICTS,
-    FEW_ENTRIES,
     Dependencies,
     is_frame,
     is_small,
 )
 from stoker.plan.reading.terms import Term, example_of, is_constant
+from stoker.state.walk import BULK
 
 _OF_TYPE = ("builtins.isinstance", "torch.is_tensor", "is_", "is_not")
 _OF_FORM = ("builtins.len", ".size", ".dim")
@@ -57,7 +57,7 @@ def _reads_only_the_outside(term: Term, data: Any, may_alias: bool, depends: Dep
         if name in ("contains", ".get") and type(data) in DICTS:
             depends.entry(data, example_of(term.args[1]))
             return True
-        if name in ("getitem", "unpack") and len(data) <= FEW_ENTRIES:
+        if name in ("getitem", "unpack") and len(data) <= BULK:
             depends.entries(data)
             return True
         return False

@@ -18,7 +18,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from stoker.plan.kinds import ATOMS, Kind, is_image, kind_of
+from stoker.state.kinds import ATOMS, Kind, is_image, kind_of
 
 _REDUCES = "axis,keepdims,dtype"
 _FUNCTIONS = {

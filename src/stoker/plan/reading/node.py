@@ -7,9 +7,7 @@ from typing import Any
 from torch.utils.data import IterableDataset
 
 from stoker.plan.coded import Table
-from stoker.plan.kinds import is_image
-from stoker.plan.nodes import ABSENT, Aids, Basis, Fill, Indices, InPlace, Node
-from stoker.plan.reach import reach
+from stoker.plan.nodes import ABSENT, Aids, Fill, Indices, InPlace, Node, basis_of
 from stoker.plan.reading import frames
 from stoker.plan.reading.objects import class_attribute, is_readable
 from stoker.plan.reading.prefix import Prefix, cache_prefixes, reader_for
@@ -23,6 +21,9 @@ from stoker.plan.vision.images import are_small
 from stoker.plan.vision.rules import name_of, rule_for
 from stoker.plan.vision.segments import transform_steps
 from stoker.plan.vision.sketch import CHANNELS
+from stoker.state.kinds import is_image
+from stoker.state.snapshot import Snapshot
+from stoker.state.walk import walk
 
 _MAX_HELD_PLANS = 4
 FAULT = "planning failed"
@@ -77,8 +78,8 @@ class Written(Node):
         cache_prefixes(found)
         return found
 
-    def attributes(self) -> list[Any]:
-        return self._trace.containers if self._trace else []
+    def depends_on(self) -> list[Any]:
+        return self._trace.depends_on if self._trace else []
 
     def signature(self) -> Hashable:
         assert self._whole and self._trace
@@ -127,7 +128,10 @@ class Written(Node):
         function = class_attribute(type(self.dataset), "__getitem__")
         readable = is_readable(function, type(self.dataset).__module__.partition(".")[0])
         return Substitutes(
-            self.dataset, reach(dataset=self.dataset).names if readable else set(), aids, inner
+            self.dataset,
+            lambda: walk(dataset=self.dataset).names if readable else set(),
+            aids,
+            inner,
         )
 
     def steps(self, why: str | None) -> list[Step]:
@@ -201,17 +205,17 @@ class _Held:
 
     def __init__(self, dataset: Any, recognise: Callable[[Any], Node], aids: Aids) -> None:
         self._dataset, self._recognise, self._aids = dataset, recognise, aids
-        self.plans: list[tuple[Node, Basis, Any]] = []
+        self.plans: list[tuple[Node, Snapshot, Any]] = []
         self._plan()
 
     def _plan(self) -> Any:
         node = self._recognise(self._dataset)
-        self.plans.append((node, Basis(node), node.stand_in(self._aids)))
+        self.plans.append((node, basis_of(node), node.stand_in(self._aids)))
         return self.plans[-1][2]
 
     def __getitem__(self, index: Any) -> Any:
         for _, basis, stand_in in self.plans:
-            if basis.holds():
+            if not basis.change():
                 return stand_in[index]
         return (self._plan() if len(self.plans) < _MAX_HELD_PLANS else self._dataset)[index]
 

@@ -5,10 +5,10 @@ from typing import Any, NamedTuple
 
 import torch
 
-from stoker.plan.kinds import is_users
 from stoker.plan.nodes import ABSENT, Taken
-from stoker.plan.reach import reach
 from stoker.plan.steps import Unsupported
+from stoker.state.code import is_users
+from stoker.state.walk import walk
 
 _STOCK_LOOKUPS: tuple[Any, ...] = tuple(
     cls.__getattribute__ for cls in (object, dict, tuple, list, types.SimpleNamespace)
@@ -95,9 +95,16 @@ class Lookups:
 
     def shared_with(self, unknown: list[Any]) -> str | None:
         """Name something that was taken, and that the unknown code could change."""
-        found = reach(**{f"argument {number}": each for number, each in enumerate(unknown)})
+        found = walk(None, **{f"argument {number}": each for number, each in enumerate(unknown)})
         holders = {
-            id(holder) for _, holder in (*found.holders, *found.bulk, *found.arrays, *found.frames)
+            id(holder)
+            for _, holder in (
+                *found.holders,
+                *found.namespaces,
+                *found.bulk,
+                *found.arrays,
+                *found.frames,
+            )
         }
         slots = {(id(slot.namespace), slot.name) for slot in found.slots}
         for namespace, name, _, owner in self.taken:

@@ -13,7 +13,6 @@ from stoker.plan.files.codec import Packed, unpack
 from stoker.plan.files.identity import Identity
 from stoker.plan.files.scope import decoder_facts, scope_now
 from stoker.plan.files.stamps import stamp_of
-from stoker.plan.kinds import is_image
 from stoker.plan.reading import terms as t
 from stoker.plan.reading.arrays import batch_step
 from stoker.plan.reading.library import family_of, is_immutable
@@ -23,6 +22,7 @@ from stoker.plan.reading.trace import Trace
 from stoker.plan.steps import Unsupported
 from stoker.plan.vision.photos import Reader
 from stoker.plan.vision.sketch import CHANNELS
+from stoker.state.kinds import is_image
 
 # A step with no whole-batch form is cached too, if it makes the entry at most this much larger.
 _GROWTH = 4

@@ -15,14 +15,14 @@ from typing import Any
 
 import torch
 
-from stoker.plan.contents import same_objects
-from stoker.plan.kinds import is_users, names_in, only_reads_attributes
 from stoker.plan.nodes import Aids
 from stoker.plan.reading.library import PLAIN_TYPES, known_functions
 from stoker.plan.reading.objects import class_attribute, is_readable
 from stoker.plan.reading.readers import cached_reader
 from stoker.plan.vision.rules import flatten, identify, is_known, library_change
 from stoker.plan.vision.segments import Chain
+from stoker.state.code import is_users, names_in, only_reads_attributes
+from stoker.state.snapshot import same_objects
 
 _READER_MODULES = ("cv2", "PIL", "PIL.Image", "torchvision", "torchvision.io", "pydicom")
 # Code that uses these could tell a substitute from the real thing, or needs the real globals.
@@ -32,11 +32,13 @@ _RELABELS_DICOM = {"file_meta", "TransferSyntaxUID", "decompress"}
 
 
 class Substitutes:
-    def __init__(self, dataset: Any, names: set[str], aids: Aids | None, inner: Any) -> None:
-        """`inner` gives the stand-in of a Dataset that this one holds, or None."""
+    def __init__(
+        self, dataset: Any, names: Callable[[], set[str]], aids: Aids | None, inner: Any
+    ) -> None:
+        """`names` gives those in the code; `inner`, the stand-in of a held Dataset or None."""
         self._package = type(dataset).__module__.partition(".")[0]
         self._aids, self._inner, self._functions = aids, inner, known_functions()
-        self._dicom = "pixel_array" in names and names.isdisjoint(_RELABELS_DICOM)
+        self._names = names
         self._made: dict[Any, tuple[Any, Any]] = {}
         self.readers: set[str] = set()
         self.fuses = False
@@ -68,7 +70,7 @@ class Substitutes:
     def _make(self, value: Any) -> Any:
         if reader := cached_reader(value, self._functions):
             name = self._functions[id(value)].name
-            if name.startswith("pydicom") and not self._dicom:
+            if name.startswith("pydicom") and not _wants_pixels(self._names()):
                 return value
             self.readers.add(name)
             return reader
@@ -150,6 +152,10 @@ class Substitutes:
                 found += (vars(value)[name] for name in names.all if name in vars(value))
         rest = [value for value in found if not isinstance(value, types.ModuleType)]
         return any([self.of(value) is not value for value in rest])  # noqa: C419
+
+
+def _wants_pixels(names: set[str]) -> bool:
+    return "pixel_array" in names and names.isdisjoint(_RELABELS_DICOM)
 
 
 @lru_cache(maxsize=1024)

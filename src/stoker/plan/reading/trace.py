@@ -9,7 +9,6 @@ from typing import Any
 import numpy as np
 import torch
 
-from stoker.plan.kinds import is_image
 from stoker.plan.nodes import Taken
 from stoker.plan.reading import terms as t
 from stoker.plan.reading.calls import Calls
@@ -20,6 +19,7 @@ from stoker.plan.reading.syntax import LeaveAlone, Walker
 from stoker.plan.reading.terms import UNKNOWN, Effect, NoPlan, Site, Term
 from stoker.plan.reading.tracer import BadExample
 from stoker.plan.vision.segments import apply_in_turn
+from stoker.state.kinds import is_image
 
 _MAX_LEFT_ALONE = 8
 
@@ -44,8 +44,6 @@ class Trace:
     def depends_on(self) -> list[Any]:
         """The objects that must stay as they are, for the plan to hold."""
         return list(self.depends.objects.values())
-
-    containers = depends_on
 
     def tidy(self) -> None:
         """Drop what nothing needs, and list each term's users."""

@@ -14,7 +14,7 @@ from stoker.plan.steps import AS_IS, CACHED, COMPILED, Step, Unsupported
 from stoker.plan.vision.images import FileImages, Stack, stack_column
 from stoker.plan.vision.photos import Reader
 from stoker.plan.vision.rules import flatten, is_known, library_change, rule_for
-from stoker.plan.vision.segments import Chain, ReadingChain, transform_steps
+from stoker.plan.vision.segments import Chain, ReadingChain, chains_in, transform_steps
 from stoker.stock import patch_in
 
 
@@ -45,8 +45,11 @@ class _Labelled(Node):
         self.outline = [self._images.outline, self._labels.outline]
 
     def attributes(self) -> list[Any]:
-        chain = getattr(self.dataset.transform, "__dict__", {}).get("transforms")
-        return [vars(self.dataset), chain] if type(chain) is list else [vars(self.dataset)]
+        return [vars(self.dataset), *chains_in(self.dataset.transform)]
+
+    def depends_on(self) -> list[Any]:
+        # One sample at a time, each run of fused transforms watches its own parameters.
+        return self._transforms if self.outline else []
 
     def signature(self) -> Hashable:
         return self._images.signature(), self._labels.signature()

@@ -1,6 +1,5 @@
 """Fuses the known transforms on either side of an unknown one, a sample at a time."""
 
-import gc
 from collections.abc import Callable, Sequence
 from itertools import groupby
 from time import perf_counter
@@ -12,15 +11,16 @@ import torch
 from stoker.kernels.native import address_of, all_ready
 from stoker.order.generators import save
 from stoker.plan.compare import difference
-from stoker.plan.contents import same_objects
 from stoker.plan.files.stamps import PATHS
 from stoker.plan.guard import Guard
 from stoker.plan.nodes import Aids
 from stoker.plan.steps import AS_IS, CACHED, COMPILED, FUSED, Step, Unsupported
 from stoker.plan.vision.photos import Photos, Reader, sketch_of
 from stoker.plan.vision.pipeline import Pipeline
-from stoker.plan.vision.rules import Stage, branch_of, is_known, name_of, rule_for
+from stoker.plan.vision.rules import Stage, flatten, is_known, name_of, rule_for
 from stoker.plan.vision.sketch import CHANNELS, MODES, Sketch, render
+from stoker.state.snapshot import Snapshot
+from stoker.state.walk import walk_data
 
 # Past this size Pillow's own crop and flip beat copying the image out and back in.
 _MAX_PIL_BYTES = 16 * 1024
@@ -58,10 +58,7 @@ class _Segment:
     def __init__(self, transforms: list[Any], guard: Guard) -> None:
         self._transforms, self._guard = transforms, guard
         # An unknown step may set their parameters, by assignment or in place.
-        attributes = list(map(vars, _with_branches(transforms)))
-        mutable = (v for each in attributes for v in each.values() if type(v) in (list, dict) and v)
-        self._holders = [*attributes, *mutable]
-        self._parameters = gc.get_referents(*self._holders)
+        self._parameters = Snapshot(walk_data(transforms))
         self._pipelines: dict[int, Pipeline] = {}
         self._forms: dict[Any, Any] = {}
         self._seconds = 0.0
@@ -69,7 +66,7 @@ class _Segment:
     def __call__(self, value: Any) -> Any:
         guard = self._guard
         ready = not guard.failure and all_ready()
-        same = ready and same_objects(gc.get_referents(*self._holders), self._parameters)
+        same = ready and not self._parameters.change()
         pipeline = self._pipeline_for(value) if same else None
         if pipeline is None:
             return self._by_library(value, len(self._transforms))
@@ -243,9 +240,14 @@ def _why_unknown(transform: Any) -> str:
     return ""
 
 
-def _with_branches(transforms: list[Any]) -> list[Any]:
-    branches = [branch_of(each) for each in transforms if rule_for(each).stage is Stage.BRANCH]
-    return transforms + [inner for branch in branches for inner in _with_branches(branch)]
+def chains_in(transform: Any) -> list[Any]:
+    """The attributes and the lists of every `Compose` and `Sequential` that `flatten` opens."""
+    if transform is None or any(leaf is transform for leaf in flatten(transform)):
+        return []
+    own = vars(transform)
+    parts = own["transforms"] if "transforms" in own else own["_modules"]
+    inner = parts.values() if isinstance(parts, dict) else parts
+    return [own, parts, *(each for part in inner for each in chains_in(part))]
 
 
 def apply_in_turn(transforms: Sequence[Callable[[Any], Any]], value: Any) -> Any:

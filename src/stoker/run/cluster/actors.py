@@ -11,7 +11,6 @@ from stoker.plan.collate import added_types, why_not_stock
 from stoker.plan.errors import Skipped, sample_name
 from stoker.plan.guard import Guard
 from stoker.plan.plan import Plan
-from stoker.plan.reach import reach
 from stoker.run.cluster import results
 from stoker.run.cluster.connection import library
 from stoker.run.cluster.dispatch import Dispatcher, Piece
@@ -21,6 +20,7 @@ from stoker.run.cluster.routing import rows_by_node, uses_cached
 from stoker.run.cluster.shipment import pack
 from stoker.run.jobs import Job, Mode, Status
 from stoker.run.options import Options
+from stoker.state.walk import walk
 
 _MAX_DEATHS = 3
 _ANSWER_SECONDS = 5.0
@@ -44,8 +44,8 @@ class Actors:
         work, found = plan.work, plan.reach
         init = options.init if options.custom_init else None
         if init:
-            found = reach(dataset=work.dataset, collate_fn=work.collate_fn, worker_init_fn=init)
-        work = replace(work, compile=work.compile and not guard.failure)
+            found = walk(dataset=work.dataset, collate_fn=work.collate_fn, worker_init_fn=init)
+        work = replace(work, compile=work.compile and not guard.failure, twins=plan.twins)
         shipment, self._classes = pack(work, init, found)
         shared, cache = fleet(), work.shelf.cache if work.shelf else None
         cache_number = shared.caches.setdefault(cache, next(shared.numbers)) if cache else 0

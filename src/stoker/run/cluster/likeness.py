@@ -1,6 +1,5 @@
 """What must be alike here and on a node for the bits to be: libraries, and imported code."""
 
-import gc
 import sys
 import types
 from contextlib import suppress
@@ -8,9 +7,9 @@ from importlib import import_module
 
 from xxhash import xxh3_64_intdigest
 
-from stoker.plan.kinds import ATOMS
-from stoker.plan.reach import Reach
 from stoker.plan.reading.source import essence
+from stoker.state.kinds import ATOMS
+from stoker.state.walk import Reach
 
 # Other libraries decode or compute through these, without the Dataset's code naming them.
 _UNDERNEATH = ("PIL", "av", "cv2", "pydicom", "scipy", "torchvision")
@@ -44,11 +43,6 @@ class Likeness:
         return None
 
 
-def functions_in(found: Reach) -> list[types.FunctionType]:
-    """The user's own."""
-    return [holder for _, holder in found.holders if type(holder) is types.FunctionType]
-
-
 def _version(name: str) -> str | None:
     version = getattr(sys.modules.get(name), "__dict__", {}).get("__version__")
     # A build for CPUs on the nodes goes with one for CUDA here.
@@ -59,7 +53,9 @@ def _constants_of(function: types.FunctionType) -> list[object]:
     """The numbers and strings among its defaults, and in a decorator's closure."""
     values = [*(function.__defaults__ or ()), *(function.__kwdefaults__ or {}).values()]
     if "__wrapped__" in vars(function) or "<locals>" not in function.__qualname__:
-        values += gc.get_referents(*(function.__closure__ or ()))
+        for cell in function.__closure__ or ():
+            with suppress(ValueError):
+                values.append(cell.cell_contents)
     flat = (each if type(each) is tuple else [each] for each in values)
     return [value for each in flat for value in each if type(value) in ATOMS]
 
@@ -67,7 +63,7 @@ def _constants_of(function: types.FunctionType) -> list[object]:
 def _digests(found: Reach) -> dict[str, list[int]]:
     """Lambdas share a name, so each name has several."""
     digests: dict[str, set[int]] = {}
-    for function in functions_in(found):
+    for function in found.functions:
         code = function.__code__
         # An import hook that rewrites code, such as pytest's, adds names that no source can have.
         if all(name.replace(".", "").isidentifier() for name in code.co_names if name):

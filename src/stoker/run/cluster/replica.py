@@ -1,37 +1,29 @@
 """One loader's copy of its work, inside an actor."""
 
-import ctypes
 from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import replace
-from time import perf_counter
 from typing import Any
 
-import numpy as np
 import torch
 from torch.utils.data._utils import collate as torch_collate
 from torch.utils.data._utils import worker as torch_worker
-from xxhash import xxh3_64_intdigest
 
 from stoker.memory.cache import Shelf
 from stoker.memory.leases import Buffers
-from stoker.memory.pages import extent
 from stoker.plan.collate import Collator, why_not_stock
-from stoker.plan.contents import ENTRIES_AN_EPOCH, Contents
 from stoker.plan.errors import sample_name
 from stoker.plan.guard import Guard
 from stoker.plan.plain import Abandoned
 from stoker.plan.plan import Plan
-from stoker.plan.reach import Reach
-from stoker.plan.watch import Watch
 from stoker.run.cluster.messages import Crate, Order, Outcome, Reply, Terms
 from stoker.run.cluster.shipment import Shipment
 from stoker.run.jobs import Mode, Stopwatch, perform
 from stoker.run.messages import pack_error
 from stoker.run.transport import Packer, Parcel, Space
-
-# Reading all of the Dataset's contents gets a twentieth of the time at most.
-_READING_SHARE = 20
+from stoker.run.watch import PacedCheck
+from stoker.state.snapshot import ENTRIES_AN_EPOCH, Snapshot
+from stoker.state.walk import Reach
 
 
 class Replica:
@@ -86,7 +78,7 @@ class Replica:
         shelf, plan = self._shelf, self._plan
         if order.epoch != self._epoch:
             if self._epoch is not None:
-                plan.recognise()
+                plan.begin_epoch()
             if shelf:
                 shelf.begin_epoch()
             self._epoch = order.epoch
@@ -141,21 +133,10 @@ class _Lookout:
     """Notices a sample that changes the Dataset: attributes at once, contents now and then."""
 
     def __init__(self, found: Reach) -> None:
-        self._watch, self._contents = Watch(found), Contents(found, ENTRIES_AN_EPOCH)
-        arrays = [(path, each) for path, each in found.arrays if not isinstance(each, np.memmap)]
-        self._arrays = [(path, each, _checksum(each)) for path, each in arrays]
+        self._snapshot = snapshot = Snapshot(found).read_contents(ENTRIES_AN_EPOCH, large=True)
+        self._content_change = PacedCheck(snapshot.content_change, snapshot.content_seconds)
         self._seen: str | None = None
-        self._due = 0.0
 
     def change(self) -> str | None:
-        self._seen = self._seen or self._watch.change()
-        if not self._seen and (began := perf_counter()) >= self._due:
-            written = (path for path, each, before in self._arrays if _checksum(each) != before)
-            self._seen = self._contents.change() or next(written, None)
-            self._due = began + (perf_counter() - began) * _READING_SHARE
+        self._seen = self._seen or self._snapshot.change() or self._content_change()
         return self._seen
-
-
-def _checksum(array: Any) -> int:
-    address, size = extent(array)
-    return xxh3_64_intdigest(memoryview((ctypes.c_char * size).from_address(address)))

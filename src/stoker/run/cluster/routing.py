@@ -1,8 +1,6 @@
 """Which node gets which actors, and which samples."""
 
-import gc
 from collections.abc import Mapping, Sequence
-from types import FunctionType
 
 import numpy as np
 from numpy.typing import NDArray
@@ -10,10 +8,10 @@ from xxhash import xxh3_64_intdigest
 
 from stoker.order.tasks import Task
 from stoker.plan.files.cached import cached
-from stoker.plan.reach import Reach
 from stoker.plan.rows import int_array
 from stoker.plan.steps import Unsupported
 from stoker.run.cluster.connection import Node
+from stoker.state.walk import Reach
 
 
 def actors_by_node(nodes: Sequence[Node], count: int) -> dict[Node, int]:
@@ -40,10 +38,7 @@ def rows_by_node(task: Task, weights: Mapping[Node, int]) -> dict[Node, list[int
 
 def uses_cached(found: Reach) -> bool:
     """Look-ups show it too, but only once the first samples have gone to the wrong nodes."""
-    values = gc.get_referents(*(holder for _, holder in found.holders))
-    values += [slot.namespace.get(slot.name) for slot in found.slots]
-    wrappers = cached.__code__.co_consts
-    return any(type(each) is FunctionType and each.__code__ in wrappers for each in values)
+    return cached.__module__ in found.modules
 
 
 def _keys(task: Task) -> NDArray[np.uint64]:

@@ -21,10 +21,10 @@ import torch
 from stoker.memory.pages import extent
 from stoker.plan.errors import add_note
 from stoker.plan.plain import Work
-from stoker.plan.reach import Reach
 from stoker.run.ambient import Ambient
-from stoker.run.cluster.likeness import Likeness, functions_in
+from stoker.run.cluster.likeness import Likeness
 from stoker.run.launch import SetupPickler
+from stoker.state.walk import Reach
 
 # Variables that describe a machine, which each node has its own values of.
 _OF_THE_MACHINE = ("RAY_", "CUDA_", "LD_", "DYLD_", "PYTHON", "PATH", "OMP_", "MKL_", "KMP_")
@@ -63,7 +63,7 @@ class Shipment:
 
 
 def pack(work: Work, init: Any, found: Reach) -> tuple[Shipment, list[type]]:
-    file, functions = io.BytesIO(), functions_in(found)
+    file, functions = io.BytesIO(), found.functions
     pickler = _ClusterPickler(file, pickle.HIGHEST_PROTOCOL)
     pickler.classes = []
     try:

@@ -1,62 +1,23 @@
-"""Lists and dicts too long to walk: what is in them, and stand-ins for them in a worker.
+"""Stand-ins, in a worker, for lists and dicts too long to walk.
 
 Reading an entry of a list writes to its reference count, so a forked worker ends up with its own
 copy of every page. A packed stand-in makes equal entries from one shared string instead. A watched
 stand-in notices writes, to itself and to the entries that it has handed out.
 """
 
-import gc
-import types
 from array import array
 from collections.abc import Callable, Iterator
 from itertools import accumulate
 from operator import itemgetter
 from typing import Any
 
-import numpy as np
-import torch
-
-from stoker.order.generators import KINDS
-from stoker.plan.kinds import ATOMS, Kind, kind_of
-from stoker.plan.reach import Hazard, Reach, hazard_of, reach
-from stoker.plan.watch import Watch
+from stoker.state.kinds import ATOMS
+from stoker.state.protection import Protection
+from stoker.state.snapshot import Snapshot, same_objects
+from stoker.state.walk import Reach, walk_data
 
 _PACK_FROM = 50_000
-_CHUNK = 1 << 16
-_LEAVES = (type, types.ModuleType, types.FunctionType, types.BuiltinFunctionType, np.ndarray)
-
 Reader = Callable[[int], Any]
-
-
-def hazard_in_bulk(found: Reach) -> Hazard | None:
-    """Go through the long containers a level at a time, looking at types alone."""
-    objects = [(path, a) for path, a in found.arrays if getattr(a, "dtype", None) == np.dtype("O")]
-    for path, container in [*found.bulk, *((path, a.ravel().tolist()) for path, a in objects)]:
-        if type(container) in (list, tuple) and ATOMS.issuperset(map(type, container)):
-            continue
-        entries = gc.get_referents(container)
-        for start in range(0, len(entries), _CHUNK):
-            level, seen = entries[start : start + _CHUNK], {id(container)}
-            while level:
-                inner = set()
-                for cls in set(map(type, level)) - ATOMS:
-                    if hazard := _hazard_among(f"an entry of {path}", cls, level):
-                        return hazard
-                    if not issubclass(cls, _LEAVES) and kind_of(cls) is Kind.PYTHON:
-                        inner.add(cls)
-                fresh = {id(e): e for e in level if type(e) in inner and id(e) not in seen}
-                seen.update(fresh)
-                level = gc.get_referents(*fresh.values())
-    return None
-
-
-def _hazard_among(path: str, cls: type, entries: list[Any]) -> Hazard | None:
-    if issubclass(cls, torch.Tensor):
-        devices = (each.device for each in entries if type(each) is cls and not each.is_cpu)
-        return next((Hazard(path, f"a tensor on {device}") for device in devices), None)
-    if issubclass(cls, (*KINDS, np.random.Generator)):
-        return Hazard(path, "a random generator, one of too many to seed")
-    return None if issubclass(cls, (*_LEAVES, bytearray)) else hazard_of(path, cls)
 
 
 class Ledger:
@@ -67,34 +28,40 @@ class Ledger:
         self.protects = True
         self.lengths: list[tuple[Any, int]] = []
         self._flat: list[tuple[str, Any, list[Any]]] = []
-        self._deep: dict[int, tuple[str, Watch]] = {}
+        self._deep: dict[int, tuple[str, Snapshot, Protection]] = {}
 
     def hand_out(self, path: str, entry: Any) -> None:
         if type(entry) in (dict, list, tuple):
-            parts = gc.get_referents(entry)
+            parts = _parts_of(entry)
             if ATOMS.issuperset(map(type, parts)):
                 self._flat.append((path, entry, parts))
                 return
         if id(entry) not in self._deep:
-            found = reach(entry=entry)
+            found = walk_data([entry])
             found.holders += found.bulk
-            watch = Watch(found)
-            watch.protect(self.protects)
-            self._deep[id(entry)] = (path, watch)
+            snapshot = Snapshot(found)
+            protection = Protection(found, snapshot)
+            if self.protects:
+                protection.apply()
+            self._deep[id(entry)] = (path, snapshot, protection)
 
     def change(self) -> str | None:
         flat, deep, self._flat, self._deep = self._flat, self._deep, [], {}
-        for path, watch in deep.values():
-            watch.protect(False)
-            if watch.change():
+        for path, snapshot, protection in deep.values():
+            protection.lift()
+            if snapshot.change():
                 self.written = path
         for twin, length in self.lengths:
             if len(twin) != length:
                 self.written = twin.path
         for path, entry, parts in flat:
-            if list(map(id, gc.get_referents(entry))) != list(map(id, parts)):
+            if not same_objects(_parts_of(entry), parts):
                 self.written = path
         return self.written
+
+
+def _parts_of(entry: Any) -> list[Any]:
+    return [*entry, *entry.values()] if type(entry) is dict else list(entry)
 
 
 def _noting(base: type, names: str) -> type:
@@ -179,7 +146,7 @@ class StandIns:
 
 
 def _places(found: Reach) -> Iterator[tuple[Any, Any, Any]]:
-    for _, holder in found.holders:
+    for _, holder in (*found.holders, *found.namespaces):
         if type(holder) in (dict, list):
             pairs = holder.items() if type(holder) is dict else enumerate(holder)
             yield from ((holder, key, value) for key, value in pairs)

@@ -1,9 +1,8 @@
-"""Sorts types and code: whose they are, and whether they are safe to use in another process."""
+"""Sorts types by where their state is, and by whether they are safe in another process."""
 
 import collections
 import datetime
 import decimal
-import dis
 import enum
 import fractions
 import io
@@ -17,13 +16,10 @@ import types
 import uuid
 from collections.abc import Callable
 from functools import lru_cache
-from itertools import pairwise
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
-
-from stoker.stock import in_stdlib
 
 T = TypeVar("T")
 
@@ -36,7 +32,7 @@ _INERT: tuple[type, ...] = (
     *(range, slice, type(...), type(NotImplemented), re.Pattern, struct.Struct, enum.Enum),
     *(datetime.date, datetime.time, datetime.timedelta, datetime.tzinfo, uuid.UUID),
     *(decimal.Decimal, fractions.Fraction, pathlib.PurePath, logging.Logger, types.CodeType),
-    *(operator.itemgetter, operator.attrgetter, operator.methodcaller),
+    *(operator.itemgetter, operator.attrgetter, operator.methodcaller, BaseException),
     *(types.MemberDescriptorType, types.GetSetDescriptorType, types.MethodDescriptorType),
     *(types.WrapperDescriptorType, types.GenericAlias, types.UnionType),
     *(np.generic, np.dtype, np.ufunc, type(np.concatenate), np.random.SeedSequence),
@@ -58,6 +54,7 @@ _INERT_NAMES = {
     *_SEALED_NAMES,
     "_collections._tuplegetter",
     "collections._tuplegetter",
+    "_regex.Pattern",
     "pandas.Index",
     "pandas.core.indexes.base.Index",
     "pandas.api.typing.NAType",
@@ -74,9 +71,13 @@ _OFFSET_NAMES = {
     "av.container.core.Container",
     "decord.video_reader.VideoReader",
 }
-_ON_ATTRIBUTE = ("LOAD_ATTR", "LOAD_METHOD", "STORE_ATTR", "LOAD_SUPER_ATTR")
-_STORES = ("STORE_GLOBAL", "STORE_ATTR", "STORE_DEREF", "DELETE_GLOBAL", "DELETE_ATTR")
-_LIBRARIES = {"stoker", "torch", "torchvision", "numpy", "PIL", "datasets"}
+
+
+# Attributes that a library rewrites at every call, and never reads in a later one.
+_SCRATCH = {"albumentations": {"params", "is_sequence_input"}, "pandas": {"_cache"}}
+LRU_CACHE = type(lru_cache(lambda: None))
+# What a name that is not bound is read as.
+ABSENT: Any = object()
 
 
 class Kind(enum.Enum):
@@ -87,22 +88,22 @@ class Kind(enum.Enum):
     NATIVE = enum.auto()
 
 
-def _per_class(function: Callable[[type], T]) -> Callable[[type], T]:
+def per_class(function: Callable[[type], T]) -> Callable[[type], T]:
     return lru_cache(maxsize=4096)(function)
 
 
-def _lineage(cls: type) -> set[str]:
+def lineage(cls: type) -> set[str]:
     return {f"{base.__module__}.{base.__qualname__}" for base in cls.__mro__}
 
 
-@_per_class
+@per_class
 def is_sealed(cls: type) -> bool:
-    return bool(_lineage(cls) & _SEALED_NAMES)
+    return bool(lineage(cls) & _SEALED_NAMES)
 
 
-@_per_class
+@per_class
 def kind_of(cls: type) -> Kind:
-    names = _lineage(cls)
+    names = lineage(cls)
     if names & _OFFSET_NAMES or issubclass(cls, io.FileIO | io.BufferedReader | io.TextIOWrapper):
         return Kind.OPEN_FILE
     if issubclass(cls, io.BufferedRandom | io.BufferedWriter):
@@ -122,7 +123,7 @@ def kind_of(cls: type) -> Kind:
     return Kind.PYTHON if heap_type and cls.__basicsize__ <= plain_size else Kind.NATIVE
 
 
-@_per_class
+@per_class
 def slot_names(cls: type) -> tuple[str, ...]:
     return tuple(
         name
@@ -137,60 +138,24 @@ def is_image(value: Any) -> bool:
     return isinstance(value, getattr(sys.modules.get("PIL.Image"), "Image", ()))
 
 
-def is_users(module_name: Any, filename: str | None, own_package: str) -> bool:
-    """Whether code is the user's: not installed, or installed with the Dataset's own class."""
-    package = str(module_name).partition(".")[0]
-    if package in _LIBRARIES or package in sys.builtin_module_names:
-        return False
-    if filename is None:
-        return package not in sys.stdlib_module_names
-    return not in_stdlib(filename) and (package == own_package or "-packages" not in filename)
+@per_class
+def scratch_names(cls: type) -> set[str]:
+    packages = (base.__module__.partition(".")[0] for base in cls.__mro__)
+    return next(filter(None, map(_SCRATCH.get, packages)), set())
 
 
-class Names(NamedTuple):
-    globals: tuple[str, ...]
-    imports: tuple[str, ...]
-    all: frozenset[str]
-    stored: frozenset[str]  # globals, attributes and closures' variables that are assigned
+@per_class
+def container_base(cls: type) -> Any:
+    """The built-in container that it derives from, whose methods run none of the user's code."""
+    return next((base for base in CONTAINERS if issubclass(cls, base)), None)
 
 
-@lru_cache(maxsize=4096)
-def names_in(code: types.CodeType) -> Names:
-    """The names that a function uses, those of the functions inside it included."""
-    used = [(each.opname, each.argval) for each in dis.get_instructions(code)]
-    global_names = {name for operation, name in used if operation.endswith("_GLOBAL")}
-    imports = {name for operation, name in used if operation == "IMPORT_NAME"}
-    every = set(code.co_names)
-    stored = {
-        name
-        for operation, name in used
-        if operation in _STORES and (operation != "STORE_DEREF" or name in code.co_freevars)
-    }
-    for constant in code.co_consts:
-        if isinstance(constant, types.CodeType):
-            inner = names_in(constant)
-            global_names.update(inner.globals)
-            imports.update(inner.imports)
-            every.update(inner.all)
-            stored.update(inner.stored)
-    return Names(
-        tuple(sorted(global_names)), tuple(sorted(imports)), frozenset(every), frozenset(stored)
+def frame_arrays(frame: Any) -> list[Any]:
+    """What holds the values of a pandas frame, series or array."""
+    if hasattr(type(frame), "attrs"):
+        blocks = frame._mgr.blocks
+        return [*(block.values for block in blocks), *frame._mgr.axes, frame._attrs]
+    parts = (
+        getattr(frame, name, None) for name in ("_pa_array", "_ndarray", "_mask", "_sparse_values")
     )
-
-
-@lru_cache(maxsize=1024)
-def only_reads_attributes(code: types.CodeType, name: str = "") -> bool:
-    """Whether `self` is never handed to other code, but for `len`."""
-    name = name or next(iter(code.co_varnames), "")
-    steps = [each for each in dis.get_instructions(code) if each.opname != "EXTENDED_ARG"]
-    for number, (step, following) in enumerate(pairwise(steps)):
-        loaded = step.argval if type(step.argval) is tuple else (step.argval,)
-        is_load = step.opname.startswith(("LOAD_FAST", "LOAD_DEREF", "STORE_FAST_LOAD"))
-        stays = following.opname in _ON_ATTRIBUTE and name not in loaded[:-1]
-        # `self.count += 1` copies it first.
-        stays |= following.opname in ("COPY", "DUP_TOP") and steps[number + 2].opname == "LOAD_ATTR"
-        measured = "len" in (each.argval for each in steps[max(number - 2, 0) : number])
-        if is_load and name in loaded and not (stays or measured):
-            return False
-    inner = (c for c in code.co_consts if type(c) is types.CodeType and name in c.co_freevars)
-    return all(only_reads_attributes(each, name) for each in inner)
+    return [*parts, vars(frame).get("_data")]

@@ -1,0 +1,61 @@
+"""Warns of what Stoker's seeding overrides: the user's reseeding, and another thread's draws."""
+
+import pickle
+import threading
+import zlib
+from collections.abc import Collection
+from typing import Any
+
+from stoker.order.generators import GLOBALS, access_to
+from stoker.order.seeds import NUMPY, PYTHON
+from stoker.plan.notices import Notices, reseeded_message
+from stoker.state.draws import lanes_in_other_threads
+
+NAMES = {NUMPY: "NumPy's global generator", PYTHON: "the generator of `random`"}
+# The latest state that any loader has seen each of these in, and how often that has changed.
+_seen: dict[int, tuple[Any, int]] = {}
+
+
+def digests_of(held: dict[str, Any], lanes: Collection[int] = NAMES) -> dict[str, int]:
+    """Of generators' states, to compare between processes."""
+    named = {**{name: GLOBALS[lane] for lane, name in NAMES.items() if lane in lanes}, **held}
+    states = {name: pickle.dumps(access_to(each).read()) for name, each in named.items()}
+    return {name: zlib.crc32(state) for name, state in states.items()}
+
+
+class Reseeding:
+    """One for each loader. Samples leave no trace in a generator, so an equal state alone proves
+    nothing: it must have been in another state in between, or be another object.
+    """
+
+    def __init__(self, notices: Notices) -> None:
+        self._notices = notices
+        self._last: dict[str, tuple[Any, Any]] = {}
+        self._seed: int | None = None
+
+    def begin_epoch(self, seed: int, lanes: frozenset[int], held: dict[str, Any]) -> None:
+        now: dict[str, tuple[Any, Any]] = {}
+        for lane, name in NAMES.items():
+            state = access_to(GLOBALS[lane]).read()
+            before, changes = _seen.get(lane, (state, 0))
+            _seen[lane] = (state, changes + (state != before))
+            if lane in lanes:
+                now[name] = _seen[lane]
+        now.update((path, (access_to(each).read(), each)) for path, each in held.items())
+        for name, (state, life) in now.items() if seed != self._seed else ():
+            if name in self._last and self._last[name][0] == state and self._last[name][1] != life:
+                self._notices.give("reseeded", reseeded_message(name))
+        self._last, self._seed = now, seed
+
+
+def shared_with_threads(lanes: frozenset[int], notices: Notices) -> frozenset[int]:
+    """The global generators that another thread draws from. Warns if samples are seeded in any."""
+    shared, name = lanes_in_other_threads() if threading.active_count() > 1 else (frozenset(), "")
+    if shared & lanes:
+        notices.give(
+            "thread",
+            f"The thread {name!r} seems to draw from a global random generator that Stoker seeds "
+            "for each sample. Its draws would change the samples, and come from their seeds. Give "
+            'that thread a generator of its own, or pass num_workers=2 or rng="torch".',
+        )
+    return shared

@@ -1,0 +1,57 @@
+"""`STOKER_DISABLE=1`: torch's own iterator, with what can be kept of Stoker's arguments."""
+
+import copy
+import os
+import warnings
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch.utils import data
+
+from stoker.run.delivery import Delivery
+
+REASON = "STOKER_DISABLE=1, so torch's own iterator loads the batches"
+
+
+def is_disabled() -> bool:
+    return os.environ.get("STOKER_DISABLE", "").lower() not in ("", "0", "false", "no")
+
+
+def warn_ignored(what: str) -> None:
+    warnings.warn(f"STOKER_DISABLE=1 is set, so {what}.", RuntimeWarning, stacklevel=3)
+
+
+def torch_iterator(loader: Any) -> Iterator[Any]:
+    """As `iter()` of torch's loader, which keeps the iterator of persistent workers."""
+    if not loader.num_workers:
+        if loader.timeout and repr(loader.num_workers) == "auto":
+            loader = copy.copy(loader)
+            loader.timeout = 0
+    elif loader.persistent_workers:
+        if loader._assigned_iterator is None:
+            loader._assigned_iterator = data.DataLoader._get_iterator(loader)
+        else:
+            loader._assigned_iterator._reset(loader)
+        return loader._assigned_iterator  # type: ignore[no-any-return]
+    return data.DataLoader._get_iterator(loader)
+
+
+class Finishing:
+    """Moves the batches of torch's iterator to the device, and calls `batch_transform`."""
+
+    def __init__(
+        self, batches: Any, device: torch.device | None, transform: Callable[[Any], Any] | None
+    ) -> None:
+        self._batches, self._transform = batches, transform
+        self._delivery = Delivery(device, pin=False)
+
+    def __iter__(self) -> "Finishing":
+        return self
+
+    def __next__(self) -> Any:
+        batch = self._delivery.begin(next(self._batches))()
+        return batch if self._transform is None else self._transform(batch)
+
+    def __len__(self) -> int:
+        return len(self._batches)

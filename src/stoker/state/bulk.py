@@ -1,0 +1,115 @@
+"""What lies in containers too long to walk. They are read a level at a time, by type."""
+
+import random
+import types
+from collections import OrderedDict
+from collections.abc import Iterable, Iterator
+from itertools import chain, compress, islice, repeat
+from operator import is_
+from typing import Any
+
+import numpy as np
+import torch
+
+from stoker.order.generators import KINDS
+from stoker.state.handles import handle_for
+from stoker.state.kinds import ABSENT, ATOMS, Kind, container_base, kind_of, slot_names
+from stoker.state.walk import Hazard, Reach, hazard_of
+
+_CHUNK = 1 << 16
+_LEAVES = (type, types.ModuleType, types.FunctionType, types.BuiltinFunctionType, np.ndarray)
+
+
+def long_containers(reach: Reach) -> list[tuple[str, Any]]:
+    """Arrays of objects count too."""
+    arrays = (each for each in reach.arrays if isinstance(each[1], np.ndarray))
+    return [*reach.bulk, *((path, array) for path, array in arrays if array.dtype.hasobject)]
+
+
+def views_of(container: Any) -> list[Any]:
+    """Live views of its entries, and of a dict's keys. They run none of the user's code."""
+    cls = type(container)
+    if isinstance(container, np.ndarray):
+        return [container.flat]
+    base = OrderedDict if issubclass(cls, OrderedDict) else container_base(cls)
+    if base in (dict, OrderedDict, types.MappingProxyType):
+        return [base.values(container), base.keys(container)]
+    return [container if cls is base else _BaseView(container)]
+
+
+class _BaseView:
+    def __init__(self, container: Any) -> None:
+        self._container, self._base = container, container_base(type(container))
+
+    def __iter__(self) -> Iterator[Any]:
+        return self._base.__iter__(self._container)  # type: ignore[no-any-return]
+
+    def __len__(self) -> int:
+        return self._base.__len__(self._container)  # type: ignore[no-any-return]
+
+
+def levels(entries: list[Any], most: int | None = None) -> Iterator[tuple[list[Any], set[type]]]:
+    """The entries, then all that those hold, and so on. Each level comes with its types but atoms.
+
+    A level of more than `most` entries is cut off one past that.
+    """
+    seen: set[int] = set()
+    while entries:
+        kinds = set(map(type, entries)) - ATOMS
+        yield entries, kinds
+        inner: list[Iterable[Any]] = []
+        for cls in sorted(kinds, key=id):
+            if not issubclass(cls, _LEAVES) and kind_of(cls) is Kind.PYTHON and not handle_for(cls):
+                alike = list(compress(entries, map(is_, map(type, entries), repeat(cls))))
+                fresh = [each for each in alike if id(each) not in seen]
+                # Only a mutable object can be a part of a cycle.
+                seen.update(map(id, () if cls is tuple else fresh))
+                inner += _held_by(cls, fresh)
+        entries = list(islice(chain.from_iterable(inner), most and most + 1))
+
+
+def _held_by(cls: type, objects: list[Any]) -> list[Iterable[Any]]:
+    if cls in (list, tuple):
+        return objects
+    if cls is dict:
+        return [*map(dict.values, objects), *objects]
+    held = [view for each in objects for view in views_of(each)] if container_base(cls) else []
+    if cls.__dictoffset__:
+        held.append(map(object.__getattribute__, objects, repeat("__dict__")))
+    return held + [[_slot(each, name) for each in objects] for name in slot_names(cls)]
+
+
+def _slot(value: Any, name: str) -> Any:
+    try:
+        return object.__getattribute__(value, name)
+    except AttributeError:
+        return ABSENT
+
+
+def types_in_first_entries(reach: Reach) -> set[type]:
+    """A guess at what the long containers hold, from a few entries of each."""
+    firsts = (islice(views_of(each)[0], 4) for _, each in long_containers(reach))
+    return {cls for _, kinds in levels(list(chain.from_iterable(firsts)), 256) for cls in kinds}
+
+
+def hazard_in_bulk(reach: Reach) -> Hazard | None:
+    for path, container in long_containers(reach):
+        entries = chain.from_iterable(views_of(container))
+        while chunk := list(islice(entries, _CHUNK)):
+            for level, kinds in levels(chunk):
+                for cls in kinds:
+                    if hazard := _hazard_among(f"an entry of {path}", cls, level):
+                        return hazard
+    return None
+
+
+def _hazard_among(path: str, cls: type, entries: list[Any]) -> Hazard | None:
+    alike: Iterator[Any] = (each for each in entries if type(each) is cls)
+    if issubclass(cls, torch.Tensor):
+        return next((Hazard(path, f"a tensor on {t.device}") for t in alike if not t.is_cpu), None)
+    if issubclass(cls, (*KINDS, np.random.Generator)) and cls is not random.SystemRandom:
+        return Hazard(path, "a random generator, one of too many to seed")
+    if handle := handle_for(cls):
+        what = next(filter(None, map(handle.unsafe_as, alike)), None)
+        return Hazard(path, what) if what else None
+    return None if issubclass(cls, (*_LEAVES, bytearray)) else hazard_of(path, cls)

@@ -1,0 +1,113 @@
+"""Which global generators some code can draw from, by the libraries and names that it uses."""
+
+import sys
+import threading
+from functools import cache
+from importlib.util import find_spec
+from inspect import isroutine
+from types import CodeType, ModuleType
+from typing import Any
+from weakref import WeakKeyDictionary
+
+import torch
+
+from stoker.order.generators import GLOBALS
+from stoker.order.seeds import NUMPY, OPENCV, PYTHON, TORCH
+from stoker.state.bulk import types_in_first_entries
+from stoker.state.code import is_users, names_in, package_of
+from stoker.state.walk import Reach, walk
+
+EVERY_GLOBAL = frozenset({TORCH, NUMPY, PYTHON})
+# Libraries that draw only through names that are looked for below. Any other can reach them all.
+_KNOWN = {"torch", "numpy", "pandas", "PIL", "cv2", "h5py", *sys.stdlib_module_names}
+_RUNS_ANY_CODE = {"eval", "exec", "getattr", "import_module", "__import__", "pickle"}
+# Reading a generator's state or seed counts as drawing.
+_TORCH_PARTS = {"nn", "distributions", "random", "default_generator", *torch.random.__all__}
+_QUIET_IN_TORCH = ("torch", "torch._C", "torch._tensor", "torch.utils.data.dataset")
+OPENCV_DRAWS = frozenset({"randn", "randu", "randShuffle", "kmeans", "grabCut"})
+_in_code: "WeakKeyDictionary[CodeType, set[int]]" = WeakKeyDictionary()
+
+
+def lanes_in(reach: Reach) -> frozenset[int]:
+    """The lanes of the global generators that the code can draw from."""
+    in_bulk = types_in_first_entries(reach)
+    modules = reach.modules | {cls.__module__ for cls in in_bulk}
+    hides_code = any("__call__" in vars(cls) or cls is ModuleType for cls in in_bulk)
+    unknown = set(map(package_of, modules)) - _KNOWN
+    lanes = _named_lanes(reach, modules)
+    if unknown or hides_code or reach.names & _RUNS_ANY_CODE:
+        lanes |= EVERY_GLOBAL
+    # OpenCV's state cannot be put back, so it is left alone unless there is a way to it.
+    is_named = (
+        "cv2" in modules
+        and reach.names & OPENCV_DRAWS
+        and ("cv2" in sys.modules or find_spec("cv2"))
+    )
+    if is_named or any(map(_draws_in_opencv, unknown)):
+        lanes.add(OPENCV)
+    return frozenset(lanes)
+
+
+def lanes_in_other_threads() -> tuple[frozenset[int], str]:
+    """Those that the user's code on other threads draws from by name, and one such thread."""
+    frames, lanes, name = sys._current_frames(), set[int](), ""
+    for thread in threading.enumerate():
+        is_own = thread is threading.current_thread() or thread.name.startswith("stoker")
+        frame = None if is_own else frames.get(thread.ident or 0)
+        while frame:
+            if frame.f_code not in _in_code:
+                _in_code[frame.f_code] = _lanes_in_code(frame.f_code, frame.f_globals)
+            if _in_code[frame.f_code]:
+                lanes, name = lanes | _in_code[frame.f_code], thread.name
+            frame = frame.f_back
+    return frozenset(lanes), name
+
+
+def _lanes_in_code(code: CodeType, namespace: dict[str, Any]) -> set[int]:
+    # A script's top level names all that the script ever does.
+    if code.co_name == "<module>" or not is_users(namespace.get("__name__"), code.co_filename, ""):
+        return set()
+    names = names_in(code)
+    named = (namespace.get(name) for name in names.globals)
+    reach = walk(named=[each for each in named if isinstance(each, ModuleType) or isroutine(each)])
+    reach.names |= names.all
+    return _named_lanes(reach, reach.modules)
+
+
+def _named_lanes(reach: Reach, modules: set[str]) -> set[int]:
+    packages, names = set(map(package_of, modules)), reach.names
+    lanes = {lane for lane, each in enumerate(GLOBALS) if each in reach.global_generators}
+    if "random" in packages:
+        lanes.add(PYTHON)
+    in_numpy = "random" in names or any(name.startswith("numpy.random") for name in modules)
+    if ("numpy" in packages and in_numpy) or ("pandas" in packages and "sample" in names):
+        lanes.add(NUMPY)
+    in_torch = {name for name in modules if package_of(name) == "torch"}
+    if in_torch.difference(_QUIET_IN_TORCH) or (in_torch and any(map(_draws_in_torch, names))):
+        lanes.add(TORCH)
+    return lanes
+
+
+@cache
+def _draws_in_torch(name: str) -> bool:
+    """torch tags each of its operations that draws."""
+    if name in _TORCH_PARTS:
+        return True
+    is_torchs = name in vars(torch) or hasattr(torch.Tensor, name)
+    packet = getattr(torch.ops.aten, name, None) if is_torchs and name[0] != "_" else None
+    overloads = packet.overloads() if hasattr(packet, "overloads") else ()  # type: ignore[union-attr]
+    return any(torch.Tag.nondeterministic_seeded in getattr(packet, o).tags for o in overloads)
+
+
+def _draws_in_opencv(package: str) -> bool:
+    return "cv2" in sys.modules and _imports_opencv(package, package in sys.modules)
+
+
+@cache
+def _imports_opencv(package: str, is_loaded: bool) -> bool:
+    opencv, parts = sys.modules["cv2"], list(sys.modules.items())
+    return not is_loaded or any(
+        getattr(module, "__dict__", {}).get("cv2") is opencv
+        for name, module in parts
+        if package_of(name) == package
+    )

@@ -1,0 +1,95 @@
+"""Handles that a worker can use: locks, read-only files and HTTP clients. One record a kind."""
+
+import importlib
+import sys
+import threading
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from stoker.state.kinds import lineage, per_class
+
+
+class Handle(NamedTuple):
+    """The walk does not look inside it."""
+
+    # What it is, if in its present state it must not be used in another process.
+    unsafe_as: Callable[[Any], str | None] = lambda _: None
+    # Parts a forked copy from the original.
+    detach: Callable[[Any], object] = lambda _: None
+    # How a worker that is not forked opens its own, where pickling would not.
+    reduce: Callable[[Any], tuple[Any, ...]] | None = None
+
+
+def _lock(make: Callable[[], Any]) -> Handle:
+    return Handle(
+        lambda lock: None if repr(lock).startswith("<unlocked") else "a lock that is held",
+        lambda lock: lock._at_fork_reinit(),
+        lambda _: (make, ()),
+    )
+
+
+def _hdf5_unsafe_as(item: Any) -> str | None:
+    if not item or (item.file.mode == "r" and item.file.driver in ("sec2", "windows")):
+        return None
+    return f"an h5py.{type(item).__name__} that is not a plain file opened for reading"
+
+
+def _open_hdf5(filename: str, name: str | None) -> Any:
+    file = importlib.import_module("h5py").File(filename, "r")
+    return file if name is None else file[name]
+
+
+def _reduce_hdf5(item: Any) -> tuple[Any, ...]:
+    is_file = isinstance(item, sys.modules["h5py"].File)
+    return _open_hdf5, (item.file.filename, None if is_file else item.name)
+
+
+def _lmdb_unsafe_as(environment: Any) -> str | None:
+    try:
+        readonly = environment.flags()["readonly"]
+    except sys.modules["lmdb"].Error:
+        return "a closed lmdb.Environment"
+    return None if readonly else "an lmdb.Environment that was not opened with readonly=True"
+
+
+def _open_lmdb(path: str, flags: dict[str, bool]) -> Any:
+    return importlib.import_module("lmdb").open(path, **flags)
+
+
+def _close_httpx_pools(client: Any) -> None:
+    # `client.close()` would also forbid further requests.
+    for transport in (client._transport, *client._mounts.values()):
+        if pool := getattr(transport, "_pool", None):
+            pool.close()
+
+
+def _drop_urllib3_connections(pool: Any) -> None:
+    for connection in filter(None, pool.pool.queue if pool.pool else ()):
+        connection.close()
+
+
+# Closing a connection only closes this process's descriptor, and the client then opens another.
+_HANDLES = {
+    "_thread.lock": _lock(threading.Lock),
+    "_thread.RLock": _lock(threading.RLock),
+    "h5py._hl.base.HLObject": Handle(_hdf5_unsafe_as, reduce=_reduce_hdf5),
+    "builtins.Environment": Handle(
+        _lmdb_unsafe_as, reduce=lambda each: (_open_lmdb, (each.path(), each.flags()))
+    ),
+    "requests.sessions.Session": Handle(detach=lambda session: session.close()),
+    "urllib3.poolmanager.PoolManager": Handle(detach=lambda manager: manager.clear()),
+    "urllib3.connectionpool.HTTPConnectionPool": Handle(detach=_drop_urllib3_connections),
+    "httpx.Client": Handle(detach=_close_httpx_pools),
+    "botocore.client.BaseClient": Handle(detach=lambda client: client.close()),
+}
+
+
+@per_class
+def handle_for(cls: type) -> Handle | None:
+    return next(filter(None, map(_HANDLES.get, lineage(cls))), None)
+
+
+def is_standard_output(value: Any) -> bool:
+    """Every worker writes to these, as the loader's process does."""
+    streams = (sys.stdout, sys.stderr, sys.__stdout__, sys.__stderr__)
+    return any(value is each or value is getattr(each, "buffer", None) for each in streams)

@@ -1,0 +1,75 @@
+"""The settings of the process and of well-known libraries, which any sample may depend on."""
+
+import os
+import sys
+from typing import Any
+
+import numpy as np
+import torch
+
+from stoker.state.walk import Reach
+
+# Libraries keep their settings as globals of these.
+SETTINGS = (
+    ("PIL.Image", "MAX_IMAGE_PIXELS"),
+    ("PIL.ImageFile", "LOAD_TRUNCATED_IMAGES"),
+    ("PIL.PngImagePlugin", "MAX_TEXT_CHUNK"),
+    ("torchvision", "_image_backend"),
+    ("torchvision.tv_tensors._torch_function_helpers", "_TORCHFUNCTION_SUBCLASS"),
+)
+# The libraries whose settings `process_settings` covers.
+_COVERED = {"stoker", "torch", "torchvision", "numpy", "PIL", "cv2", "pandas"}
+# Code that uses these can reach what no walk finds.
+_DYNAMIC = {"eval", "exec", "globals", "import_module", "__import__", "modules"}
+
+
+def library_settings() -> list[Any]:
+    """Those that a plan may rest on."""
+    hooks = torch.nn.modules.module
+    return [
+        *(getattr(sys.modules.get(module), name, None) for module, name in SETTINGS),
+        *torch.utils.data._utils.collate.default_collate_fn_map.items(),
+        len(hooks._global_forward_hooks) + len(hooks._global_forward_pre_hooks),
+        torch.get_default_dtype(),
+    ]
+
+
+def process_settings() -> list[Any]:
+    """Those that a worker has its own copy of."""
+    opencv, pandas = sys.modules.get("cv2"), sys.modules.get("pandas._config.config")
+    return [
+        *library_settings(),
+        dict(os.environ),
+        os.getcwd(),
+        torch.is_grad_enabled(),
+        torch.are_deterministic_algorithms_enabled(),
+        np.geterr(),
+        opencv and opencv.useOptimized(),
+        repr(getattr(pandas, "_global_config", None)),
+    ]
+
+
+def library_namespaces(reach: Reach) -> list[Any]:
+    """What the libraries' modules and classes hold, without Python's own bookkeeping."""
+    return [
+        value
+        for owner in reach.libraries
+        for name, value in list(vars(owner).items())
+        if callable(value) or not name.startswith("__")
+    ]
+
+
+def unknown_packages(reach: Reach) -> set[str]:
+    """The libraries that the code uses, and that may keep settings anywhere."""
+    return reach.packages - _COVERED - sys.stdlib_module_names
+
+
+def sees_everything(reach: Reach) -> bool:
+    """Whether the walk and the settings are all the state that a sample can read."""
+    return not (
+        reach.caches
+        or reach.sealed
+        or reach.names & _DYNAMIC
+        or unknown_packages(reach)
+        or (reach.user_modules and reach.names & {"getattr", "vars", "__dict__"})
+    )

@@ -1,0 +1,453 @@
+"""Walks all that a Dataset can reach: attributes, closures, and the globals that its code names.
+
+The walk runs none of the user's code. It finds the generators to seed, the objects that must not
+cross into a process, and the state to watch. A generator's seed comes from the path that first
+leads to it, so the order of the walk is a part of the random stream.
+"""
+
+import functools
+import random
+import sys
+import threading
+import types
+import weakref
+from collections import deque
+from collections.abc import Callable, Iterable
+from contextlib import suppress
+from dataclasses import dataclass, field
+from itertools import islice
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch.utils.data import ConcatDataset, Dataset
+
+from stoker.order.generators import GLOBALS, KINDS
+from stoker.state.code import Author, author_of, names_in, package_of
+from stoker.state.handles import Handle, handle_for, is_standard_output
+from stoker.state.kinds import (
+    ATOMS,
+    CONTAINERS,
+    LRU_CACHE,
+    Kind,
+    container_base,
+    frame_arrays,
+    is_sealed,
+    kind_of,
+    scratch_names,
+    slot_names,
+)
+
+# A container with more entries than this is data, and is not walked entry by entry.
+BULK = 256
+_MAX_OBJECTS = 200_000
+_LINKS: dict[type, tuple[str, ...]] = {
+    types.MethodType: ("__self__", "__func__"),
+    types.BuiltinFunctionType: ("__self__",),
+    types.MethodWrapperType: ("__self__",),
+    functools.partial: ("func", "args", "keywords"),
+    property: ("fget",),
+    functools.cached_property: ("func",),
+    staticmethod: ("__func__",),
+    classmethod: ("__func__",),
+    np.random.Generator: ("bit_generator",),
+}
+_CODE = (type, types.ModuleType, types.FunctionType, types.BuiltinFunctionType, property)
+# Stands for the part of a ConcatDataset, in all that a `threading.local` holds.
+_THREAD_LOCAL = "a thread-local"
+_ENTRY_POINTS = {"__getitem__", "__getitems__", "__call__", "__getattr__", "forward"}
+_CONSTRUCTORS = ("__init__", "__post_init__")
+# Loading a sample does not print, compare or pickle the Dataset.
+_NOT_FOR_SAMPLES = ("__repr__", "__str__", "__del__", "__getstate__", "__setstate__", "__reduce__")
+# Of a module's attributes, these matter only to training and saving.
+_MODULE_BOOKKEEPING = {name for name in vars(torch.nn.Module()) if "hook" in name or "_set" in name}
+_MODULE_BOOKKEEPING -= {"_forward_hooks", "_forward_pre_hooks"}
+
+
+class Hazard(NamedTuple):
+    path: str
+    what: str
+    shares_offset: bool = False
+
+    def __str__(self) -> str:
+        return f"{self.path} is {self.what}"
+
+
+class Slot(NamedTuple):
+    """A name in a module, a class or an instance."""
+
+    path: str
+    namespace: Any
+    name: str
+    owner: Any = None  # the module or class, where another process could import it
+
+
+@dataclass
+class Reach:
+    """What the walk has found. Most of it is listed with its path."""
+
+    generators: dict[str, Any] = field(default_factory=dict)  # other than the global ones
+    parts: dict[str, str] = field(default_factory=dict)  # each one's part of a ConcatDataset
+    global_generators: list[Any] = field(default_factory=list)  # those held, not merely named
+    hazards: list[Hazard] = field(default_factory=list)
+    handles: list[tuple[str, Any, Handle]] = field(default_factory=list)
+    sealed: bool = False  # something is safe to copy, but its contents cannot be seen
+
+    # The code.
+    functions: list[types.FunctionType] = field(default_factory=list)  # those that were entered
+    classes: list[type] = field(default_factory=list)
+    user_modules: bool = False
+    names: set[str] = field(default_factory=set)
+    global_names: set[str] = field(default_factory=set)
+    stored: set[str] = field(default_factory=set)
+    libraries: list[Any] = field(default_factory=list)  # modules and classes that were not entered
+    modules: set[str] = field(default_factory=set)  # the homes of all installed code
+
+    # The state.
+    holders: list[tuple[str, Any]] = field(default_factory=list)  # short containers
+    namespaces: list[tuple[str, Any]] = field(default_factory=list)  # objects' attributes
+    slots: list[Slot] = field(default_factory=list)
+    fields: list[tuple[str, Callable[[], Any]]] = field(default_factory=list)  # each with a getter
+    arrays: list[tuple[str, Any]] = field(default_factory=list)
+    frames: list[tuple[str, Any]] = field(default_factory=list)
+    caches: list[tuple[str, Any]] = field(default_factory=list)
+    bulk: list[tuple[str, Any]] = field(default_factory=list)  # long containers
+
+    @property
+    def packages(self) -> set[str]:
+        return set(map(package_of, self.modules))
+
+    def hazard(self) -> Hazard | None:
+        """The first thing that, as it is now, is not safe in another process."""
+        for path, value, handle in () if self.hazards else self.handles:
+            if what := handle.unsafe_as(value):
+                return Hazard(path, what)
+        return next(iter(self.hazards), None)
+
+
+def walk(home: str | None = None, **roots: Any) -> Reach:
+    """`home` is the module of the Dataset's class, if the Dataset is not among the roots."""
+    return _Walk(roots.items(), home or type(roots.get("dataset")).__module__).run()
+
+
+def walk_data(roots: Iterable[Any]) -> Reach:
+    """What the objects hold, without what their code names."""
+    return _Walk((("data", root) for root in roots), None).run()
+
+
+def hazard_of(path: str, cls: type) -> Hazard | None:
+    kind, name = kind_of(cls), f"{cls.__module__}.{cls.__qualname__}".removeprefix("builtins.")
+    if kind is Kind.OPEN_FILE:
+        return Hazard(path, f"an open {name}", shares_offset=True)
+    if kind is Kind.NATIVE:
+        return Hazard(path, f"a {name}, which is not known to be safe in another process")
+    return None
+
+
+class _Owner(NamedTuple):
+    """A module or class, any of whose attributes the code may name."""
+
+    value: Any
+    names: set[str]  # the names that count, which grow during the walk
+    done: set[str]
+
+
+class _Walk:
+    """Breadth first. The user's classes are followed whole, and installed code only by name."""
+
+    def __init__(self, roots: Iterable[tuple[str, Any]], home: str | None) -> None:
+        """`home` is the module of the Dataset's class; None follows no code."""
+        self._found = Reach()
+        self._queue = deque((path, value, "") for path, value in roots)
+        self._part = ""
+        self._seen: dict[int, Any] = {}
+        self._seen_slots: set[tuple[int, str]] = set()
+        self._follows_code, self._own_package = home is not None, package_of(home)
+        self._owners: dict[int, _Owner] = {}
+        self._taken_classes: set[tuple[int, bool]] = set()
+        self._part_lists: set[int] = set()
+
+    def run(self) -> Reach:
+        while self._queue:
+            self._drain()
+            self._part = ""
+            for owner, names, done in list(self._owners.values()):
+                for name in sorted(names - done):
+                    done.add(name)
+                    is_open = names is self._found.names and not self._is_installed(owner)
+                    if not name.startswith("__") and (is_open or name in vars(owner)):
+                        self._slot(f"{owner.__name__}.{name}", vars(owner), name, owner)
+        owners = (owner.value for owner in self._owners.values())
+        self._found.classes = [owner for owner in owners if isinstance(owner, type)]
+        return self._found
+
+    def _add(self, path: str, value: Any) -> None:
+        if type(value) not in ATOMS:
+            self._queue.append((path, value, self._part))
+
+    def _drain(self) -> None:
+        while self._queue:
+            path, value, self._part = self._queue.popleft()
+            if type(value) in ATOMS or id(value) in self._seen:
+                continue
+            self._seen[id(value)] = value
+            if len(self._seen) > _MAX_OBJECTS:
+                self._found.hazards.append(Hazard(path, "part of too many objects to check"))
+                self._found.sealed = True
+                self._queue.clear()
+            else:
+                self._visit(path, value)
+
+    def _visit(self, path: str, value: Any) -> None:
+        cls, found = type(value), self._found
+        if cls in CONTAINERS:
+            self._container(path, value)
+        elif cls is types.FunctionType:
+            self._function(path, value)
+        elif cls in _LINKS:
+            if cls is types.BuiltinFunctionType and value.__module__:
+                found.modules.add(value.__module__)
+                found.names.add(value.__name__)
+            for name in _LINKS[cls]:
+                self._add(path, getattr(value, name, None))
+        elif issubclass(cls, types.ModuleType):
+            self._module(value)
+        elif issubclass(cls, type):
+            self._class(value, constructed=True)
+        elif issubclass(cls, KINDS):
+            self._generator(path, value)
+        elif issubclass(cls, (torch.Tensor, np.ndarray, bytearray)):
+            self._array(path, value)
+        elif cls is LRU_CACHE:
+            # What a library memoises is its own business, as its globals are.
+            if "-packages" not in getattr(
+                getattr(value.__wrapped__, "__code__", None), "co_filename", ""
+            ):
+                found.caches.append((path, value))
+            self._add(path, value.__wrapped__)
+        elif cls is weakref.ref:
+            self._add(path, value())
+        elif not is_standard_output(value):
+            self._object(path, value)
+
+    def _object(self, path: str, value: Any) -> None:
+        cls, found = type(value), self._found
+        if kind_of(cls) is not Kind.PYTHON or handle_for(cls):
+            found.modules.add(cls.__module__)
+        if handle := handle_for(cls):
+            found.handles.append((path, value, handle))
+            found.sealed |= cls.__module__ != "_thread"
+        elif issubclass(cls, threading.local):
+            self._thread_local(path, value)
+        elif kind_of(cls) is Kind.FRAME:
+            found.frames.append((path, value))
+            for each in frame_arrays(value):
+                self._add(path, each)
+        elif kind_of(cls) is Kind.PYTHON:
+            self._instance(path, value)
+        elif hazard := hazard_of(path, cls):
+            found.hazards.append(hazard)
+        else:
+            found.sealed |= is_sealed(cls)
+
+    def _generator(self, path: str, value: Any) -> None:
+        found = self._found
+        if any(value is each for each in GLOBALS):
+            found.global_generators.append(value)
+        elif self._part == _THREAD_LOCAL:
+            found.hazards.append(Hazard(path, "a thread's own generator, which is not seeded"))
+        elif not issubclass(type(value), random.SystemRandom):
+            while path in found.generators:
+                path += "'"
+            found.generators[path], found.parts[path] = value, self._part
+
+    def _thread_local(self, path: str, value: Any) -> None:
+        """A forked worker has the calling thread's attributes."""
+        attributes, self._part = threading.local.__getattribute__(value, "__dict__"), _THREAD_LOCAL
+        self._found.namespaces.append((path, attributes))
+        for name, each in list(attributes.items()):
+            self._add(f"{path}.{name}", each)
+
+    def _array(self, path: str, value: Any) -> None:
+        if type(value) is not np.memmap and getattr(value, "__dict__", None):
+            self._add(path, vars(value))
+        self._found.modules.add(type(value).__module__)
+        if not isinstance(value, torch.Tensor):
+            self._found.arrays.append((path, value))
+        elif not value.is_cpu:
+            self._found.hazards.append(Hazard(path, f"a tensor on {value.device}"))
+        elif value.layout == torch.strided and not value.is_nested:
+            self._found.arrays.append((path, value))
+        else:
+            self._found.sealed = True
+
+    def _instance(self, path: str, value: Any) -> None:
+        cls = type(value)
+        if container_base(cls):
+            self._container(path, value)
+        self._class(cls, constructed=False)
+        for name in slot_names(cls):
+            read = functools.partial(object.__getattribute__, value, name)
+            self._found.fields.append((f"{path}.{name}", read))
+            with suppress(AttributeError):
+                self._add(f"{path}.{name}", read())
+        try:
+            attributes = object.__getattribute__(value, "__dict__")
+        except AttributeError:
+            return
+        self._seen[id(attributes)] = attributes
+        if issubclass(cls, ConcatDataset):
+            self._part_lists.add(id(attributes.get("datasets")))
+        if scratch := scratch_names(cls):
+            for name in [name for name in attributes if name not in scratch]:
+                self._slot(f"{path}.{name}", attributes, name)
+            return
+        self._found.namespaces.append((path, attributes))
+        ignored = _MODULE_BOOKKEEPING if issubclass(cls, torch.nn.Module) else ()
+        for name, each in list(attributes.items()):
+            if name not in ignored:
+                self._add(f"{path}.{name}", each)
+
+    def _container(self, path: str, value: Any) -> None:
+        base = container_base(type(value))
+        keyed = base in (dict, types.MappingProxyType)
+        if base.__len__(value) > BULK:
+            first = next(iter(base.values(value) if keyed else base.__iter__(value)))
+            if not (callable(first) or issubclass(type(first), Dataset)):
+                self._found.bulk.append((path, value))
+                return
+        if base not in (tuple, frozenset):
+            self._found.holders.append((path, value))
+        entries = base.items(value) if keyed else enumerate(base.__iter__(value))
+        for number, (key, entry) in enumerate(list(islice(entries, _MAX_OBJECTS))):
+            if type(entry) not in ATOMS:
+                inner = f"{path}[{key if type(key) in ATOMS else number!r}]"
+                part = inner if id(value) in self._part_lists else self._part
+                self._queue.append((inner, entry, part))
+
+    def _function(self, path: str, function: types.FunctionType) -> None:
+        code, namespace, found = function.__code__, function.__globals__, self._found
+        home = namespace.get("__name__")
+        author = author_of(home, code.co_filename, self._own_package)
+        for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
+            with suppress(ValueError):
+                self._add(name, cell.cell_contents)
+                if author is not Author.USER and isinstance(cell.cell_contents, _CODE):
+                    continue
+            found.fields.append((name, functools.partial(getattr, cell, "cell_contents")))
+        if author is not Author.USER:
+            found.modules.add(str(home))
+        if author is Author.LIBRARY:
+            return
+        found.functions.append(function)
+        if author is Author.USER or not self._follows_code:
+            found.namespaces.append((path, vars(function)))
+            for name in ("__code__", "__defaults__", "__kwdefaults__"):
+                found.fields.append((path, functools.partial(getattr, function, name)))
+        for name, each in vars(function).items():
+            self._add(f"{path}.{name}", each)
+        self._add(f"{path}.__defaults__", function.__defaults__)
+        self._add(f"{path}.__kwdefaults__", function.__kwdefaults__)
+        if self._follows_code:
+            self._code(function, author)
+
+    def _code(self, function: types.FunctionType, author: Author) -> None:
+        names, namespace, found = names_in(function.__code__), function.__globals__, self._found
+        found.names.update(names.all)
+        found.global_names.update(names.globals)
+        found.stored.update(names.stored)
+        module = sys.modules.get(namespace.get("__name__", ""))
+        owner = module if module is not None and vars(module) is namespace else None
+        for name in names.globals:
+            if author is Author.USER or name in namespace or name in names.stored:
+                self._slot(name, namespace, name, owner)
+        for name in names.imports:
+            if name in sys.modules:
+                self._add(name, sys.modules[name])
+            else:
+                found.modules.add(name)
+        named = [*map(namespace.get, names.globals), *map(sys.modules.get, names.imports)]
+        self._name_attributes(named, names.all)
+
+    def _name_attributes(self, values: list[Any], names: frozenset[str]) -> None:
+        """Of an installed module or class that a function names, only its own names count."""
+        seen: set[int] = set()
+        for value in values:
+            is_owner = issubclass(type(value), (type, types.ModuleType)) and id(value) not in seen
+            if is_owner and self._is_installed(value):
+                seen.add(id(value))
+                self._owners.setdefault(id(value), _Owner(value, set(), set())).names.update(names)
+                values += map(vars(value).get, sorted(names & vars(value).keys()))
+                values += value.__bases__ if isinstance(value, type) else ()
+
+    def _author_of(self, owner: Any) -> Author:
+        home = owner.__module__ if isinstance(owner, type) else owner.__name__
+        module = sys.modules.get(home) if isinstance(owner, type) else owner
+        return author_of(home, getattr(module, "__dict__", {}).get("__file__"), self._own_package)
+
+    def _is_installed(self, owner: Any) -> bool:
+        return self._author_of(owner) is Author.EITHER
+
+    def _module(self, module: types.ModuleType) -> None:
+        if not self._follows_code:
+            return
+        author = self._author_of(module)
+        if author is not Author.USER:
+            self._found.modules.add(module.__name__)
+        if author is Author.LIBRARY:
+            self._found.libraries.append(module)
+        elif author is Author.USER or id(module) not in self._owners:
+            self._owners[id(module)] = _Owner(module, self._found.names, set())
+            self._found.user_modules = True
+
+    def _class(self, owner: type, constructed: bool) -> None:
+        """`__init__` matters only if the code can call the class."""
+        for cls in owner.__mro__ if self._follows_code else ():
+            if (id(cls), constructed) in self._taken_classes or kind_of(cls) is Kind.INERT:
+                continue
+            self._taken_classes.add((id(cls), constructed))
+            author = self._author_of(cls)
+            if author is not Author.USER:
+                self._found.modules.add(cls.__module__)
+            if author is Author.LIBRARY:
+                self._found.libraries.append(cls)
+                self._watch_methods(cls, vars(cls).keys() & _ENTRY_POINTS)
+                continue
+            self._watch_methods(cls, _ENTRY_POINTS - vars(cls).keys())
+            known = self._owners.get(id(cls))
+            if known is None or known.names is not self._found.names:
+                self._owners[id(cls)] = _Owner(cls, self._found.names, set())
+            is_whole = author is Author.USER or (not constructed and _looks_up_by_name(cls))
+            for name, member in sorted(vars(cls).items()):
+                special = name.startswith(("__", "_abc_"))
+                if special and type(member) is not types.FunctionType:
+                    continue
+                if name in _CONSTRUCTORS and not constructed:
+                    continue
+                if is_whole or self._is_called_unnamed(cls, name):
+                    self._slot(f"{cls.__name__}.{name}", vars(cls), name, cls)
+
+    def _watch_methods(self, cls: type, names: set[str]) -> None:
+        """A patch may replace one of a library's, or give the user's class one that it lacks."""
+        getters = (functools.partial(vars(cls).get, name) for name in names)
+        self._found.fields += ((cls.__name__, getter) for getter in getters)
+
+    def _is_called_unnamed(self, cls: type, name: str) -> bool:
+        """Whether Python, or a library's base class, may call this method of an installed class."""
+        if name.startswith("__"):
+            return name not in _NOT_FOR_SAMPLES
+        bases = (base for base in cls.__mro__ if self._author_of(base) is Author.LIBRARY)
+        return any(name in vars(base) for base in bases)
+
+    def _slot(self, path: str, namespace: Any, name: str, owner: Any = None) -> None:
+        key = (id(owner if isinstance(owner, type) else namespace), name)
+        if key not in self._seen_slots:
+            self._seen_slots.add(key)
+            self._found.slots.append(Slot(path, namespace, name, owner))
+            if name in namespace:
+                self._add(path, namespace[name])
+
+
+def _looks_up_by_name(cls: type) -> bool:
+    methods = (each for each in vars(cls).values() if type(each) is types.FunctionType)
+    return any("getattr" in method.__code__.co_names for method in methods)
