@@ -110,7 +110,7 @@ class Seeding:
                     f"{self._twins[path]} and {path} are in equal states, so Stoker seeds them "
                     "alike for each sample. A sample drew unequally from them, and under torch's "
                     "loader they would drift apart. To make them independent, give them different "
-                    'seeds; for torch\'s own draws, pass rng="torch".',
+                    'seeds or none; for torch\'s own draws, pass rng="torch".',
                 )
 
     def _by_part(self, steps: Iterator[None], task: Task, indices: Sequence[Any]) -> Iterator[None]:

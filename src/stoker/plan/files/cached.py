@@ -19,6 +19,7 @@ from stoker.plan.files.codec import Packed, unpack
 from stoker.plan.files.identity import Identity, identity_of
 from stoker.plan.files.scope import decoder_facts, scope_now, shared
 from stoker.plan.steps import Unsupported
+from stoker.state.draws import OPENCV_DRAWS
 
 P = ParamSpec("P")
 T = TypeVar("T")

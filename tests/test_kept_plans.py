@@ -1,0 +1,105 @@
+"""A plan lasts from epoch to epoch, and is not made or kept where it costs more than it saves."""
+
+import io
+import pickle
+from unittest import mock
+
+import numpy as np
+import pytest
+import torch
+from support import TorchLoader, assert_same, is_compiled, photo_folder, vision
+from torchvision import datasets
+from torchvision import transforms as v1
+
+from stoker import DataLoader
+from stoker.plan import budget, plan, race
+from stoker.plan.budget import Budget
+
+
+class Rows:
+    def __init__(self, count=64):
+        self.rows, self.scale = np.arange(count * 4, dtype=np.float32).reshape(count, 4), 1.0
+
+    def __len__(self):
+        return len(self.rows)
+
+    def __getitem__(self, index):
+        return torch.from_numpy(self.rows[index]) * self.scale
+
+
+@pytest.fixture
+def planning():
+    with mock.patch.object(plan, "recognise", side_effect=plan.recognise) as recognise:
+        yield recognise
+
+
+def test_a_plan_is_made_once_for_whole_and_broken_epochs(planning):
+    loader = DataLoader(Rows(), 4)
+    for _ in range(3):
+        list(loader), next(iter(loader))
+    assert is_compiled(loader) and planning.call_count == 1
+
+
+CHANGES = {
+    "a parameter": lambda d, n: setattr(d.transform.transforms[0], "size", (4 + n, 4 + n)),
+    "a step": lambda d, n: d.transform.transforms.__setitem__(0, v1.CenterCrop(4 + n)),
+    "the chain": lambda d, n: setattr(d, "transform", cropping(4 + n)),
+}
+
+
+def cropping(side):
+    return v1.Compose([v1.CenterCrop(side), v1.ToTensor()])
+
+
+@pytest.mark.parametrize("change", CHANGES)
+@pytest.mark.parametrize("workers", [0, "auto"])
+@pytest.mark.parametrize("files", [False, True])
+def test_an_assignment_shows_in_the_next_batch(change, workers, files, tmp_path):
+    def run(make, **arguments):
+        dataset = photo_folder(tmp_path) if files else vision(datasets.CIFAR10, count=12)
+        dataset.transform, batches = cropping(4), []
+        loader = make(dataset, 3, **arguments)
+        for _ in range(2):
+            for batch in loader:
+                batches.append(batch)
+                CHANGES[change](dataset, len(batches))
+        return batches
+
+    assert_same(run(DataLoader, num_workers=workers), run(TorchLoader))
+
+
+@pytest.mark.thrifty
+def test_a_dataset_that_changes_at_every_step_is_not_planned_at_every_step(planning, monkeypatch):
+    monkeypatch.setattr(budget, "_SECONDS", 1e-6)
+    monkeypatch.setattr(budget, "_SHARE", 0)
+    dataset = type("Changing", (Rows,), {})()
+    loader, want = DataLoader(dataset, 4), iter(TorchLoader(dataset, 4))
+    for batch in loader:
+        assert_same(batch, next(want))
+        dataset.scale += 1
+    assert planning.call_count == 2
+    monkeypatch.setattr(Budget, "allows", lambda _: True)
+    assert_same(list(loader), list(TorchLoader(dataset, 4)))
+    assert planning.call_count == 3
+
+
+@pytest.mark.guarded
+@pytest.mark.parametrize("seconds", [1e-9, 1.0])
+def test_a_plan_is_dropped_if_the_plain_path_measures_faster(seconds, monkeypatch):
+    """The plain path takes `seconds` by this clock."""
+    monkeypatch.setattr(race, "perf_counter", iter(np.arange(99) * seconds).__next__)
+    monkeypatch.setattr(race, "_CLOSE_SECONDS", (0, 1))
+    loader = DataLoader(Rows(), 4, num_workers=0)
+    for _ in range(2):
+        assert_same(list(loader), list(TorchLoader(loader.dataset, 4)))
+    assert is_compiled(loader) == (seconds == 1)
+    assert ("measured slower" in str(loader.explain())) == (seconds < 1)
+
+
+def test_saving_autos_number_of_workers_warns_but_saving_the_loader_does_not(recwarn):
+    loader = DataLoader(range(4))
+    assert repr(pickle.loads(pickle.dumps(loader)).num_workers) == "auto" and not recwarn
+    with pytest.warns(RuntimeWarning, match=r"int\(loader\.num_workers\)"):
+        torch.save({"workers": loader.num_workers}, file := io.BytesIO())
+    file.seek(0)
+    assert torch.load(file) == {"workers": 0}
