@@ -82,7 +82,7 @@ def show(name, result):
         if target["epoch"] is not None:
             text += f" in epoch {target['epoch'] + 1}"
         if target["after_allowance"] != target["measured"]:
-            text += f", {target['after_allowance']:.3g}x after the seeding allowance"
+            text += f", {target['after_allowance']:.3g}x after the contract's allowances"
         console.print(
             f"{'met   ' if target['met'] else 'MISSED'} {text} (target {target['wanted']}x)"
         )
@@ -94,13 +94,11 @@ def show(name, result):
 
 
 def show_exhibit(name, result):
-    ratio, rate = (
-        result["targets"][0]["measured"],
-        result["samples"] / warm(result["seconds"]["stoker"]),
-    )
+    ratio, cold = (target["measured"] for target in result["targets"])
+    rate = result["samples"] / warm(result["seconds"]["stoker"])
     console.print(
-        f"{name:34} {ratio:6.3g}x {result['best_torch']:22} {rate:12,.0f} samples/s",
-        *["MISSED"] * (not result["targets"][0]["met"]),
+        f"{name:34} {ratio:6.3g}x (cold {cold:5.3g}x) {result['best_torch']:22} {rate:10,.0f}/s",
+        *["MISSED"] * (not all(target["met"] for target in result["targets"])),
         *result["wrong"],
     )
 

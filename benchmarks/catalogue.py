@@ -2,10 +2,20 @@
 
 import warnings
 
-from benchmarks import dicom, in_memory, own_classes, photos, scale, stacks, unknown_code, video
+from benchmarks import (
+    dicom,
+    in_memory,
+    overheads,
+    own_classes,
+    photos,
+    scale,
+    stacks,
+    unknown_code,
+    video,
+)
 
 warnings.filterwarnings("ignore", "This DataLoader will create")
 
-GROUPS = (in_memory, unknown_code, photos, own_classes, video, dicom, scale, stacks)
+GROUPS = (in_memory, unknown_code, photos, own_classes, video, dicom, scale, stacks, overheads)
 NAMED = {name: make for group in GROUPS for name, make in group.WORKLOADS.items()}
 WORKLOADS = {**NAMED, **own_classes.EXHIBITS}

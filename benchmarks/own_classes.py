@@ -5,7 +5,7 @@ from functools import cache, partial
 import torch
 from torch.utils.data import Dataset
 
-from benchmarks import in_memory, photos, unknown_code
+from benchmarks import in_memory, overheads, photos, unknown_code
 from benchmarks.gallery import GALLERY, Materials
 from benchmarks.gallery.arrays import PlainPair
 from benchmarks.harness import (
@@ -87,8 +87,12 @@ def exhibit(name):
     contenders = [warm_only("stoker", dataset, batch_size, cache="1GB")]
     contenders += torch_sweep(dataset, batch_size, (0, 2), shuffle=True)
     seeding = 10e-6 * len(dataset) + 150e-6 * len(dataset) / batch_size
-    target = Target("stoker", BEST_TORCH, 0.9, seeding * (dataset.runs != "whole"))
-    return Workload(contenders, [target], None, 2, len(dataset))
+    allowance = overheads.EACH_ITER + seeding * (dataset.runs != "whole")
+    targets = [
+        Target("stoker", BEST_TORCH, 0.9, allowance),
+        Target("stoker", BEST_TORCH, 0.9, allowance + overheads.ONCE, epoch=0),
+    ]
+    return Workload(contenders, targets, None, 2, len(dataset))
 
 
 WORKLOADS = {
