@@ -109,8 +109,9 @@ class Seeding:
                     "twins",
                     f"{self._twins[path]} and {path} are in equal states, so Stoker seeds them "
                     "alike for each sample. A sample drew unequally from them, and under torch's "
-                    "loader they would drift apart. To make them independent, give them different "
-                    'seeds or none; for torch\'s own draws, pass rng="torch".',
+                    "loader they would drift apart. That is harmless if only one of them is ever "
+                    "drawn from. To make them independent, give them different seeds or none; for "
+                    'torch\'s own draws, pass rng="torch".',
                 )
 
     def _by_part(self, steps: Iterator[None], task: Task, indices: Sequence[Any]) -> Iterator[None]:
