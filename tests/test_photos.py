@@ -96,7 +96,8 @@ def test_every_real_image(recipe, shared_data):
     paths = sorted(p for p in shared_data.rglob("*") if p.suffix.lower() in (".jpg", ".png"))
     assert len(paths) > 130
     stats = assert_exact(of_files(paths, RECIPES[recipe]), 16)
-    assert stats.cache_hits == len(paths)
+    # On a busy host "auto" may end its workers, and look their batches up again.
+    assert stats.cache_misses == 0 and stats.cache_hits >= len(paths)
 
 
 def test_the_imagenet_recipe_at_its_own_size(shared_data):

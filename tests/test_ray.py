@@ -14,7 +14,6 @@ import shutil
 import signal
 import sys
 import tempfile
-import threading
 import time
 import warnings
 from concurrent.futures import ProcessPoolExecutor
@@ -439,14 +438,14 @@ def test_a_dataset_that_changes_itself():
 @in_driver
 def test_a_handle_that_cannot_be_sent():
     dataset = Samples(int)
-    dataset.handle = threading.local()
+    dataset.handle = (number for number in range(9))
     loader = on_ray(dataset)
     with pytest.warns(RuntimeWarning, match="stays in the calling thread"):
         assert_same(epoch(loader), epoch(plain(dataset)))
     assert "dataset.handle" in loader.explain().reason
     with pytest.raises(TypeError) as caught:
         list(on_ray(dataset, num_workers=2))
-    assert "dataset.handle is a _thread._local" in full_text(caught.value)
+    assert "dataset.handle is a generator" in full_text(caught.value)
 
 
 @in_driver

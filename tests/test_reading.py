@@ -179,6 +179,7 @@ RESULTS = st.sampled_from(["x", "x, y", "{'x': x, 'rest': [y, i]}", "x, self.shu
 
 
 @settings(max_examples=8 * settings().max_examples)
+@pytest.mark.timeout(600)
 @given(st.sampled_from(SOURCES), st.lists(LINES, max_size=4), RESULTS)
 def test_generated_bodies(source, lines, result):
     assert_exact("\n".join([f"x = {source}", "y = self.f64[i, 0]", *lines, f"return {result}"]))

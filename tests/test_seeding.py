@@ -3,7 +3,6 @@
 import random
 import threading
 import time
-import warnings
 
 import albumentations as A
 import cv2
@@ -18,7 +17,8 @@ from stoker import DataLoader
 from stoker.order.seeds import NUMPY, PYTHON, TORCH
 from stoker.state.dataset import DatasetState
 
-pytestmark = pytest.mark.filterwarnings("error::RuntimeWarning")
+# Albumentations gives every step of a pipeline the same seed, and the steps draw unequally.
+pytestmark = pytest.mark.filterwarnings("error::RuntimeWarning", "ignore:dataset.for_image.py_r")
 
 
 class Twins:
@@ -45,8 +45,6 @@ def columns(loader):
     return [torch.cat(field) for field in zip(*loader, strict=True)]
 
 
-# Albumentations gives every step of a pipeline the same seed, and the steps draw unequally.
-@pytest.mark.filterwarnings("ignore:.*transforms.*are in equal states")
 @pytest.mark.parametrize("workers", [0, 2, "auto"])
 @pytest.mark.parametrize(
     "kind",
@@ -125,10 +123,8 @@ def test_the_programs_own_opencv_draws_do_not_repeat():
 
 
 def test_opencvs_draws_are_never_cached():
-    loader = DataLoader(Samples(stoker.cached(opencv_noise)), 4, num_workers=0)
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore")
-        assert not torch.equal(torch.cat(list(loader)), torch.cat(list(loader)))
+    with pytest.raises(RuntimeError, match="draws random numbers"):
+        list(DataLoader(Samples(stoker.cached(opencv_noise)), 4, num_workers=0))
 
 
 @pytest.mark.parametrize(

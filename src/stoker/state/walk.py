@@ -403,10 +403,12 @@ class _Walk:
     def _class(self, owner: type, constructed: bool) -> None:
         """`__init__` matters only if the code can call the class."""
         for cls in owner.__mro__ if self._follows_code else ():
-            if (id(cls), constructed) in self._taken_classes or kind_of(cls) is Kind.INERT:
+            if (id(cls), constructed) in self._taken_classes:
                 continue
             self._taken_classes.add((id(cls), constructed))
             author = self._author_of(cls)
+            if author is not Author.USER and kind_of(cls) is Kind.INERT:
+                continue
             if author is not Author.USER:
                 self._found.modules.add(cls.__module__)
             if author is Author.LIBRARY:
