@@ -15,6 +15,7 @@ from torch.utils import data
 import stoker
 from stoker import DataLoader
 from stoker.order.seeds import NUMPY, PYTHON, TORCH
+from stoker.plan import reseeding
 from stoker.state.dataset import DatasetState
 
 # Albumentations gives every step of a pipeline the same seed, and the steps draw unequally.
@@ -204,22 +205,25 @@ def test_seeding_once_or_by_the_epoch_draws_no_warning():
     assert len(torch.cat(seen).unique()) == 6 * 8
 
 
-def test_another_thread_that_draws_is_named_once():
-    stop = threading.Event()
+def test_another_thread_that_draws_is_named_once_and_its_draws_do_not_repeat(monkeypatch):
+    monkeypatch.setattr(reseeding, "_WATCH_SECONDS", 0.3)
+    stop, drawn = threading.Event(), []
 
     def log():
         while not stop.wait(0.001):
-            np.random.rand()
+            drawn.append(np.random.rand())
 
     thread = threading.Thread(target=log, name="logger")
     thread.start()
     try:
         time.sleep(0.01)
         assert len(list(DataLoader(Samples(lambda i: random.random()), 4, num_workers=0))) == 6
-        loader = DataLoader(Samples(lambda i: np.random.rand()), 4, num_workers=0)
-        with pytest.warns(RuntimeWarning, match="'logger'") as caught:
-            list(loader), list(loader)
+        slow = Samples(lambda i: time.sleep(0.002) or np.random.rand())
+        loader = DataLoader(slow, 4, num_workers=0, seed=0)
+        with pytest.warns(RuntimeWarning, match="'logger' draws") as caught:
+            list(loader), loader.set_epoch(0), list(loader)
         assert len(caught) == 1
+        assert len(set(copied := drawn[:])) == len(copied) > 20
     finally:
         stop.set()
         thread.join()

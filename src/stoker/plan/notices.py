@@ -15,7 +15,7 @@ class Notices:
     def __init__(self) -> None:
         self.given: set[str] = set()  # topics
         self.held_back: list[tuple[str, str]] | None = None  # in a worker, for the loader to give
-
+        self.saw_thread_draw = False
         self._reseeded: tuple[int, dict[str, int]] = (0, {})
 
     def give(self, topic: str, message: str) -> None:

@@ -80,7 +80,7 @@ class PlainPath:
         self.wanted: Callable[[], bool] | None = None
         self.current: Any = [-1]  # the position being loaded, for whoever names a hang or a crash
         self.dataset, self.seeding = work.dataset, for_samples
-        self._work, self._for_collate = work, for_collate
+        self._work, self.for_collate = work, for_collate
         self._collate = collate or work.collate_fn
         self._puts_back = True
         # A StackDataset loads field by field, which shows in the order of torch's draws.
@@ -179,8 +179,8 @@ class PlainPath:
         if samples is Nothing:
             return Nothing
         try:
-            with self._isolation(self._for_collate):
-                self._seed_batch(task, COLLATE, self._for_collate)
+            with self._isolation(self.for_collate):
+                self._seed_batch(task, COLLATE, self.for_collate)
                 return self._collate(samples if self._work.batched else samples[0])
         except Exception as error:
             if self._work.collate_fn is default_collate and isinstance(samples, list):

@@ -372,8 +372,11 @@ class Plan:
             seeding.widen()
         if (count := threading.active_count()) != seeding.threads_seen:
             seeding.threads_seen = count
-            shared = shared_with_threads(seeding.lanes, self._guard.notices)
-            seeding.unseeded = sorted(EVERY_GLOBAL - seeding.lanes - shared)
+            seedings = [seeding, *filter(None, [self.plain.for_collate])]
+            lanes = frozenset().union(*(each.lanes for each in seedings))
+            shared = shared_with_threads(lanes, self._guard.notices)
+            for each in seedings:
+                each.share(*shared)
 
     def take_skipped(self) -> list[Skipped]:
         if "plain" not in vars(self) or not self.plain.skipped:

@@ -2,6 +2,7 @@
 
 import pickle
 import threading
+import time
 import zlib
 from collections.abc import Collection
 from typing import Any
@@ -12,6 +13,8 @@ from stoker.plan.notices import Notices, reseeded_message
 from stoker.state.draws import lanes_in_other_threads
 
 NAMES = {NUMPY: "NumPy's global generator", PYTHON: "the generator of `random`"}
+# While the calling thread sleeps this long, only another can move a generator.
+_WATCH_SECONDS = 0.02
 # The latest state that any loader has seen each of these in, and how often that has changed.
 _seen: dict[int, tuple[Any, int]] = {}
 
@@ -48,14 +51,32 @@ class Reseeding:
         self._last, self._seed = now, seed
 
 
-def shared_with_threads(lanes: frozenset[int], notices: Notices) -> frozenset[int]:
-    """The global generators that another thread draws from. Warns if samples are seeded in any."""
-    shared, name = lanes_in_other_threads() if threading.active_count() > 1 else (frozenset(), "")
-    if shared & lanes:
-        notices.give(
-            "thread",
-            f"The thread {name!r} seems to draw from a global random generator that Stoker seeds "
-            "for each sample. Its draws would change the samples, and come from their seeds. Give "
-            'that thread a generator of its own, or pass num_workers=2 or rng="torch".',
-        )
-    return shared
+def shared_with_threads(
+    lanes: frozenset[int], notices: Notices
+) -> tuple[frozenset[int], frozenset[int]]:
+    """The global generators that another thread's code names, and those that it is seen to move.
+
+    It warns if any of them is among the `lanes` that are seeded.
+    """
+    named, name = lanes_in_other_threads() if threading.active_count() > 1 else (frozenset(), "")
+    if not named & lanes:
+        return named, frozenset()
+    readers = {lane: access_to(GLOBALS[lane]).read for lane in named}
+    before = {lane: read() for lane, read in readers.items()}
+    if "thread" not in notices.given or notices.saw_thread_draw:
+        time.sleep(_WATCH_SECONDS)
+    moved = frozenset(lane for lane, read in readers.items() if read() != before[lane])
+    notices.saw_thread_draw |= bool(moved)
+    effect = (
+        "draws from a global random generator, so samples now draw from it unseeded, as in torch, "
+        "and a run cannot be repeated"
+        if moved
+        else "seems to draw from a global random generator that Stoker seeds for each sample. Its "
+        "draws would change the samples, and come from their seeds"
+    )
+    notices.give(
+        "thread",
+        f"The thread {name!r} {effect}. Give that thread a generator of its own, or pass "
+        'num_workers=2 or rng="torch".',
+    )
+    return named, moved

@@ -56,13 +56,22 @@ class Seeding:
         self._saved: list[list[Restore]] = []
         self._last_paths: tuple[str, ...] = ()
         self.threads_seen = 1
+        self._unwatched = self._left_alone = frozenset[int]()
         self._use(lanes)
 
     def _use(self, lanes: Collection[int]) -> None:
         self.lanes = frozenset(lanes)
-        self._generators = Generators({} if self._held_by else self._held, lanes, self._twins)
-        self.is_idle = not (lanes or self._held)
-        self.unseeded = sorted(EVERY_GLOBAL - self.lanes)
+        seeded = self.lanes - self._left_alone
+        self._generators = Generators({} if self._held_by else self._held, seeded, self._twins)
+        self.is_idle = not (seeded or self._held)
+        self.unseeded = sorted(EVERY_GLOBAL - self.lanes - self._unwatched)
+
+    def share(self, named: frozenset[int], moved: frozenset[int]) -> None:
+        """A draw from a lane that another thread names is no sign of a sample's. Seeding a lane
+        that it moves would make its draws repeat.
+        """
+        self._unwatched, self._left_alone = named, moved
+        self._use(self.lanes)
 
     def widen(self) -> None:
         """From now on, seed every global generator."""
