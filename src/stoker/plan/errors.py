@@ -70,20 +70,28 @@ def file_behind(error: BaseException) -> str | None:
 
 def collation_error(error: Exception, samples: Sequence[Any], indices: Sequence[Any]) -> Exception:
     """The same kind of error, naming the samples and the field that do not stack."""
+    try:
+        message = _why_no_batch(samples, indices)
+    except Exception:
+        # Some samples cannot be looked into: a nested tensor has no shape.
+        return error
+    return _reworded(error, message) if message else error
+
+
+def _why_no_batch(samples: Sequence[Any], indices: Sequence[Any]) -> str | None:
     for sample, index in zip(samples, indices, strict=False):
         if (place := _find_none(sample, "sample")) is not None:
             fix = 'Return a value, or raise and pass on_error="skip" to drop the sample.'
-            return _reworded(error, f"{place} is None in {sample_name(index)}. {fix}")
+            return f"{place} is None in {sample_name(index)}. {fix}"
     for sample, index in zip(samples, indices, strict=False):
         if (found := _mismatch(samples[0], sample, "sample")) is not None:
             place, first, other = found
-            return _reworded(
-                error,
+            return (
                 f"{place} is {first} in {sample_name(indices[0])} but {other} in "
                 f"{sample_name(index)}. Make them alike (resize, crop or pad), or pass a "
-                "collate_fn that takes both.",
+                "collate_fn that takes both."
             )
-    return error
+    return None
 
 
 def _reworded(error: Exception, message: str) -> Exception:
