@@ -111,7 +111,9 @@ def open_cursor(
     """A cursor where the epoch begins or resumes, and the index before that place."""
     sampler, batched, outset = sampling.sampler, sampling.batched, progress.outset
     if sampling.readers:
-        return SamplerCursor(in_turn(as_batches(iter(sampler), batched), key), True), None
+        # What persistent workers read ahead shows in their draws of the next epoch.
+        reads_ahead = not (sampling.torch_rng and sampling.persistent)
+        return SamplerCursor(in_turn(as_batches(iter(sampler), batched), key), reads_ahead), None
     inner, start = stock_inner(sampler, batched), progress.done
     if sampling.seeded and type(inner) in _DRAWING:
         private = torch.Generator().manual_seed(mix(progress.seed, SAMPLER))

@@ -140,7 +140,7 @@ class Batches:
             window.recall()
             window.crew.close()
             return
-        if self._draws:
+        if self._options.has_torchs_workers:
             window.crew.owed = window.submit_the_rest()
         elif not self._complete:
             window.recall()
@@ -181,8 +181,9 @@ class Batches:
                 self._direct = plan.run
         elif crew := engine.kept_crew(plan, options):
             self._workers = crew.pool.count
+            finished = crew.finish_owed(options.timeout)
             if self._draws:
-                self._draws.catch_up(crew.finish_owed())
+                self._draws.catch_up(finished)
             self._open_window(crew)
         elif self._workers:
             self._open_window()

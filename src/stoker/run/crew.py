@@ -6,6 +6,7 @@ from collections import deque
 from collections.abc import Callable
 from dataclasses import replace
 from operator import attrgetter
+from time import perf_counter
 from typing import Any
 
 from stoker.memory.arena import Arena
@@ -49,6 +50,10 @@ def forks(options: Options) -> bool:
     return bool(context_for(options.context).get_start_method() == "fork")
 
 
+def timed_out(timeout: float, where: str) -> str:
+    return f"DataLoader timed out after {timeout} seconds. {where}".rstrip()
+
+
 class Crew:
     def __init__(
         self,
@@ -65,7 +70,7 @@ class Crew:
         self._work, self._options = plan.work, options
         # Actors outlive their crew, and a new one finds out by itself whether to send the Dataset.
         copies = ((options.auto and not options.ray) or options.keeps_workers) and not (
-            options.drafts or options.draws_in_workers
+            options.drafts or options.has_torchs_workers
         )
         plan.state.refresh()
         self.copy = WorkersCopy(plan.reach, options.keeps_workers) if copies else None
@@ -104,18 +109,24 @@ class Crew:
             == (new.compile, new.skip_errors, new.shelf, new.torch_rng)
             and _worker_options(options) == _worker_options(self._options)
             and (options.keeps_workers or self.is_unasked)
-            and (options.draws_in_workers or self._is_current(plan))
+            and (options.has_torchs_workers or self._is_current(plan))
         )
 
     def _is_current(self, plan: Plan) -> bool:
         is_alike = (self._renewals, self._twins) == (_renewals(plan), plan.twins)
         return is_alike and self.copy is not None and self.copy.is_current()
 
-    def finish_owed(self) -> list[tuple[int, Any]]:
+    def finish_owed(self, timeout: float) -> list[tuple[int, Any]]:
         """Wait for those batches. Returns each one's worker, and its generators' states."""
+        for job in self.owed:
+            deadline = perf_counter() + timeout
+            while not job.status:
+                if timeout and perf_counter() >= deadline:
+                    message = timed_out(timeout, self.pool.describe(job))
+                    self.close()
+                    raise RuntimeError(message)
+                self.pool.poll(max(deadline - perf_counter(), 0) if timeout else None)
         owed, self.owed = self.owed, []
-        while not all(job.status for job in owed):
-            self.pool.poll(None)
         for job in owed:
             self.pool.cancel(job)
         return [job.place for job in owed if job.place]

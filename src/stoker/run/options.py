@@ -41,9 +41,14 @@ class Options:
         return self.workers is None
 
     @property
-    def draws_in_workers(self) -> bool:
+    def has_torchs_workers(self) -> bool:
         """Whether each worker must have the very batches, and so the draws, of torch's."""
-        return self.torch_rng and bool(self.workers) and not (self.threads or self.stream)
+        return self.torch_rng and bool(self.workers) and not self.threads
+
+    @property
+    def draws_in_workers(self) -> bool:
+        """Whether they also report their generators. A stream's place has those in it."""
+        return self.has_torchs_workers and not self.stream
 
     @property
     def keeps_workers(self) -> bool:

@@ -4,7 +4,7 @@ from collections import deque
 from time import perf_counter
 
 from stoker.order.tasks import Cursor, Task
-from stoker.run.crew import Crew
+from stoker.run.crew import Crew, timed_out
 from stoker.run.jobs import Job, Status
 from stoker.run.options import Options
 
@@ -103,6 +103,8 @@ class Window:
             if (job := self._take_finished()) is not None:
                 if job.status is not Status.ENDED:
                     return job
+                # Another worker's stream takes the turn of the one that has run out.
+                self._tasks.cursor.pull()
                 self.fill()
                 continue
             waited = perf_counter() - began
@@ -127,7 +129,7 @@ class Window:
 
     def submit_the_rest(self) -> list[Job]:
         """Every job that has been asked of the sampler and not handed over. They stay running."""
-        while task := self._tasks.take():
+        while not self._pool.exhausted and (task := self._tasks.take()):
             self.jobs.append(Job(task))
             self._pool.submit(self.jobs[-1], 1)
         return list(self.jobs)
@@ -161,8 +163,7 @@ class Window:
         job = self.jobs.popleft()
         where = self._pool.describe(job)
         self._pool.cancel(job)
-        message = f"DataLoader timed out after {self._options.timeout} seconds. {where}"
-        job.status, job.value = Status.HUNG, RuntimeError(message.rstrip())
+        job.status, job.value = Status.HUNG, RuntimeError(timed_out(self._options.timeout, where))
         return job
 
     def _drop_wrong_guess(self) -> None:
