@@ -1,6 +1,9 @@
 """Stoker's own threads: at the limit on threads, beside OpenBLAS, and beside the GIL."""
 
+import ctypes
 import os
+import shutil
+import subprocess
 import sys
 import threading
 
@@ -14,6 +17,7 @@ from torchvision import transforms
 from stoker import DataLoader
 from stoker.kernels.gil import quick_switches
 from stoker.plan.intraop import OneThread
+from stoker.plan.symbols import int_variable
 
 on_linux = pytest.mark.skipif(sys.platform != "linux", reason="needs Linux's limit on threads")
 
@@ -89,6 +93,29 @@ def test_limiting_openblas_holds_and_starts_no_threads_after_a_fork():
         assert {each.id for each in psutil.Process().threads()} <= before
         assert counts() == {2}
         assert (square @ square == 300).all()
+
+
+HIDDEN_COUNT = """
+    static int count = 7;
+    int get(void) { return count; }
+    void put(int value) { count = value; }
+"""
+
+
+@on_linux
+@pytest.mark.skipif(not shutil.which("cc"), reason="needs a C compiler")
+@pytest.mark.parametrize("stripped", [False, True])
+def test_a_count_that_is_not_exported_is_found_unless_the_file_is_stripped(stripped, tmp_path):
+    path = tmp_path / "hidden.so"
+    command = ["cc", "-shared", "-fPIC", "-xc", "-", "-o", path, *["-s"] * stripped]
+    subprocess.run(command, input=HIDDEN_COUNT, text=True, check=True)
+    library = ctypes.CDLL(str(path))
+    assert int_variable(library, "missing", ["get", "put"]) is None
+    count = int_variable(library, "count", ["get", "put"])
+    assert (count is None) == stripped
+    if not stripped:
+        before, count.value = count.value, 3
+        assert (before, library.get()) == (7, 3)
 
 
 def test_pillow_decodes_on_threads_with_quick_switches_and_the_interval_is_put_back(tmp_path):

@@ -13,8 +13,17 @@ from typing import Any
 import torch
 from threadpoolctl import ThreadpoolController
 
+from stoker.plan.symbols import int_variable
+
 # Sets a library's thread count, and returns the count that it had.
 Swap = Callable[[int], int]
+
+_OPENBLAS_ACCESSORS = [
+    f"{prefix}openblas_{verb}_num_threads{suffix}"
+    for verb in ("get", "set")
+    for prefix in ("", "scipy_")
+    for suffix in ("", "64_")
+]
 
 _active = threading.local()
 
@@ -102,10 +111,11 @@ def _accessors(library: Any) -> tuple[Callable[[], int], Callable[[int], object]
     milliseconds, and it raises SIGINT if one is refused. Its variable can be set without that.
     """
     if library.internal_api == "openblas" and library.threading_layer == "pthreads":
-        with suppress(ValueError, AttributeError):
-            count = ctypes.c_int.in_dll(library.dynlib, "blas_cpu_number")
-            if count.value == library.get_num_threads():
-                return partial(getattr, count, "value"), partial(setattr, count, "value")
+        # NumPy 2.5's build does not export the variable.
+        exported = [name for name in _OPENBLAS_ACCESSORS if hasattr(library.dynlib, name)]
+        count = int_variable(library.dynlib, "blas_cpu_number", exported)
+        if count is not None and count.value == library.get_num_threads():
+            return partial(getattr, count, "value"), partial(setattr, count, "value")
     return library.get_num_threads, library.set_num_threads
 
 
