@@ -1,6 +1,8 @@
 import gc
 import os
 import signal
+import sys
+import warnings
 from pathlib import Path
 
 import pytest
@@ -49,6 +51,19 @@ def plan_at_any_cost(request, monkeypatch):
     """Tests plan far more often than programs do, and must not be given the plain path for it."""
     if "thrifty" not in request.keywords:
         monkeypatch.setattr(Budget, "allows", lambda _: True)
+
+
+@pytest.fixture(autouse=True)
+def quiet_forks(monkeypatch):
+    """Python 3.12 warns of any fork beside threads, torch's too, and tests count warnings."""
+    if sys.version_info >= (3, 12) and (fork := getattr(os, "fork", None)):
+
+        def quiet_fork():
+            with warnings.catch_warnings():
+                warnings.simplefilter("ignore", DeprecationWarning)
+                return fork()
+
+        monkeypatch.setattr(os, "fork", quiet_fork)
 
 
 @pytest.fixture

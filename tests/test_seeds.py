@@ -61,6 +61,8 @@ def test_the_stream_is_pinned():
 
 
 def test_held_generators_never_repeat_and_are_left_as_they_were():
+    # Two of these draws are equal by chance in one run of eighty.
+    torch.manual_seed(0)
     dataset = Holder()
     loader = DataLoader(dataset, None, num_workers=2)
     draws = [value for _ in range(3) for sample in loader for value in sample]
