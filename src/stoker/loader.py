@@ -178,20 +178,18 @@ class DataLoader(data.DataLoader[T_co]):
         engine.stats, engine.skipped = Stats(epoch=self._schedule.next_epoch), []
         if engine.shelf:
             engine.shelf.begin_epoch()
-        length = None
-        if not options.stream and (
-            self._extras.progress or stock_inner(*self._sampling_basis()) is not None
-        ):
+        length, sampling = None, self._sampling(options)
+        if not options.stream and (options.progress or sampling.inner is not None):
             with suppress(TypeError, OverflowError):
                 length = len(self)
         promised = None if self._is_pipe else self._IterableDataset_len_called
-        open_source = partial(self._open, options, length)
+        open_source = partial(self._open, options, sampling, length)
         run = Run(engine, self._schedule, options, open_source, length, promised, self.dataset)
         if self._persistent is not None:
             # As in torch, a loader with persistent workers has one iterator, which starts over.
             self._persistent.follow(run)
             return self._persistent
-        sharded = self._extras.shard and self._sampling(options).sharded_length
+        sharded = sampling.share and sampling.sharded_length
         iterator = LoaderIterator(run, sharded or partial(len, self._index_sampler))
         if options.persistent:
             self._persistent = iterator
@@ -367,8 +365,9 @@ class DataLoader(data.DataLoader[T_co]):
         size = getattr(self.batch_sampler, "batch_size", None)
         self._engine.deliver_to(device, options.pin, size if type(size) is int else 1)
 
-    def _open(self, options: Options, length: int | None) -> tuple[Source, Progress]:
-        sampling = self._sampling(options)
+    def _open(
+        self, options: Options, sampling: Sampling, length: int | None
+    ) -> tuple[Source, Progress]:
         source: Source
         if self._is_pipe:
             # DataPipes shard and seed themselves through torch's iterators.
@@ -394,12 +393,13 @@ class DataLoader(data.DataLoader[T_co]):
         return self._index_sampler, self._auto_collation
 
     def _sampling(self, options: Options) -> Sampling:
-        seed = None if self._extras.seed is None else int(self._extras.seed)
+        extras = self._extras
+        seed = None if extras.seed is None else int(extras.seed)
         prefetch = (options.workers or 0) * options.prefetch
         readers = 0
         if options.stream or self._is_pipe:
             readers = 1 if options.threads else options.workers or 1
-        share = self._extras.shard and share_for(self._extras.shard)
+        share = extras.shard and share_for(extras.shard)
         basis = (self.dataset, *self._sampling_basis(), self.generator)
         # To torch's draws, "auto" is no workers.
         persistent = options.persistent and not (options.torch_rng and options.auto)
@@ -415,9 +415,10 @@ class DataLoader(data.DataLoader[T_co]):
         )
 
     def _work(self) -> Work:
-        compiles = bool(self._extras.compile) and os.environ.get("STOKER_COMPILE") != "0"
-        skips = self._extras.on_error == "skip"
-        shelf = self._engine.shelf_for(compiles and self._extras.cache, self.dataset)
+        extras = self._extras
+        compiles = bool(extras.compile) and os.environ.get("STOKER_COMPILE") != "0"
+        skips = extras.on_error == "skip"
+        shelf = self._engine.shelf_for(compiles and extras.cache, self.dataset)
         index_type = expected_index_type(self.sampler)
         basis = (self.dataset, self.collate_fn, self._auto_collation)
         return Work(
@@ -426,16 +427,17 @@ class DataLoader(data.DataLoader[T_co]):
             skips,
             shelf=shelf,
             index_type=index_type,
-            torch_rng=self._extras.rng == "torch",
+            torch_rng=extras.rng == "torch",
         )
 
     def _options(self, quiet: bool = False) -> Options:
+        extras = self._extras
         workers = None if is_auto(self.num_workers) else self.num_workers
-        torch_rng = self._extras.rng == "torch"
+        torch_rng = extras.rng == "torch"
         return Options(
             workers=workers,
             torch_rng=torch_rng,
-            threads=self._extras.executor == "threads",
+            threads=extras.executor == "threads",
             stream=isinstance(self.dataset, data.IterableDataset),
             drop_last=self.drop_last,
             prefetch=2 if self.prefetch_factor is None else self.prefetch_factor,
@@ -443,17 +445,18 @@ class DataLoader(data.DataLoader[T_co]):
             timeout=self.timeout,
             persistent=self.persistent_workers and workers != 0,
             # Work that is begun ahead would draw.
-            overlap=self._extras.overlap_epochs is True and not (torch_rng and workers),
+            overlap=extras.overlap_epochs is True and not (torch_rng and workers),
             init=self.worker_init_fn,
             context=self.multiprocessing_context,
             pin=self.pin_memory and not (quiet or self._is_pipe) and can_pin(),
-            batch_transform=self._extras.batch_transform,
-            progress=self._extras.progress,
-            overlap_files=self._extras.overlap_epochs == "auto",
-            ray=self._extras.executor == "ray",
+            batch_transform=extras.batch_transform,
+            progress=extras.progress,
+            overlap_files=extras.overlap_epochs == "auto",
+            ray=extras.executor == "ray",
         )
 
     def _check_extras(self) -> None:
-        self._extras.check(self.dataset, self._index_sampler, self.drop_last)
-        if self._extras.executor == "threads" and self._options(quiet=True).custom_init:
+        extras = self._extras
+        extras.check(self.dataset, self._index_sampler, self.drop_last)
+        if extras.executor == "threads" and self._options(quiet=True).custom_init:
             raise ValueError('worker_init_fn is for processes; leave out executor="threads"')

@@ -4,7 +4,7 @@ import ctypes
 import pickle
 import random
 from collections.abc import Callable, Collection, Mapping, Sequence
-from functools import lru_cache, partial
+from functools import cache, lru_cache, partial
 from importlib import import_module
 from typing import Any, NamedTuple
 
@@ -86,14 +86,19 @@ def _seed_global_python(seed: int) -> None:
     GLOBALS[PYTHON].gauss_next = None
 
 
+@cache
+def _opencv() -> Any:
+    return import_module("cv2")
+
+
 def seed_opencv(seed: int) -> None:
     """It takes a signed 32-bit number."""
-    import_module("cv2").setRNGSeed(seed - (seed >> 31 << 32))
+    _opencv().setRNGSeed(seed - (seed >> 31 << 32))
 
 
 def _branch_opencv() -> Restore:
     """OpenCV's state cannot be read. The program's stream goes on from a number that it gives."""
-    drawn = import_module("cv2").randu(np.zeros(1, np.int32), 0, (1 << 31) - 1)
+    drawn = _opencv().randu(np.zeros(1, np.int32), 0, (1 << 31) - 1)
     return partial(seed_opencv, int(drawn.flat[0]))
 
 

@@ -4,6 +4,7 @@ import copy
 from collections.abc import Iterator
 from contextlib import nullcontext
 from dataclasses import dataclass
+from functools import cached_property
 from itertools import count
 from typing import Any
 
@@ -44,12 +45,17 @@ class Sampling:
         """Whether the order comes from the epoch's seed, and not from the global generators."""
         return self.seed is not None or self.share is not None
 
+    @cached_property
+    def inner(self) -> Any:
+        """See `stock_inner`."""
+        return stock_inner(self.sampler, self.batched)
+
     @property
     def batch_size(self) -> int | None:
         """None if the user's own batch sampler makes the batches."""
         if not self.batched:
             return 1
-        is_stock = type(self.sampler) is data.BatchSampler and not patch_on(self.sampler)
+        is_stock = self.inner is not None or _batches_as_torch(self.sampler)
         return self.sampler.batch_size if is_stock else None
 
     @property
@@ -62,7 +68,7 @@ class Sampling:
         return share.batches(count, size or 1, self.drop_last)
 
     def sources(self) -> Sources:
-        is_stock = stock_inner(self.sampler, self.batched) is not None
+        is_stock = self.inner is not None
         return Sources(self.sampler, 0 if self.seeded or self.readers else 1 if is_stock else 3)
 
     def layout(self) -> dict[str, Any]:
@@ -83,10 +89,14 @@ class Sampling:
         }
 
 
+def _batches_as_torch(sampler: Any) -> bool:
+    return type(sampler) is data.BatchSampler and not patch_on(sampler)
+
+
 def stock_inner(sampler: Any, batched: bool) -> Any:
     """The sampler of single indices, if it and its batching are torch's own; else None."""
     if batched:
-        if type(sampler) is not data.BatchSampler or patch_on(sampler):
+        if not _batches_as_torch(sampler):
             return None
         sampler = sampler.sampler
     if type(sampler) is range or (type(sampler) in _STOCK and not patch_on(sampler)):
@@ -114,7 +124,7 @@ def open_cursor(
         # What persistent workers read ahead shows in their draws of the next epoch.
         reads_ahead = not (sampling.torch_rng and sampling.persistent)
         return SamplerCursor(in_turn(as_batches(iter(sampler), batched), key), reads_ahead), None
-    inner, start = stock_inner(sampler, batched), progress.done
+    inner, start = sampling.inner, progress.done
     if sampling.seeded and type(inner) in _DRAWING:
         private = torch.Generator().manual_seed(mix(progress.seed, SAMPLER))
         sampler = with_inner(sampler, batched, generator=private)

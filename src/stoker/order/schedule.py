@@ -14,7 +14,7 @@ from stoker.order import checkpoints
 from stoker.order.generators import save
 from stoker.order.outset import Outset, Sources, epochs_of
 from stoker.order.progress import Progress, mark_of
-from stoker.order.samplers import Sampling, open_cursor, stock_inner, with_inner
+from stoker.order.samplers import Sampling, open_cursor, with_inner
 from stoker.order.seeds import epoch_seed, mix
 from stoker.order.shards import Agreement, world
 from stoker.order.streams import carried_over
@@ -134,7 +134,7 @@ class Schedule:
 
     def guess_next(self, sampling: Sampling) -> Cursor | None:
         """The next epoch's order if nothing draws before it begins. Leaves no trace."""
-        inner = stock_inner(sampling.sampler, sampling.batched)
+        inner = sampling.inner
         if inner is None:
             return None
         if type(inner) is DistributedSampler and inner.epoch == self.next_epoch - 1:
@@ -225,7 +225,7 @@ class Schedule:
             return None, epoch_seed(self.persistent_seed, number), self.persistent_seed
         # torch calls iter() before it draws the seed, and with workers once more after it.
         early = None
-        if stock_inner(sampling.sampler, sampling.batched) is None and not sampling.share:
+        if sampling.inner is None and not sampling.share:
             early = outset.follow(sampling.sampler)
         seed = base_seed = draw_seed(sampling.generator)
         if agreement:
@@ -251,7 +251,7 @@ class Schedule:
         return self._agreement
 
     def _remind_of_set_epoch(self, sampling: Sampling) -> None:
-        inner, last = stock_inner(sampling.sampler, sampling.batched), self.progress
+        inner, last = sampling.inner, self.progress
         if self._reminded or type(inner) is not DistributedSampler or not inner.shuffle:
             return
         if last and last.complete and last.layout["told"] == [inner.epoch]:

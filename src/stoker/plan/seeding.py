@@ -65,6 +65,8 @@ class Seeding:
         self._generators = Generators({} if self._held_by else self._held, seeded, self._twins)
         self.is_idle = not (seeded or self._held)
         self.unseeded = sorted(EVERY_GLOBAL - self.lanes - self._unwatched)
+        self._readers = [access_to(GLOBALS[lane]).read for lane in self.unseeded]
+        self._numpy_bits = GLOBALS[NUMPY]._bit_generator
 
     def share(self, named: frozenset[int], moved: frozenset[int]) -> None:
         """A draw from a lane that another thread names is no sign of a sample's. Seeding a lane
@@ -85,7 +87,10 @@ class Seeding:
             restore()
 
     def mark(self) -> list[Any]:
-        return [access_to(GLOBALS[lane]).read() for lane in self.unseeded]
+        """The states of the global generators that are not seeded."""
+        if GLOBALS[NUMPY]._bit_generator is not self._numpy_bits:
+            self._use(self.lanes)
+        return [read() for read in self._readers]
 
     def undo_stray_draws(self, mark: list[Any]) -> bool:
         """If something drew from a generator that was not seeded, put it back, and widen."""

@@ -3,7 +3,7 @@
 import operator
 from collections.abc import Callable
 from dataclasses import replace
-from functools import cached_property
+from functools import lru_cache
 from time import perf_counter, thread_time
 from typing import Any
 
@@ -44,7 +44,7 @@ class Autopilot:
         self._done = self._changes = 0
         self._stopwatch = Stopwatch()
         self._step_watch = Stopwatch()
-        self._in_step, self._is_timed, self._timing_due, self._steps_counted = False, True, 0.0, 0
+        self._in_step, self.is_timed, self._timing_due, self._steps_counted = False, True, 0.0, 0
         self._tuned_at = self._held_until = 0.0
         # The pace is timed from when workers have started.
         self._paced_from: Pace | None = None
@@ -59,8 +59,8 @@ class Autopilot:
             self._tuner.saw_step(step.busy + step.blocked, step.busy)
             self._steps = self._steps.plus(step.times(self._done - self._steps_counted))
             self._in_step, self._steps_counted = False, self._done
-        self._is_timed = now >= self._timing_due or self._done < 3 or self._paced_workers > 0
-        if self._is_timed:
+        self.is_timed = now >= self._timing_due or self._done < 3 or self._paced_workers > 0
+        if self.is_timed:
             self._timing_due = now + _TIMING_SECONDS
 
     def leave(self, task: Task) -> None:
@@ -68,14 +68,14 @@ class Autopilot:
         self.batch_size = max(self.batch_size, len(task.positions))
         if self._done == self._settled_at:
             self._paced_from = self._pace_so_far()
-        if self._is_timed:
+        if self.is_timed:
             self._in_step = True
             self._step_watch.start()
 
     def run_here(self, plan: Plan, task: Task, start_workers: Callable[[], None]) -> Any:
         """`start_workers` is called in mid-batch, if the first samples show a need for them."""
         tuner = self._tuner
-        if tuner.trusted and not self._is_timed:
+        if tuner.trusted and not self.is_timed:
             return plan.run(task)
         is_settled = tuner.trusted or self.blocked or self._options.threads
         probe = None if is_settled else Probe(plan, may_set_up=not self._has_probed)
@@ -209,10 +209,6 @@ class Autopilot:
         costs = self._start_costs()
         return Situation(*self._limits, current, left, self.batch_size, *costs, self._reads_ahead)
 
-    @cached_property
-    def _gigabytes(self) -> float:
-        return psutil.Process().memory_info().rss / 1e9
-
     def _start_costs(self) -> tuple[float, float]:
         options = self._options
         each, first = (
@@ -220,9 +216,15 @@ class Autopilot:
         )
         if forks(options) and not options.threads:
             # A fork copies the page tables, and both sides then fault on every page they write.
-            first += self._gigabytes * _FORK_SECONDS_A_GB
+            first += _gigabytes(int(perf_counter())) * _FORK_SECONDS_A_GB
         each = max(each, self._tuner.start_seconds)
         # Many runs have one epoch, and workers outlive only one that is run to its end.
         outlive = self._tuner.keeps_workers and self._tuner.was_completed
         kept = options.keeps_workers or outlive
         return (each / _EPOCHS_KEPT, first / _EPOCHS_KEPT) if kept else (each, first)
+
+
+@lru_cache(maxsize=1)
+def _gigabytes(second: int) -> float:
+    """The process's size. It is read once a second, as that takes as long as a small epoch."""
+    return psutil.Process().memory_info().rss / 1e9

@@ -84,7 +84,7 @@ class Batches:
             autopilot.arrive(perf_counter())
         while True:
             self._cursor.pull()
-            if autopilot:
+            if autopilot and (autopilot.is_timed or self._workers):
                 self._steer(autopilot)
             task, batch = self._following()
             if task is None:

@@ -86,10 +86,10 @@ def _slot(value: Any, name: str) -> Any:
         return ABSENT
 
 
-def types_in_first_entries(reach: Reach) -> set[type]:
-    """A guess at what the long containers hold, from a few entries of each."""
-    firsts = (islice(views_of(each)[0], 4) for _, each in long_containers(reach))
-    return {cls for _, kinds in levels(list(chain.from_iterable(firsts)), 256) for cls in kinds}
+def first_entries(reach: Reach) -> list[Any]:
+    """A few of each long container, as a guess at what it holds."""
+    firsts = (islice(views_of(each)[0], 2) for _, each in islice(long_containers(reach), 64))
+    return [entry for entry in chain.from_iterable(firsts) if type(entry) not in ATOMS]
 
 
 def hazard_in_bulk(reach: Reach) -> Hazard | None:

@@ -13,7 +13,7 @@ import torch
 
 from stoker.order.generators import GLOBALS
 from stoker.order.seeds import NUMPY, OPENCV, PYTHON, TORCH
-from stoker.state.bulk import types_in_first_entries
+from stoker.state.bulk import first_entries
 from stoker.state.code import is_users, names_in, package_of
 from stoker.state.walk import Reach, walk
 
@@ -30,20 +30,21 @@ _in_code: "WeakKeyDictionary[CodeType, set[int]]" = WeakKeyDictionary()
 
 def lanes_in(reach: Reach) -> frozenset[int]:
     """The lanes of the global generators that the code can draw from."""
-    in_bulk = types_in_first_entries(reach)
-    modules = reach.modules | {cls.__module__ for cls in in_bulk}
-    hides_code = any("__call__" in vars(cls) or cls is ModuleType for cls in in_bulk)
-    unknown = set(map(package_of, modules)) - _KNOWN
-    lanes = _named_lanes(reach, modules)
-    if unknown or hides_code or reach.names & _RUNS_ANY_CODE:
+    if entries := first_entries(reach):
+        inside = walk(entries=entries)
+        reach = Reach(
+            global_generators=reach.global_generators + inside.global_generators,
+            names=reach.names | inside.names,
+            modules=reach.modules | inside.modules,
+        )
+    unknown, lanes = reach.packages - _KNOWN, _named_lanes(reach)
+    if unknown or reach.names & _RUNS_ANY_CODE:
         lanes |= EVERY_GLOBAL
     # OpenCV's state cannot be put back, so it is left alone unless there is a way to it.
-    is_named = (
-        "cv2" in modules
-        and reach.names & OPENCV_DRAWS
-        and ("cv2" in sys.modules or find_spec("cv2"))
-    )
-    if is_named or any(map(_draws_in_opencv, unknown)):
+    is_named = "cv2" in reach.modules and reach.names & OPENCV_DRAWS
+    if (is_named and ("cv2" in sys.modules or find_spec("cv2"))) or any(
+        map(_draws_in_opencv, unknown)
+    ):
         lanes.add(OPENCV)
     return frozenset(lanes)
 
@@ -71,11 +72,11 @@ def _lanes_in_code(code: CodeType, namespace: dict[str, Any]) -> set[int]:
     named = (namespace.get(name) for name in names.globals)
     reach = walk(named=[each for each in named if isinstance(each, ModuleType) or isroutine(each)])
     reach.names |= names.all
-    return _named_lanes(reach, reach.modules)
+    return _named_lanes(reach)
 
 
-def _named_lanes(reach: Reach, modules: set[str]) -> set[int]:
-    packages, names = set(map(package_of, modules)), reach.names
+def _named_lanes(reach: Reach) -> set[int]:
+    modules, packages, names = reach.modules, reach.packages, reach.names
     lanes = {lane for lane, each in enumerate(GLOBALS) if each in reach.global_generators}
     if "random" in packages:
         lanes.add(PYTHON)

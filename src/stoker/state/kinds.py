@@ -21,6 +21,8 @@ from typing import Any, TypeVar
 import numpy as np
 import torch
 
+from stoker.state.code import names_in, package_of
+
 T = TypeVar("T")
 
 ATOMS = frozenset({type(None), bool, int, float, complex, str, bytes})
@@ -75,6 +77,7 @@ _OFFSET_NAMES = {
 
 # Attributes that a library rewrites at every call, and never reads in a later one.
 _SCRATCH = {"albumentations": {"params", "is_sequence_input"}, "pandas": {"_cache"}}
+_DRAWING_METHODS = ("randomize", "__call__")
 LRU_CACHE = type(lru_cache(lambda: None))
 # What a name that is not bound is read as.
 ABSENT: Any = object()
@@ -142,6 +145,15 @@ def is_image(value: Any) -> bool:
 def scratch_names(cls: type) -> set[str]:
     packages = (base.__module__.partition(".")[0] for base in cls.__mro__)
     return next(filter(None, map(_SCRATCH.get, packages)), set())
+
+
+@per_class
+def drawn_names(cls: type) -> set[str]:
+    """MONAI's random transforms keep the parameters of the latest call, and draw them anew."""
+    bases = (vars(base) for base in cls.__mro__ if package_of(base.__module__) == "monai")
+    methods = (own.get(name) for own in bases if "randomize" in own for name in _DRAWING_METHODS)
+    functions = (each for each in methods if type(each) is types.FunctionType)
+    return {name for function in functions for name in names_in(function.__code__).stored}
 
 
 @per_class

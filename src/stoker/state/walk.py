@@ -31,6 +31,7 @@ from stoker.state.kinds import (
     LRU_CACHE,
     Kind,
     container_base,
+    drawn_names,
     frame_arrays,
     is_sealed,
     kind_of,
@@ -172,10 +173,12 @@ class _Walk:
             self._drain()
             self._part = ""
             for owner, names, done in list(self._owners.values()):
-                for name in sorted(names - done):
-                    done.add(name)
-                    is_open = names is self._found.names and not self._is_installed(owner)
-                    if not name.startswith("__") and (is_open or name in vars(owner)):
+                new = names - done
+                done |= new
+                if names is not self._found.names or self._is_installed(owner):
+                    new &= vars(owner).keys()
+                for name in sorted(new):
+                    if not name.startswith("__"):
                         self._slot(f"{owner.__name__}.{name}", vars(owner), name, owner)
         owners = (owner.value for owner in self._owners.values())
         self._found.classes = [owner for owner in owners if isinstance(owner, type)]
@@ -298,7 +301,7 @@ class _Walk:
         self._seen[id(attributes)] = attributes
         if issubclass(cls, ConcatDataset):
             self._part_lists.add(id(attributes.get("datasets")))
-        if scratch := scratch_names(cls):
+        if scratch := scratch_names(cls) or drawn_names(cls):
             for name in [name for name in attributes if name not in scratch]:
                 self._slot(f"{path}.{name}", attributes, name)
             return
@@ -313,8 +316,10 @@ class _Walk:
         keyed = base in (dict, types.MappingProxyType)
         if base.__len__(value) > BULK:
             first = next(iter(base.values(value) if keyed else base.__iter__(value)))
-            if not (callable(first) or issubclass(type(first), Dataset)):
+            is_code = callable(first) or issubclass(type(first), Dataset)
+            if not is_code or (not keyed and _are_records(first, base.__iter__(value))):
                 self._found.bulk.append((path, value))
+                self._add(f"{path}[0]", first if is_code else None)
                 return
         if base not in (tuple, frozenset):
             self._found.holders.append((path, value))
@@ -448,6 +453,15 @@ class _Walk:
             self._found.slots.append(Slot(path, namespace, name, owner))
             if name in namespace:
                 self._add(path, namespace[name])
+
+
+def _are_records(first: Any, entries: Iterable[Any]) -> bool:
+    """Whether objects are data although they can be called, as PyG's graphs can."""
+    is_record = hasattr(type(first), "keys") and not issubclass(type(first), Dataset)
+    if not is_record or not {type(first), type(None)}.issuperset(map(type, entries)):
+        return False
+    held = walk_data([first])
+    return bool(held.arrays and not held.generators)
 
 
 def _looks_up_by_name(cls: type) -> bool:
