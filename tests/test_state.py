@@ -278,10 +278,12 @@ def test_a_write_by_the_loop_shows_in_the_next_batch_or_is_named(columns, recwar
             seen += values.tolist()
             if step == 4:
                 weights[1:-1] = 1
+    # An earlier test's socket may be collected meanwhile, with a ResourceWarning.
+    said = [str(each.message) for each in recwarn if each.category is not ResourceWarning]
     if columns == 4:
-        assert seen == [0] * 10 + [1] * 13 + [0] and not recwarn
+        assert seen == [0] * 10 + [1] * 13 + [0] and not said
     else:
-        assert ["changed weights" in str(each.message) for each in recwarn] == [True]
+        assert ["changed weights" in each for each in said] == [True]
 
 
 def test_idle_workers_are_bounded_for_the_process():
