@@ -13,6 +13,7 @@ from stoker.kernels import store
 from stoker.kernels.native import kernels, photo_kernels
 from stoker.plan.budget import Budget
 from stoker.plan.guard import Guard
+from stoker.plan.race import Race
 
 # Albumentations would ask the network for its latest version.
 os.environ["NO_ALBUMENTATIONS_UPDATE"] = "1"
@@ -48,8 +49,12 @@ def guard_off(request, monkeypatch):
 
 @pytest.fixture(autouse=True)
 def plan_at_any_cost(request, monkeypatch):
-    """Tests plan far more often than programs do, and must not be given the plain path for it."""
+    """Tests plan far more often than programs do, and must not be given the plain path for it.
+
+    Nor must they be for a small batch that happens to measure slower.
+    """
     if "thrifty" not in request.keywords:
+        monkeypatch.setattr(Race, "is_over", lambda *_: False)
         monkeypatch.setattr(Budget, "allows", lambda _: True)
 
 

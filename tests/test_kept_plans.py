@@ -84,10 +84,12 @@ def test_a_dataset_that_changes_at_every_step_is_not_planned_at_every_step(plann
 
 
 @pytest.mark.guarded
+@pytest.mark.thrifty
 @pytest.mark.parametrize("seconds", [1e-9, 1.0])
 def test_a_plan_is_dropped_if_the_plain_path_measures_faster(seconds, monkeypatch):
     """The plain path takes `seconds` by this clock."""
     monkeypatch.setattr(race, "perf_counter", iter(np.arange(99) * seconds).__next__)
+    monkeypatch.setattr(Budget, "allows", lambda _: True)
     monkeypatch.setattr(race, "_CLOSE_SECONDS", (0, 1))
     loader = DataLoader(Rows(), 4, num_workers=0)
     for _ in range(2):

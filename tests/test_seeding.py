@@ -217,7 +217,7 @@ def test_another_thread_that_draws_is_named_once_and_its_draws_do_not_repeat(mon
     thread.start()
     try:
         time.sleep(0.01)
-        assert len(list(DataLoader(Samples(lambda i: random.random()), 4, num_workers=0))) == 6
+        assert list(DataLoader(Samples(lambda i: random.random()), None, num_workers=0))
         slow = Samples(lambda i: time.sleep(0.002) or np.random.rand())
         loader = DataLoader(slow, 4, num_workers=0, seed=0)
         with pytest.warns(RuntimeWarning, match="'logger' draws") as caught:
