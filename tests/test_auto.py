@@ -10,6 +10,7 @@ import sys
 import threading
 import time
 import types
+import weakref
 
 import albumentations
 import cv2
@@ -71,10 +72,12 @@ class Holding(Samples):
 def test_a_handle_keeps_the_work_in_the_calling_thread(kind, tmp_path, monkeypatch):
     handle = HANDLES[kind](tmp_path)
     monkeypatch.setitem(globals(), "HANDLE", handle)
+    holder = Holding(handle)
     holders = {
         "dataset.held": Holding(handle),
         "dataset.held['deep'][0]": Holding({"deep": [types.SimpleNamespace(it=handle)]}),
         "an entry of dataset.held": Holding([*[(1, None)] * 999, (1, [handle])]),
+        "an entry of dataset.held is": Holding([*[None] * 999, weakref.ref(holder)]),
         "HANDLE": Samples(lambda i: (HANDLE is None, os.getpid())),
         "handle": Samples(lambda i: (handle is None, os.getpid())),
     }

@@ -171,11 +171,21 @@ def standard_error(folder):
     return lambda i, stream=sys.__stderr__: stream.flush() or i
 
 
+class Record:
+    def __init__(self, value):
+        self.value, self.parent = value, weakref.ref(self)
+
+
+def weak_references(folder):
+    records = [Record(number) for number in range(999)]
+    return lambda i: records[i].parent().value
+
+
 @pytest.mark.parametrize(
     ("make", "method"),
     [
         *((make, "fork") for make in (hdf5, key_value_store, locked, thread_local)),
-        *((make, "fork") for make in (pattern, standard_error)),
+        *((make, "fork") for make in (pattern, standard_error, weak_references)),
         *((make, "forkserver") for make in (hdf5, key_value_store, locked, thread_local)),
     ],
 )

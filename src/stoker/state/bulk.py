@@ -2,6 +2,7 @@
 
 import random
 import types
+import weakref
 from collections import OrderedDict
 from collections.abc import Iterable, Iterator
 from itertools import chain, compress, islice, repeat
@@ -59,7 +60,7 @@ def levels(entries: list[Any], most: int | None = None) -> Iterator[tuple[list[A
         yield entries, kinds
         inner: list[Iterable[Any]] = []
         for cls in sorted(kinds, key=id):
-            if not issubclass(cls, _LEAVES) and kind_of(cls) is Kind.PYTHON and not handle_for(cls):
+            if _is_entered(cls):
                 alike = list(compress(entries, map(is_, map(type, entries), repeat(cls))))
                 fresh = [each for each in alike if id(each) not in seen]
                 # Only a mutable object can be a part of a cycle.
@@ -68,7 +69,14 @@ def levels(entries: list[Any], most: int | None = None) -> Iterator[tuple[list[A
         entries = list(islice(chain.from_iterable(inner), most and most + 1))
 
 
+def _is_entered(cls: type) -> bool:
+    is_visible = cls is weakref.ref or kind_of(cls) is Kind.PYTHON
+    return is_visible and not issubclass(cls, _LEAVES) and not handle_for(cls)
+
+
 def _held_by(cls: type, objects: list[Any]) -> list[Iterable[Any]]:
+    if cls is weakref.ref:
+        return [[reference() for reference in objects]]
     if cls in (list, tuple):
         return objects
     if cls is dict:
@@ -112,4 +120,5 @@ def _hazard_among(path: str, cls: type, entries: list[Any]) -> Hazard | None:
     if handle := handle_for(cls):
         what = next(filter(None, map(handle.unsafe_as, alike)), None)
         return Hazard(path, what) if what else None
-    return None if issubclass(cls, (*_LEAVES, bytearray)) else hazard_of(path, cls)
+    is_safe = issubclass(cls, (*_LEAVES, bytearray)) or _is_entered(cls)
+    return None if is_safe else hazard_of(path, cls)
