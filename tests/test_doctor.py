@@ -1,5 +1,6 @@
 """`stoker doctor` and `stoker.profile`. Each planted cost is over ten times all the others."""
 
+import gc
 import io
 import json
 import os
@@ -74,7 +75,10 @@ class Pictures(data.Dataset):
         return self.transform(Image.new("RGB", (8, 8)))
 
 
-def test_per_sample_overhead_is_named_and_stoker_advised():
+def test_per_sample_overhead_is_named_and_stoker_advised(request):
+    # One full collection of the test run's objects takes longer than this whole epoch.
+    gc.freeze()
+    request.addfinalizer(gc.unfreeze)
     table = data.TensorDataset(torch.zeros(60_000, 4))
     loader = TorchLoader(table, 10_000)
     report = stoker.profile(loader, batches=8, trial_seconds=0.05)

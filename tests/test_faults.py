@@ -1,5 +1,6 @@
 """Errors, crashes, hangs and signals, with real processes."""
 
+import copy
 import ctypes
 import gc
 import os
@@ -322,6 +323,20 @@ def test_descriptors_do_not_pile_up():
     for _ in range(5):
         use()
     assert psutil.Process().num_fds() == before
+
+
+@pytest.mark.filterwarnings("error::pytest.PytestUnraisableExceptionWarning")
+def test_workers_end_cleanly_when_their_loader_is_garbage_in_a_cycle():
+    loader = DataLoader(Samples(lambda i: i), 2, num_workers=2, persistent_workers=True)
+    gc.collect()
+    list(loader)
+    pool = loader._engine._crew.pool
+    # Older objects are finalised first, so this puts the pipes before the pool that owns them.
+    late = copy.copy(pool)
+    pool._closed, late.cycle = True, late
+    del loader, pool, late
+    gc.collect()
+    assert not workers_of()
 
 
 def test_a_program_that_a_sample_started_ends_with_its_worker():

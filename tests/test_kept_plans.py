@@ -2,12 +2,15 @@
 
 import io
 import pickle
+from itertools import islice
 from unittest import mock
 
 import numpy as np
 import pytest
 import torch
+from PIL import Image
 from support import TorchLoader, assert_same, is_compiled, photo_folder, vision
+from torch.utils.data import TensorDataset
 from torchvision import datasets
 from torchvision import transforms as v1
 
@@ -66,6 +69,65 @@ def test_an_assignment_shows_in_the_next_batch(change, workers, files, tmp_path)
         return batches
 
     assert_same(run(DataLoader, num_workers=workers), run(TorchLoader))
+
+
+class Doubled(Rows):
+    def __getitem__(self, index):
+        return torch.from_numpy(self.rows[index]) * 2
+
+
+class Centred(Rows):
+    def __init__(self):
+        super().__init__()
+        self.mean = torch.ones(4)
+
+    def __getitem__(self, index):
+        return torch.from_numpy(self.rows[index]) - self.mean
+
+
+@pytest.mark.parametrize("taken", [0, 1])
+@pytest.mark.parametrize(
+    ("make", "change"),
+    [
+        (Rows, lambda d: setattr(d, "__dict__", {**vars(d), "scale": 3.0})),
+        (Rows, lambda d: setattr(d, "__class__", Doubled)),
+        (lambda: TensorDataset(torch.ones(64, 2)), lambda d: d.tensors[0].requires_grad_()),
+        (Centred, lambda d: d.mean.requires_grad_()),
+        (
+            lambda: vision(datasets.CIFAR10, cropping(40), count=12),
+            lambda d: (
+                setattr(d.transform.transforms[0], "__class__", v1.Resize)
+                or vars(d.transform.transforms[0]).update(vars(v1.Resize((40, 40))))
+            ),
+        ),
+    ],
+)
+def test_what_an_object_is_made_of_may_be_replaced(make, change, taken):
+    loader = DataLoader(dataset := make(), 4, num_workers=0)
+    assert is_compiled(loader) and list(loader)
+    batches = iter(loader)
+    list(islice(batches, taken))
+    change(dataset)
+    got, want = list(batches), list(TorchLoader(dataset, 4))[taken:]
+    assert_same(got, want)
+
+
+def test_a_closures_transform_may_be_rebound_in_mid_epoch(tmp_path):
+    paths, transform = [path for path, _ in photo_folder(tmp_path).samples], cropping(4)
+
+    class Guarded:
+        def __len__(self):
+            return len(paths)
+
+        def __getitem__(self, index):
+            try:
+                return transform(Image.open(paths[index]).convert("RGB"))
+            except OSError:
+                return None
+
+    for step, batch in enumerate(DataLoader(Guarded(), 2, num_workers=0)):
+        assert batch.shape[-1] == 4 + step
+        transform = cropping(5 + step)
 
 
 @pytest.mark.thrifty

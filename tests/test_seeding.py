@@ -1,6 +1,7 @@
 """Which generators are seeded for a sample, and the warnings where seeding overrides the user."""
 
 import random
+import statistics
 import threading
 import time
 
@@ -135,6 +136,8 @@ def test_opencvs_draws_are_never_cached():
         (lambda i: random.random(), {PYTHON}),
         (lambda i: np.random.rand(), {NUMPY}),
         (lambda i: torch.empty(1).normal_(), {TORCH}),
+        (lambda i: torch.pca_lowrank(torch.eye(3)), {TORCH}),
+        (lambda i: statistics.NormalDist().samples(1), {PYTHON}),
         (lambda i: eval("0"), {TORCH, NUMPY, PYTHON}),
         (lambda i: A.hflip, {TORCH, NUMPY, PYTHON}),
     ],
@@ -155,6 +158,13 @@ def test_a_draw_that_no_walk_can_see_is_still_seeded(workers):
     got = list(DataLoader(dataset, 4, seed=0, num_workers=workers))
     assert_same(global_states(), before)
     assert_same(got, list(DataLoader(dataset, 4, seed=0, num_workers=0, compile=False)))
+
+
+def test_loading_a_batch_again_is_named_if_samples_keep_state():
+    hidden, seen = [0.0] * 1000, []
+    hidden[700] = np.random.rand
+    with pytest.warns(RuntimeWarning, match="loaded again, seeded. seen has changed"):
+        list(DataLoader(Samples(lambda i: seen.append(i) or hidden[700]()), 4, num_workers=0))
 
 
 class Resetting:

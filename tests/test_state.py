@@ -70,7 +70,8 @@ def test_a_dataset_is_freed_with_its_loader():
 
 LIBRARY = """
 import random
-REGISTRY = [type(f"Layer{n}", (), {"size": n}) for n in range(200)]
+import sys
+REGISTRY = [type(f"Layer{n}", (), {"size": lambda self: n}) for n in range(250)]
 config = {"strength": 0}
 generator = random.Random(0)
 
@@ -81,11 +82,38 @@ class Augment:
     def __call__(self, value):
         return value + config["strength"]
 
-    def draw(self):
-        return generator.random()
-
     def model(self):
         return build(0)
+
+class Shared:
+    draws = random.Random(0)
+
+    def __call__(self):
+        return self.draws.random()
+
+class Base:
+    def __len__(self):
+        return 8
+
+    def __getitem__(self, index):
+        return getattr(self, self.method)()
+
+class Noisy(Base):
+    method, path = "noise", "generator"
+
+    def noise(self):
+        return generator.random()
+
+this = sys.modules[__name__]
+
+def draw_from(module):
+    return module.generator.random()
+
+class Passing(Base):
+    path = f"{__name__}.generator"
+
+    def __getitem__(self, index):
+        return draw_from(this)
 """
 
 
@@ -112,6 +140,57 @@ def test_the_walk_does_not_wander_through_a_library(library):
     reach = DatasetState.of(Samples(library.Augment()), None).reach
     assert not set(library.REGISTRY) & set(reach.classes)
     assert not reach.generators
+
+
+def test_an_installed_projects_generator_is_seeded_however_it_is_reached(library):
+    for dataset in (library.Noisy(), library.Passing()):
+        assert list(DatasetState.of(dataset, None).reach.generators) == [dataset.path]
+        assert_draws_never_repeat(dataset)
+
+
+def test_a_generator_of_a_librarys_class_is_seeded(library):
+    draw = library.Shared()
+    assert_draws_never_repeat(Samples(lambda i: draw()))
+
+
+@pytest.mark.parametrize(
+    "body", ["from .noise import draw; return draw()", "return getattr(noise, 'dr' + 'aw')()"]
+)
+def test_a_generator_in_a_module_that_is_reached_indirectly_is_seeded(body, tmp_path, monkeypatch):
+    (package := tmp_path / f"project{len(body)}").mkdir()
+    (package / "__init__.py").write_text(f"from . import noise\ndef sample(i): {body}")
+    (package / "noise.py").write_text("import random\ndraw = random.Random(0).random")
+    monkeypatch.syspath_prepend(tmp_path)
+    assert_draws_never_repeat(Samples(importlib.import_module(package.name).sample))
+
+
+def assert_draws_never_repeat(dataset):
+    loader = DataLoader(dataset, 2, num_workers=2)
+    draws = torch.cat([*loader, *loader]).tolist()
+    assert len(set(draws)) == len(draws)
+
+
+class Client(requests.Session):
+    def __init__(self):
+        super().__init__()
+        self.failures = []
+
+
+@pytest.mark.parametrize("make", [requests.Session, httpx.Client])
+def test_a_clients_settings_show_in_the_next_batch(make):
+    client = make()
+    client.headers["token"] = "0"
+    with eager_workers():
+        for step, batch in enumerate(DataLoader(Samples(lambda i: client.headers["token"]), 2)):
+            assert batch == [str(step)] * 2
+            client.headers["token"] = str(step + 1)
+
+
+def test_what_a_subclass_of_a_client_notes_is_not_lost():
+    client = Client()
+    with eager_workers():
+        list(DataLoader(Samples(lambda i: (i == 17 and client.failures.append(i)) or i), 2))
+    assert client.failures == [17]
 
 
 def test_a_librarys_setting_shows_in_the_next_epoch(library):

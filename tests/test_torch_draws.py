@@ -192,6 +192,17 @@ def test_with_workers(persistent, leaf, wrap, order, batching, init, prefetch):
     assert_draws_like_torch(lambda: wrap(leaf), order, **batching, **workers, worker_init_fn=init)
 
 
+@pytest.mark.parametrize("persistent", [False, True])
+def test_a_generator_that_the_sampler_and_the_dataset_share(persistent):
+    def run(make, **more):
+        generator = torch.Generator().manual_seed(0)
+        dataset = Samples(lambda i: (i, torch.rand((), generator=generator)))
+        workers = {"num_workers": 2, "persistent_workers": persistent}
+        return history(make(dataset, 4, True, generator=generator, **workers, **more))
+
+    assert_same(run(DataLoader, rng="torch"), run(TorchLoader))
+
+
 WORKERS = [{}, {"num_workers": 3}, {"num_workers": 3, "persistent_workers": True}]
 
 
@@ -339,6 +350,13 @@ def test_a_checkpoint_says_what_it_cannot_restore(dataset, before, after, said):
     with pytest.warns(RuntimeWarning, match=said):
         resumed.load_state_dict(loader.state_dict())
         assert len(list(resumed)) == len(list(batches))
+
+
+def test_a_streams_persistent_workers_are_said_to_be_lost_between_epochs():
+    loader = DataLoader(Stream(), 2, num_workers=2, persistent_workers=True, rng="torch")
+    list(loader)
+    with pytest.warns(RuntimeWarning, match="a stream's persistent workers"):
+        loader.load_state_dict(loader.state_dict())
 
 
 def test_the_variable_sets_the_default_and_a_seed_overrides_it(monkeypatch):

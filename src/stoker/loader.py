@@ -216,6 +216,8 @@ class DataLoader(data.DataLoader[T_co]):
         lost = ["OpenCV's generator, whose state cannot be read"] * (OPENCV in found.lanes)
         if state["place"] and options.draws_in_workers and not options.in_order:
             lost.append("the workers' generators under in_order=False")
+        if options.stream and options.persistent and state["epoch"] and not state["place"]:
+            lost.append("the generators that a stream's persistent workers carry between epochs")
         if state["place"] and holds_one and not options.draws_in_workers:
             lost.append("the draws of the batch that Lightning has taken early")
         draws = self._schedule.draws.state(

@@ -27,6 +27,8 @@ class Epoch:
     cursor: Cursor
     progress: Progress
     worker_draws: WorkerDraws | None = None
+    # torch's workers copy the Dataset before the sampler runs, and the two may share a generator.
+    pulls_due: int = 0
 
 
 @dataclass(frozen=True)
@@ -125,12 +127,13 @@ class Schedule:
             cursor.reads_ahead = False
             worker_draws = self.draws.workers_for(count, progress.done, bool(place), goes_on)
         self.draws.began(progress)
-        for _ in range(sampling.prefetch):
+        pulls_due = sampling.prefetch if worker_draws else 0
+        for _ in range(sampling.prefetch - pulls_due):
             cursor.pull()
         if not self.alone:
             self._remind_of_set_epoch(sampling)
         self.next_epoch, self.progress = number + 1, progress
-        return Epoch(cursor, progress, worker_draws)
+        return Epoch(cursor, progress, worker_draws, pulls_due)
 
     def guess_next(self, sampling: Sampling) -> Cursor | None:
         """The next epoch's order if nothing draws before it begins. Leaves no trace."""

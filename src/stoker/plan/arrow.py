@@ -52,7 +52,7 @@ class Arrow(Node):
         self.on_disk = bool(dataset.cache_files)
 
     def attributes(self) -> list[Any]:
-        return [vars(self.dataset)]
+        return [self.dataset]
 
     def signature(self) -> Hashable:
         return repr(self.outline), *(field.dtype.str for field in self._fields)

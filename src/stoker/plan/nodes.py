@@ -18,7 +18,7 @@ from stoker.plan.sheet import GiveUp as GiveUp
 from stoker.plan.steps import AS_IS, COMPILED, Step
 from stoker.state.kinds import ABSENT as ABSENT
 from stoker.state.snapshot import Snapshot
-from stoker.state.walk import Slot, walk_data
+from stoker.state.walk import Slot, identity_fields, walk_data
 
 Indices = NDArray[np.int64]
 
@@ -151,7 +151,7 @@ class Node:
         self.why = why  # why there is no outline
 
     def attributes(self) -> list[Any]:
-        """The `__dict__`s and lists whose entries this was planned from."""
+        """The objects, dicts and lists whose attributes or entries this was planned from."""
         return []
 
     def depends_on(self) -> list[Any]:
@@ -190,8 +190,12 @@ class Node:
 def basis_of(node: Node) -> Snapshot:
     """What a node was planned from. Large arrays and long lists are read in place."""
     reach = walk_data(node.depends_on())
-    reach.namespaces += [("dataset", each) for each in node.attributes() if type(each) is dict]
-    reach.holders += [("dataset", each) for each in node.attributes() if type(each) is not dict]
+    for each in node.attributes():
+        if isinstance(each, (dict, list, tuple)):
+            reach.holders.append(("dataset", each))
+        else:
+            reach.namespaces.append(("dataset", vars(each)))
+            reach.fields += identity_fields("dataset", each)
     taken = {(id(each.namespace), each.name): each for each in node.taken}.values()
     reach.slots += [Slot(each.name, each.namespace, each.name) for each in taken]
     for function in (each.value for each in taken if type(each.value) is types.FunctionType):

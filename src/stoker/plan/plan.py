@@ -4,7 +4,7 @@ import sys
 import threading
 import warnings
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, partial
 from math import prod
 from time import perf_counter
 from typing import Any
@@ -30,7 +30,7 @@ from stoker.plan.nodes import Aids, GiveUp, Node, basis_of, columns_of
 from stoker.plan.plain import Nothing, PlainPath, Work
 from stoker.plan.race import Race
 from stoker.plan.reseeding import shared_with_threads
-from stoker.plan.seeding import Seeding, twins_in
+from stoker.plan.seeding import Seeding, twins_in, warn_of_repeat
 from stoker.plan.steps import AS_IS, CACHED, COMPILED, FUSED, Step
 from stoker.ranges import stage
 from stoker.state.dataset import DatasetState
@@ -246,6 +246,7 @@ class Plan:
         for_samples = Seeding(
             self.lanes, self.held, self.twins, notices, state.generators_of_sample, work.compile
         )
+        for_samples.on_stray_draw = partial(warn_of_repeat, state, notices)
         if not self._collates_plainly:
             for_collate = Seeding(state.lanes | EVERY_GLOBAL, self._held, self.twins)
         return PlainPath(work, collate, for_samples, for_collate)

@@ -71,6 +71,7 @@ class View:
         data = self._data
         if self._is_tensor:
             moved = data.data_ptr() != self.address or data.stride() != self._strides
+            moved = moved or data.requires_grad
         else:
             # An array's memory moves only when its size changes.
             moved = data.strides != self._strides

@@ -12,6 +12,7 @@ from stoker.order.seeds import NUMPY, PYTHON, SAMPLE, TORCH
 from stoker.order.tasks import Task
 from stoker.order.twisters import NO_SPARE, STATE_BYTES, numpy_memory, python_memory
 from stoker.plan.notices import Notices
+from stoker.state.dataset import DatasetState
 from stoker.state.draws import EVERY_GLOBAL
 from stoker.state.walk import Reach
 
@@ -36,6 +37,17 @@ def twins_in(reach: Reach) -> dict[str, str]:
     return twins
 
 
+def warn_of_repeat(state: DatasetState, notices: Notices) -> None:
+    """Loading a batch again shows only in a Dataset that keeps state."""
+    if path := state.snapshot.rebound():
+        notices.give(
+            "repeat",
+            "A sample drew from a global generator in code where Stoker saw no draw, so its batch "
+            f"is loaded again, seeded. {path} has changed: if samples change it, they do so twice "
+            "for this batch. compile=False seeds every generator from the start.",
+        )
+
+
 class Seeding:
     """As a context manager, it puts back every generator that it may have seeded."""
 
@@ -56,6 +68,7 @@ class Seeding:
         self._saved: list[list[Restore]] = []
         self._last_paths: tuple[str, ...] = ()
         self.threads_seen = 1
+        self.on_stray_draw: Callable[[], object] = lambda: None
         self._unwatched = self._left_alone = frozenset[int]()
         self._use(lanes)
 
@@ -99,6 +112,7 @@ class Seeding:
         for lane, state in zip(self.unseeded, mark, strict=True):
             access_to(GLOBALS[lane]).write(state)
         self.widen()
+        self.on_stray_draw()
         return True
 
     def for_batch(self, task: Task, purpose: int) -> None:
@@ -123,9 +137,10 @@ class Seeding:
                     "twins",
                     f"{self._twins[path]} and {path} are in equal states, so Stoker seeds them "
                     "alike for each sample. A sample drew unequally from them, and under torch's "
-                    "loader they would drift apart. That is harmless if only one of them is ever "
-                    "drawn from. To make them independent, give them different seeds or none; for "
-                    'torch\'s own draws, pass rng="torch".',
+                    "loader they would drift apart. If both are drawn from, their choices are now "
+                    "tied, which can bias an augmentation. For torch's own draws, pass "
+                    'rng="torch". If you gave them one seed, you can also give them different '
+                    "seeds or none.",
                 )
 
     def _by_part(self, steps: Iterator[None], task: Task, indices: Sequence[Any]) -> Iterator[None]:

@@ -47,7 +47,7 @@ class Wrapper(Node):
         own = vars(self.dataset)
         lists = [own[name] for name in _PART_LISTS if type(own.get(name)) in (list, dict)]
         inner = (each for part in dict.fromkeys(self.parts) for each in part.attributes())
-        return [own, *lists, *inner]
+        return [self.dataset, *lists, *inner]
 
     def depends_on(self) -> list[Any]:
         return [each for part in dict.fromkeys(self.parts) for each in part.depends_on()]

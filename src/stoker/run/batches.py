@@ -1,8 +1,8 @@
 """One epoch's batches, from the calling thread or from workers, in order."""
 
 import warnings
-from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import replace
 from threading import get_ident
 from time import perf_counter
@@ -62,6 +62,11 @@ class Batches:
         # torch starts workers at iter(), and without them reads nothing before the first next().
         if options.workers:
             self._start()
+        if epoch.pulls_due and self._window:
+            with self._dismissing_on_error():
+                for _ in range(epoch.pulls_due):
+                    self._cursor.pull()
+                self._window.fill()
 
     def next(self) -> Any:
         if not self._started:
@@ -210,13 +215,18 @@ class Batches:
         if self._draws and is_new and isinstance(crew.pool, Processes):
             crew.pool.resume(self._draws.states, self._draws.turn)
         if not options.auto:
-            try:
+            with self._dismissing_on_error():
                 window.fill()
                 crew.pool.start_all()
-            except BaseException:
-                self._dismiss()
-                raise
         return window
+
+    @contextmanager
+    def _dismissing_on_error(self) -> Iterator[None]:
+        try:
+            yield
+        except BaseException:
+            self._dismiss()
+            raise
 
     def _dismiss(self) -> None:
         """End the workers. What they had is run again, here or by new ones."""

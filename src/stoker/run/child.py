@@ -159,7 +159,6 @@ class Child:
             if child._process.exitcode is None:
                 child._process.kill()
                 child._process.join(_GRACE_SECONDS)
-            child.connection.close()
-            child._lifeline.close()
+            launch.close_ends(child.connection, child._lifeline)
             with suppress(ValueError):
                 child._process.close()

@@ -7,9 +7,8 @@ import os
 import pickle
 import sys
 import threading
-import weakref
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from multiprocessing.reduction import ForkingPickler
 from types import CodeType
 from typing import Any
@@ -34,16 +33,18 @@ _CHUNK_BYTES = 32 << 20
 hung_methods: set[str] = set()
 
 # A worker must see its pipes close when the parent dies, so no child may keep the parent's ends.
-_parent_ends: "weakref.WeakSet[Any]" = weakref.WeakSet()
+# They are held here until closed, or the garbage collector could close them before their pool does.
+_parent_ends: set[Any] = set()
 
 
-def _close_parent_ends() -> None:
-    for end in list(_parent_ends):
+def close_ends(*ends: Any) -> None:
+    for end in ends:
+        _parent_ends.discard(end)
         end.close()
 
 
 if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_close_parent_ends)
+    os.register_at_fork(after_in_child=lambda: close_ends(*_parent_ends))
 
 
 def context_for(chosen: Any) -> Any:
@@ -71,7 +72,8 @@ def start(context: Any, number: int, setup: Setup) -> tuple[Any, Any, Any]:
     process = context.Process(
         target=entry.main, args=arguments, name=f"stoker-{number}", daemon=True
     )
-    with theirs, their_lifeline:
+    with theirs, their_lifeline, ExitStack() as on_failure:
+        on_failure.callback(close_ends, ours, lifeline)
         if forks:
             with thread_locals.kept_alive():
                 process.start()
@@ -79,6 +81,7 @@ def start(context: Any, number: int, setup: Setup) -> tuple[Any, Any, Any]:
             _preload(context)
             with _script_hidden():
                 process.start()
+        on_failure.pop_all()
     return process, ours, lifeline
 
 

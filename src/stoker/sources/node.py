@@ -52,7 +52,7 @@ class Source(Node):
         return [Step("decode", "pure", CACHED)]
 
     def attributes(self) -> list[Any]:
-        return [vars(self.dataset), *chains_in(self.dataset.transform)]
+        return [self.dataset, *chains_in(self.dataset.transform)]
 
     def depends_on(self) -> list[Any]:
         # A size or a window may be a list.

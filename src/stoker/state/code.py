@@ -80,6 +80,8 @@ class Names(NamedTuple):
     imports: tuple[str, ...]
     all: frozenset[str]
     stored: frozenset[str]  # globals, attributes and closures' variables that are assigned
+    relative_imports: frozenset[str]  # with their leading dots
+    searched: frozenset[str]  # the globals that `getattr` is called on
 
 
 @lru_cache(maxsize=4096)
@@ -94,6 +96,18 @@ def names_in(code: types.CodeType) -> Names:
         for operation, name in used
         if operation in _STORES and (operation != "STORE_DEREF" or name in code.co_freevars)
     }
+    # An import's level is loaded two steps before it.
+    operands = [each for each in used if each[0] not in ("EXTENDED_ARG", "PUSH_NULL")]
+    relative = {
+        "." * level + name
+        for (_, level), (operation, name) in zip(operands, operands[2:], strict=False)
+        if operation == "IMPORT_NAME" and level
+    }
+    searched = {
+        name
+        for before, (operation, name) in pairwise(operands)
+        if operation == "LOAD_GLOBAL" and before[0] == operation and before[1] == "getattr"
+    }
     for constant in code.co_consts:
         if isinstance(constant, types.CodeType):
             inner = names_in(constant)
@@ -101,8 +115,15 @@ def names_in(code: types.CodeType) -> Names:
             imports.update(inner.imports)
             every.update(inner.all)
             stored.update(inner.stored)
+            relative.update(inner.relative_imports)
+            searched.update(inner.searched)
     return Names(
-        tuple(sorted(global_names)), tuple(sorted(imports)), frozenset(every), frozenset(stored)
+        tuple(sorted(global_names)),
+        tuple(sorted(imports)),
+        frozenset(every),
+        frozenset(stored),
+        frozenset(relative),
+        frozenset(searched),
     )
 
 

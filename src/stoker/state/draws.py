@@ -4,7 +4,7 @@ import sys
 import threading
 from functools import cache
 from importlib.util import find_spec
-from inspect import isroutine
+from inspect import isfunction, isroutine
 from types import CodeType, ModuleType
 from typing import Any
 from weakref import WeakKeyDictionary
@@ -24,6 +24,7 @@ _RUNS_ANY_CODE = {"eval", "exec", "getattr", "import_module", "__import__", "pic
 # Reading a generator's state or seed counts as drawing.
 _TORCH_PARTS = {"nn", "distributions", "random", "default_generator", *torch.random.__all__}
 _QUIET_IN_TORCH = ("torch", "torch._C", "torch._tensor", "torch.utils.data.dataset")
+_DRAWING_IN_TORCH = ("torch._lowrank", "torch._lobpcg")
 OPENCV_DRAWS = frozenset({"randn", "randu", "randShuffle", "kmeans", "grabCut"})
 _in_code: "WeakKeyDictionary[CodeType, set[int]]" = WeakKeyDictionary()
 
@@ -78,7 +79,7 @@ def _lanes_in_code(code: CodeType, namespace: dict[str, Any]) -> set[int]:
 def _named_lanes(reach: Reach) -> set[int]:
     modules, packages, names = reach.modules, reach.packages, reach.names
     lanes = {lane for lane, each in enumerate(GLOBALS) if each in reach.global_generators}
-    if "random" in packages:
+    if "random" in packages or any(map(_imports_random, packages & sys.stdlib_module_names)):
         lanes.add(PYTHON)
     in_numpy = "random" in names or any(name.startswith("numpy.random") for name in modules)
     if ("numpy" in packages and in_numpy) or ("pandas" in packages and "sample" in names):
@@ -92,12 +93,18 @@ def _named_lanes(reach: Reach) -> set[int]:
 @cache
 def _draws_in_torch(name: str) -> bool:
     """torch tags each of its operations that draws."""
-    if name in _TORCH_PARTS:
+    function = vars(torch).get(name)
+    # Those written in Python have no tag, and some of them draw, as `pca_lowrank` does.
+    if name in _TORCH_PARTS or (isfunction(function) and function.__module__ in _DRAWING_IN_TORCH):
         return True
     is_torchs = name in vars(torch) or hasattr(torch.Tensor, name)
     packet = getattr(torch.ops.aten, name, None) if is_torchs and name[0] != "_" else None
     overloads = packet.overloads() if hasattr(packet, "overloads") else ()  # type: ignore[union-attr]
     return any(torch.Tag.nondeterministic_seeded in getattr(packet, o).tags for o in overloads)
+
+
+def _imports_random(package: str) -> bool:
+    return "random" in getattr(sys.modules.get(package), "__dict__", ())
 
 
 def _draws_in_opencv(package: str) -> bool:

@@ -1,4 +1,4 @@
-"""Handles that a worker can use: locks, read-only files and HTTP clients. One record a kind."""
+"""Handles that a worker can use: locks, read-only files and connection pools. One record a kind."""
 
 import importlib
 import sys
@@ -6,6 +6,7 @@ import threading
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+from stoker.state.code import package_of
 from stoker.state.kinds import lineage, per_class
 
 
@@ -56,13 +57,6 @@ def _open_lmdb(path: str, flags: dict[str, bool]) -> Any:
     return importlib.import_module("lmdb").open(path, **flags)
 
 
-def _close_httpx_pools(client: Any) -> None:
-    # `client.close()` would also forbid further requests.
-    for transport in (client._transport, *client._mounts.values()):
-        if pool := getattr(transport, "_pool", None):
-            pool.close()
-
-
 def _drop_urllib3_connections(pool: Any) -> None:
     for connection in filter(None, pool.pool.queue if pool.pool else ()):
         connection.close()
@@ -76,17 +70,18 @@ _HANDLES = {
     "builtins.Environment": Handle(
         _lmdb_unsafe_as, reduce=lambda each: (_open_lmdb, (each.path(), each.flags()))
     ),
-    "requests.sessions.Session": Handle(detach=lambda session: session.close()),
     "urllib3.poolmanager.PoolManager": Handle(detach=lambda manager: manager.clear()),
     "urllib3.connectionpool.HTTPConnectionPool": Handle(detach=_drop_urllib3_connections),
-    "httpx.Client": Handle(detach=_close_httpx_pools),
+    "httpx.HTTPTransport": Handle(detach=lambda transport: transport.close()),
     "botocore.client.BaseClient": Handle(detach=lambda client: client.close()),
 }
 
 
 @per_class
 def handle_for(cls: type) -> Handle | None:
-    return next(filter(None, map(_HANDLES.get, lineage(cls))), None)
+    """A subclass from another package may hold anything, so it is walked like any object."""
+    names = (name for name in lineage(cls) if package_of(name) == package_of(cls.__module__))
+    return next(filter(None, map(_HANDLES.get, names)), None)
 
 
 def is_standard_output(value: Any) -> bool:

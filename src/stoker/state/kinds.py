@@ -21,6 +21,7 @@ from typing import Any, TypeVar
 import numpy as np
 import torch
 
+from stoker.order.generators import KINDS
 from stoker.state.code import names_in, package_of
 
 T = TypeVar("T")
@@ -76,7 +77,11 @@ _OFFSET_NAMES = {
 
 
 # Attributes that a library rewrites at every call, and never reads in a later one.
-_SCRATCH = {"albumentations": {"params", "is_sequence_input"}, "pandas": {"_cache"}}
+_SCRATCH = {
+    "albumentations": {"params", "is_sequence_input"},
+    "pandas": {"_cache"},
+    "http": {"_now"},
+}
 _DRAWING_METHODS = ("randomize", "__call__")
 LRU_CACHE = type(lru_cache(lambda: None))
 # What a name that is not bound is read as.
@@ -157,6 +162,14 @@ def drawn_names(cls: type) -> set[str]:
 
 
 @per_class
+def class_generators(cls: type) -> list[tuple[type, str]]:
+    """Where its classes keep a generator for all instances that have none, as MONAI's do."""
+    members = ((base, *member) for base in cls.__mro__ for member in vars(base).items())
+    kinds = (*KINDS, np.random.Generator)
+    return [(base, name) for base, name, value in members if issubclass(type(value), kinds)]
+
+
+@per_class
 def container_base(cls: type) -> Any:
     """The built-in container that it derives from, whose methods run none of the user's code."""
     return next((base for base in CONTAINERS if issubclass(cls, base)), None)
@@ -165,8 +178,8 @@ def container_base(cls: type) -> Any:
 def frame_arrays(frame: Any) -> list[Any]:
     """What holds the values of a pandas frame, series or array."""
     if hasattr(type(frame), "attrs"):
-        blocks = frame._mgr.blocks
-        return [*(block.values for block in blocks), *frame._mgr.axes, frame._attrs]
+        values = (block.values for block in frame._mgr.blocks)
+        return [*values, *frame._mgr.axes, frame._attrs, vars(frame).get("_name")]
     parts = (
         getattr(frame, name, None) for name in ("_pa_array", "_ndarray", "_mask", "_sparse_values")
     )

@@ -208,7 +208,14 @@ def _form_reader(array: Any, counts_writes: bool) -> Callable[[], Any]:
 
 def _tensor_form(tensor: torch.Tensor, counts_writes: bool) -> tuple[Any, ...]:
     writes = counts_writes and tensor._version
-    return tensor.data_ptr(), tensor.shape, tensor.stride(), tensor.dtype, writes
+    return (
+        tensor.data_ptr(),
+        tensor.shape,
+        tensor.stride(),
+        tensor.dtype,
+        tensor.requires_grad,
+        writes,
+    )
 
 
 def private_large_arrays(reach: Reach) -> list[tuple[str, Any]]:

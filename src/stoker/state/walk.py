@@ -15,6 +15,7 @@ from collections import deque
 from collections.abc import Callable, Iterable
 from contextlib import suppress
 from dataclasses import dataclass, field
+from importlib.util import resolve_name
 from itertools import islice
 from typing import Any, NamedTuple
 
@@ -23,13 +24,14 @@ import torch
 from torch.utils.data import ConcatDataset, Dataset
 
 from stoker.order.generators import GLOBALS, KINDS
-from stoker.state.code import Author, author_of, names_in, package_of
+from stoker.state.code import Author, Names, author_of, names_in, package_of
 from stoker.state.handles import Handle, handle_for, is_standard_output
 from stoker.state.kinds import (
     ATOMS,
     CONTAINERS,
     LRU_CACHE,
     Kind,
+    class_generators,
     container_base,
     drawn_names,
     frame_arrays,
@@ -41,7 +43,7 @@ from stoker.state.kinds import (
 
 # A container with more entries than this is data, and is not walked entry by entry.
 BULK = 256
-_MAX_OBJECTS = 200_000
+_MAX_OBJECTS, _FUNCTIONS_IN_A_PROJECT = 200_000, 200
 _LINKS: dict[type, tuple[str, ...]] = {
     types.MethodType: ("__self__", "__func__"),
     types.BuiltinFunctionType: ("__self__",),
@@ -118,6 +120,11 @@ class Reach:
     def packages(self) -> set[str]:
         return set(map(package_of, self.modules))
 
+    def add_generator(self, path: str, generator: Any, part: str) -> None:
+        while path in self.generators:
+            path += "'"
+        self.generators[path], self.parts[path] = generator, part
+
     def hazard(self) -> Hazard | None:
         """The first thing that, as it is now, is not safe in another process."""
         for path, value, handle in () if self.hazards else self.handles:
@@ -128,12 +135,35 @@ class Reach:
 
 def walk(home: str | None = None, **roots: Any) -> Reach:
     """`home` is the module of the Dataset's class, if the Dataset is not among the roots."""
-    return _Walk(roots.items(), home or type(roots.get("dataset")).__module__).run()
+    home = home or type(roots.get("dataset")).__module__
+    by_name = _Walk(roots.items(), home)
+    found = by_name.run()
+    if not by_name.met_installed:
+        return found
+    # Installed code may be the user's own project, whose generators must be found however it is
+    # called. So it is also walked as the user's code is, until it proves to be a library's size.
+    as_users = _Walk(roots.items(), home, most_functions=_FUNCTIONS_IN_A_PROJECT)
+    whole = as_users.run()
+    has_more = whole.generators.keys() != found.generators.keys() or "getattr" in found.names
+    if has_more and not as_users.was_cut_off:
+        return whole
+    named = set(map(id, whole.generators.values()))
+    for path, generator in found.generators.items():
+        if id(generator) not in named:
+            whole.add_generator(path, generator, found.parts[path])
+    found.generators, found.parts = whole.generators, whole.parts
+    return found
 
 
 def walk_data(roots: Iterable[Any]) -> Reach:
     """What the objects hold, without what their code names."""
     return _Walk((("data", root) for root in roots), None).run()
+
+
+def identity_fields(path: str, value: Any) -> list[tuple[str, Callable[[], Any]]]:
+    """An object's class and its dict of attributes can each be replaced."""
+    names = ("__class__", "__dict__") if type(value).__dictoffset__ else ("__class__",)
+    return [(path, functools.partial(object.__getattribute__, value, name)) for name in names]
 
 
 def hazard_of(path: str, cls: type) -> Hazard | None:
@@ -156,8 +186,15 @@ class _Owner(NamedTuple):
 class _Walk:
     """Breadth first. The user's classes are followed whole, and installed code only by name."""
 
-    def __init__(self, roots: Iterable[tuple[str, Any]], home: str | None) -> None:
-        """`home` is the module of the Dataset's class; None follows no code."""
+    def __init__(
+        self, roots: Iterable[tuple[str, Any]], home: str | None, most_functions: int | None = None
+    ) -> None:
+        """`home` is the module of the Dataset's class; None follows no code.
+
+        With `most_functions`, installed code is followed whole too, up to that many of them.
+        """
+        self.met_installed = self.was_cut_off = False
+        self._functions_left = most_functions
         self._found = Reach()
         self._queue = deque((path, value, "") for path, value in roots)
         self._part = ""
@@ -167,9 +204,11 @@ class _Walk:
         self._owners: dict[int, _Owner] = {}
         self._taken_classes: set[tuple[int, bool]] = set()
         self._part_lists: set[int] = set()
+        # These come last, so that a generator which is reached in another way keeps that path.
+        self._last: deque[Slot] = deque()
 
     def run(self) -> Reach:
-        while self._queue:
+        while self._queue and not self.was_cut_off:
             self._drain()
             self._part = ""
             for owner, names, done in list(self._owners.values()):
@@ -180,6 +219,10 @@ class _Walk:
                 for name in sorted(new):
                     if not name.startswith("__"):
                         self._slot(f"{owner.__name__}.{name}", vars(owner), name, owner)
+                    elif name in vars(owner):
+                        self._watch_members(owner, {name})
+            while not self._queue and self._last:
+                self._slot(*self._last.popleft())
         owners = (owner.value for owner in self._owners.values())
         self._found.classes = [owner for owner in owners if isinstance(owner, type)]
         return self._found
@@ -189,7 +232,7 @@ class _Walk:
             self._queue.append((path, value, self._part))
 
     def _drain(self) -> None:
-        while self._queue:
+        while self._queue and not self.was_cut_off:
             path, value, self._part = self._queue.popleft()
             if type(value) in ATOMS or id(value) in self._seen:
                 continue
@@ -260,9 +303,7 @@ class _Walk:
         elif self._part == _THREAD_LOCAL:
             found.hazards.append(Hazard(path, "a thread's own generator, which is not seeded"))
         elif not issubclass(type(value), random.SystemRandom):
-            while path in found.generators:
-                path += "'"
-            found.generators[path], found.parts[path] = value, self._part
+            found.add_generator(path, value, self._part)
 
     def _thread_local(self, path: str, value: Any) -> None:
         """A forked worker has the calling thread's attributes."""
@@ -289,6 +330,7 @@ class _Walk:
         if container_base(cls):
             self._container(path, value)
         self._class(cls, constructed=False)
+        self._found.fields += identity_fields(path, value)
         for name in slot_names(cls):
             read = functools.partial(object.__getattribute__, value, name)
             self._found.fields.append((f"{path}.{name}", read))
@@ -299,6 +341,9 @@ class _Walk:
         except AttributeError:
             return
         self._seen[id(attributes)] = attributes
+        for base, name in class_generators(cls) if self._follows_code else ():
+            if name not in attributes:
+                self._last.append(Slot(f"{base.__name__}.{name}", vars(base), name, base))
         if issubclass(cls, ConcatDataset):
             self._part_lists.add(id(attributes.get("datasets")))
         if scratch := scratch_names(cls) or drawn_names(cls):
@@ -333,7 +378,12 @@ class _Walk:
     def _function(self, path: str, function: types.FunctionType) -> None:
         code, namespace, found = function.__code__, function.__globals__, self._found
         home = namespace.get("__name__")
-        author = author_of(home, code.co_filename, self._own_package)
+        author = self._author(home, code.co_filename)
+        if self._functions_left is not None:
+            self._functions_left -= (
+                author_of(home, code.co_filename, self._own_package) is Author.EITHER
+            )
+            self.was_cut_off = self._functions_left < 0
         for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
             with suppress(ValueError):
                 self._add(name, cell.cell_contents)
@@ -373,6 +423,22 @@ class _Walk:
                 found.modules.add(name)
         named = [*map(namespace.get, names.globals), *map(sys.modules.get, names.imports)]
         self._name_attributes(named, names.all)
+        if author is Author.USER:
+            self._indirect_modules(names, namespace)
+
+    def _indirect_modules(self, names: Names, namespace: dict[str, Any]) -> None:
+        """The user's modules that a function imports relatively, or looks into by `getattr`."""
+        for name in sorted(names.relative_imports):
+            with suppress(ImportError):
+                absolute = resolve_name(name, namespace.get("__package__"))
+                self._last.append(Slot(absolute, sys.modules, absolute))
+        for module in map(namespace.get, sorted(names.searched)):
+            if type(module) is types.ModuleType and self._author_of(module) is Author.USER:
+                members = sorted(name for name in vars(module) if not name.startswith("__"))
+                self._last += (
+                    Slot(f"{module.__name__}.{name}", vars(module), name, module)
+                    for name in members
+                )
 
     def _name_attributes(self, values: list[Any], names: frozenset[str]) -> None:
         """Of an installed module or class that a function names, only its own names count."""
@@ -388,7 +454,14 @@ class _Walk:
     def _author_of(self, owner: Any) -> Author:
         home = owner.__module__ if isinstance(owner, type) else owner.__name__
         module = sys.modules.get(home) if isinstance(owner, type) else owner
-        return author_of(home, getattr(module, "__dict__", {}).get("__file__"), self._own_package)
+        return self._author(home, getattr(module, "__dict__", {}).get("__file__"))
+
+    def _author(self, module_name: Any, filename: str | None) -> Author:
+        author = author_of(module_name, filename, self._own_package)
+        if author is not Author.EITHER:
+            return author
+        self.met_installed = True
+        return author if self._functions_left is None else Author.USER
 
     def _is_installed(self, owner: Any) -> bool:
         return self._author_of(owner) is Author.EITHER
@@ -418,9 +491,9 @@ class _Walk:
                 self._found.modules.add(cls.__module__)
             if author is Author.LIBRARY:
                 self._found.libraries.append(cls)
-                self._watch_methods(cls, vars(cls).keys() & _ENTRY_POINTS)
+                self._watch_members(cls, vars(cls).keys() & _ENTRY_POINTS)
                 continue
-            self._watch_methods(cls, _ENTRY_POINTS - vars(cls).keys())
+            self._watch_members(cls, _ENTRY_POINTS - vars(cls).keys())
             known = self._owners.get(id(cls))
             if known is None or known.names is not self._found.names:
                 self._owners[id(cls)] = _Owner(cls, self._found.names, set())
@@ -434,10 +507,10 @@ class _Walk:
                 if is_whole or self._is_called_unnamed(cls, name):
                     self._slot(f"{cls.__name__}.{name}", vars(cls), name, cls)
 
-    def _watch_methods(self, cls: type, names: set[str]) -> None:
-        """A patch may replace one of a library's, or give the user's class one that it lacks."""
-        getters = (functools.partial(vars(cls).get, name) for name in names)
-        self._found.fields += ((cls.__name__, getter) for getter in getters)
+    def _watch_members(self, owner: Any, names: set[str]) -> None:
+        """They are not followed, but a patch may replace one, or add one that is missing."""
+        getters = (functools.partial(vars(owner).get, name) for name in names)
+        self._found.fields += ((owner.__name__, getter) for getter in getters)
 
     def _is_called_unnamed(self, cls: type, name: str) -> bool:
         """Whether Python, or a library's base class, may call this method of an installed class."""

@@ -19,7 +19,7 @@ from stoker.memory.pages import extent
 from stoker.plan.nodes import ABSENT, Taken
 from stoker.plan.reading.library import is_immutable
 from stoker.state.snapshot import SMALL_ARRAY_BYTES
-from stoker.state.walk import BULK
+from stoker.state.walk import BULK, identity_fields
 
 ARRAYS = (np.ndarray, np.memmap, torch.Tensor)
 DICTS = (dict, OrderedDict)
@@ -75,6 +75,11 @@ class Dependencies:
         elif type(value) in (*ARRAYS, *CONTAINERS) or is_frame(value):
             self.objects[id(value)] = value
 
+    def identity(self, instance: Any) -> None:
+        """Its class and its dict of attributes, but not what those hold."""
+        for _, read in identity_fields("", instance):
+            self.fact(_id_from, read, keep=read())
+
     def entries(self, container: Any) -> None:
         """Which objects it holds, but not what is inside them."""
         if type(container) in (list, set, *DICTS):
@@ -106,6 +111,10 @@ class _Fact:
 
 def _entries_of(container: Any) -> list[Any]:
     return [*container, *container.values()] if type(container) in DICTS else [*container]
+
+
+def _id_from(read: Callable[[], Any]) -> int:
+    return id(read())
 
 
 def _entry_ids(container: Any) -> list[int]:

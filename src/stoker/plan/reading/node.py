@@ -113,7 +113,7 @@ class Written(Node):
             None,
             class_attribute(type(self.dataset), "__getitem__"),
         )
-        return self.dataset if is_own else _AsItIs(self.dataset, getitem)
+        return self.dataset if is_own else _AsItIs(self.dataset, getitem, substitutes)
 
     def _substitutes(self, aids: Aids | None) -> Substitutes:
         self._inner: list[Node] = []
@@ -221,11 +221,14 @@ class _Held:
 
 
 class _AsItIs:
-    def __init__(self, dataset: Any, getitem: Callable[[Any], Any]) -> None:
-        self._dataset, self._getitem = dataset, getitem
+    def __init__(
+        self, dataset: Any, getitem: Callable[[Any], Any], substitutes: Substitutes
+    ) -> None:
+        self._dataset, self._getitem, self._substitutes = dataset, getitem, substitutes
 
     def __len__(self) -> int:
         return len(self._dataset)
 
     def __getitem__(self, index: Any) -> Any:
+        self._substitutes.follow_closures()
         return self._getitem(index)

@@ -50,6 +50,7 @@ class Lookups:
     def __init__(self) -> None:
         self.taken: list[Taken] = []
         self.containers: list[Any] = []
+        self.instances: dict[int, Any] = {}  # those whose attributes were looked up
 
     def take(self, namespace: Any, name: str, owner: Any = None) -> Any:
         value = namespace.get(name, ABSENT)
@@ -80,7 +81,7 @@ class Lookups:
             return bind(self.on_class(owner, name), None, owner)
         if cls.__getattribute__ not in _STOCK_LOOKUPS:
             raise Unsupported(f"{cls.__name__} has a __getattribute__ of its own")
-        held = self.on_class(cls, name)
+        held, self.instances[id(owner)] = self.on_class(cls, name), owner
         if not hasattr(type(held), "__set__") and cls.__dictoffset__:
             own = self.take(object.__getattribute__(owner, "__dict__"), name)
             if own is not ABSENT:

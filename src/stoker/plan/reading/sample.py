@@ -18,7 +18,7 @@ class Program:
 
     def __init__(self, dataset: Any, trace: Trace, aids: Aids, substitutes: Substitutes) -> None:
         self._dataset, self._index_type = dataset, type(trace.index.example)
-        self._as_it_is = substitutes.getitem_of(dataset)
+        self._as_it_is, self._substitutes = substitutes.getitem_of(dataset), substitutes
         self._start: list[Any] = [None]
         self._slots = {trace.index: 0}
         self._calls: list[tuple[Callable[..., Any], list[int], dict[str, int], int, Term]] = []
@@ -46,6 +46,7 @@ class Program:
         return len(self._dataset)
 
     def __getitem__(self, index: Any) -> Any:
+        self._substitutes.follow_closures()
         if type(index) is not self._index_type or getattr(index, "ndim", None):
             return self._as_it_is(index)
         values, repeatable = self._start.copy(), True

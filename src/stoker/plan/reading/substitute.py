@@ -9,6 +9,7 @@ import dis
 import sys
 import types
 from collections.abc import Callable
+from contextlib import suppress
 from functools import lru_cache, partial
 from itertools import pairwise
 from typing import Any
@@ -29,6 +30,7 @@ _READER_MODULES = ("cv2", "PIL", "PIL.Image", "torchvision", "torchvision.io", "
 _REVEALING = {"globals", "type", "id", "vars", "eval", "exec", "locals"}
 # Decoding ahead of time is right only for code that wants the pixels as the file describes them.
 _RELABELS_DICOM = {"file_meta", "TransferSyntaxUID", "decompress"}
+_MOST_CELLS = 64
 
 
 class Substitutes:
@@ -40,6 +42,7 @@ class Substitutes:
         self._aids, self._inner, self._functions = aids, inner, known_functions()
         self._names = names
         self._made: dict[Any, tuple[Any, Any]] = {}
+        self._cells: dict[int, tuple[types.CellType, types.CellType]] = {}  # each with its copy
         self.readers: set[str] = set()
         self.fuses = False
 
@@ -48,6 +51,12 @@ class Substitutes:
         if type(function) is not types.FunctionType:
             return partial(type(dataset).__getitem__, dataset)
         return self.of(types.MethodType(function, dataset))  # type: ignore[no-any-return]
+
+    def follow_closures(self) -> None:
+        """Before each sample, as a variable may have been rebound since its cell was copied."""
+        for cell, copied in list(self._cells.values()):
+            with suppress(ValueError):
+                copied.cell_contents = self.of(cell.cell_contents)
 
     def of(self, value: Any) -> Any:
         kind = type(value)
@@ -124,7 +133,9 @@ class Substitutes:
             content = cell.cell_contents
         except ValueError:
             return cell
-        return cell if self.of(content) is content else types.CellType(self.of(content))
+        if self.of(content) is content or len(self._cells) > _MOST_CELLS:
+            return cell
+        return self._cells.setdefault(id(cell), (cell, types.CellType(self.of(content))))[1]
 
     def _gains(self, function: Any, owner: Any) -> bool:
         """Whether any name in the function leads to a substitute. A copy is a little slower."""

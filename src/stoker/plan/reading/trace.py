@@ -126,6 +126,8 @@ def _follow(
         tracer.site = tracer.first_unknown
         tracer.refuse(f"unknown code could change {name}, which __getitem__ reads too")
     tracer.depends.fact(torch.get_default_dtype)
+    for instance in tracer.lookups.instances.values():
+        tracer.depends.identity(instance)
     found = Trace(
         tracer.index,
         tracer.terms,

@@ -45,7 +45,7 @@ class _Labelled(Node):
         self.outline = [self._images.outline, self._labels.outline]
 
     def attributes(self) -> list[Any]:
-        return [vars(self.dataset), *chains_in(self.dataset.transform)]
+        return [self.dataset, *chains_in(self.dataset.transform)]
 
     def depends_on(self) -> list[Any]:
         # One sample at a time, each run of fused transforms watches its own parameters.

@@ -241,13 +241,13 @@ def _why_unknown(transform: Any) -> str:
 
 
 def chains_in(transform: Any) -> list[Any]:
-    """The attributes and the lists of every `Compose` and `Sequential` that `flatten` opens."""
+    """Every `Compose` and `Sequential` that `flatten` opens, and their lists of steps."""
     if transform is None or any(leaf is transform for leaf in flatten(transform)):
         return []
     own = vars(transform)
     parts = own["transforms"] if "transforms" in own else own["_modules"]
     inner = parts.values() if isinstance(parts, dict) else parts
-    return [own, parts, *(each for part in inner for each in chains_in(part))]
+    return [transform, parts, *(each for part in inner for each in chains_in(part))]
 
 
 def apply_in_turn(transforms: Sequence[Callable[[Any], Any]], value: Any) -> Any:
