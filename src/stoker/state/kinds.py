@@ -153,12 +153,17 @@ def scratch_names(cls: type) -> set[str]:
 
 
 @per_class
-def drawn_names(cls: type) -> set[str]:
-    """MONAI's random transforms keep the parameters of the latest call, and draw them anew."""
+def monai_scratch_names(cls: type) -> set[str]:
+    """MONAI's random transforms keep the parameters of the latest call, and draw them anew.
+
+    Its transforms also make a flag for themselves when they are first applied.
+    """
     bases = (vars(base) for base in cls.__mro__ if package_of(base.__module__) == "monai")
     methods = (own.get(name) for own in bases if "randomize" in own for name in _DRAWING_METHODS)
     functions = (each for each in methods if type(each) is types.FunctionType)
-    return {name for function in functions for name in names_in(function.__code__).stored}
+    drawn = {name for function in functions for name in names_in(function.__code__).stored}
+    is_traced = "monai.transforms.inverse.TraceableTransform" in lineage(cls)
+    return drawn | {"_tracing"} if is_traced else drawn
 
 
 @per_class

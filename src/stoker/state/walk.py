@@ -33,10 +33,10 @@ from stoker.state.kinds import (
     Kind,
     class_generators,
     container_base,
-    drawn_names,
     frame_arrays,
     is_sealed,
     kind_of,
+    monai_scratch_names,
     scratch_names,
     slot_names,
 )
@@ -346,7 +346,7 @@ class _Walk:
                 self._last.append(Slot(f"{base.__name__}.{name}", vars(base), name, base))
         if issubclass(cls, ConcatDataset):
             self._part_lists.add(id(attributes.get("datasets")))
-        if scratch := scratch_names(cls) or drawn_names(cls):
+        if scratch := scratch_names(cls) or monai_scratch_names(cls):
             for name in [name for name in attributes if name not in scratch]:
                 self._slot(f"{path}.{name}", attributes, name)
             return
