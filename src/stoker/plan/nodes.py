@@ -17,8 +17,9 @@ from stoker.plan.guard import Guard
 from stoker.plan.sheet import GiveUp as GiveUp
 from stoker.plan.steps import AS_IS, COMPILED, Step
 from stoker.state.kinds import ABSENT as ABSENT
+from stoker.state.reach import Slot
 from stoker.state.snapshot import Snapshot
-from stoker.state.walk import Slot, identity_fields, walk_data
+from stoker.state.walk import identity_fields, walk_data
 
 Indices = NDArray[np.int64]
 

@@ -35,9 +35,9 @@ from stoker.plan.steps import AS_IS, CACHED, COMPILED, FUSED, Step
 from stoker.ranges import stage
 from stoker.state.dataset import DatasetState
 from stoker.state.draws import EVERY_GLOBAL
+from stoker.state.reach import Reach
 from stoker.state.settings import library_settings
 from stoker.state.snapshot import Snapshot
-from stoker.state.walk import Reach
 
 _FIRST_CHECK_ROWS, _LATER_CHECK_ROWS = 8, 1
 _MIN_BATCHES_A_PLAN = 8

@@ -14,7 +14,7 @@ from stoker.order.twisters import NO_SPARE, STATE_BYTES, numpy_memory, python_me
 from stoker.plan.notices import Notices
 from stoker.state.dataset import DatasetState
 from stoker.state.draws import EVERY_GLOBAL
-from stoker.state.walk import Reach
+from stoker.state.reach import Reach
 
 _CHUNK, _FEWEST = 64, 4
 # Loading the kernels costs as much as seeding this many samples.

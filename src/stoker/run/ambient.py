@@ -11,8 +11,9 @@ import torch
 from stoker import stock
 from stoker.state.code import package_of
 from stoker.state.kinds import ATOMS, Kind, kind_of
+from stoker.state.reach import Reach
 from stoker.state.settings import SETTINGS, unknown_packages
-from stoker.state.walk import BULK, Reach
+from stoker.state.walk import BULK
 
 _PILLOW_REGISTRY = ("ID", "OPEN", "EXTENSION", "MIME", "DECODERS")
 _ABSENT = object()

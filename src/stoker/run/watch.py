@@ -9,9 +9,9 @@ from stoker.memory.pages import extent
 from stoker.order.generators import Generators
 from stoker.plan.plan import Plan
 from stoker.state.bulk import hazard_in_bulk
+from stoker.state.reach import Reach
 from stoker.state.settings import library_namespaces, process_settings, sees_everything
 from stoker.state.snapshot import ENTRIES_AN_EPOCH, Snapshot, private_large_arrays, same_objects
-from stoker.state.walk import Reach
 
 # A check that takes less than this is made before every batch. A slower one gets a time share.
 _QUICK_SECONDS, _TIME_SHARE = 3e-4, 0.02

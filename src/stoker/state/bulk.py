@@ -15,7 +15,7 @@ import torch
 from stoker.order.generators import KINDS
 from stoker.state.handles import handle_for
 from stoker.state.kinds import ABSENT, ATOMS, Kind, container_base, kind_of, slot_names
-from stoker.state.walk import Hazard, Reach, hazard_of
+from stoker.state.reach import Hazard, Reach, hazard_of
 
 _CHUNK = 1 << 16
 _LEAVES = (type, types.ModuleType, types.FunctionType, types.BuiltinFunctionType, np.ndarray)

@@ -8,8 +8,9 @@ from typing import Any
 from torch.utils.data import ConcatDataset, Subset, default_collate, default_convert
 
 from stoker.state.draws import lanes_in
+from stoker.state.reach import Reach
 from stoker.state.snapshot import Snapshot
-from stoker.state.walk import Reach, walk
+from stoker.state.walk import walk
 
 # A state keeps its Dataset and collate_fn alive, so their ids stay their own.
 _states: "weakref.WeakValueDictionary[tuple[int, int], DatasetState]" = (

@@ -15,7 +15,8 @@ from stoker.order.generators import GLOBALS
 from stoker.order.seeds import NUMPY, OPENCV, PYTHON, TORCH
 from stoker.state.bulk import first_entries
 from stoker.state.code import is_users, names_in, package_of
-from stoker.state.walk import Reach, walk
+from stoker.state.reach import Reach
+from stoker.state.walk import walk
 
 EVERY_GLOBAL = frozenset({TORCH, NUMPY, PYTHON})
 # Libraries that draw only through names that are looked for below. Any other can reach them all.

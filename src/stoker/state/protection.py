@@ -14,8 +14,8 @@ import torch
 
 from stoker.memory.pages import extent, set_writable
 from stoker.state.bulk import levels, long_containers, views_of
+from stoker.state.reach import Reach
 from stoker.state.snapshot import Snapshot, is_shared
-from stoker.state.walk import Reach
 
 
 class Protection:

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from stoker.state.walk import Reach
+from stoker.state.reach import Reach
 
 # Libraries keep their settings as globals of these.
 SETTINGS = (

@@ -14,7 +14,7 @@ from xxhash import xxh3_64_intdigest
 from stoker.memory.pages import bytes_at, extent, whole_pages
 from stoker.state.bulk import levels, long_containers, views_of
 from stoker.state.kinds import ABSENT, ATOMS, CONTAINERS, frame_arrays
-from stoker.state.walk import Reach
+from stoker.state.reach import Reach
 
 # Arrays up to this size are compared whole at every check.
 SMALL_ARRAY_BYTES = 32 * 1024

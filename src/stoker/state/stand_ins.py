@@ -13,8 +13,9 @@ from typing import Any
 
 from stoker.state.kinds import ATOMS
 from stoker.state.protection import Protection
+from stoker.state.reach import Reach
 from stoker.state.snapshot import Snapshot, same_objects
-from stoker.state.walk import Reach, walk_data
+from stoker.state.walk import walk_data
 
 _PACK_FROM = 50_000
 Reader = Callable[[int], Any]

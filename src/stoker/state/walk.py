@@ -14,7 +14,6 @@ import weakref
 from collections import deque
 from collections.abc import Callable, Iterable
 from contextlib import suppress
-from dataclasses import dataclass, field
 from importlib.util import resolve_name
 from itertools import islice
 from typing import Any, NamedTuple
@@ -25,7 +24,7 @@ from torch.utils.data import ConcatDataset, Dataset
 
 from stoker.order.generators import GLOBALS, KINDS
 from stoker.state.code import Author, Names, author_of, names_in, package_of
-from stoker.state.handles import Handle, handle_for, is_standard_output
+from stoker.state.handles import handle_for, is_standard_output
 from stoker.state.kinds import (
     ATOMS,
     CONTAINERS,
@@ -40,6 +39,7 @@ from stoker.state.kinds import (
     scratch_names,
     slot_names,
 )
+from stoker.state.reach import Hazard, Reach, Slot, hazard_of
 
 # A container with more entries than this is data, and is not walked entry by entry.
 BULK = 256
@@ -65,72 +65,6 @@ _NOT_FOR_SAMPLES = ("__repr__", "__str__", "__del__", "__getstate__", "__setstat
 # Of a module's attributes, these matter only to training and saving.
 _MODULE_BOOKKEEPING = {name for name in vars(torch.nn.Module()) if "hook" in name or "_set" in name}
 _MODULE_BOOKKEEPING -= {"_forward_hooks", "_forward_pre_hooks"}
-
-
-class Hazard(NamedTuple):
-    path: str
-    what: str
-    shares_offset: bool = False
-
-    def __str__(self) -> str:
-        return f"{self.path} is {self.what}"
-
-
-class Slot(NamedTuple):
-    """A name in a module, a class or an instance."""
-
-    path: str
-    namespace: Any
-    name: str
-    owner: Any = None  # the module or class, where another process could import it
-
-
-@dataclass
-class Reach:
-    """What the walk has found. Most of it is listed with its path."""
-
-    generators: dict[str, Any] = field(default_factory=dict)  # other than the global ones
-    parts: dict[str, str] = field(default_factory=dict)  # each one's part of a ConcatDataset
-    global_generators: list[Any] = field(default_factory=list)  # those held, not merely named
-    hazards: list[Hazard] = field(default_factory=list)
-    handles: list[tuple[str, Any, Handle]] = field(default_factory=list)
-    sealed: bool = False  # something is safe to copy, but its contents cannot be seen
-
-    # The code.
-    functions: list[types.FunctionType] = field(default_factory=list)  # those that were entered
-    classes: list[type] = field(default_factory=list)
-    user_modules: bool = False
-    names: set[str] = field(default_factory=set)
-    global_names: set[str] = field(default_factory=set)
-    stored: set[str] = field(default_factory=set)
-    libraries: list[Any] = field(default_factory=list)  # modules and classes that were not entered
-    modules: set[str] = field(default_factory=set)  # the homes of all installed code
-
-    # The state.
-    holders: list[tuple[str, Any]] = field(default_factory=list)  # short containers
-    namespaces: list[tuple[str, Any]] = field(default_factory=list)  # objects' attributes
-    slots: list[Slot] = field(default_factory=list)
-    fields: list[tuple[str, Callable[[], Any]]] = field(default_factory=list)  # each with a getter
-    arrays: list[tuple[str, Any]] = field(default_factory=list)
-    frames: list[tuple[str, Any]] = field(default_factory=list)
-    caches: list[tuple[str, Any]] = field(default_factory=list)
-    bulk: list[tuple[str, Any]] = field(default_factory=list)  # long containers
-
-    @property
-    def packages(self) -> set[str]:
-        return set(map(package_of, self.modules))
-
-    def add_generator(self, path: str, generator: Any, part: str) -> None:
-        while path in self.generators:
-            path += "'"
-        self.generators[path], self.parts[path] = generator, part
-
-    def hazard(self) -> Hazard | None:
-        """The first thing that, as it is now, is not safe in another process."""
-        for path, value, handle in () if self.hazards else self.handles:
-            if what := handle.unsafe_as(value):
-                return Hazard(path, what)
-        return next(iter(self.hazards), None)
 
 
 def walk(home: str | None = None, **roots: Any) -> Reach:
@@ -164,15 +98,6 @@ def identity_fields(path: str, value: Any) -> list[tuple[str, Callable[[], Any]]
     """An object's class and its dict of attributes can each be replaced."""
     names = ("__class__", "__dict__") if type(value).__dictoffset__ else ("__class__",)
     return [(path, functools.partial(object.__getattribute__, value, name)) for name in names]
-
-
-def hazard_of(path: str, cls: type) -> Hazard | None:
-    kind, name = kind_of(cls), f"{cls.__module__}.{cls.__qualname__}".removeprefix("builtins.")
-    if kind is Kind.OPEN_FILE:
-        return Hazard(path, f"an open {name}", shares_offset=True)
-    if kind is Kind.NATIVE:
-        return Hazard(path, f"a {name}, which is not known to be safe in another process")
-    return None
 
 
 class _Owner(NamedTuple):

@@ -9,7 +9,7 @@ from xxhash import xxh3_64_intdigest
 
 from stoker.plan.reading.source import essence
 from stoker.state.kinds import ATOMS
-from stoker.state.walk import Reach
+from stoker.state.reach import Reach
 
 # Other libraries decode or compute through these, without the Dataset's code naming them.
 _UNDERNEATH = ("PIL", "av", "cv2", "pydicom", "scipy", "torchvision")

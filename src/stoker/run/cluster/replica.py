@@ -22,8 +22,8 @@ from stoker.run.jobs import Mode, Stopwatch, perform
 from stoker.run.messages import pack_error
 from stoker.run.transport import Packer, Parcel, Space
 from stoker.run.watch import PacedCheck
+from stoker.state.reach import Reach
 from stoker.state.snapshot import ENTRIES_AN_EPOCH, Snapshot
-from stoker.state.walk import Reach
 
 
 class Replica:

@@ -11,7 +11,7 @@ from stoker.plan.files.cached import cached
 from stoker.plan.rows import int_array
 from stoker.plan.steps import Unsupported
 from stoker.run.cluster.connection import Node
-from stoker.state.walk import Reach
+from stoker.state.reach import Reach
 
 
 def actors_by_node(nodes: Sequence[Node], count: int) -> dict[Node, int]:

@@ -24,7 +24,7 @@ from stoker.plan.plain import Work
 from stoker.run.ambient import Ambient
 from stoker.run.cluster.likeness import Likeness
 from stoker.run.launch import SetupPickler
-from stoker.state.walk import Reach
+from stoker.state.reach import Reach
 
 # Variables that describe a machine, which each node has its own values of.
 _OF_THE_MACHINE = ("RAY_", "CUDA_", "LD_", "DYLD_", "PYTHON", "PATH", "OMP_", "MKL_", "KMP_")
