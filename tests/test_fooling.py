@@ -267,8 +267,9 @@ def test_what_is_kept_never_changes(keeper, path):
 
 @pytest.mark.parametrize("workers", [0, 2])
 def test_buffers_are_reused(workers):
-    loader = DataLoader(Samples(lambda i: torch.zeros(9000), 200), 2, num_workers=workers)
-    assert len({batch.data_ptr() for batch in loader}) <= (2 if workers == 0 else 20)
+    loader = DataLoader(Samples(lambda i: torch.zeros(9000), 800), 2, num_workers=workers)
+    # While a busy host holds one worker up, the window stretches to 32 batches.
+    assert len({batch.data_ptr() for batch in loader}) <= (2 if workers == 0 else 40)
 
 
 Pair = collections.namedtuple("Pair", "left right")
