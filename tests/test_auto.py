@@ -68,6 +68,21 @@ class Holding(Samples):
         self.held = held
 
 
+def test_searching_long_containers_counts_as_a_cost_of_starting_workers():
+    def waiting(index):
+        time.sleep(0.02)
+        return index, os.getpid()
+
+    dataset = Samples(waiting, 48)
+    dataset.rows = [[number] for number in range(400_000)]
+    loader = DataLoader(dataset, 2)
+    assert used_workers(loader)
+    tuner = loader._engine.tuner
+    assert tuner.scan_seconds > 0
+    tuner.scan_seconds = 1000
+    assert {int(pid) for batch in loader for pid in batch[-1]} == {os.getpid()}
+
+
 @pytest.mark.parametrize("kind", HANDLES)
 def test_a_handle_keeps_the_work_in_the_calling_thread(kind, tmp_path, monkeypatch):
     handle = HANDLES[kind](tmp_path)

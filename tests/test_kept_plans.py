@@ -147,17 +147,22 @@ def test_a_dataset_that_changes_at_every_step_is_not_planned_at_every_step(plann
 
 @pytest.mark.guarded
 @pytest.mark.thrifty
-@pytest.mark.parametrize("seconds", [1e-9, 1.0])
-def test_a_plan_is_dropped_if_the_plain_path_measures_faster(seconds, monkeypatch):
-    """The plain path takes `seconds` by this clock."""
-    monkeypatch.setattr(race, "perf_counter", iter(np.arange(99) * seconds).__next__)
+@pytest.mark.parametrize(("compiled", "plain"), [(1.0, 1e-9), (1.0, 2.0), (1e-10, 1e-9)])
+def test_a_plan_is_dropped_if_the_plain_path_measures_faster(compiled, plain, monkeypatch):
+    """The times are for samples that were just loaded. In the last case, only that is quick."""
+
+    def seconds_a_sample(run, task):
+        run(task)
+        return plain if isinstance(run.__self__, race.PlainPath) else compiled
+
+    monkeypatch.setattr(race, "_seconds_a_sample", seconds_a_sample)
     monkeypatch.setattr(Budget, "allows", lambda _: True)
     monkeypatch.setattr(race, "_CLOSE_SECONDS", (0, 1))
     loader = DataLoader(Rows(), 4, num_workers=0)
     for _ in range(2):
         assert_same(list(loader), list(TorchLoader(loader.dataset, 4)))
-    assert is_compiled(loader) == (seconds == 1)
-    assert ("measured slower" in str(loader.explain())) == (seconds < 1)
+    assert is_compiled(loader) == (compiled < plain)
+    assert ("measured slower" in str(loader.explain())) == (plain < compiled)
 
 
 def test_saving_autos_number_of_workers_warns_but_saving_the_loader_does_not(recwarn):

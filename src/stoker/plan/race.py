@@ -1,5 +1,6 @@
 """Times a new plan's batches against the plain path, which wins on small or scattered work."""
 
+from collections.abc import Callable
 from time import perf_counter
 
 from stoker.order.tasks import Task
@@ -21,18 +22,23 @@ class Race:
         self._times.append(seconds / len(task.positions))
         return len(self._times) >= _BATCHES
 
-    def plain_wins(self, plain: PlainPath, task: Task) -> bool:
-        """It loads some of the task's samples again, which compiled code allows."""
-        compiled, rows = sorted(self._times)[_BATCHES // 4], task.part(0, _ROWS)
-        if not _CLOSE_SECONDS[0] < compiled < _CLOSE_SECONDS[1]:
+    def plain_wins(self, compiled: Callable[[Task], object], plain: PlainPath, task: Task) -> bool:
+        """Both load the task's samples again, so that neither pays for touching them first."""
+        usual, rows = sorted(self._times)[_BATCHES // 4], task.part(0, _ROWS)
+        if not _CLOSE_SECONDS[0] < usual < _CLOSE_SECONDS[1]:
             return False
-        for attempt in range(_TRIES):
-            began = perf_counter()
-            try:
-                plain.collate(rows, *plain.load(rows))
-            except Exception:
-                return False
-            ratio = (perf_counter() - began) / len(rows.positions) / compiled
-            if ratio < _MARGIN or (attempt and ratio > _CLEAR_MARGIN):
-                return ratio < _MARGIN
+        try:
+            to_beat = min(usual, _seconds_a_sample(compiled, task))
+            for attempt in range(_TRIES):
+                ratio = _seconds_a_sample(plain.run, rows) / to_beat
+                if ratio < _MARGIN or (attempt and ratio > _CLEAR_MARGIN):
+                    return ratio < _MARGIN
+        except Exception:
+            return False
         return False
+
+
+def _seconds_a_sample(run: Callable[[Task], object], task: Task) -> float:
+    began = perf_counter()
+    run(task)
+    return (perf_counter() - began) / len(task.positions)

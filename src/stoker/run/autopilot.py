@@ -145,7 +145,10 @@ class Autopilot:
             self._paced_from, self._paced_workers = None, count
             self._settled_at = self._done + max(count, 1)
         if count and not (current or options.threads):
-            objection, self._scanned = objection_to_workers(plan, not self._scanned), True
+            began = perf_counter()
+            objection = objection_to_workers(plan, scan_bulk=not self._scanned)
+            if not self._scanned:
+                self._scanned, tuner.scan_seconds = True, perf_counter() - began
             if objection:
                 self.block(objection)
                 return 0
@@ -217,7 +220,7 @@ class Autopilot:
         if forks(options) and not options.threads:
             # A fork copies the page tables, and both sides then fault on every page they write.
             first += _gigabytes(int(perf_counter())) * _FORK_SECONDS_A_GB
-        each = max(each, self._tuner.start_seconds)
+        each, first = max(each, self._tuner.start_seconds), first + self._tuner.scan_seconds
         # Many runs have one epoch, and workers outlive only one that is run to its end.
         outlive = self._tuner.keeps_workers and self._tuner.was_completed
         kept = options.keeps_workers or outlive

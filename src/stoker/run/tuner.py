@@ -64,6 +64,7 @@ class Tuner:
         self.batch_size = 1
         self.batch_bytes: int | None = None
         self.start_seconds = 0.0
+        self.scan_seconds = 0.0  # to search the Dataset for what a worker must not copy
         self.usual_batches: int | None = None  # how many the last epoch took, if it was cut short
         self._busy, self._blocked = _Average(), _Average()  # for one sample
         self._step, self._step_busy = _Average(), _Average()

@@ -62,10 +62,10 @@ def levels(entries: list[Any], most: int | None = None) -> Iterator[tuple[list[A
         for cls in sorted(kinds, key=id):
             if _is_entered(cls):
                 alike = list(compress(entries, map(is_, map(type, entries), repeat(cls))))
-                fresh = [each for each in alike if id(each) not in seen]
+                fresh = {id(each): each for each in alike if id(each) not in seen}
                 # Only a mutable object can be a part of a cycle.
-                seen.update(map(id, () if cls is tuple else fresh))
-                inner += _held_by(cls, fresh)
+                seen.update(() if cls is tuple else fresh)
+                inner += _held_by(cls, list(fresh.values()))
         entries = list(islice(chain.from_iterable(inner), most and most + 1))
 
 
