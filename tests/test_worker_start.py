@@ -28,6 +28,24 @@ def forked(dataset, size=4, **arguments):
     return DataLoader(dataset, size, multiprocessing_context="fork", **arguments)
 
 
+def test_a_worker_keeps_its_pipe_when_that_takes_the_number_of_one_just_closed(monkeypatch):
+    listing = launch.programs_descriptors
+
+    def list_and_then_close():
+        """As when another thread, or the garbage collector, closes something at that moment."""
+        pipes = [os.pipe() for _ in range(4)]
+        found = listing()
+        for ends in pipes:
+            os.close(ends[0]), os.close(ends[1])
+        return found
+
+    monkeypatch.setattr(launch, "programs_descriptors", list_and_then_close)
+    loader = forked(Samples(lambda i: os.getpid(), 40))
+    with eager_workers():
+        assert any(int(pid) != os.getpid() for batch in loader for pid in batch)
+    assert loader.stats().restarts == 0
+
+
 def convert_frame(_=None):
     import av
 

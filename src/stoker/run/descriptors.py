@@ -11,38 +11,47 @@ import socket
 import stat
 import sys
 from contextlib import suppress
+from typing import NamedTuple
 
 _KINDS = (stat.S_IFREG, stat.S_IFIFO, stat.S_IFSOCK)
 
 
-def programs_descriptors() -> list[int]:
+class Opened(NamedTuple):
+    """What a descriptor refers to. Its number says little: once closed, that is used again."""
+
+    kind: int
+    device: int
+    inode: int
+
+
+def programs_descriptors() -> dict[int, Opened]:
     """Those that are open now, other than the ones that it prints and logs to."""
     if sys.platform != "linux":
-        return []
+        return {}
     handlers = (reference() for reference in logging._handlerList)  # type: ignore[attr-defined]
     spared = {0, 1, 2}
     for stream in (sys.stdout, sys.stderr, *(getattr(each, "stream", None) for each in handlers)):
         with suppress(AttributeError, OSError, ValueError):
             spared.add(stream.fileno())  # type: ignore[union-attr]
-    return [
-        each for each in map(int, os.listdir("/proc/self/fd")) if each not in spared and _kind(each)
-    ]
+    descriptors = set(map(int, os.listdir("/proc/self/fd"))) - spared
+    return {each: opened for each in descriptors if (opened := _opened(each))}
 
 
-def _kind(descriptor: int) -> int | None:
+def _opened(descriptor: int) -> Opened | None:
     with suppress(OSError):
-        if (kind := stat.S_IFMT(os.fstat(descriptor).st_mode)) in _KINDS:
-            return kind
+        status = os.fstat(descriptor)
+        if (kind := stat.S_IFMT(status.st_mode)) in _KINDS:
+            return Opened(kind, status.st_dev, status.st_ino)
     return None
 
 
 class Decoys:
     """Each file is opened anew at its offset. Pipes and sockets become one socket that tells."""
 
-    def __init__(self, descriptors: list[int]) -> None:
+    def __init__(self, descriptors: dict[int, Opened]) -> None:
         import fcntl
 
-        kinds = {each: kind for each in descriptors if (kind := _kind(each))}
+        kinds = {each: was.kind for each, was in descriptors.items() if _opened(each) == was}
         self._offsets: dict[int, int] = {}
         self._decoy, self._peer = socket.socketpair()
         # A read takes this byte, and a write shows at the peer.

@@ -64,7 +64,7 @@ def has_safer(method: str) -> bool:
 def start(context: Any, number: int, setup: Setup) -> tuple[Any, Any, Any]:
     """Returns the process, the connection to it, and a lifeline: it dies when that closes."""
     forks = context.get_start_method() == "fork"
-    setup.foreign = programs_descriptors() if forks and setup.auto else []
+    setup.foreign = programs_descriptors() if forks and setup.auto else {}
     ours, theirs = context.Pipe()
     their_lifeline, lifeline = context.Pipe(duplex=False)
     _parent_ends.update((ours, lifeline))

@@ -12,6 +12,7 @@ from stoker.plan.errors import Skipped, add_note
 from stoker.plan.guard import Guard
 from stoker.plan.plain import Work
 from stoker.run.ambient import Ambient
+from stoker.run.descriptors import Opened
 from stoker.run.jobs import Cost, Mode, Status
 from stoker.run.transport import Packer, Parcel
 from stoker.state.stand_ins import StandIns
@@ -52,7 +53,7 @@ class Setup:
     drop_last: bool
     guard: Guard  # so that a worker does not repeat its first checks
     classes: list[type] = field(default_factory=list)
-    foreign: list[int] = field(default_factory=list)  # inherited descriptors to let go of
+    foreign: dict[int, Opened] = field(default_factory=dict)  # inherited descriptors to let go of
     stand_ins: StandIns | None = None
     ambient: Ambient | None = None
 
