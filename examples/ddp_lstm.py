@@ -6,11 +6,13 @@ Without GPUs it runs on the CPU. Run it again, with any number of ranks, to go o
 """
 
 import argparse
+import gc
 import os
 from pathlib import Path
 
 import torch
 import torch.distributed as dist
+import torch.distributed.nn  # If DDP imports it later, it holds the process group for ever.
 from torch import nn
 
 import stoker
@@ -112,4 +114,7 @@ if __name__ == "__main__":
         torch.cuda.set_device(device := torch.device("cuda", int(os.environ["LOCAL_RANK"])))
     dist.init_process_group("nccl" if device.type == "cuda" else "gloo")
     train(options, device)
+    # gloo's threads can abort the process if they still run while Python ends. They stop only
+    # when nothing holds the group, and the model holds it until it is collected.
+    gc.collect()
     dist.destroy_process_group()

@@ -146,5 +146,5 @@ else:
     seen["resumed"] = train(resume=True, workers="auto")
     frameworks()
     report()
-    # Lightning and Accelerate leave threads that may abort a process while Python ends.
+    # The frameworks still hold the group, whose threads may abort a process while Python ends.
     os._exit(0)

@@ -187,6 +187,7 @@ SPAWN = """
     def rank(number):
         dist.init_process_group("gloo", f"file://{__file__}.group", rank=number, world_size=2)
         report()
+        dist.destroy_process_group()
 
     if __name__ == "__main__":
         torch.multiprocessing.spawn(rank, nprocs=2)

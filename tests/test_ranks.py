@@ -212,10 +212,32 @@ def test_under_lightning_and_accelerate_the_data_is_sharded_once(two_ranks):
         assert seen["accelerate"] == seen["accelerate with torch"]
 
 
-def test_the_example_learns(tmp_path):
+# A thread of gloo's that is left aborts the process only now and then, so look for the thread.
+RUN_AND_WAIT_FOR_GLOO = """
+import gc, runpy, sys, time
+from pathlib import Path
+
+def gloo_runs():
+    try:
+        return any("gloo" in name.read_text() for name in Path("/proc/self/task").glob("*/comm"))
+    except OSError:  # A thread has just ended.
+        return True
+
+gc.disable()  # So that a chance collection cannot free the group.
+del sys.argv[0]
+runpy.run_path(sys.argv[0], run_name="__main__")
+deadline = time.monotonic() + 10
+while gloo_runs():
+    assert time.monotonic() < deadline, "gloo's threads outlive destroy_process_group()"
+    time.sleep(0.01)
+"""
+
+
+def test_the_example_learns_and_leaves_no_thread(tmp_path):
     example = Path(__file__).parents[1] / "examples" / "ddp_lstm.py"
     sizes = ["--steps=1500", "--features=8", "--window=20", "--on-device"]
-    done = torchrun(example, tmp_path / "saved.pt", *sizes)
+    (tmp_path / "run.py").write_text(RUN_AND_WAIT_FOR_GLOO)
+    done = torchrun(tmp_path / "run.py", example, tmp_path / "saved.pt", *sizes)
     assert done.returncode == 0, done.stderr
     errors = [float(error) for error in re.findall(r"error ([\d.]+)", done.stdout)]
     assert len(errors) == 3
