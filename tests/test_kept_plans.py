@@ -165,6 +165,25 @@ def test_a_plan_is_dropped_if_the_plain_path_measures_faster(compiled, plain, mo
     assert ("measured slower" in str(loader.explain())) == (plain < compiled)
 
 
+@pytest.mark.guarded
+@pytest.mark.thrifty
+def test_a_race_in_a_worker_adds_nothing_to_the_size_of_a_batch(monkeypatch, tmp_path):
+    def plain_wins(self, compiled, plain, task):
+        compiled(task)
+        (tmp_path / "raced").touch()
+        return False
+
+    monkeypatch.setattr(race.Race, "plain_wins", plain_wins)
+    monkeypatch.setattr(Budget, "allows", lambda _: True)
+    dataset = Rows()
+    dataset.rows = np.ones((64, 1 << 14), np.float32)
+    forked = {"multiprocessing_context": "fork", "worker_init_fn": lambda _: None}
+    loader = DataLoader(dataset, 4, num_workers=1, **forked)
+    assert_same(list(loader), list(TorchLoader(dataset, 4)))
+    assert (tmp_path / "raced").exists()
+    assert loader._engine.tuner.batch_bytes == dataset.rows[:4].nbytes
+
+
 def test_saving_autos_number_of_workers_warns_but_saving_the_loader_does_not(recwarn):
     loader = DataLoader(range(4))
     assert repr(pickle.loads(pickle.dumps(loader)).num_workers) == "auto" and not recwarn

@@ -3,7 +3,8 @@
 import operator
 import weakref
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import partial
 from math import prod
 from typing import Any
@@ -33,6 +34,11 @@ class Allocator:
     def maker(self, shape: tuple[int, ...], dtype: torch.dtype) -> Callable[[], torch.Tensor]:
         """`empty`, for a shape that is asked for again and again."""
         return partial(self.empty, shape, dtype)
+
+    @contextmanager
+    def scratch(self) -> Iterator[None]:
+        """What is allocated in this context is thrown away, and is no part of the batch."""
+        yield
 
 
 def stand_in_dtype(dtype: torch.dtype) -> np.dtype[Any]:

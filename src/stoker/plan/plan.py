@@ -272,7 +272,9 @@ class Plan:
 
     def _end_race(self, race: Race, batches: Batches, task: Task) -> None:
         self._race = None
-        if not self.in_background and race.plain_wins(batches.run, self._reference, task):
+        with self.allocator.scratch():
+            lost = not self.in_background and race.plain_wins(batches.run, self._reference, task)
+        if lost:
             self._guard.drop(batches.signature, "whole batches measured slower than the plain path")
             self._choose_path()
 

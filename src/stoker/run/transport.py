@@ -4,7 +4,8 @@ import ctypes
 import io
 import pickle
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from itertools import pairwise
 from math import prod
 from types import BuiltinFunctionType, FunctionType
@@ -65,6 +66,14 @@ class Space(Allocator):
         if start is None:
             return torch.empty(shape, dtype=dtype, device="cpu")
         return as_tensor(np.ndarray(shape, stand_in_dtype(dtype), self.bytes, start), dtype)
+
+    @contextmanager
+    def scratch(self) -> Iterator[None]:
+        before = self._used, self.needed
+        try:
+            yield
+        finally:
+            self._used, self.needed = before
 
     def reserve(self, size: int) -> int | None:
         padded = size + -size % ALIGNMENT
