@@ -18,6 +18,7 @@ from stoker.run.jobs import Cost, Stopwatch
 from stoker.run.options import Options
 from stoker.run.tuner import Pace, Situation, Tuner
 from stoker.run.watch import Probe, objection_to_workers
+from stoker.state.bulk import count_entries
 
 _RETUNE_SECONDS = 0.1
 # Timing a batch and its step takes 30 µs, so the calling thread does it at most this often.
@@ -135,6 +136,8 @@ class Autopilot:
             return 0
         if now < self._tuned_at + _RETUNE_SECONDS and self._done > 2:
             return current
+        if not self._tuned_at and tuner.scan_entries:
+            tuner.scale_scan(count_entries(plan.reach))
         self._tuned_at = now
         count = 0
         if tuner.has_measured and (tuner.trusted or options.threads or current):
@@ -145,10 +148,11 @@ class Autopilot:
             self._paced_from, self._paced_workers = None, count
             self._settled_at = self._done + max(count, 1)
         if count and not (current or options.threads):
-            began = perf_counter()
+            began = thread_time()  # A pause of the process says nothing of the next search.
             objection = objection_to_workers(plan, scan_bulk=not self._scanned)
             if not self._scanned:
-                self._scanned, tuner.scan_seconds = True, perf_counter() - began
+                self._scanned, tuner.scan_seconds = True, thread_time() - began
+                tuner.scan_entries = count_entries(plan.reach)
             if objection:
                 self.block(objection)
                 return 0

@@ -15,6 +15,7 @@ _HEADROOM = 1.25
 _TOLERANCE = 1.03
 _SMOOTHING_SECONDS = 0.4
 # The real pace is judged once it has been timed for this long.
+_TELLING_SCAN_SECONDS = 0.05  # A shorter search is not worth naming in explain().
 _PACE_SECONDS = 0.3
 # Workers are dismissed if they are slower than the calling thread by this share.
 _NOTICEABLE = 0.05
@@ -65,6 +66,7 @@ class Tuner:
         self.batch_bytes: int | None = None
         self.start_seconds = 0.0
         self.scan_seconds = 0.0  # to search the Dataset for what a worker must not copy
+        self.scan_entries = 0  # how many entries its long containers had then
         self.usual_batches: int | None = None  # how many the last epoch took, if it was cut short
         self._busy, self._blocked = _Average(), _Average()  # for one sample
         self._step, self._step_busy = _Average(), _Average()
@@ -102,6 +104,12 @@ class Tuner:
         """Like a load's cost, `seconds` leaves out the wait for a core."""
         self._step.add(seconds, seconds)
         self._step_busy.add(busy, seconds)
+
+    def scale_scan(self, entries: int) -> None:
+        """A costly search keeps workers off, so no later search would show that it got shorter."""
+        if entries < self.scan_entries:
+            self.scan_seconds *= entries / self.scan_entries
+            self.scan_entries = entries
 
     def saw_pace(self, pace: Pace, workers: int, batch_size: int) -> None:
         """Take in how long batches have really taken, which shows what the model misses."""
@@ -163,6 +171,11 @@ class Tuner:
             f"a batch takes {load * 1e3:.3g} ms to load, {share:.0%} of it on a core, and the "
             f"step takes {self._step.value * 1e3:.3g} ms"
         )
+        if not workers and self.scan_seconds > max(load, _TELLING_SCAN_SECONDS):
+            measured += (
+                f"; checking the Dataset's long containers before workers start takes "
+                f"{self.scan_seconds:.2g} s"
+            )
         verdict = "more would not be faster" if workers else "workers would not be faster"
         if not workers and self._debt > 0:
             return f"{measured}; workers were tried, and were not faster"

@@ -27,6 +27,10 @@ def long_containers(reach: Reach) -> list[tuple[str, Any]]:
     return [*reach.bulk, *((path, array) for path, array in arrays if array.dtype.hasobject)]
 
 
+def count_entries(reach: Reach) -> int:
+    return sum(len(views_of(container)[0]) for _, container in long_containers(reach))
+
+
 def views_of(container: Any) -> list[Any]:
     """Live views of its entries, and of a dict's keys. They run none of the user's code."""
     cls = type(container)
