@@ -136,6 +136,7 @@ class Autopilot:
             return 0
         if now < self._tuned_at + _RETUNE_SECONDS and self._done > 2:
             return current
+        # At an epoch's start, and after a change to the Dataset, its containers may be shorter.
         if not self._tuned_at and tuner.scan_entries:
             tuner.scale_scan(count_entries(plan.reach))
         self._tuned_at = now
@@ -151,8 +152,8 @@ class Autopilot:
             began = thread_time()  # A pause of the process says nothing of the next search.
             objection = objection_to_workers(plan, scan_bulk=not self._scanned)
             if not self._scanned:
-                self._scanned, tuner.scan_seconds = True, thread_time() - began
-                tuner.scan_entries = count_entries(plan.reach)
+                self._scanned = True
+                tuner.saw_scan(thread_time() - began, count_entries(plan.reach))
             if objection:
                 self.block(objection)
                 return 0

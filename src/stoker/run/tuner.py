@@ -15,8 +15,9 @@ _HEADROOM = 1.25
 _TOLERANCE = 1.03
 _SMOOTHING_SECONDS = 0.4
 # The real pace is judged once it has been timed for this long.
-_TELLING_SCAN_SECONDS = 0.05  # A shorter search is not worth naming in explain().
 _PACE_SECONDS = 0.3
+# A shorter search of the Dataset is not worth naming in explain().
+_TELLING_SCAN_SECONDS = 0.05
 # Workers are dismissed if they are slower than the calling thread by this share.
 _NOTICEABLE = 0.05
 # How many times the cost of a useless start must be forgone before the next. It doubles each time.
@@ -104,6 +105,9 @@ class Tuner:
         """Like a load's cost, `seconds` leaves out the wait for a core."""
         self._step.add(seconds, seconds)
         self._step_busy.add(busy, seconds)
+
+    def saw_scan(self, seconds: float, entries: int) -> None:
+        self.scan_seconds, self.scan_entries = seconds, entries
 
     def scale_scan(self, entries: int) -> None:
         """A costly search keeps workers off, so no later search would show that it got shorter."""
