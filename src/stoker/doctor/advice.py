@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from stoker.doctor import gpu
 from stoker.doctor.copies import as_stoker
-from stoker.doctor.report import Advice, Breakdown, Loop, Trial
+from stoker.doctor.measurements import Advice, Breakdown, Loop, Trial
 from stoker.memory.limits import cores
 
 # Smaller gains are within the noise of a short trial.

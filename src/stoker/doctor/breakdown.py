@@ -15,9 +15,9 @@ from torch.utils import data
 
 from stoker.doctor import gpu
 from stoker.doctor.copies import as_torch, is_stream
+from stoker.doctor.measurements import Breakdown, SlowSample, Stage
 from stoker.doctor.meter import Meter
 from stoker.doctor.places import Place, is_users_file, only_call_of
-from stoker.doctor.report import Breakdown, SlowSample, Stage
 from stoker.doctor.sizes import bytes_in
 from stoker.doctor.stages import Label, Spent, Tracer
 from stoker.loader import DataLoader

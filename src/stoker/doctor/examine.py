@@ -15,7 +15,8 @@ from stoker.doctor import advice, findings, gpu, verdict
 from stoker.doctor.breakdown import break_down
 from stoker.doctor.copies import generators_kept, is_stream
 from stoker.doctor.loops import loops_of
-from stoker.doctor.report import Advice, Breakdown, Finding, Loop, Memory, Profile, Trial
+from stoker.doctor.measurements import Advice, Breakdown, Finding, Loop, Memory, Trial
+from stoker.doctor.report import Profile
 from stoker.doctor.trials import Bench
 from stoker.doctor.watch import Watch
 from stoker.doctor.words import setting

@@ -8,8 +8,8 @@ from typing import Any, Literal
 from torch.utils import data
 
 from stoker.doctor.copies import as_torch, is_stream, iterating
+from stoker.doctor.measurements import Finding, Loop
 from stoker.doctor.places import Place
-from stoker.doctor.report import Finding, Loop
 from stoker.doctor.watch import Watched
 from stoker.order.generators import Generators
 from stoker.plan.compare import difference

@@ -9,7 +9,7 @@ from statistics import fmean, median
 from torch.utils import data
 
 from stoker.doctor import gpu
-from stoker.doctor.report import Loop, Tick
+from stoker.doctor.measurements import Loop, Tick
 from stoker.doctor.watch import BATCH, OPEN, Epoch, Watch, Watched
 from stoker.loader import Auto, DataLoader
 

@@ -4,8 +4,8 @@ import html
 from collections.abc import Iterable, Iterator, Sequence
 
 from stoker.doctor import words
+from stoker.doctor.measurements import Breakdown, Diagnosis
 from stoker.doctor.places import Place
-from stoker.doctor.report import Breakdown, Profile
 from stoker.doctor.timeline import timeline
 from stoker.doctor.words import duration
 from stoker.plan.steps import printable
@@ -39,7 +39,7 @@ _STYLE = """
 """
 
 
-def page(profile: Profile) -> str:
+def page(profile: Diagnosis) -> str:
     return (
         '<!doctype html>\n<html lang="en"><head><meta charset="utf-8">'
         '<meta name="viewport" content="width=device-width,initial-scale=1">'
@@ -50,13 +50,13 @@ def page(profile: Profile) -> str:
     )
 
 
-def fragment(profile: Profile) -> str:
+def fragment(profile: Diagnosis) -> str:
     body = "\n".join(_sections(profile))
     # The two classes keep a notebook from typesetting what lies between dollar signs.
     return f'<style>{_STYLE}</style><div class="stoker tex2jax_ignore mathjax_ignore">{body}</div>'
 
 
-def _sections(profile: Profile) -> Iterator[str]:
+def _sections(profile: Diagnosis) -> Iterator[str]:
     versions = ", ".join(f"{name} {version}" for name, version in profile.versions.items())
     fine = " fine" if profile.bottleneck == "model" else ""
     yield f"<h1>Bottleneck: {_safe(profile.bottleneck)}</h1>"
@@ -106,7 +106,7 @@ def _breakdown(breakdown: Breakdown, step: float) -> Iterator[str]:
     )
 
 
-def _sweep(profile: Profile) -> Iterator[str]:
+def _sweep(profile: Diagnosis) -> Iterator[str]:
     names = ("num_workers", "pin_memory", "persistent_workers")
     longest = max(trial.epoch_seconds for trial in profile.sweep)
     rows = (

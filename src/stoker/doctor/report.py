@@ -1,4 +1,4 @@
-"""What a profile holds, and its JSON format. Times are in seconds and shares are from 0 to 1."""
+"""The public `Profile`: a diagnosis as text, as HTML and in its JSON format."""
 
 import json
 import os
@@ -7,153 +7,18 @@ from pathlib import Path
 from types import UnionType
 from typing import Any, get_args, get_origin, get_type_hints
 
-from stoker.doctor.places import Place
+from stoker.doctor.measurements import Diagnosis, Gpu
+from stoker.doctor.page import fragment, page
+from stoker.doctor.summary import plain_text, summary
+
+__all__ = ["Gpu", "Profile"]
 
 FORMAT = 1
 
 
-@dataclass(frozen=True)
-class Tick:
-    """One batch on the timeline."""
-
-    epoch: int
-    at: float  # since the watch began
-    wait: float
-    step: float
-
-
-@dataclass(frozen=True)
-class Loop:
-    """One loader, as the training loop saw it."""
-
-    library: str  # "torch" or "stoker"
-    dataset: str
-    place: Place | None
-    batch_size: int | None
-    num_workers: int | str
-    trains: bool  # an optimiser stepped on its batches
-    batches: int  # that were watched
-    epoch_batches: int | None  # None where neither `len` nor a whole epoch has told
-    wait_seconds: float  # a batch, but for an epoch's first
-    step_seconds: float
-    sprint_step_seconds: float  # when batches come without a pause
-    step_cores: float  # how many the step keeps busy
-    first_waits: list[float]  # at the start of each epoch, `iter()` included
-    turnover_seconds: float  # what starting and ending an epoch add to it
-    epoch_seconds: float  # of `epoch_batches`, or else of `batches`
-    wait_share: float  # of an epoch
-    timeline: list[Tick]
-
-    @property
-    def span(self) -> int:
-        """The number of batches that epoch times are for."""
-        return self.epoch_batches or self.batches
-
-
-@dataclass(frozen=True)
-class Stage:
-    name: str
-    kind: str  # "reading", "decoding", "transform", "dataset", "collating" or "transfer"
-    cpu_seconds: float  # a batch
-    blocked_seconds: float
-    place: Place | None
-
-    @property
-    def seconds(self) -> float:
-        return self.cpu_seconds + self.blocked_seconds
-
-
-@dataclass(frozen=True)
-class SlowSample:
-    index: str
-    file: str | None
-    seconds: float
-
-
-@dataclass(frozen=True)
-class Breakdown:
-    """One batch, loaded by the Dataset's own code on one thread."""
-
-    stages: list[Stage]
-    samples: int  # that were timed
-    batch_samples: float
-    median_sample_seconds: float
-    slowest: list[SlowSample]
-    batch_bytes: int
-
-    @property
-    def loading(self) -> list[Stage]:
-        return [stage for stage in self.stages if stage.kind != "transfer"]
-
-    @property
-    def seconds(self) -> float:
-        return sum(stage.seconds for stage in self.loading)
-
-    @property
-    def blocked_share(self) -> float:
-        return sum(stage.blocked_seconds for stage in self.loading) / (self.seconds or 1)
-
-
-@dataclass(frozen=True)
-class Trial:
-    """A loader that was really run, against a stand-in for the step."""
-
-    library: str
-    arguments: dict[str, Any]  # that differ from the user's
-    first_epoch_seconds: float
-    epoch_seconds: float  # of later ones
-    worker_bytes: int
-
-
-@dataclass(frozen=True)
-class Advice:
-    text: str
-    place: Place | None
-    gain: float  # the watched epoch time over the trial's
-    trial: Trial
-
-
-@dataclass(frozen=True)
-class Finding:
-    code: str
-    text: str
-    place: Place | None
-
-
-@dataclass(frozen=True)
-class Memory:
-    process_bytes: int
-    worker_bytes: int | None  # what they do not share with it
-    available_bytes: int
-
-
-@dataclass(frozen=True)
-class Gpu:
-    name: str
-    busy_share: float | None
-    peak_bytes: int
-    total_bytes: int
-
-
 @dataclass(frozen=True, repr=False)
-class Profile:
+class Profile(Diagnosis):
     """Where a training loop's time goes, and what to do about it."""
-
-    subject: str
-    versions: dict[str, str]
-    cores: int
-    bottleneck: str
-    verdict: str
-    loop: Loop
-    other_loops: list[Loop]
-    breakdown: Breakdown | None
-    advice: list[Advice]
-    findings: list[Finding]
-    sweep: list[Trial]
-    sweep_latency_seconds: float
-    memory: Memory
-    gpu: Gpu | None
-    notes: list[str]
 
     def to_json(self, path: str | os.PathLike[str] | None = None) -> str:
         """Returns the text, and writes it to `path` if one is given."""
@@ -161,8 +26,6 @@ class Profile:
 
     def to_html(self, path: str | os.PathLike[str] | None = None) -> str:
         """One page that needs no other file. Returns it, and writes it to `path` if given."""
-        from stoker.doctor.page import page
-
         return _written(page(self), path)
 
     @staticmethod
@@ -182,20 +45,14 @@ class Profile:
         return _read(Profile, content, "profile")  # type: ignore[no-any-return]
 
     def __str__(self) -> str:
-        from stoker.doctor.summary import plain_text
-
         return plain_text(self)
 
     __repr__ = __str__
 
     def __rich__(self) -> Any:
-        from stoker.doctor.summary import summary
-
         return summary(self)
 
     def _repr_html_(self) -> str:
-        from stoker.doctor.page import fragment
-
         return fragment(self)
 
 

@@ -10,7 +10,7 @@ import torch
 from torch.utils import data
 
 from stoker.doctor import gpu
-from stoker.doctor.report import Loop
+from stoker.doctor.measurements import Loop
 
 # hashlib releases the GIL from 2 kB up, as torch's operations do.
 _WORK = bytes(8192)

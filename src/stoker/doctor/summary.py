@@ -11,25 +11,25 @@ from rich.table import Table
 from rich.text import Text
 
 from stoker.doctor import words
+from stoker.doctor.measurements import Breakdown, Diagnosis
 from stoker.doctor.places import Place
-from stoker.doctor.report import Breakdown, Profile
 from stoker.doctor.words import duration
 from stoker.plan.steps import printable
 
 _BAR = 10
 
 
-def plain_text(profile: Profile) -> str:
+def plain_text(profile: Diagnosis) -> str:
     file = io.StringIO()
     Console(file=file, width=100, color_system=None, force_jupyter=False).print(summary(profile))
     return "\n".join(line.rstrip() for line in file.getvalue().splitlines())
 
 
-def summary(profile: Profile) -> Group:
+def summary(profile: Diagnosis) -> Group:
     return Group(*_parts(profile))
 
 
-def _parts(profile: Profile) -> Iterator[RenderableType]:
+def _parts(profile: Diagnosis) -> Iterator[RenderableType]:
     colour = "green" if profile.bottleneck == "model" else "yellow"
     title = _text(f"{profile.subject}: {profile.bottleneck}", "bold")
     yield Panel(_text(profile.verdict), title=title, title_align="left", border_style=colour)
@@ -73,7 +73,7 @@ def _breakdown(breakdown: Breakdown, step: float) -> Iterator[RenderableType]:
     yield table
 
 
-def _sweep(profile: Profile) -> Table:
+def _sweep(profile: Diagnosis) -> Table:
     names = ("num_workers", "pin_memory", "persistent_workers")
     table = _table("Loader", "Workers>", "Pinned", "Persistent", "First epoch>", "Later>", "")
     longest = max(trial.epoch_seconds for trial in profile.sweep) or 1

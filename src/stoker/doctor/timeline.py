@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 from math import ceil
 
-from stoker.doctor.report import Tick
+from stoker.doctor.measurements import Tick
 from stoker.doctor.words import duration
 
 _LEFT, _TOP, _WIDTH, _HEIGHT = 62, 22, 810, 150

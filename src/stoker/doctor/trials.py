@@ -11,7 +11,7 @@ import psutil
 import torch
 
 from stoker.doctor.copies import as_stoker, as_torch, generators_kept, iterating, wait_for_kernels
-from stoker.doctor.report import Loop, Trial
+from stoker.doctor.measurements import Loop, Trial
 from stoker.doctor.standins import Step, delayed
 from stoker.loader import DataLoader
 from stoker.memory.cache import Cache

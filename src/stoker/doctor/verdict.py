@@ -2,7 +2,7 @@
 
 from collections import Counter
 
-from stoker.doctor.report import Breakdown, Finding, Loop, Stage
+from stoker.doctor.measurements import Breakdown, Finding, Loop, Stage
 from stoker.doctor.words import duration
 
 # Below this share of waiting, even a loader that cost nothing would gain little.

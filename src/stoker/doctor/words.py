@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
-from stoker.doctor.report import Advice, Breakdown, Loop, Profile
+from stoker.doctor.measurements import Advice, Breakdown, Diagnosis, Loop
 from stoker.memory.cache import spell_bytes
 
 _STARTS_SHOWN = 6
@@ -44,12 +44,12 @@ def cpu_against_io(breakdown: Breakdown) -> str:
     )
 
 
-def sweep_title(profile: Profile) -> str:
+def sweep_title(profile: Diagnosis) -> str:
     latency = profile.sweep_latency_seconds
     return f"Sweep, with {duration(latency)} added to each sample" if latency else "Sweep"
 
 
-def facts(profile: Profile) -> list[tuple[str, str]]:
+def facts(profile: Diagnosis) -> list[tuple[str, str]]:
     loop, memory, breakdown = profile.loop, profile.memory, profile.breakdown
     starts = [duration(seconds) for seconds in loop.first_waits[:_STARTS_SHOWN]]
     more = ", ..." if len(loop.first_waits) > _STARTS_SHOWN else ""
