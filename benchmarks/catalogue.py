@@ -4,6 +4,7 @@ import warnings
 
 from benchmarks import (
     dicom,
+    gpu,
     in_memory,
     overheads,
     own_classes,
@@ -16,6 +17,6 @@ from benchmarks import (
 
 warnings.filterwarnings("ignore", "This DataLoader will create")
 
-GROUPS = (in_memory, unknown_code, photos, own_classes, video, dicom, scale, stacks, overheads)
+GROUPS = (in_memory, unknown_code, photos, own_classes, video, dicom, scale, stacks, overheads, gpu)
 NAMED = {name: make for group in GROUPS for name, make in group.WORKLOADS.items()}
 WORKLOADS = {**NAMED, **own_classes.EXHIBITS}

@@ -88,7 +88,7 @@ def table():
     return against_torch(TensorDataset(features, labels), 1024, 60, peers, verified_batches=50)
 
 
-def cifar():
+def random_cifar(count):
     """torchvision's CIFAR10 class over random images, laid out as it lays out the real ones."""
     steps = [
         transforms.RandomCrop(32, padding=4),
@@ -98,9 +98,13 @@ def cifar():
     ]
     dataset, generator = object.__new__(datasets.CIFAR10), np.random.default_rng(0)
     datasets.VisionDataset.__init__(dataset, "", transform=transforms.Compose(steps))
-    dataset.data = generator.integers(0, 256, (20_000, 3, 32, 32), np.uint8).transpose(0, 2, 3, 1)
-    dataset.targets = generator.integers(0, 10, 20_000).tolist()
-    return against_torch(dataset, 256, 50, verified_batches=10)
+    dataset.data = generator.integers(0, 256, (count, 3, 32, 32), np.uint8).transpose(0, 2, 3, 1)
+    dataset.targets = generator.integers(0, 10, count).tolist()
+    return dataset
+
+
+def cifar():
+    return against_torch(random_cifar(20_000), 256, 50, verified_batches=10)
 
 
 def train():

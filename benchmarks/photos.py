@@ -44,9 +44,9 @@ DECODED_BYTES = 1_030_000_000
 
 
 @cache
-def photo_folder():
-    root = scratch() / "photos"
-    for number, photo in enumerate(islice(cycle(sorted(shared("photos").glob("*/*.jpg"))), COUNT)):
+def photo_folder(count=COUNT):
+    root = scratch() / f"photos-{count}"
+    for number, photo in enumerate(islice(cycle(sorted(shared("photos").glob("*/*.jpg"))), count)):
         (root / photo.parent.name).mkdir(parents=True, exist_ok=True)
         shutil.copyfile(photo, root / photo.parent.name / f"{number:04}.jpg")
     return root

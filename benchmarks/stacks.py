@@ -1,6 +1,5 @@
-"""Workloads for a GPU, for resuming, and for Hugging Face's `datasets`."""
+"""Workloads for resuming, and for Hugging Face's `datasets`."""
 
-import time
 from collections import deque
 from functools import partial
 from importlib.util import find_spec
@@ -13,7 +12,6 @@ from torch.utils.data import DistributedSampler
 from benchmarks.harness import (
     BEST_TORCH,
     Target,
-    TorchLoader,
     Unavailable,
     Workload,
     contender,
@@ -21,44 +19,7 @@ from benchmarks.harness import (
     torch_sweep,
 )
 from benchmarks.scale import first_wait
-from benchmarks.unknown_code import Windows
-from stoker import Cache, DataLoader
-
-
-def big_gpu(batch_size=28, batches=12):
-    if not torch.cuda.is_available():
-        raise Unavailable("needs a GPU")
-    series = torch.randn(1440 + batch_size * batches - 1, 3969)
-    dataset, model = Windows(series, 1440), torch.nn.LSTM(3969, 128, batch_first=True).cuda()
-    optimiser = torch.optim.SGD(model.parameters(), 0.01)
-
-    def train(loader):
-        torch.cuda.synchronize()
-        began = time.perf_counter()
-        for windows in loader:
-            optimiser.zero_grad()
-            model(windows.cuda(non_blocking=True))[0][:, -1].square().mean().backward()
-            optimiser.step()
-        torch.cuda.synchronize()
-        return time.perf_counter() - began
-
-    ours = partial(contender, loader_class=DataLoader, dataset=dataset, device="cuda")
-    order = {"batch_size": batch_size, "shuffle": True}
-    pinned = torch_sweep(dataset, batch_size, (0, 2, 4), shuffle=True, pin_memory=True)
-    for each in pinned:
-        each.name += " pinned"
-    return Workload(
-        [
-            ours("stoker", **order),
-            ours("stoker on_device", cache=Cache(on_device=True), **order),
-            *torch_sweep(dataset, batch_size, (0, 2), shuffle=True),
-            *pinned,
-            contender("CUDA tensors", TorchLoader, Windows(series.cuda(), 1440), **order),
-        ],
-        [Target("stoker", BEST_TORCH, 1), Target("stoker on_device", "CUDA tensors", 1)],
-        train,
-        verified_batches=1,
-    )
+from stoker import DataLoader
 
 
 class Resuming:
@@ -136,7 +97,6 @@ def arrow(form):
 
 
 WORKLOADS = {
-    "big-gpu": big_gpu,
     "resume": partial(resume, False),
     "resume-distributed": partial(resume, True),
     "resume-every-step": every_step,

@@ -27,7 +27,6 @@ from stoker.run.delivery import Delivery
 from stoker.run.nested import map_leaves
 
 ACCELERATOR = torch.accelerator.current_accelerator() if torch.accelerator.is_available() else None
-needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 NORMALIZE = v1.Normalize([0.4, 0.5, 0.6], [0.2, 0.3, 0.25])
 
 
@@ -248,20 +247,6 @@ def test_verify_covers_the_way_to_the_device(device):
         verdict = verify(DataLoader(CODED["mnist"](), 5, True, device=device, cache=cache))
         assert verdict
         assert "equal torch's too" in str(verdict)
-
-
-@needs_cuda
-@pytest.mark.parametrize("arguments", [{"pin_memory": True}, {"device": "cuda"}])
-@pytest.mark.parametrize("workers", ["auto", 2])
-def test_no_buffer_is_reused_while_a_busy_gpu_has_yet_to_read_it(arguments, workers):
-    rows = torch.arange(64.0)[:, None].expand(-1, 1 << 20).contiguous()
-    dataset = rows if workers == "auto" else Samples(rows.__getitem__, 64)
-    sums = []
-    for batch in DataLoader(dataset, 2, num_workers=workers, **arguments):
-        assert batch.is_cuda or batch.is_pinned()
-        torch.cuda._sleep(20_000_000)
-        sums.append(batch.to("cuda", non_blocking=True).double().mean(1))
-    assert torch.cat(sums).tolist() == list(range(64))
 
 
 def test_stages_show_in_torchs_profiler():

@@ -201,7 +201,8 @@ class ArrayCursor(_Reader):
         if self._draws_again and (task is None or len(task.positions) < self._batch_size):
             # On running out, torch's sampler draws a second permutation and uses none of it.
             self._draws_again = False
-            torch.randperm(self._count, generator=self._sampler.generator)
+            generator = self._sampler.generator
+            torch.randperm(self._count, generator=generator, device=generator.device)
 
     def peek(self) -> None:
         return None
@@ -217,7 +218,8 @@ class ArrayCursor(_Reader):
                 generator = torch.Generator().manual_seed(draw_seed(None))
             else:
                 self._draws_again = count == size and self._share is ALL
-            self._order = torch.randperm(size, generator=generator).numpy()
+            order = torch.randperm(size, generator=generator, device=generator.device)
+            self._order = order.numpy(force=True)
         self._count, self._position = count, start
         self._find_end()
         return self._before(start) if start else None

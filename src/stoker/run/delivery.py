@@ -1,5 +1,6 @@
 """Pins batches, or copies them to a device, one batch ahead of the step where it can."""
 
+from collections import deque
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from functools import partial
@@ -15,8 +16,11 @@ from stoker.run.nested import map_leaves
 
 # Gives the batch, on the thread and the stream that will use it.
 Finish = Callable[[], Any]
-# A tensor, which is kept so that its id stays its own, and its copy on the device.
-Sent = dict[int, tuple[torch.Tensor, torch.Tensor]]
+
+# The loop may be ahead of the device by this many batches or this many bytes, whichever is more.
+_QUEUED_BATCHES, _QUEUED_BYTES = 2, 128 << 20
+# Small batches share one event, as each takes microseconds to record.
+_MARK_BYTES = 8 << 20
 
 
 class Delivery:
@@ -29,8 +33,10 @@ class Delivery:
         self._module: Any = None
         if device and devices.has_streams(device):
             self._module = getattr(torch, device.type)
-            # Memory that is freed goes back to its stream's pool, so the stream must last.
-            self._stream = self._module.Stream(device)
+            self._stream = devices.copy_stream(device)
+        # Events that the device passes as it gets to a batch, each with the bytes sent up to it.
+        self._queued: deque[tuple[Any, int]] = deque()
+        self._queued_bytes = self._unmarked_bytes = 0
         self.pins = self._module is not None or (pin and not self.is_remote)
         self._index = device.index if device and self._module else None
         if self.pins:
@@ -52,39 +58,60 @@ class Delivery:
     def begin(self, batch: Any) -> Finish:
         """Any thread may call this. It runs none of the user's code but `pin_memory` methods."""
         if not self._module:
-            return partial(self._arrive, pin_memory(batch) if self.pins else batch, {})
-        sent: Sent = {}
+            return partial(self._arrive, pin_memory(batch) if self.pins else batch)
+        sent: list[torch.Tensor] = []
         with self._module.stream(self._stream):
-            map_leaves(partial(self._send, sent), batch)
-            event = self._stream.record_event()
-        return partial(self._wait_for, event, batch, sent)
+            batch = map_leaves(partial(self._send, sent), batch)
+            copied = self._stream.record_event()
+        return partial(self._wait_for, copied, batch, sent)
 
-    def _send(self, sent: Sent, leaf: Any) -> Any:
-        tensor = leaf.codes if type(leaf) is Coded else leaf
-        plain = type(tensor) is torch.Tensor and tensor.is_cpu and tensor.layout == torch.strided
-        if plain and not (tensor.requires_grad or tensor.is_nested or tensor.is_quantized):
+    def wait_for_room(self) -> None:
+        """Wait for the device if the loop is far ahead of it, as each queued batch holds memory."""
+        queued = self._queued
+        while len(queued) > _QUEUED_BATCHES and self._queued_bytes > _QUEUED_BYTES:
+            reached, size = queued.popleft()
+            self._queued_bytes -= size
+            reached.synchronize()
+
+    def _send(self, sent: list[torch.Tensor], leaf: Any) -> Any:
+        if type(leaf) is Coded:
+            return Coded(self._send(sent, leaf.codes), leaf.table)
+        plain = type(leaf) is torch.Tensor and leaf.is_cpu and leaf.layout == torch.strided
+        if not plain or leaf.requires_grad or leaf.is_nested or leaf.is_quantized:
+            return leaf
+        if devices.Pinned.owns(leaf):
+            moved = leaf.to(self.device, non_blocking=True)
+        elif leaf.is_pinned():
+            # The user's own buffer, which may be written again as soon as this returns.
+            moved = leaf.to(self.device)
+        else:
             # A copy from pageable memory would block, and from a lease could outlive it.
-            staged = tensor if tensor.is_pinned() else _pinned_copy(tensor)
-            sent[id(tensor)] = tensor, staged.to(self.device, non_blocking=True)
-        return leaf
+            moved = _pinned_copy(leaf).to(self.device, non_blocking=True)
+        sent.append(moved)
+        return moved
 
-    def _wait_for(self, event: Any, batch: Any, sent: Sent) -> Any:
+    def _wait_for(self, copied: Any, batch: Any, sent: list[torch.Tensor]) -> Any:
         stream = self._module.current_stream(self.device)
-        stream.wait_event(event)
-        for _, tensor in sent.values():
+        stream.wait_event(copied)
+        for tensor in sent:
             # Or the side stream could write the next batch here while the step still reads it.
             tensor.record_stream(stream)
-        return self._arrive(batch, sent)
+            self._unmarked_bytes += tensor.nbytes
+        if self._unmarked_bytes >= _MARK_BYTES:
+            self._queued.append((stream.record_event(), self._unmarked_bytes))
+            self._queued_bytes += self._unmarked_bytes
+            self._unmarked_bytes = 0
+        return self._arrive(batch)
 
-    def _arrive(self, batch: Any, sent: Sent) -> Any:
-        def place(leaf: Any) -> Any:
-            if type(leaf) is Coded:
-                return leaf.table.apply(place(leaf.codes))
-            moved = sent[id(leaf)][1] if id(leaf) in sent else leaf.to(self.device)
-            # Some classes move themselves in place.
-            return leaf if moved is None else moved
+    def _arrive(self, batch: Any) -> Any:
+        return batch if self.device is None else map_leaves(self._place, batch)
 
-        return batch if self.device is None else map_leaves(place, batch)
+    def _place(self, leaf: Any) -> Any:
+        if type(leaf) is Coded:
+            return leaf.table.apply(leaf.codes.to(self.device))
+        moved = leaf.to(self.device)
+        # Some classes move themselves in place.
+        return leaf if moved is None else moved
 
 
 def _pinned_copy(tensor: torch.Tensor) -> torch.Tensor:
@@ -99,6 +126,7 @@ class Lead:
         self._delivery = delivery
         self._thread: ThreadPoolExecutor | None = None
         self._early: tuple[Any, Future[Finish]] | None = None
+        self.wait_for_room = delivery.wait_for_room
 
     def deliver(self, batch: Any, peek: Callable[[], tuple[Any] | None]) -> Any:
         delivery, early, self._early = self._delivery, self._early, None

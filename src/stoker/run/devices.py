@@ -1,18 +1,34 @@
 """Which devices there are, and memory that they can copy from while the host goes on."""
 
 import warnings
+from functools import cache
 from typing import Any
 
 import torch
 
 from stoker.memory.leases import Allocator
 
+_OWNED = "made_by_stoker"
+
 
 class Pinned(Allocator):
     """torch's pool reuses a block only after every copy from it has ended, whoever began it."""
 
     def empty(self, shape: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
-        return torch.empty(shape, dtype=dtype, device="cpu", pin_memory=True)
+        tensor = torch.empty(shape, dtype=dtype, device="cpu", pin_memory=True)
+        vars(tensor.untyped_storage())[_OWNED] = True
+        return tensor
+
+    @staticmethod
+    def owns(tensor: torch.Tensor) -> bool:
+        """Whether the tensor lies in memory from `empty`, which was made for one batch."""
+        return _OWNED in vars(tensor.untyped_storage())
+
+
+@cache
+def copy_stream(device: torch.device) -> Any:
+    """Freed memory is reused only by the stream that allocated it, so all loaders share one."""
+    return getattr(torch, device.type).Stream(device)
 
 
 def is_remote(device: torch.device) -> bool:

@@ -60,6 +60,9 @@ class Run:
         engine.runs.add(self)
 
     def next(self) -> Any:
+        if self._lead:
+            # Before the clock starts: the loop waits for the device here, and not for data.
+            self._lead.wait_for_room()
         source, stats, began = self._source, self._stats, perf_counter()
         if source is None:
             if self._progress.complete:
