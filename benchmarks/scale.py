@@ -8,6 +8,7 @@ import torch
 from torch.utils.data import TensorDataset
 
 from benchmarks.harness import Target, TorchLoader, Workload, contender
+from benchmarks.unknown_code import opaque
 from stoker import DataLoader
 
 
@@ -18,8 +19,9 @@ class Numbered:
     def __len__(self):
         return self.count
 
+    @opaque
     def __getitem__(self, index):
-        return index if index % 2 else -index
+        return index
 
 
 class Paths:
@@ -29,6 +31,7 @@ class Paths:
     def __len__(self):
         return len(self.paths)
 
+    @opaque
     def __getitem__(self, index):
         return len(self.paths[index]) if index % 2 else 0
 

@@ -20,6 +20,12 @@ from benchmarks.harness import (
 from stoker import DataLoader
 
 
+def opaque(function):
+    """Marks a function as unknown code: it has no source, so Stoker can only call it."""
+    function.__code__ = function.__code__.replace(co_filename="<no source>")
+    return function
+
+
 class Spinning:
     """Each sample is a loop of a fixed length."""
 
@@ -36,6 +42,7 @@ class Spinning:
     def __len__(self):
         return self.count
 
+    @opaque
     def __getitem__(self, index):
         total = index
         for turn in range(self.turns):
@@ -43,7 +50,7 @@ class Spinning:
         return np.full(16, total, np.float32), index
 
 
-def opaque(seconds, count, batch_size):
+def spinning(seconds, count, batch_size):
     dataset = Spinning(seconds, count)
     seeding = 10e-6 * count + 150e-6 * count / batch_size
     ours = partial(DataLoader, dataset, batch_size, shuffle=True)
@@ -164,11 +171,9 @@ class Windows:
 
 
 class UnknownWindows(Windows):
+    @opaque
     def __getitem__(self, index):
-        try:
-            return self.series[index : index + self.length]
-        except IndexError:
-            return None
+        return self.series[index : index + self.length]
 
 
 def big(kind, ratio, batch_size=28, batches=6):
@@ -200,9 +205,9 @@ def big(kind, ratio, batch_size=28, batches=6):
 
 
 WORKLOADS = {
-    "opaque-10us": partial(opaque, 10e-6, 64_000, 64),
-    "opaque-1ms": partial(opaque, 1e-3, 1280, 32),
-    "opaque-20ms": partial(opaque, 20e-3, 96, 8),
+    "opaque-10us": partial(spinning, 10e-6, 64_000, 64),
+    "opaque-1ms": partial(spinning, 1e-3, 1280, 32),
+    "opaque-20ms": partial(spinning, 20e-3, 96, 8),
     "first-batch": first_batch,
     "latency": latency,
     "big-unknown": partial(big, UnknownWindows, 2),

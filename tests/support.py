@@ -67,6 +67,20 @@ def compiled_epoch(loader):
         return epoch(loader)
 
 
+def runs_compiled(loader):
+    """Whether a whole epoch succeeds without the plain path."""
+    try:
+        return bool(compiled_epoch(loader))
+    except Exception:
+        return False
+
+
+def assert_share(flags, floor):
+    """For generated comparisons, which would also pass if every case fell back or raised."""
+    print("SHARE", sum(flags), len(flags))
+    assert sum(flags) >= floor * len(flags) > 0, f"only {sum(flags)} of {len(flags)} cases count"
+
+
 @contextmanager
 def eager_workers(count=2):
     """Have "auto" want workers for any work, so that a test does not depend on timing."""
@@ -75,6 +89,15 @@ def eager_workers(count=2):
         mock.patch.object(Tuner, "saw_pace"),
     ):
         yield
+
+
+@contextmanager
+def on_each_call(action):
+    sys.setprofile(lambda frame, event, _: event == "call" and action(frame))
+    try:
+        yield
+    finally:
+        sys.setprofile(None)
 
 
 def full_text(error):
@@ -106,6 +129,12 @@ def vision(cls, transform=None, count=24, height=14, width=18, seed=0):
     return dataset
 
 
+def opaque(function):
+    """Marks a function as unknown code: it has no source, so Stoker can only call it."""
+    function.__code__ = function.__code__.replace(co_filename="<no source>")
+    return function
+
+
 class Samples:
     """A Dataset that no plan follows."""
 
@@ -115,11 +144,9 @@ class Samples:
     def __len__(self):
         return self.length
 
+    @opaque
     def __getitem__(self, index):
-        try:
-            return self.function(index)
-        finally:
-            pass
+        return self.function(index)
 
 
 def noisy(index):

@@ -4,26 +4,16 @@ import signal
 import sys
 import warnings
 import weakref
-from contextlib import contextmanager
 
 import pytest
 import torch
-from support import Samples, TorchLoader, eventually, with_pid, workers_of
+from support import Samples, TorchLoader, eventually, on_each_call, with_pid, workers_of
 from torch.utils.data import IterableDataset, TensorDataset
 
 from stoker import DataLoader
 from stoker.memory.arena import Arena
 from stoker.memory.finalizers import Finalizer
 from stoker.memory.leases import Buffers
-
-
-@contextmanager
-def on_each_call(action):
-    sys.setprofile(lambda frame, event, _: event == "call" and action(frame))
-    try:
-        yield
-    finally:
-        sys.setprofile(None)
 
 
 def ours(frame):

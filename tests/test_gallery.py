@@ -1,5 +1,10 @@
 """Each Dataset of the gallery gives the plain path's bits, and is planned as it should be."""
 
+import difflib
+import os
+import re
+from pathlib import Path
+
 import numpy as np
 import pytest
 import torch
@@ -8,6 +13,9 @@ from torch.utils import data
 
 from benchmarks.gallery import GALLERY, Materials
 from stoker import DataLoader
+
+PLANS = Path(__file__).with_name("gallery_plans.txt")
+RECORD = "STOKER_TEST_RECORD=1 .venv/bin/pytest tests/test_gallery.py -k recorded"
 
 
 @pytest.fixture(scope="module")
@@ -28,6 +36,27 @@ def plain(dataset, seed=0, **arguments):
 
 def test_there_are_at_least_forty():
     assert len(GALLERY) >= 40
+
+
+def plan_lines(name, materials):
+    """Each line names its Dataset, so that a diff needs no context."""
+    for step in DataLoader(GALLERY[name](materials), 7, True, cache="50MB").explain().steps:
+        without_place = re.sub(r"^\S+\.py:\d+ ", "", step.name)
+        yield f"{name:24} {step.how:27} {step.kind:7} {without_place}\n"
+
+
+def test_plans_are_as_recorded(materials):
+    lines = [line for name in sorted(GALLERY) for line in plan_lines(name, materials)]
+    if os.environ.get("STOKER_TEST_RECORD"):
+        PLANS.write_text("".join(lines))
+    recorded = PLANS.read_text().splitlines(keepends=True)
+    changes = "".join(difflib.unified_diff(recorded, lines, "recorded", "now", n=0))
+    if changes:
+        pytest.fail(
+            f"{changes}\nIf a plan got worse, fix that. If it got better, or is only worded "
+            f"differently, record it:\n{RECORD}",
+            pytrace=False,
+        )
 
 
 @pytest.mark.parametrize("name", GALLERY)
@@ -74,4 +103,7 @@ def test_as_a_subset_with_any_kind_of_index(name, kind, materials):
     subset = data.Subset(GALLERY[name](materials), kind([4, 0, 11, 4, 9, 2, -1, 3]))
     assert_same(outcome(), outcome(compile=False))
     subset.indices = subset.indices[:6]
-    assert_same(outcome(), outcome(compile=False))
+    want = outcome(compile=False)
+    assert_same(outcome(), want)
+    # Some Datasets refuse a negative index or a tensor, but none may refuse these.
+    assert type(want) is list or kind is not list

@@ -16,6 +16,7 @@ from PIL import Image, ImageFile, ImageOps
 from support import (
     TorchLoader,
     assert_same,
+    assert_share,
     compiled_epoch,
     epoch,
     full_text,
@@ -23,6 +24,7 @@ from support import (
     picture,
     pixels,
     run_script,
+    runs_compiled,
     settle,
     vision,
 )
@@ -241,24 +243,31 @@ def test_an_unknown_step_sees_the_info_that_it_would_have(tmp_path, before):
     assert_exact(datasets.ImageFolder(odd_files(tmp_path), transform))
 
 
-@settings(max_examples=settings().max_examples)
-@given(st.integers(0, 1 << 32), st.integers(1, 3))
-def test_a_damaged_jpeg_gives_what_pillow_gives(tmp_path_factory, seed, changes):
-    file, noise = io.BytesIO(), np.random.default_rng(seed)
-    picture(90, 90).save(file, "JPEG", quality=30)
-    content = bytearray(file.getvalue())
-    for place in noise.integers(0, len(content), changes):
-        content[place] = noise.choice([0, 0xFF, noise.integers(256)])
-    path = tmp_path_factory.getbasetemp() / "damaged.jpg"
-    path.write_bytes(content)
+def test_a_damaged_jpeg_gives_what_pillow_gives(tmp_path):
+    path, compiled = tmp_path / "damaged.jpg", []
+
+    def loader(**arguments):
+        return DataLoader(of_files([path], TRAIN), num_workers=0, **arguments)
 
     def outcome(**arguments):
         try:
-            return epoch(DataLoader(of_files([path], TRAIN), num_workers=0, **arguments))
+            return epoch(loader(**arguments))
         except Exception as error:
             return type(error)
 
-    assert_same(outcome(cache=False), outcome(compile=False))
+    @given(st.integers(0, 1 << 32), st.integers(1, 3))
+    def compare(seed, changes):
+        file, noise = io.BytesIO(), np.random.default_rng(seed)
+        picture(90, 90).save(file, "JPEG", quality=30)
+        content = bytearray(file.getvalue())
+        for place in noise.integers(0, len(content), changes):
+            content[place] = noise.choice([0, 0xFF, noise.integers(256)])
+        path.write_bytes(content)
+        assert_same(outcome(cache=False), outcome(compile=False))
+        compiled.append(runs_compiled(loader(cache=False)))
+
+    compare()
+    assert_share(compiled, 0.01)
 
 
 def spoil(path, how):

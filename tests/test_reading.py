@@ -12,7 +12,16 @@ import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from support import assert_same, compiled_epoch, epoch, full_text, global_states, pixels
+from support import (
+    assert_same,
+    assert_share,
+    compiled_epoch,
+    epoch,
+    full_text,
+    global_states,
+    pixels,
+    runs_compiled,
+)
 from torch.utils import data
 
 from stoker import DataLoader
@@ -22,29 +31,29 @@ SERIAL = itertools.count()
 SIZE = 12
 TEMPLATE = """
 import random, numpy as np, torch
+from support import opaque
 GAIN = 2
 CALLS = []
 def double(x):
     return x * 2
+@opaque
 def jitter(x):
-    try:
-        return x + random.random()
-    finally:
-        CALLS.append(1)
+    CALLS.append(1)
+    return x + random.random()
+@opaque
 def scribble(x):
-    while True:
-        x *= 2
-        return x
+    x *= 2
+    return x
 class Written(torch.utils.data.Dataset):
     def __len__(self):
         return {size}
     @property
     def half(self):
         return self.k / 2
+    @opaque
     def bump(self):
-        for _ in iter(int, 1):
-            self.k += 1
-            return self.k
+        self.k += 1
+        return self.k
     def __getitem__(self, i):
 {body}
 """
@@ -108,6 +117,12 @@ def outcome(dataset, between=None, **arguments):
 def assert_exact(body, between=None):
     assert FAULT not in str(DataLoader(written(body)).explain())
     assert_same(outcome(written(body), between), outcome(written(body), between, compile=False))
+
+
+def compiles(body):
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        return runs_compiled(DataLoader(written(body), 5, True, num_workers=0))
 
 
 SOURCES = [
@@ -178,17 +193,27 @@ LINES = st.one_of(
 RESULTS = st.sampled_from(["x", "x, y", "{'x': x, 'rest': [y, i]}", "x, self.shuffled.s[i]"])
 
 
-@settings(max_examples=8 * settings().max_examples)
 @pytest.mark.timeout(600)
-@given(st.sampled_from(SOURCES), st.lists(LINES, max_size=4), RESULTS)
-def test_generated_bodies(source, lines, result):
-    assert_exact("\n".join([f"x = {source}", "y = self.f64[i, 0]", *lines, f"return {result}"]))
+def test_generated_bodies():
+    compiled = []
+
+    @settings(max_examples=8 * settings().max_examples)
+    @given(st.sampled_from(SOURCES), st.lists(LINES, max_size=4), RESULTS)
+    def compare(source, lines, result):
+        body = "\n".join([f"x = {source}", "y = self.f64[i, 0]", *lines, f"return {result}"])
+        assert_exact(body)
+        compiled.append(compiles(body))
+
+    compare()
+    assert_share(compiled, 0.01)
 
 
 @pytest.mark.parametrize("source", SOURCES)
 def test_every_source_with_every_conversion(source):
-    for line in ("pass", *CONVERSIONS):
-        assert_exact(f"x = {source}\n{line}\nreturn x")
+    bodies = [f"x = {source}\n{line}\nreturn x" for line in ("pass", *CONVERSIONS)]
+    for body in bodies:
+        assert_exact(body)
+    print("SHARE", source, sum(map(compiles, bodies)), len(bodies))
 
 
 CHANGES = {
@@ -257,12 +282,13 @@ def test_a_source_that_has_changed_since_it_was_run_is_not_read():
         ("self.count += 1", "writes to self.count"),
         ("self.f64[i] += 1", "writes to self.f64[i]"),
         ("while False: pass", "a while loop"),
-        ("self.bump()", "a loop goes over"),
+        ("for _ in iter(int, 1): break", "a loop goes over"),
+        ("self.bump()", "source"),
     ],
 )
 def test_explain_shows_the_line_and_the_cause(line, words):
     why = DataLoader(written(f"{line}\nreturn self.f64[i]")).explain().steps[0].why
-    assert words in why and (line in why or "for _ in iter" in why) and "<cell" in why
+    assert words in why and line in why and "<cell" in why
 
 
 def test_an_error_is_the_users_own_with_their_line():

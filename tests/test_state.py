@@ -387,13 +387,12 @@ def test_idle_workers_are_bounded_for_the_process():
 def test_pickling_a_class_does_not_count_as_changing_it(tmp_path):
     source = """
         import os, stoker
-        from support import eager_workers
+        from support import eager_workers, opaque
 
         class Data:
             def __len__(self): return 24
-            def __getitem__(self, index: int):
-                try: return os.getpid()
-                finally: pass
+            @opaque
+            def __getitem__(self, index: int): return os.getpid()
 
         loader = stoker.DataLoader(Data(), 2, multiprocessing_context="forkserver")
         with eager_workers(1):

@@ -8,7 +8,17 @@ import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from support import assert_like_plain, assert_same, compiled_epoch, epoch, is_compiled, vision
+from support import (
+    assert_like_plain,
+    assert_same,
+    assert_share,
+    compiled_epoch,
+    epoch,
+    is_compiled,
+    opaque,
+    runs_compiled,
+    vision,
+)
 from torchvision import datasets, tv_tensors
 from torchvision import transforms as v1
 from torchvision.transforms import v2
@@ -59,6 +69,7 @@ def test_every_rule(example):
     assert compiled
 
 
+@opaque
 def report(value):
     """An unknown step that draws, and shows in its result all that it was given."""
     noise = float(torch.rand(()))
@@ -111,25 +122,41 @@ CHAINS = st.tuples(
 SHAPES = st.tuples(st.sampled_from(SOURCES), st.integers(1, 20), st.integers(1, 30))
 
 
-@settings(max_examples=4 * settings().max_examples)
-@given(CHAINS, SHAPES, st.sampled_from([v1.Compose, v2.Compose]))
-def test_generated_chains(chain, shape, compose):
-    dataset = vision(shape[0], compose(chain), 12, *shape[1:])
-    assert_same(outcome(dataset), outcome(dataset, compile=False))
+def test_generated_chains():
+    compiled = []
+
+    @settings(max_examples=4 * settings().max_examples)
+    @given(CHAINS, SHAPES, st.sampled_from([v1.Compose, v2.Compose]))
+    def compare(chain, shape, compose):
+        dataset = vision(shape[0], compose(chain), 12, *shape[1:])
+        assert_same(outcome(dataset), outcome(dataset, compile=False))
+        compiled.append(runs_compiled(DataLoader(dataset, 9, True, num_workers=0)))
+
+    compare()
+    assert_share(compiled, 0.01)
 
 
-@settings(max_examples=2 * settings().max_examples)
-@given(CHAINS, SHAPES, st.integers(0, 7), st.sampled_from([None, list]))
-def test_generated_chains_with_an_unknown_step(chain, shape, place, collate_fn):
-    chain.insert(place, report)
-    dataset = vision(shape[0], v1.Compose(chain), 12, *shape[1:])
-    want = outcome(dataset, compile=False, collate_fn=collate_fn)
-    assert_same(outcome(dataset, collate_fn=collate_fn), want)
+def test_generated_chains_with_an_unknown_step():
+    fused = []
+
+    @settings(max_examples=2 * settings().max_examples)
+    @given(CHAINS, SHAPES, st.integers(0, 7), st.sampled_from([None, list]))
+    def compare(chain, shape, place, collate_fn):
+        chain.insert(place, report)
+        dataset = vision(shape[0], v1.Compose(chain), 12, *shape[1:])
+        want = outcome(dataset, compile=False, collate_fn=collate_fn)
+        assert_same(outcome(dataset, collate_fn=collate_fn), want)
+        steps = DataLoader(dataset, collate_fn=collate_fn).explain().steps
+        fused.append(type(want) is list and any("compiled" in step.how for step in steps[1:]))
+
+    compare()
+    assert_share(fused, 0.01)
 
 
 def test_an_unknown_transform_is_one_opaque_step_and_runs_once_a_sample(monkeypatch):
     calls = []
 
+    @opaque
     def count(image):
         calls.append(image.size)
         return image
