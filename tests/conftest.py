@@ -10,6 +10,7 @@ from hypothesis import HealthCheck, settings
 from support import workers_of
 
 from stoker.kernels import store
+from stoker.kernels.libjpeg import libjpeg_test
 from stoker.kernels.native import kernels, photo_kernels
 from stoker.plan.budget import Budget
 from stoker.plan.guard import Guard
@@ -37,6 +38,7 @@ def built_kernels():
     photo_kernels.ready()
     assert kernels.wait(), kernels.failure
     assert photo_kernels.wait(), photo_kernels.failure
+    assert not libjpeg_test.failure
 
 
 @pytest.fixture(autouse=True)

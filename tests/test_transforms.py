@@ -180,7 +180,7 @@ def test_the_usual_recipes_use_the_vector_formula(convert):
     recipe = Recipe.start(3, 8, 8)
     for transform in [*convert, v1.Normalize([0.485, 0.456, 0.406], [0.229, 0.224, 0.225])]:
         recipe = rule_for(transform).apply(recipe, transform)
-    header = np.frombuffer(program(recipe, 1, (0, 64, 8, 1), (64, 8, 1))[0], np.int64)
+    header = np.frombuffer(program(recipe, 1, (0, 64, 8, 1), (64, 8, 1)).header, np.int64)
     assert header[layout.USE_FORMULA]
 
 

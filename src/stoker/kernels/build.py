@@ -2,6 +2,7 @@
 
 Numba holds the GIL for seconds while it compiles, and takes half a second to load even a cached
 function. Machine code that stands alone loads in a tenth of that, and without Numba.
+A libjpeg's file, version and struct size may follow, to have that library tested.
 """
 
 import os
@@ -14,6 +15,7 @@ from filelock import FileLock
 
 from stoker.kernels import store
 from stoker.kernels.layout import GROUPS
+from stoker.kernels.libjpeg import JpegBinding
 
 _C_LIBRARY = {"malloc", "calloc", "free", "memcpy", "memmove", "memset", "_setjmp"}
 
@@ -42,14 +44,17 @@ def _end_with_parent() -> None:
     os._exit(1)
 
 
-def main(folder: Path, group: str) -> None:
+def main(folder: Path, group: str, *libjpeg: str) -> None:
     threading.Thread(target=_end_with_parent, daemon=True).start()
     # Ranks start together; one compiles and the others find its work done.
     with FileLock(folder / f"{group}.lock"):
         for name, arity in GROUPS[group].items():
             if store.read(folder, name) is None:
                 store.write(folder, name, object_code(name, arity))
+        if libjpeg:
+            path, version, struct_bytes = libjpeg
+            JpegBinding(path, int(version), int(struct_bytes)).write_verdict(folder)
 
 
 if __name__ == "__main__":
-    main(Path(sys.argv[1]), sys.argv[2])
+    main(Path(sys.argv[1]), *sys.argv[2:])

@@ -9,7 +9,8 @@ import sys
 import tempfile
 import threading
 import time
-from collections.abc import Callable
+from array import array
+from collections.abc import Callable, Collection, Sequence
 from pathlib import Path
 from typing import IO, Any
 
@@ -19,31 +20,24 @@ from stoker.kernels.layout import GROUPS
 _RECHECK_SECONDS = 0.05
 
 
-class Kernels:
-    """Kernels take addresses (ints or `bytes`) and int64s, and release the GIL."""
+class Build:
+    """Files in the store. Those that are missing are made by the builder's process."""
 
-    team: Callable[..., int]
-    gather: Callable[..., int]
-    draws: Callable[..., int]
-    twisters: Callable[..., int]
-    pixels: Callable[..., int]
-    render: Callable[..., int]
-    stamps: Callable[..., int]
-    contents: Callable[..., int]
     may_compile = True
 
-    def __init__(self, group: str) -> None:
-        self._group = group
+    def __init__(self, names: Collection[str], *arguments: str) -> None:
+        """`arguments` tell the builder what to make."""
+        self._names, self._arguments = names, arguments
         self.loaded = False
         self.failure: str | None = None
-        self.addresses: dict[str, int] = {}
-        self._engine: Any = None
         self._compiler: tuple[subprocess.Popen[bytes], IO[bytes]] | None = None
         self._checked = -_RECHECK_SECONDS
         self._lock = threading.Lock()
+        if hasattr(os, "register_at_fork"):
+            os.register_at_fork(after_in_child=self._after_fork)
 
     def ready(self) -> bool:
-        """Whether the kernels can be called. If not, they are on their way or `failure` is set."""
+        """Whether the files are loaded. If not, they are on their way or `failure` is set."""
         if self.loaded or self.failure or time.monotonic() - self._checked < _RECHECK_SECONDS:
             return self.loaded
         with self._lock:
@@ -55,7 +49,7 @@ class Kernels:
         return self.loaded
 
     def wait(self) -> bool:
-        """Block until the kernels are ready or have failed."""
+        """Block until they are ready or have failed."""
         if not self.ready() and self._compiler:
             self._compiler[0].wait()
         self._checked = -_RECHECK_SECONDS
@@ -65,38 +59,22 @@ class Kernels:
     def asked_for(self) -> bool:
         return self._checked > 0
 
-    @property
-    def has_fma(self) -> bool:
-        on_arm = platform.machine().lower() in ("aarch64", "arm64")
-        return on_arm or "+fma" in store.processor()[1].split(",")
-
     def _advance(self) -> None:
         if self.loaded or (self._compiler and self._compiler[0].poll() is None):
             return
-        codes = {name: store.read(store.folder(), name) for name in GROUPS[self._group]}
+        codes = {name: store.read(store.folder(), name) for name in self._names}
         log = self._end_compiler()
         if None not in codes.values():
-            self._load(codes)
+            self.load(codes)
+            self.loaded = True
         elif log is not None:
             raise RuntimeError(f"the compiler stopped: {log}")
         elif self.may_compile:
             self._start_compiler()
 
-    def _load(self, codes: dict[str, Any]) -> None:
-        import llvmlite.binding as llvm
-
-        self._engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), store.target_machine())
-        for code in codes.values():
-            self._engine.add_object_file(llvm.ObjectFileRef.from_data(code))
-        self._engine.finalize_object()
-        for path, arity in GROUPS[self._group].items():
-            name = path.partition(".")[2]
-            address = self.addresses[name] = self._engine.get_function_address(store.symbol(path))
-            if not address:
-                raise RuntimeError(f"kernel {name} did not link")
-            prototype = ctypes.CFUNCTYPE(ctypes.c_int64, *[ctypes.c_void_p] * arity)
-            setattr(self, name, prototype(address))
-        self.loaded = True
+    def load(self, codes: dict[str, Any]) -> None:
+        """Take in the files' contents, by name."""
+        raise NotImplementedError
 
     def _start_compiler(self) -> None:
         # The user's Numba settings, such as NUMBA_DISABLE_JIT, are meant for the user's code.
@@ -105,7 +83,7 @@ class Kernels:
         environment["PYTHONPATH"] = os.pathsep.join(filter(None, [*sys.path[1:], home]))
         log = tempfile.TemporaryFile()  # noqa: SIM115
         process = subprocess.Popen(
-            [sys.executable, "-m", "stoker.kernels.build", str(store.folder()), self._group],
+            [sys.executable, "-m", "stoker.kernels.build", str(store.folder()), *self._arguments],
             stdin=subprocess.PIPE,
             stdout=log,
             stderr=log,
@@ -130,6 +108,48 @@ class Kernels:
         self._compiler, self._lock = None, threading.Lock()
 
 
+class Kernels(Build):
+    """C functions of addresses and int64s, which release the GIL. `wrappers` calls them."""
+
+    team: Callable[..., int]
+    gather: Callable[..., int]
+    draws: Callable[..., int]
+    twisters: Callable[..., int]
+    pixels: Callable[..., int]
+    render: Callable[..., int]
+    stamps: Callable[..., int]
+    contents: Callable[..., int]
+
+    def __init__(self, group: str) -> None:
+        super().__init__(GROUPS[group], group)
+        self._arities = GROUPS[group]
+        self.addresses: dict[str, int] = {}
+
+    @property
+    def has_fma(self) -> bool:
+        on_arm = platform.machine().lower() in ("aarch64", "arm64")
+        return on_arm or "+fma" in store.processor()[1].split(",")
+
+    def load(self, codes: dict[str, Any]) -> None:
+        import llvmlite.binding as llvm
+
+        self._engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), store.target_machine())
+        for code in codes.values():
+            self._engine.add_object_file(llvm.ObjectFileRef.from_data(code))
+        self._engine.finalize_object()
+        for path, arity in self._arities.items():
+            name = path.partition(".")[2]
+            address = self.addresses[name] = self._engine.get_function_address(store.symbol(path))
+            if not address:
+                raise RuntimeError(f"kernel {name} did not link")
+            prototype = ctypes.CFUNCTYPE(ctypes.c_int64, *[ctypes.c_void_p] * arity)
+            setattr(self, name, prototype(address))
+
+
+def function_table(library: ctypes.CDLL, names: Sequence[str]) -> "array[int]":
+    return array("q", [ctypes.cast(library[name], ctypes.c_void_p).value or 0 for name in names])
+
+
 def address_of(data: Any) -> int:
     """Where a `bytes` object or a contiguous array lies. The caller keeps it alive."""
     if type(data) is bytes:
@@ -143,8 +163,3 @@ kernels, photo_kernels = Kernels("arrays"), Kernels("photos")
 
 def all_ready() -> bool:
     return kernels.ready() & photo_kernels.ready()
-
-
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=kernels._after_fork)
-    os.register_at_fork(after_in_child=photo_kernels._after_fork)

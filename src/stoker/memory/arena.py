@@ -21,6 +21,7 @@ import numpy as np
 import psutil
 from numpy.typing import NDArray
 
+from stoker.adapters.cpython import unlinked_shared_memory
 from stoker.memory.finalizers import Finalizer
 from stoker.memory.pages import make_private, map_aligned
 
@@ -227,9 +228,4 @@ def nameless_file(label: str) -> int:
     create = getattr(ctypes.CDLL(None), "memfd_create", None) if sys.platform == "linux" else None
     if create and (descriptor := create(label.encode(), _CLOSE_ON_EXEC)) >= 0:
         return int(descriptor)
-    import _posixshmem  # type: ignore[import-not-found]
-
-    name = f"/stoker-{uuid.uuid4().hex[:16]}"
-    descriptor = _posixshmem.shm_open(name, os.O_CREAT | os.O_EXCL | os.O_RDWR, mode=0o600)
-    _posixshmem.shm_unlink(name)
-    return int(descriptor)
+    return unlinked_shared_memory()

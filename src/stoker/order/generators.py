@@ -11,15 +11,12 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
+from stoker.adapters.cpython import global_random, python_memory
+from stoker.adapters.numpy import bit_generator_of, global_random_state, numpy_memory
 from stoker.order.seeds import NUMPY, OPENCV, PYTHON, TORCH, SeedTable, lane_of
-from stoker.order.twisters import numpy_memory, python_memory
 
 KINDS = (torch.Generator, np.random.RandomState, np.random.BitGenerator, random.Random)
-GLOBALS: tuple[Any, ...] = (
-    torch.default_generator,
-    np.random.mtrand._rand,
-    random._inst,  # type: ignore[attr-defined]
-)
+GLOBALS: tuple[Any, ...] = (torch.default_generator, global_random_state(), global_random())
 
 Restore = Callable[[], object]
 
@@ -142,7 +139,7 @@ def save(generator: Any) -> Restore:
 
 
 def access_to(generator: Any) -> Access:
-    return _access(generator, getattr(generator, "_bit_generator", None))
+    return _access(generator, bit_generator_of(generator))
 
 
 @lru_cache(maxsize=4096)
@@ -180,7 +177,7 @@ def _access(generator: Any, bits: Any) -> Access:
 def _seeder(generator: Any) -> Callable[[int], object]:
     if isinstance(generator, torch.Generator):
         return generator.manual_seed
-    bits = getattr(generator, "_bit_generator", None)
+    bits = bit_generator_of(generator)
     if isinstance(generator, np.random.RandomState) and type(bits) is not np.random.MT19937:
         return lambda seed: generator.set_state(
             np.random.RandomState(type(bits)(seed)).get_state(legacy=False)  # type: ignore[misc, call-arg]

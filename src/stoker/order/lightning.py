@@ -4,7 +4,8 @@ import sys
 import weakref
 from typing import Any
 
-_PACKAGES = ("lightning.pytorch", "pytorch_lightning")
+from stoker.adapters.lightning import PACKAGES, fetched_batches, is_fit_loop
+
 # A subclass of the loader may stand in between.
 _OWN = ("__iter__", "load_state_dict")
 
@@ -16,19 +17,18 @@ class FitLoop:
     @staticmethod
     def calling() -> "FitLoop | None":
         """The loop, if it is what has called a loader."""
-        if not any(name in sys.modules for name in _PACKAGES):
+        if not any(name in sys.modules for name in PACKAGES):
             return None
         frame: Any = sys._getframe(1)
         while frame:
             module = str(frame.f_globals.get("__name__"))
-            is_lightning = module.startswith(_PACKAGES)
+            is_lightning = module.startswith(PACKAGES)
             if not (is_lightning or module.startswith("stoker.") or frame.f_code.co_name in _OWN):
                 return None
             # Reading a frame's variables keeps them alive, so the user's are left alone.
             owner = frame.f_locals.get("self") if is_lightning and ".loops." in module else None
             if type(owner).__name__.endswith("Loop"):
-                fits = type(owner).__name__ in ("_FitLoop", "_TrainingEpochLoop")
-                return FitLoop(owner.trainer.fit_loop) if owner and fits else None
+                return FitLoop(owner.trainer.fit_loop) if owner and is_fit_loop(owner) else None
             frame = frame.f_back
         return None
 
@@ -49,4 +49,4 @@ class FitLoop:
     @property
     def holds_a_batch(self) -> bool:
         """From a loader without a length, it takes each batch one step early."""
-        return bool(getattr(getattr(self._loop(), "_data_fetcher", None), "batches", None))
+        return bool(fetched_batches(self._loop()))

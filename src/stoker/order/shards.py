@@ -4,9 +4,10 @@ import os
 import warnings
 from collections import Counter
 from dataclasses import dataclass
-from typing import Any
 
 import torch
+
+from stoker.adapters.torch import default_store
 
 # How many sharded loaders of each name have begun, which is how ranks tell them apart.
 _begun: Counter[str] = Counter()
@@ -74,7 +75,7 @@ class Agreement:
         if world()[0] == 0:
             return int(self._first(key, drawn))
         try:
-            return int(_store().get(f"{self._prefix}/{key}"))
+            return int(default_store().get(f"{self._prefix}/{key}"))
         except RuntimeError as error:
             raise RuntimeError(
                 f"Rank 0 has not begun epoch {epoch} of this loader, so its seed is unknown. "
@@ -110,8 +111,4 @@ class Agreement:
             )
 
     def _first(self, key: str, value: object) -> str:
-        return str(_store().compare_set(f"{self._prefix}/{key}", "", str(value)).decode())
-
-
-def _store() -> Any:
-    return torch.distributed.distributed_c10d._get_default_store()
+        return str(default_store().compare_set(f"{self._prefix}/{key}", "", str(value)).decode())

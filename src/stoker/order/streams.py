@@ -5,8 +5,8 @@ from contextlib import nullcontext
 from time import perf_counter, thread_time
 from typing import Any
 
-from torch.utils.data import _DatasetKind
-
+from stoker.adapters.datasets import forget_loaded_place, may_have_shuffle_buffer
+from stoker.adapters.torch import stream_fetcher
 from stoker.order.outset import Outset, Sources
 from stoker.order.plain_data import flatten, is_stateful, revive
 
@@ -40,9 +40,7 @@ class Stream:
         if place and in_worker:
             self._sources.restore(outset.state or {})
         with outset.rewound() if place and not in_worker else nullcontext():
-            self.fetcher = _DatasetKind.create_fetcher(
-                _DatasetKind.Iterable, dataset, batch_size is not None, collate, drop_last
-            )
+            self.fetcher = stream_fetcher(dataset, batch_size is not None, collate, drop_last)
             if "iterator" in own:
                 self.fetcher.dataset_iter.load_state_dict(own["iterator"])
             if place:
@@ -53,9 +51,8 @@ class Stream:
         try:
             batch = self.fetcher.fetch(self._indices)
         finally:
-            # A Hugging Face stream would begin every later epoch at the loaded place too.
-            if self._loaded and getattr(self._dataset, "_starting_state_dict", None):
-                self._dataset._starting_state_dict = None
+            if self._loaded:
+                forget_loaded_place(self._dataset)
         self._batches += 1
         return batch
 
@@ -86,7 +83,7 @@ class Stream:
         self._batches = place["batches"]
 
     def _save(self) -> None:
-        if self._is_saved or _has_shuffle_buffer(self._dataset):
+        if self._is_saved or may_have_shuffle_buffer(self._dataset):
             return
         self._is_saved = True
         iterator = self.fetcher.dataset_iter
@@ -126,16 +123,6 @@ def carried_over(streams: dict[str, Any] | None) -> dict[str, Any] | None:
         return None
     saved = {"batches": 0, "own": {"dataset": saved["own"]["dataset"]}, "generators": {}}
     return {"batches": 0, "ended": False, "saved": saved}
-
-
-def _has_shuffle_buffer(stream: Any) -> bool:
-    """Hugging Face leaves the samples in such a buffer out of a stream's state."""
-    held = getattr(stream, "__dict__", {})
-    parts = (held.get("_ex_iterable"), held.get("ex_iterable"), *held.get("ex_iterables", ()))
-    inner = (part for part in parts if part is not None)
-    return type(stream).__name__.startswith("BufferShuffled") or any(
-        map(_has_shuffle_buffer, inner)
-    )
 
 
 def batches_to_replay(streams: dict[str, Any]) -> int:

@@ -9,13 +9,12 @@ from typing import Any
 import numpy as np
 import torch
 
-from stoker.kernels.native import address_of, kernels
+from stoker.adapters.datasets import READING_METHODS, row_numbers, rows_test
+from stoker.kernels.wrappers import Gather
 from stoker.plan.huggingface import LIST, is_own
 from stoker.plan.nodes import Column, Fill, GiveUp, Indices, Node
-from stoker.plan.rows import ALL_MEMORY, NO_OFFSETS
 from stoker.plan.steps import Unsupported
 
-_METHODS = ("__getitem__", "__getitems__", "_getitem")
 _INTEGERS = ("int8", "int16", "int32", "int64", "uint8", "uint16", "uint32")
 _NUMBERS = {**{name: name for name in _INTEGERS}, "float": "float32", "double": "float64"}
 # Any other feature decodes its values.
@@ -32,21 +31,24 @@ class Arrow(Node):
 
     def __init__(self, dataset: Any) -> None:
         super().__init__(dataset)
+        if rows_test.failure:
+            raise Unsupported(rows_test.failure)
         module = sys.modules["datasets.arrow_dataset"]
-        methods = (getattr(getattr(dataset, name), "__func__", None) for name in _METHODS)
+        methods = (getattr(getattr(dataset, name), "__func__", None) for name in READING_METHODS)
         if type(dataset) is not module.Dataset or not is_own(module, *methods):
             raise Unsupported("it is a subclass, or is patched")
-        form, wanted = dataset._format_type, dataset._format_columns
-        if form not in (None, "torch", "numpy") or dataset._format_kwargs:
+        options, rows = dataset.format, row_numbers(dataset)
+        form, wanted = options["type"], options["columns"]
+        if form not in (None, "torch", "numpy") or options["format_kwargs"]:
             raise Unsupported("it has a transform, or a format with options")
-        if dataset._output_all_columns:
+        if options["output_all_columns"]:
             raise Unsupported("output_all_columns is set")
-        table, features = dataset._data, dataset._info.features
-        names = tuple(n for n in table.column_names if wanted is None or n in wanted)
+        table, features = dataset.data, dataset.info.features
+        names = tuple(n for n in table.column_names if n in wanted)
         if not (names and table.num_rows):
             raise Unsupported("it is empty")
         self._fields = [_field(table, name, features[name]) for name in names]
-        self._rows = None if dataset._indices is None else _field(dataset._indices, 0, None)
+        self._rows = None if rows is None else _field(rows, 0, None)
         self._length, self._count = len(dataset), table.num_rows
         self.outline = {n: field.column(form) for n, field in zip(names, self._fields, strict=True)}
         self.on_disk = bool(dataset.cache_files)
@@ -81,6 +83,7 @@ class _Field:
         self._chunks = chunks = [chunk for chunk in chunks if len(chunk)]
         self._shape: tuple[int, ...] = (len(chunks[0][0].values or ()),) if is_list else ()
         self._size = self.dtype.itemsize * prod(self._shape)
+        self._gather = Gather.by_address(self._size)
         self._starts = np.cumsum([0, *map(len, chunks[:-1])])
         self._addresses = np.array([self._address(chunk, is_list) for chunk in chunks], np.int64)
 
@@ -103,8 +106,7 @@ class _Field:
         chunks = self._starts.searchsorted(rows, "right") - 1
         places = self._addresses[chunks] + (rows - self._starts[chunks]) * self._size
         out = np.empty((len(rows), *self._shape), self.dtype)
-        layout = (0, ALL_MEMORY, 1, NO_OFFSETS, 1, self._size)
-        if kernels.gather(*layout, address_of(places), 0, address_of(out), 0, len(rows)):
+        if not self._gather.into(out, places):
             raise GiveUp
         return out
 

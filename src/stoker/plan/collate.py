@@ -9,9 +9,9 @@ from typing import Any
 import numpy as np
 import torch
 from torch.utils.data import default_collate
-from torch.utils.data._utils import collate as stock
 
-from stoker.memory.leases import MIN_LEASE_BYTES, NUMPY_DTYPES, Allocator
+from stoker.adapters.torch import collate as stock
+from stoker.memory.leases import MIN_LEASE_BYTES, NUMPY_DTYPES, Allocator, Buffers
 from stoker.plan.intraop import all_threads
 from stoker.stock import patch_in
 
@@ -52,6 +52,13 @@ def why_not_stock(collate_fn: Callable[..., Any]) -> str | None:
     if any(leaves.get(key) is not own for key, own in _STOCK_LEAVES.items()) or not all(harmless):
         return "torch's default_collate_fn_map is changed"
     return None
+
+
+def stack_privately() -> None:
+    """Seeing that it is in a worker, torch's own function would stack into /dev/shm."""
+    leaves = stock.default_collate_fn_map
+    if leaves.get(torch.Tensor) is stock.collate_tensor_fn:
+        leaves[torch.Tensor] = Collator(Buffers()).stack_tensors
 
 
 def added_types() -> list[Any]:

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from stoker.kernels.native import address_of
+from stoker.kernels.wrappers import Selection
 from stoker.memory.cache import Shelf
 from stoker.plan.coded import Table
 from stoker.plan.guard import Guard
@@ -85,28 +85,16 @@ def assemble(outline: Any, tensors: Iterator[Any]) -> Any:
     return next(tensors)
 
 
-class Fill:
+class Fill(Selection):
     """Some samples of a batch, and the kernel calls that will write the batch."""
 
-    __slots__ = (
-        "calls",
-        "count",
-        "indices",
-        "indices_at",
-        "parts",
-        "rows",
-        "rows_at",
-        "sheet",
-        "size",
-    )
+    __slots__ = ("calls", "parts", "sheet", "size")
 
     def __init__(
         self, indices: Indices, rows: Indices | None, size: int, calls: list[int], sheet: Any
     ) -> None:
+        Selection.__init__(self, indices, rows)
         self.sheet = sheet  # only if a node is `sketched` or `caches`
-        self.indices, self.indices_at, self.count = indices, address_of(indices), len(indices)
-        # Where each sample goes; None for 0, 1, 2 and so on.
-        self.rows, self.rows_at = rows, 0 if rows is None else address_of(rows)
         self.size = size  # of the whole batch
         self.calls = calls
         self.parts: tuple[Any, ...] = ()

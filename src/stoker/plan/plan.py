@@ -13,6 +13,7 @@ import torch
 from torch.utils.data import default_collate, default_convert
 
 from stoker import stock
+from stoker.adapters.torch import mode_count, modes_test, module_test
 from stoker.kernels.layout import MAX_WORDS
 from stoker.kernels.native import kernels, photo_kernels
 from stoker.memory.leases import Allocator, Buffers
@@ -121,6 +122,7 @@ class Plan:
         self._veto = None if work.compile else "compile is off"
         self.ambient = _ambient_change()
         self._veto = self._veto or self._guard.failure or self.ambient
+        self._veto = self._veto or modes_test.failure or module_test.failure
         self._is_put_off = put_off and not self._veto
         self._held = dict(self.reach.generators)
         self._race: Race | None = None
@@ -439,12 +441,11 @@ class Plan:
 
 def _read_modes() -> tuple[Any, ...]:
     """The settings of this thread that a plan rests on."""
-    modes = torch._C._len_torch_function_stack() + torch._C._len_torch_dispatch_stack()
-    return modes, torch.is_autocast_enabled("cpu"), torch.get_default_dtype()
+    return mode_count(), torch.is_autocast_enabled("cpu"), torch.get_default_dtype()
 
 
 def _ambient_change() -> str | None:
     """A setting of this thread that changes what torch's functions do."""
-    if torch._C._len_torch_function_stack() or torch._C._len_torch_dispatch_stack():
+    if mode_count():
         return "a default device or another torch mode is active"
     return "CPU autocast is on" if torch.is_autocast_enabled("cpu") else None

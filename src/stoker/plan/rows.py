@@ -8,16 +8,12 @@ from typing import Any
 import numpy as np
 import torch
 
-from stoker.kernels.native import address_of, kernels
+from stoker.kernels.wrappers import Gather
 from stoker.memory.leases import NUMPY_DTYPES
 from stoker.memory.pages import bytes_at
 from stoker.plan.collate import TORCH_DTYPES, stacks_contiguously
 from stoker.plan.nodes import Column, Fill, GiveUp, Indices, Node
 from stoker.plan.steps import Unsupported
-
-# The kernels index an array of this many one-byte rows at address 0, so an index is an address.
-ALL_MEMORY = (1 << 63) - 1
-NO_OFFSETS = bytes(8)
 
 _MARSHALLED_INT = np.dtype([("tag", "u1"), ("value", "<i4")])
 
@@ -88,18 +84,14 @@ class Rows(Node):
         self.on_disk = view.on_disk
         self.outline = Column(origin or _origin(data, view), view.shape[1:], view.dtype, not origin)
         offsets, size = pieces_of(view.shape[1:], view.steps[1:], view.dtype.itemsize)
-        pieces = len(offsets) // 8
-        self._offsets = offsets
-        source = (view.address, view.shape[0], view.steps[0])
-        self._arguments = (*source, address_of(offsets), pieces, size)
+        self._gather = Gather(view.address, view.shape[0], view.steps[0], offsets, size)
 
     def signature(self) -> Hashable:
         return self.outline, self._view.steps
 
     def fill(self, fill: Fill, outs: Sequence[torch.Tensor], words: int) -> None:
         self._view.check()
-        where = (fill.indices_at, fill.rows_at, outs[-1].data_ptr())
-        fill.calls += (kernels.addresses["gather"], fill.count, *self._arguments, *where)
+        fill.calls += self._gather.call(fill, outs[-1])
 
 
 class Numbers(Node):

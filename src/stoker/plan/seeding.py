@@ -6,11 +6,14 @@ from typing import Any
 
 import numpy as np
 
-from stoker.kernels.native import address_of, kernels
+from stoker.adapters.cpython import STATE_BYTES, python_memory
+from stoker.adapters.numpy import NO_SPARE, bit_generator_of, numpy_memory
+from stoker.adapters.selftest import self_test
+from stoker.kernels.native import kernels
+from stoker.kernels.wrappers import twister_states
 from stoker.order.generators import GLOBALS, Generators, Restore, access_to
 from stoker.order.seeds import NUMPY, PYTHON, SAMPLE, TORCH
 from stoker.order.tasks import Task
-from stoker.order.twisters import NO_SPARE, STATE_BYTES, numpy_memory, python_memory
 from stoker.plan.notices import Notices
 from stoker.state.dataset import DatasetState
 from stoker.state.draws import EVERY_GLOBAL
@@ -79,7 +82,7 @@ class Seeding:
         self.is_idle = not (seeded or self._held)
         self.unseeded = sorted(EVERY_GLOBAL - self.lanes - self._unwatched)
         self._readers = [access_to(GLOBALS[lane]).read for lane in self.unseeded]
-        self._numpy_bits = GLOBALS[NUMPY]._bit_generator
+        self._numpy_bits = bit_generator_of(GLOBALS[NUMPY])
 
     def share(self, named: frozenset[int], moved: frozenset[int]) -> None:
         """A draw from a lane that another thread names is no sign of a sample's. Seeding a lane
@@ -101,7 +104,7 @@ class Seeding:
 
     def mark(self) -> list[Any]:
         """The states of the global generators that are not seeded."""
-        if GLOBALS[NUMPY]._bit_generator is not self._numpy_bits:
+        if bit_generator_of(GLOBALS[NUMPY]) is not self._numpy_bits:
             self._use(self.lanes)
         return [read() for read in self._readers]
 
@@ -167,8 +170,7 @@ def _in_turn(generators: Generators, key: int, positions: range, quick: bool) ->
         _seeded[0] += len(positions)
         quick = quick and len(positions) >= _FEWEST
         quick = quick and (kernels.loaded or (_seeded[0] > _WORTH_LOADING and kernels.ready()))
-        for_numpy = GLOBALS[NUMPY]
-        if quick and _is_exact() and (memory := numpy_memory(for_numpy, for_numpy._bit_generator)):
+        if quick and not seeding_test.failure and (memory := _memory_of(GLOBALS[NUMPY])):
             return _copying(generators, generators.table(key, SAMPLE).at(positions), memory)
     elif lanes == [TORCH]:
         seeds = generators.table(key, SAMPLE).at(positions)
@@ -185,8 +187,8 @@ def _copying(generators: Generators, table: Any, memory: Any) -> Iterator[None]:
     seeders = [generators.seeders[row] for row in rows]
     for first in range(0, table.shape[1], _CHUNK):
         part = table[:, first : first + _CHUNK]
-        numpy_states = NUMPY in lanes and _states(part[copied[0]], False)
-        python_states = PYTHON in lanes and _states(part[copied[-1]], True)
+        numpy_states = NUMPY in lanes and twister_states(part[copied[0]], for_python=False)
+        python_states = PYTHON in lanes and twister_states(part[copied[-1]], for_python=True)
         others, at = list(zip(seeders, part[rows].tolist(), strict=True)), 0
         for number in range(part.shape[1]):
             for seed_one, seeds in others:
@@ -199,29 +201,22 @@ def _copying(generators: Generators, table: Any, memory: Any) -> Iterator[None]:
             yield None
 
 
-def _states(seeds: Any, for_python: bool) -> memoryview:
-    out = np.empty(len(seeds) * STATE_BYTES, np.uint8)
-    if kernels.twisters(seeds.tobytes(), len(seeds), int(for_python), address_of(out)):
-        raise MemoryError
-    return out.data
-
-
 @cache
 def _global_python_memory() -> memoryview | None:
     return python_memory(GLOBALS[PYTHON])
 
 
-@cache
-def _is_exact() -> bool:
-    """Whether the kernel gives the states that the libraries' own `seed` does."""
+def _memory_of(generator: Any) -> tuple[memoryview, memoryview] | None:
+    return numpy_memory(generator, bit_generator_of(generator))
+
+
+@self_test("numpy", "seeding its generators and Python's in a kernel")
+def seeding_test() -> bool:
     for seed in (0, 0xFEDCBA98):
         for_numpy, for_python = np.random.RandomState(seed), type(GLOBALS[PYTHON])(seed)
-        memory, seeds = (
-            numpy_memory(for_numpy, for_numpy._bit_generator),
-            np.array([seed], np.uint32),
-        )
-        if not memory or memory[0] != _states(seeds, False):
+        memory, seeds = _memory_of(for_numpy), np.array([seed], np.uint32)
+        if not memory or memory[0] != twister_states(seeds, for_python=False):
             return False
-        if python_memory(for_python) != _states(seeds, True):
+        if python_memory(for_python) != twister_states(seeds, for_python=True):
             return False
     return True

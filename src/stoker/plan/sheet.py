@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from stoker.kernels.native import address_of, kernels
+from stoker.kernels.wrappers import torch_words
 from stoker.memory.cache import Key, Shelf
 from stoker.order.seeds import SeedTable
 from stoker.order.tasks import Task
@@ -18,12 +18,7 @@ class GiveUp(Exception):
 
 
 def first_words(table: SeedTable, positions: range, count: int) -> NDArray[np.uint32]:
-    """The words that torch's generator would give each sample after seeding: [word, row]."""
-    size = len(positions)
-    words = np.empty((count, size), np.uint32)
-    if kernels.draws(table.at(positions).tobytes(), size, count, address_of(words), 0, size):
-        raise GiveUp
-    return words
+    return torch_words(table.at(positions), count)
 
 
 class Sheet:

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 from stoker import stock
+from stoker.adapters.torch import collate
 from stoker.state.code import package_of
 from stoker.state.kinds import ATOMS, Kind, kind_of
 from stoker.state.reach import Reach
@@ -27,7 +28,7 @@ class Ambient:
         self._whole = variables is None
         self._environment = dict(os.environ if variables is None else variables)
         self._torch = (torch.get_default_dtype(), torch.is_grad_enabled())
-        self._leaves = dict(torch.utils.data._utils.collate.default_collate_fn_map)
+        self._leaves = dict(collate.default_collate_fn_map)
         settings = [(sys.modules[name], key) for name, key in SETTINGS if name in sys.modules]
         pillow = sys.modules.get("PIL.Image")
         if pillow and any(not f.__module__.startswith("PIL.") for f, _ in pillow.OPEN.values()):
@@ -46,7 +47,7 @@ class Ambient:
             os.environ.clear()
         torch.set_default_dtype(self._torch[0])
         torch.set_grad_enabled(self._torch[1])
-        leaves = torch.utils.data._utils.collate.default_collate_fn_map
+        leaves = collate.default_collate_fn_map
         before = (
             {name: os.environ.get(name) for name in self._environment},
             {kind: leaves.get(kind) for kind in self._leaves},
@@ -57,7 +58,7 @@ class Ambient:
 
 
 def _assign(variables: Any, leaves: Any, values: list[tuple[Any, str, Any]]) -> None:
-    known_leaves = torch.utils.data._utils.collate.default_collate_fn_map
+    known_leaves = collate.default_collate_fn_map
     table: Any
     for table, entries in (os.environ, variables), (known_leaves, leaves):
         for key, entry in entries.items():

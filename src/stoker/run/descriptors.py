@@ -4,7 +4,6 @@ A worker that nobody asked for must not hold their locks or keep them from closi
 uses one all the same, the worker has to notice, even where the sample swallows an error.
 """
 
-import logging
 import os
 import select
 import socket
@@ -12,6 +11,8 @@ import stat
 import sys
 from contextlib import suppress
 from typing import NamedTuple
+
+from stoker.adapters.cpython import logging_handlers
 
 _KINDS = (stat.S_IFREG, stat.S_IFIFO, stat.S_IFSOCK)
 
@@ -28,7 +29,7 @@ def programs_descriptors() -> dict[int, Opened]:
     """Those that are open now, other than the ones that it prints and logs to."""
     if sys.platform != "linux":
         return {}
-    handlers = (reference() for reference in logging._handlerList)  # type: ignore[attr-defined]
+    handlers = logging_handlers()
     spared = {0, 1, 2}
     for stream in (sys.stdout, sys.stderr, *(getattr(each, "stream", None) for each in handlers)):
         with suppress(AttributeError, OSError, ValueError):

@@ -1,5 +1,6 @@
 """Puts together what `explain()` says."""
 
+from stoker.adapters.selftest import failures
 from stoker.kernels.native import all_ready
 from stoker.plan.plain import Work
 from stoker.plan.steps import CACHED, COMPILED, FUSED, Explanation, Step
@@ -48,6 +49,7 @@ def explain(engine: Engine, work: Work, options: Options, stock_sampler: bool) -
         notes.append(
             'The sampler is not one of torch\'s, so "auto" and overlap_epochs do not read it ahead.'
         )
+    notes += [f"{failure}, so Stoker does without it." for failure in failures()]
     executor = "calling thread" if not workers else "threads" if options.threads else "processes"
     return Explanation(
         tuple(steps), workers, "actors" if on_ray else executor, reason, tuple(notes)

@@ -7,8 +7,7 @@ from collections.abc import Callable
 from time import perf_counter
 from typing import Any, NoReturn, Protocol
 
-from torch.autograd import profiler
-
+from stoker.adapters.torch import may_be_profiling
 from stoker.memory.finalizers import Finalizer
 from stoker.order.progress import Progress
 from stoker.order.schedule import Schedule
@@ -73,7 +72,7 @@ class Run:
         if progress.keeps_last_place:
             progress.last_place = progress.place()
         try:
-            if self._lead or self._transform is not None or profiler._is_profiler_enabled:
+            if self._lead or self._transform is not None or may_be_profiling():
                 batch = self._in_stages(source)
             else:
                 batch = source.next()

@@ -9,7 +9,6 @@ import sys
 import threading
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from multiprocessing.reduction import ForkingPickler
 from types import CodeType
 from typing import Any
 
@@ -17,6 +16,7 @@ import cloudpickle
 import numpy as np
 import torch
 
+from stoker.adapters.cpython import add_to_fork_server, registered_reducer
 from stoker.order.generators import GLOBALS
 from stoker.plan.errors import add_note
 from stoker.run import entry, thread_locals
@@ -88,11 +88,7 @@ def start(context: Any, number: int, setup: Setup) -> tuple[Any, Any, Any]:
 def _preload(context: Any) -> None:
     """Have a fork server that is not yet running import torch once, for all workers."""
     if context.get_start_method() == "forkserver":
-        from multiprocessing import forkserver
-
-        modules = forkserver._forkserver._preload_modules  # type: ignore[attr-defined]
-        wanted = ["stoker.run.worker", *({"torchvision"} & sys.modules.keys())]
-        context.set_forkserver_preload(list(dict.fromkeys([*modules, *wanted])))
+        add_to_fork_server(["stoker.run.worker", *({"torchvision"} & sys.modules.keys())])
 
 
 @contextmanager
@@ -169,7 +165,7 @@ class SetupPickler(cloudpickle.Pickler):  # type: ignore[misc]
             )
             return np.memmap, (value.filename, value.dtype, mode, value.offset, value.shape, order)
         # torch's own reducers would move every tensor into /dev/shm.
-        reducer = ForkingPickler._extra_reducers.get(type(value))  # type: ignore[attr-defined]
+        reducer = registered_reducer(type(value))
         if isinstance(value, (torch.Tensor, torch.UntypedStorage, torch.TypedStorage)):
             return reducer(value) if reducer and value.is_shared() else NotImplemented
         if reducer and type(value).__module__.startswith(("multiprocessing", "socket", "ctypes")):

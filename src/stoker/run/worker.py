@@ -14,19 +14,17 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch.utils.data._utils import collate as torch_collate
-from torch.utils.data._utils import worker as torch_worker
 
-from stoker.kernels.native import Kernels
+from stoker.adapters.torch import set_worker_info, worker_numpy_seed
+from stoker.kernels.native import Build
 from stoker.memory.arena import Block
-from stoker.memory.leases import Buffers
 from stoker.memory.pages import CAN_PROTECT
 from stoker.order import torch_draws
 from stoker.order.generators import Generators
 from stoker.order.seeds import OPENCV, SAMPLE
 from stoker.order.streams import Stream
 from stoker.plan import intraop
-from stoker.plan.collate import Collator, why_not_stock
+from stoker.plan.collate import Collator, stack_privately, why_not_stock
 from stoker.plan.plain import Abandoned, Work
 from stoker.plan.plan import Plan
 from stoker.plan.reseeding import digests_of
@@ -115,14 +113,11 @@ class _Worker:
         random.seed(seed)
         # torch.manual_seed also seeds accelerators, which takes 5 ms and a fork cannot use.
         (torch.manual_seed if setup.ambient else torch.default_generator.manual_seed)(seed)
-        np.random.seed(torch_worker._generate_state(base_seed, self._number))
-        torch_worker._worker_info = torch_worker.WorkerInfo(
+        np.random.seed(worker_numpy_seed(base_seed, self._number))
+        set_worker_info(
             id=self._number, num_workers=setup.count, seed=seed, dataset=setup.work.dataset
         )
-        # Seeing that it is in a worker, torch's own would stack into /dev/shm.
-        leaves = torch_collate.default_collate_fn_map
-        if leaves.get(torch.Tensor) is torch_collate.collate_tensor_fn:
-            leaves[torch.Tensor] = Collator(Buffers()).stack_tensors
+        stack_privately()
 
     def _make_plan(self, work: Work) -> None:
         plan = self._plan = Plan(work, self._setup.guard, self._space, threads=1)
@@ -253,7 +248,7 @@ class _Worker:
 
 
 def limit_threads(forked: bool) -> None:
-    Kernels.may_compile = False
+    Build.may_compile = False
     os.environ["TOKENIZERS_PARALLELISM"] = "false"
     # For libraries that the user's code imports later.
     for name in ("OMP", "MKL", "OPENBLAS", "RAYON"):

@@ -6,10 +6,10 @@ from typing import Any
 import numpy as np
 import torch
 
-from stoker.kernels.native import address_of, kernels
 from stoker.kernels.threads import Spreader
+from stoker.kernels.wrappers import Call, Gather, Selection
 from stoker.plan.nodes import Column, Fill, GiveUp, Indices, Node
-from stoker.plan.rows import ALL_MEMORY, NO_OFFSETS, Numbers, Rows
+from stoker.plan.rows import Numbers, Rows
 from stoker.plan.steps import AS_IS, CACHED, COMPILED, Step, Unsupported
 from stoker.plan.vision.rules import flatten, is_known, library_change, name_of, rule_for
 from stoker.plan.vision.segments import chains_in
@@ -110,15 +110,14 @@ def places(fill: Fill, numbers: list[int], pieces: int) -> Indices:
     return (rows[:, None] * pieces + np.arange(pieces)).reshape(-1)
 
 
-def copy_pieces(fill: Fill, addresses: list[int], to: Indices, size: int, out: int) -> None:
-    sources = np.array(addresses, np.int64)
-    layout = (0, ALL_MEMORY, 1, address_of(NO_OFFSETS), 1, size)
-    run_now(fill, "gather", len(to), size, *layout, address_of(sources), address_of(to), out)
+def copy_pieces(
+    fill: Fill, addresses: list[int], to: Indices, size: int, out: torch.Tensor
+) -> None:
+    gather, pieces = Gather.by_address(size), Selection(np.array(addresses, np.int64), to)
+    run_now(fill, gather.call(pieces, out), pieces.count, size)
 
 
-def run_now(fill: Fill, kernel: str, count: int, size: int, *arguments: int) -> None:
+def run_now(fill: Fill, call: Call, count: int, size: int) -> None:
     """Not left to `fill.calls`, as pieces that no cache holds live only as long as the caller."""
-    if Spreader(size, fill.sheet.threads).run(
-        [kernels.addresses[kernel], count, *arguments], count
-    ):
+    if Spreader(size, fill.sheet.threads).run([*call], count):
         raise GiveUp

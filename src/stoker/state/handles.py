@@ -6,6 +6,7 @@ import threading
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+from stoker.adapters.cpython import reset_lock
 from stoker.state.code import package_of
 from stoker.state.kinds import lineage, per_class
 
@@ -24,7 +25,7 @@ class Handle(NamedTuple):
 def _lock(make: Callable[[], Any]) -> Handle:
     return Handle(
         lambda lock: None if repr(lock).startswith("<unlocked") else "a lock that is held",
-        lambda lock: lock._at_fork_reinit(),
+        reset_lock,
         lambda _: (make, ()),
     )
 

@@ -178,14 +178,3 @@ def class_generators(cls: type) -> list[tuple[type, str]]:
 def container_base(cls: type) -> Any:
     """The built-in container that it derives from, whose methods run none of the user's code."""
     return next((base for base in CONTAINERS if issubclass(cls, base)), None)
-
-
-def frame_arrays(frame: Any) -> list[Any]:
-    """What holds the values of a pandas frame, series or array."""
-    if hasattr(type(frame), "attrs"):
-        values = (block.values for block in frame._mgr.blocks)
-        return [*values, *frame._mgr.axes, frame._attrs, vars(frame).get("_name")]
-    parts = (
-        getattr(frame, name, None) for name in ("_pa_array", "_ndarray", "_mask", "_sparse_values")
-    )
-    return [*parts, vars(frame).get("_data")]

@@ -7,6 +7,9 @@ from typing import Any
 import numpy as np
 import torch
 
+from stoker.adapters.pandas import pandas_options
+from stoker.adapters.torch import collate, global_hook_count
+from stoker.adapters.torchvision import TORCHVISION_SETTINGS
 from stoker.state.reach import Reach
 
 # Libraries keep their settings as globals of these.
@@ -14,8 +17,7 @@ SETTINGS = (
     ("PIL.Image", "MAX_IMAGE_PIXELS"),
     ("PIL.ImageFile", "LOAD_TRUNCATED_IMAGES"),
     ("PIL.PngImagePlugin", "MAX_TEXT_CHUNK"),
-    ("torchvision", "_image_backend"),
-    ("torchvision.tv_tensors._torch_function_helpers", "_TORCHFUNCTION_SUBCLASS"),
+    *TORCHVISION_SETTINGS,
 )
 # The libraries whose settings `process_settings` covers.
 _COVERED = {"stoker", "torch", "torchvision", "numpy", "PIL", "cv2", "pandas"}
@@ -25,18 +27,17 @@ _DYNAMIC = {"eval", "exec", "globals", "import_module", "__import__", "modules"}
 
 def library_settings() -> list[Any]:
     """Those that a plan may rest on."""
-    hooks = torch.nn.modules.module
     return [
         *(getattr(sys.modules.get(module), name, None) for module, name in SETTINGS),
-        *torch.utils.data._utils.collate.default_collate_fn_map.items(),
-        len(hooks._global_forward_hooks) + len(hooks._global_forward_pre_hooks),
+        *collate.default_collate_fn_map.items(),
+        global_hook_count(),
         torch.get_default_dtype(),
     ]
 
 
 def process_settings() -> list[Any]:
     """Those that a worker has its own copy of."""
-    opencv, pandas = sys.modules.get("cv2"), sys.modules.get("pandas._config.config")
+    opencv = sys.modules.get("cv2")
     return [
         *library_settings(),
         dict(os.environ),
@@ -45,7 +46,7 @@ def process_settings() -> list[Any]:
         torch.are_deterministic_algorithms_enabled(),
         np.geterr(),
         opencv and opencv.useOptimized(),
-        repr(getattr(pandas, "_global_config", None)),
+        pandas_options(),
     ]
 
 

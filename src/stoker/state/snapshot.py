@@ -1,6 +1,5 @@
 """Notices when the state that a walk has found changes."""
 
-import ctypes
 from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 from itertools import chain, compress, islice
@@ -11,9 +10,12 @@ import numpy as np
 import torch
 from xxhash import xxh3_64_intdigest
 
+from stoker.adapters.cpython import entry_addresses
+from stoker.adapters.pandas import frame_arrays
+from stoker.adapters.torch import write_count, write_count_test
 from stoker.memory.pages import bytes_at, extent, whole_pages
 from stoker.state.bulk import levels, long_containers, views_of
-from stoker.state.kinds import ABSENT, ATOMS, CONTAINERS, frame_arrays
+from stoker.state.kinds import ABSENT, ATOMS, CONTAINERS
 from stoker.state.reach import Reach
 
 # Arrays up to this size are compared whole at every check.
@@ -203,11 +205,12 @@ class _Arrays:
 def _form_reader(array: Any, counts_writes: bool) -> Callable[[], Any]:
     if not isinstance(array, torch.Tensor):
         return partial(_array_form if isinstance(array, np.ndarray) else extent, array)
+    write_count_test.require()
     return partial(_tensor_form, array, counts_writes and not array.is_inference())
 
 
 def _tensor_form(tensor: torch.Tensor, counts_writes: bool) -> tuple[Any, ...]:
-    writes = counts_writes and tensor._version
+    writes = counts_writes and write_count(tensor)
     return (
         tensor.data_ptr(),
         tensor.shape,
@@ -238,10 +241,7 @@ def is_shared(array: Any) -> bool:
 def _checksum(value: Any) -> int:
     if type(value) is not list:
         return xxh3_64_intdigest(bytes_at(*extent(value)))
-    # The entries' addresses. Reading the entries would copy every page that a fork shares.
-    pointer = ctypes.sizeof(ctypes.c_void_p)
-    addresses = ctypes.c_void_p.from_address(id(value) + list.__basicsize__ - 2 * pointer)
-    return xxh3_64_intdigest(ctypes.string_at(addresses, pointer * len(value)) if value else b"")
+    return xxh3_64_intdigest(entry_addresses(value))
 
 
 class _Entries:

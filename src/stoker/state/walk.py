@@ -22,6 +22,8 @@ import numpy as np
 import torch
 from torch.utils.data import ConcatDataset, Dataset
 
+from stoker.adapters.pandas import blocks_test, frame_arrays
+from stoker.adapters.torch import FORWARD_HOOKS
 from stoker.order.generators import GLOBALS, KINDS
 from stoker.state.code import Author, Names, author_of, names_in, package_of
 from stoker.state.handles import handle_for, is_standard_output
@@ -32,7 +34,6 @@ from stoker.state.kinds import (
     Kind,
     class_generators,
     container_base,
-    frame_arrays,
     is_sealed,
     kind_of,
     monai_scratch_names,
@@ -64,7 +65,7 @@ _CONSTRUCTORS = ("__init__", "__post_init__")
 _NOT_FOR_SAMPLES = ("__repr__", "__str__", "__del__", "__getstate__", "__setstate__", "__reduce__")
 # Of a module's attributes, these matter only to training and saving.
 _MODULE_BOOKKEEPING = {name for name in vars(torch.nn.Module()) if "hook" in name or "_set" in name}
-_MODULE_BOOKKEEPING -= {"_forward_hooks", "_forward_pre_hooks"}
+_MODULE_BOOKKEEPING -= set(FORWARD_HOOKS)
 
 
 def walk(home: str | None = None, **roots: Any) -> Reach:
@@ -211,6 +212,8 @@ class _Walk:
         elif issubclass(cls, threading.local):
             self._thread_local(path, value)
         elif kind_of(cls) is Kind.FRAME:
+            # Without its blocks, a change to the frame would go unseen.
+            blocks_test.require()
             found.frames.append((path, value))
             for each in frame_arrays(value):
                 self._add(path, each)

@@ -1,21 +1,16 @@
 """A file's stamp: its size, its number on the disk, and when it was last written and changed."""
 
-import ctypes
 import os
 import pathlib
 import stat
 import struct
 import time
-from array import array
 from collections.abc import Sequence
-from functools import cache
 from typing import Any, NamedTuple
 
-import numpy as np
 from xxhash import xxh3_128, xxh3_128_digest
 
-from stoker.kernels.layout import FILE_CALLS
-from stoker.kernels.native import address_of, photo_kernels
+from stoker.kernels.wrappers import stat_files
 from stoker.memory.maps import IN_MEMORY, file_system, has_writer, is_open_here
 
 PATHS = frozenset({str, bytes, type(pathlib.Path())})
@@ -60,11 +55,9 @@ def stamp_of(path: Any) -> Stamp:
 
 
 def stamps_of(paths: Sequence[bytes]) -> list[Stamp]:
-    joined = _joined(paths) if len(paths) > 1 else None
-    if joined is None:
+    fields = stat_files(paths) if len(paths) > 1 else None
+    if fields is None:
         return list(map(stamp_of, paths))
-    fields = bytearray(_STAMP.size * len(paths))
-    photo_kernels.stamps(_calls(), joined, len(paths), address_of(fields))
     now = time.time_ns()
     return [
         _stamp(path, each, now) if each[0] >= 0 else stamp_of(path)
@@ -84,21 +77,6 @@ def folder_stamp(path: str) -> bytes | None:
             digest.update(ascii((name, value)).encode())
         digest.update(ascii(inner).encode())
     return digest.digest()
-
-
-def read_files(paths: Sequence[bytes], sizes: Sequence[int]) -> list[memoryview | None]:
-    """The files' bytes; None for one that could not be read here, or has another size."""
-    joined = _joined(paths)
-    if joined is None:
-        return [None] * len(paths)
-    found, room = array("q", sizes), np.empty(sum(sizes) + len(sizes), np.uint8)
-    photo_kernels.contents(_calls(), joined, len(paths), found.buffer_info()[0], address_of(room))
-    contents: list[memoryview | None] = []
-    start = 0
-    for size, read in zip(sizes, found, strict=True):
-        contents.append(room.data[start : start + size] if read == size else None)
-        start += size + 1
-    return contents
 
 
 def _stamp(path: bytes, fields: Any, now: int) -> Stamp:
@@ -138,22 +116,3 @@ def _contents_stamp(path: bytes, system: int, fields: Any) -> bytes | None:
 
 def _may_open(path: bytes, inode: int) -> bool:
     return path.lower().endswith(_NEVER_LOCKED) or not is_open_here(inode)
-
-
-def _joined(paths: Sequence[bytes]) -> bytes | None:
-    if "stamps" not in photo_kernels.addresses or not paths or not _calls():
-        return None
-    joined = b"\0".join(paths)
-    return joined + b"\0" if joined.count(0) == len(paths) - 1 else None
-
-
-@cache
-def _calls() -> bytes:
-    try:
-        return function_table(ctypes.CDLL(None), FILE_CALLS).tobytes()
-    except AttributeError:
-        return b""
-
-
-def function_table(library: ctypes.CDLL, names: Sequence[str]) -> "array[int]":
-    return array("q", [ctypes.cast(library[name], ctypes.c_void_p).value or 0 for name in names])

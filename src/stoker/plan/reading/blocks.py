@@ -5,7 +5,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from stoker.kernels.native import address_of, kernels
+from stoker.adapters.pandas import Source, arrow_array
+from stoker.kernels.wrappers import Gather
 from stoker.plan.reading.arrays import EXACT_IN_FLOAT64
 from stoker.plan.sheet import GiveUp
 
@@ -13,21 +14,6 @@ from stoker.plan.sheet import GiveUp
 _CHUNK_BYTES = 1 << 19
 # From this many strings on, one call of Arrow's takes less time than a look-up for each.
 _MANY = 32
-
-# A block's array, and the column's place in it; None if the array is that column alone.
-Source = tuple[Any, int | None]
-
-
-def columns_in(frame: Any, columns: Iterable[int]) -> list[Source]:
-    manager = frame._mgr
-    arrays = [block.values for block in manager.blocks]
-    if frame.ndim == 1:
-        return [(arrays[0], None)]
-    numbers, places = manager.blknos[columns].tolist(), manager.blklocs[columns].tolist()
-    return [
-        (arrays[number], place if arrays[number].ndim == 2 else None)
-        for number, place in zip(numbers, places, strict=True)
-    ]
 
 
 class Cast(NamedTuple):
@@ -79,14 +65,12 @@ class _Group:
         offsets, size = np.array(addresses, np.int64) - addresses[0], first.itemsize
         if (np.diff(offsets) == size).all():
             offsets, size = offsets[:1], size * len(offsets)
-        self._offsets = offsets
-        rows = (addresses[0], first.shape[-1], first.strides[-1])
-        self._layout = (*rows, address_of(offsets), len(offsets), size)
+        count, step = first.shape[-1], first.strides[-1]
+        self._gather = Gather(addresses[0], count, step, offsets.tobytes(), size)
 
     def gather(self, positions: Any) -> Any:
         values = np.empty((len(positions), len(self.sources)), self.dtype)
-        where = (address_of(positions), 0, address_of(values), 0, len(positions))
-        if kernels.gather(*self._layout, *where):
+        if not self._gather.into(values, positions):
             raise GiveUp
         return self.cast(values)
 
@@ -135,16 +119,17 @@ class Text:
     """A cell of a column of strings."""
 
     def __init__(self, column: Any) -> None:
-        self._column, self._in_arrow = column, hasattr(column, "_pa_array")
+        self._column = column
 
     def __call__(self, position: int) -> Any:
         # A write gives the column another Arrow array, so that is never kept.
-        text = self._column._pa_array[position].as_py() if self._in_arrow else None
+        held = arrow_array(self._column)
+        text = None if held is None else held[position].as_py()
         return self._column[position] if text is None else text
 
     def take(self, positions: Any) -> list[Any]:
         # Arrow would join several chunks for each call.
-        held = self._column._pa_array if self._in_arrow and len(positions) >= _MANY else None
+        held = arrow_array(self._column) if len(positions) >= _MANY else None
         if held is not None and held.num_chunks == 1 and positions.min() >= 0:
             texts: list[Any] = held.chunk(0).take(positions).to_pylist()
             if None not in texts:

@@ -250,7 +250,7 @@ class Calls(Tracer):
             usable &= all(t.is_constant(each) and t.may_copy(each) for each in settings)
             usable &= (
                 "default_loader" not in known.name
-                or sys.modules["torchvision"]._image_backend == "PIL"
+                or sys.modules["torchvision"].get_image_backend() == "PIL"
             )
         if known.name in _CONVERTERS:
             # Given a number, they make that many values and set none.

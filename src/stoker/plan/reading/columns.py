@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from xxhash import xxh3_128_hexdigest
 
-from stoker.kernels.native import address_of, kernels
+from stoker.kernels.wrappers import Call, Pixels, Selection
 from stoker.memory.leases import NUMPY_DTYPES
 from stoker.memory.pages import bytes_at
 from stoker.plan.coded import Table
@@ -20,7 +20,7 @@ from stoker.plan.reading.dependencies import is_small
 from stoker.plan.reading.origins import Origin, origin_of
 from stoker.plan.reading.terms import Term
 from stoker.plan.reading.values import Values
-from stoker.plan.rows import pieces_of, scalars_collate
+from stoker.plan.rows import scalars_collate
 from stoker.plan.sheet import GiveUp
 from stoker.plan.steps import Unsupported
 from stoker.plan.vision.program import program
@@ -173,14 +173,7 @@ class _Stepped(Writer):
 class _Gathered(Writer):
     def __init__(self, origin: Origin, view: Any, outline: Column) -> None:
         self.outline, self.needs, self.origin = outline, origin.needs, origin
-        self._view = view
-        self._offsets, size = pieces_of(view.shape[1:], view.strides[1:], view.itemsize)
-        self._arguments = (
-            *origin.rows(view),
-            address_of(self._offsets),
-            len(self._offsets) // 8,
-            size,
-        )
+        self._view, self._gather = view, origin.gather_from(view)
         self._form: Hashable = (
             origin.signature(),
             view.strides,
@@ -194,8 +187,8 @@ class _Gathered(Writer):
         fill = values.fill
         indices = self.origin.locate(values, (self, fill, out))  # type: ignore[union-attr]
         if indices is not None:
-            at = fill.indices_at if indices is fill.indices else address_of(fill.keep(indices))
-            self._call(fill, at, out)
+            samples = fill if indices is fill.indices else fill.keep(Selection(indices, fill.rows))
+            fill.calls += self._call(samples, out)
 
     def in_place(self, values: Values) -> InPlace | None:
         view, origin = self._view, self.origin
@@ -206,15 +199,8 @@ class _Gathered(Writer):
             raise GiveUp
         return InPlace(view, rows % len(view))
 
-    def _call(self, fill: Any, indices: int, out: torch.Tensor) -> None:
-        fill.calls += (
-            kernels.addresses["gather"],
-            fill.count,
-            *self._arguments,
-            indices,
-            fill.rows_at,
-            out.data_ptr(),
-        )
+    def _call(self, samples: Selection, out: torch.Tensor) -> Call:
+        return self._gather.call(samples, out)
 
 
 class _LookedUp(_Gathered):
@@ -255,7 +241,7 @@ class _LookedUp(_Gathered):
         self._source, count, apart = origin.rows(view)
         self._layout = (count, (apart, *strides), out_steps)
         self._form = (origin.signature(), key, *strides, view.ctypes.data - origin.view.ctypes.data)
-        self._programs: dict[torch.dtype, tuple[tuple[int, ...], Any]] = {}
+        self._programs: dict[torch.dtype, Pixels] = {}
 
     def table(self) -> Table | None:
         table, shape = self._by_byte, self.outline.shape
@@ -265,13 +251,11 @@ class _LookedUp(_Gathered):
     def in_place(self, values: Values) -> InPlace | None:
         return super().in_place(values) if self.table() else None
 
-    def _call(self, fill: Any, indices: int, out: torch.Tensor) -> None:
+    def _call(self, samples: Selection, out: torch.Tensor) -> Call:
         if out.dtype not in self._programs:
-            parts = program(self._recipe.writing(out.dtype), *self._layout)
-            self._programs.setdefault(out.dtype, (tuple(map(address_of, parts)), parts))
-        where = (self._source, indices, fill.rows_at, 0, fill.size, out.data_ptr())
-        addresses = self._programs[out.dtype][0]
-        fill.calls += (kernels.addresses["pixels"], fill.count, *addresses, *where)
+            pixels = program(self._recipe.writing(out.dtype), *self._layout)
+            self._programs.setdefault(out.dtype, pixels)
+        return self._programs[out.dtype].call(self._source, samples, out)
 
 
 def _is_per_channel(operand: Any) -> bool:

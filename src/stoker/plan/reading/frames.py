@@ -7,9 +7,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from stoker.adapters.pandas import columns_in
 from stoker.plan.compare import difference
 from stoker.plan.reading import terms as t
-from stoker.plan.reading.blocks import Position, Row, Text, casts_for, columns_in
+from stoker.plan.reading.blocks import Position, Row, Text, casts_for
 from stoker.plan.reading.dependencies import is_frame
 from stoker.plan.reading.folding import release_frames
 from stoker.plan.reading.library import Signature, is_immutable

@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from stoker.adapters.torch import MEMBERS
 from stoker.plan.nodes import ABSENT, Taken
 from stoker.plan.steps import Unsupported
 from stoker.state.code import is_users
@@ -90,7 +91,7 @@ class Lookups:
             return bind(held, owner, cls)
         fallback = self.on_class(cls, "__getattr__")
         if fallback is vars(torch.nn.Module)["__getattr__"]:
-            places = (vars(owner)[kind] for kind in ("_parameters", "_buffers", "_modules"))
+            places = (vars(owner)[kind] for kind in MEMBERS)
             return next((self.take(place, name) for place in places if name in place), ABSENT)
         return ABSENT if fallback is ABSENT else Getter(fallback, (owner, name))
 

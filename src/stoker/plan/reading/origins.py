@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from stoker.kernels.native import address_of, kernels
+from stoker.kernels.wrappers import ALL_MEMORY, Gather
 from stoker.memory.leases import NUMPY_DTYPES
 from stoker.plan.files.codec import Packed
 from stoker.plan.files.stamps import PATHS, stamps_of
@@ -17,7 +17,7 @@ from stoker.plan.reading.arrays import dtype_of
 from stoker.plan.reading.prefix import Prefix
 from stoker.plan.reading.terms import Term, example_of, is_constant
 from stoker.plan.reading.values import Values
-from stoker.plan.rows import ALL_MEMORY, View, array_over, pieces_of
+from stoker.plan.rows import View, array_over, pieces_of
 from stoker.plan.sheet import GiveUp
 from stoker.plan.steps import Unsupported
 
@@ -35,17 +35,16 @@ class Origin:
     def gather(self, indices: Any) -> Any:
         """A stack of the samples themselves."""
         stack = np.empty((len(indices), *self.view.shape[1:]), self.view.dtype)
-        if kernels.gather(
-            *self._layout, address_of(indices), 0, address_of(stack), 0, len(indices)
-        ):
+        if not self._gather.into(stack, indices):
             raise GiveUp
         return torch.from_numpy(stack) if self._of_tensors else stack
 
     @cached_property
-    def _layout(self) -> tuple[Any, ...]:
-        view = self.view
-        offsets, size = pieces_of(view.shape[1:], view.strides[1:], view.itemsize)
-        return (*self.rows(view), offsets, len(offsets) // 8, size)
+    def _gather(self) -> Gather:
+        return self.gather_from(self.view)
+
+    def gather_from(self, view: Any) -> Gather:
+        return Gather(*self.rows(view), *pieces_of(view.shape[1:], view.strides[1:], view.itemsize))
 
     def locate(self, values: Values, receipt: Any = None) -> Any:
         """The indices for a kernel; None if the batch holds these samples already."""

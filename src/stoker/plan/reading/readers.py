@@ -11,6 +11,8 @@ from typing import Any
 
 from xxhash import xxh3_128_digest
 
+from stoker.adapters.pillow import loading_test, record_load, replay_load
+from stoker.adapters.pydicom import pixels_test, set_pixels
 from stoker.memory.cache import Key, Shelf, key_of
 from stoker.memory.disk import Steps
 from stoker.plan.files.codec import Packed, unpack
@@ -21,8 +23,6 @@ from stoker.plan.steps import Unsupported
 from stoker.plan.vision.pillow import pillow_change
 
 _LAZY_FORMATS = ("JPEG", "PNG")
-# What Pillow's own `load` may change, besides the pixels, for its work to be replayed.
-_LOADING = {"_im", "im", "tile", "fp", "map", "readonly", "_readonly", "palette"}
 
 
 def cached_reader(function: Any, known: Any = None) -> Callable[..., Any] | None:
@@ -83,7 +83,8 @@ def _image(name: str, open_image: Any, /, *arguments: Any, **options: Any) -> An
     place = _key(name, arguments[0], ()) if len(arguments) == 1 and not options else None
     image = open_image(*arguments, **options)
     is_stock = type(image).__module__.startswith("PIL.") and image.format in _LAZY_FORMATS
-    if place and is_stock and not getattr(image, "is_animated", False) and not pillow_change():
+    is_still = is_stock and not getattr(image, "is_animated", False)
+    if place and is_still and not (pillow_change() or loading_test.failure):
         # A weak reference, so that the file still closes as soon as the image is dropped.
         again = functools.partial(open_image, arguments[0])
         image.load = functools.partial(_load, weakref.ref(image), again, _state(image), *place)
@@ -102,35 +103,23 @@ def _state(image: Any) -> tuple[Any, ...]:
 
 
 def _load(reference: Any, again: Any, opened: Any, shelf: Shelf, key: Key) -> Any:
-    from PIL import Image
-
     if (image := reference()) is None:
         return again().load()
     vars(image).pop("load", None)
     if _state(image) != opened or getattr(image.fp, "closed", True):
         return image.load()
     if entry := _find(shelf, key):
-        pixels, changes = unpack(entry)
-        image.im, image.tile, image.readonly, image.map = pixels.im, [], 0, None
-        vars(image).update(changes)
-        if image._exclusive_fp and image._close_exclusive_fp_after_loading:
-            image.fp.close()
-        image.fp = None
-        return Image.Image.load(image)
+        return replay_load(image, *unpack(entry))
     before = dict(vars(image))
     access = image.load()
-    changes = {
-        n: v for n, v in vars(image).items() if n not in _LOADING and before.get(n, n) is not v
-    }
     if image.mode == opened[2] and image.mode != "P":
-        _keep(shelf, key, (Image.Image()._new(image.im), {**changes, "info": image.info}))
+        _keep(shelf, key, record_load(image, before))
     return access
 
 
 def _dicom(name: str, read: Any, /, *arguments: Any, **options: Any) -> Any:
     is_plain = len(arguments) == 1 and type(arguments[0]) in PATHS and set(options) <= {"force"}
-    recent = int(sys.modules["pydicom"].__version__.partition(".")[0]) >= 3
-    place = _key(name, arguments[0], options) if is_plain and recent else None
+    place = _key(name, arguments[0], options) if is_plain and not pixels_test.failure else None
     if place and (entry := _find(*place)):
         path = arguments[0] if os.path.isabs(arguments[0]) else os.path.abspath(arguments[0])
         return _unread_dicom()(functools.partial(read, path, **options), unpack(entry))
@@ -148,8 +137,8 @@ def _unread_dicom() -> type:
 
     def parse(unread: Any) -> None:
         state = object.__getattribute__(unread, "__dict__")
-        real, pixels = state["read"](), state["pixels"]
-        real._pixel_array, real._pixel_id = pixels, vars(module)["get_image_pixel_ids"](real)
+        real = state["read"]()
+        set_pixels(real, state["pixels"])
         object.__setattr__(unread, "__class__", type(real))
         object.__setattr__(unread, "__dict__", vars(real))
 

@@ -143,5 +143,5 @@ def _unchanged(path: Any) -> Any:
 
 def is_pillow_loader(loader: Any) -> bool:
     folder, package = sys.modules["torchvision.datasets.folder"], sys.modules["torchvision"]
-    by_default = loader is folder.default_loader and package._image_backend == "PIL"
+    by_default = loader is folder.default_loader and package.get_image_backend() == "PIL"
     return (by_default or loader is folder.pil_loader) and not patch_in(folder)

@@ -9,7 +9,8 @@ from typing import Any
 import torch
 
 from stoker.kernels.layout import MAX_WORDS
-from stoker.kernels.native import address_of, kernels
+from stoker.kernels.libjpeg import decoder_calls
+from stoker.kernels.wrappers import Pixels
 from stoker.plan.coded import Table
 from stoker.plan.files.stamps import stamp_of
 from stoker.plan.nodes import Column, Fill, GiveUp, Indices, InPlace, Node
@@ -92,17 +93,16 @@ class _Moved(StackImages):
 
     def _read(self, stack: Stack) -> None:
         super()._read(stack)
-        self._sources: dict[torch.dtype, tuple[int, ...]] = {}
-        self._programs: list[Any] = []
+        self._programs: dict[torch.dtype, Pixels] = {}
 
     def signature(self) -> Hashable:
         return self._stack.steps, self._recipe.table_key, self._recipe.moves
 
     def fill(self, fill: Fill, outs: Sequence[torch.Tensor], words: int) -> None:
-        self._stack.view.check()
-        source = self._sources.get(outs[0].dtype) or self._lay_out(outs[0].dtype)
-        where = (fill.indices_at, fill.rows_at, words, fill.size, outs[0].data_ptr())
-        fill.calls += (kernels.addresses["pixels"], fill.count, *source, *where)
+        view, out = self._stack.view, outs[0]
+        view.check()
+        pixels = self._programs.get(out.dtype) or self._lay_out(out.dtype)
+        fill.calls += pixels.call(view.address, fill, out, words, batch_size=fill.size)
 
     def tables(self) -> list[Table | None]:
         return [self._recipe.code_table()]
@@ -114,14 +114,12 @@ class _Moved(StackImages):
             raise GiveUp
         return [InPlace(view.as_array(shape, stack.steps), indices % shape[0], self._recipe)]
 
-    def _lay_out(self, dtype: torch.dtype) -> tuple[int, ...]:
+    def _lay_out(self, dtype: torch.dtype) -> Pixels:
         recipe, view = self._recipe.writing(dtype), self._stack.view
         out_steps = (recipe.height * recipe.width, recipe.width, 1)
-        parts = program(recipe, view.shape[0], self._stack.steps, out_steps)
-        # Two threads may get here at once, and each must keep its own alive.
-        self._programs.append(parts)
-        source = self._sources[dtype] = (*map(address_of, parts), view.address)
-        return source
+        pixels = program(recipe, view.shape[0], self._stack.steps, out_steps)
+        # Another thread may have got here first, and its addresses must stay good.
+        return self._programs.setdefault(dtype, pixels)
 
 
 class _Sketched(Node):
@@ -222,6 +220,9 @@ class FileImages(_Sketched):
         some = sample_paths(paths, length)
         super().__init__(transforms, reader.channels, lambda: _sizes_of(some, reader))
         self._photos = Photos(reader, self._pipeline, with_info=False)
+        if reader.is_native and any(is_jpeg_name(os.fsencode(path)) for path in some):
+            # This starts libjpeg's test, which a worker process may not do.
+            decoder_calls()
         self.gil_bound = not (reader.is_native and all(is_jpeg_name(os.fsencode(p)) for p in some))
         self.gil_bound = self.gil_bound and are_small(some)
 

@@ -1,18 +1,12 @@
 """Which JPEG files the `jpeg` kernel may decode in Pillow's place, and what it needs for that."""
 
-import ctypes
 import io
 import struct
-from functools import cache
 from typing import Any, NamedTuple
 
-from stoker.kernels.layout import JPEG_CALLS
-from stoker.kernels.native import photo_kernels
-from stoker.plan.files.stamps import function_table
+from stoker.kernels.libjpeg import decoder_calls
 
 SUFFIXES = (b".jpg", b".jpeg", b".jpe", b".jfif")
-# The library's version, and the size of its decoder's struct.
-_STRUCTS = {"6.2": (62, 632), "8.0": (80, 656)}
 _FRAMES, _SCAN = (0xC0, 0xC1, 0xC2), 0xDA
 # Tables, comments, JFIF's and Adobe's notes: Pillow finds no fault in them that libjpeg does not.
 _SIMPLE = {0xC4: 2, 0xDB: 67, 0xDD: 4, 0xFE: 2, 0xE0: 16, 0xEE: 14}
@@ -26,23 +20,6 @@ class Header(NamedTuple):
     info: dict[Any, Any] | None = None
 
 
-@cache
-def decoder_calls() -> bytes:
-    from PIL import _imaging, features  # type: ignore[attr-defined]
-
-    turbo, version = features.version("libjpeg_turbo") or "0", features.version("jpg")
-    # Earlier versions have faults in decoding a part of an image.
-    recent = int(turbo.partition(".")[0]) >= 3 or turbo.startswith("2.1")
-    if not recent or version not in _STRUCTS or struct.calcsize("P") != 8:
-        return b""
-    try:
-        table = function_table(ctypes.CDLL(_imaging.__file__), JPEG_CALLS)
-    except (OSError, AttributeError):
-        return b""
-    table.extend((photo_kernels.addresses["escape"], *_STRUCTS[version]))
-    return table.tobytes()
-
-
 def decoder() -> bytes:
     """The kernel's table of calls; empty if Pillow must decode."""
     from PIL import Image, JpegImagePlugin
@@ -51,7 +28,7 @@ def decoder() -> bytes:
     # A plug-in that was registered earlier is asked first, and may take the file.
     earlier = Image.ID[: Image.ID.index("JPEG")] if stock else []
     first = all(Image.OPEN[name][0].__module__.startswith("PIL.") for name in earlier)
-    return decoder_calls() if stock and first and "jpeg" in photo_kernels.addresses else b""
+    return decoder_calls() if stock and first else b""
 
 
 def header_of(data: memoryview, with_info: bool) -> Header | None:

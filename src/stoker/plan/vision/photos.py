@@ -9,14 +9,16 @@ from typing import Any, NamedTuple
 from xxhash import xxh3_128_digest
 
 from stoker.kernels.gil import quick_switches
+from stoker.kernels.libjpeg import decoder_calls
 from stoker.kernels.native import address_of
 from stoker.kernels.threads import Spreader
+from stoker.kernels.wrappers import read_files
 from stoker.memory.cache import Key, Shelf, key_of
 from stoker.memory.disk import Steps
 from stoker.memory.store import Entry
 from stoker.plan.files.codec import Packed, build, parse
 from stoker.plan.files.scope import decoder_facts
-from stoker.plan.files.stamps import read_files, stamps_of
+from stoker.plan.files.stamps import stamps_of
 from stoker.plan.steps import Unsupported
 from stoker.plan.vision import jpeg
 from stoker.plan.vision.pipeline import Pipeline
@@ -187,7 +189,7 @@ class Photos:
         done = _META.unpack_from(entry.meta)[4] if entry else 0
         direct = entry.address if entry and data is not None and not done else 0
         if data is not None:
-            where = (address_of(jpeg.decoder_calls()), address_of(data), len(data))
+            where = (address_of(decoder_calls()), address_of(data), len(data))
             sketch.add("jpeg", *where, sketch.height, sketch.width, direct, window=True)
         if entry and not direct:
             self._pipeline.apply(sketch, 0, done).store(entry.address, planar=done > 0)

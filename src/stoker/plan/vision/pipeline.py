@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from stoker.kernels.native import address_of, kernels
+from stoker.kernels.wrappers import Pixels
 from stoker.plan.steps import Unsupported
 from stoker.plan.vision.augmentations import erasing_values
 from stoker.plan.vision.draws import Trial
@@ -68,7 +68,7 @@ class Pipeline:
         self.values = Recipe.start(channels, 1, 1)
         self._channels, self._whole = channels, whole
         self._erased = self.noisy = False
-        self._layouts: dict[Any, tuple[Any, tuple[int, ...]]] = {}
+        self._layouts: dict[Any, Pixels] = {}
         self._trials = [
             [self._trial(*size, lucky) for lucky in (True, False)] for size in _TRIAL_SIZES
         ]
@@ -111,16 +111,14 @@ class Pipeline:
     ) -> None:
         """End a sketch by converting it into a tensor's memory. Noise is left to the caller."""
         form = (sketch.height, sketch.width, steps, dtype)
-        if (layout := self._layouts.get(form)) is None:
+        if (pixels := self._layouts.get(form)) is None:
             recipe = replace(self.values.writing(dtype), height=sketch.height, width=sketch.width)
-            parts = program(recipe, 1, (0, 0, 0, 1), steps)
             # Another thread may have got here first, and its addresses must stay good.
-            layout = self._layouts.setdefault(form, (parts, tuple(map(address_of, parts))))
-        header, table, formula = layout[1]
-        sketch.add("convert", kernels.addresses["pixels"], header, table, formula, address)
+            pixels = self._layouts.setdefault(form, program(recipe, 1, (0, 0, 0, 1), steps))
+        sketch.extend(pixels.convert_step(address))
         for value, *box in sketch.erased:
             if type(value) is int:
-                sketch.add("paint", header, table, value, address, *box)
+                sketch.extend(pixels.paint_step(address, value, box))
 
     def _trial(self, height: int, width: int, lucky: bool) -> Sketch:
         sketch = Sketch(height, width, self._channels)

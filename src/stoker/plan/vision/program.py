@@ -8,6 +8,7 @@ import torch
 
 from stoker.kernels import layout
 from stoker.kernels.native import kernels
+from stoker.kernels.wrappers import Pixels
 from stoker.plan.vision.recipe import Recipe
 
 _KEPT_VALUES = 256
@@ -18,10 +19,8 @@ _SCALES = ((_INVERSE, 1 / 255 - _INVERSE), (_INVERSE, 0.0), (1.0, 0.0))
 _values: dict[tuple[str, ...], tuple[bytes, bytes | None]] = {}
 
 
-def program(
-    recipe: Recipe, count: int, steps: Sequence[int], out_steps: Sequence[int]
-) -> tuple[bytes, bytes, bytes]:
-    """The header, table and formula. Steps are in elements: (image,) channel, y, x."""
+def program(recipe: Recipe, count: int, steps: Sequence[int], out_steps: Sequence[int]) -> Pixels:
+    """Steps are in elements: (image,) channel, y, x."""
     values = _values.get(recipe.table_key)
     if values is None:
         if len(_values) >= _KEPT_VALUES:
@@ -30,7 +29,7 @@ def program(
     table, formula = values
     use_formula = formula is not None and out_steps[2] == 1
     header = _header(recipe, count, steps, out_steps, use_formula)
-    return header, table, formula or bytes(4 * layout.FORMULA_FIELDS * recipe.channels)
+    return Pixels(header, table, formula or bytes(4 * layout.FORMULA_FIELDS * recipe.channels))
 
 
 def _header(
@@ -72,7 +71,5 @@ def _results(recipe: Recipe, table: bytes, formula: bytes) -> bytes:
     ramp = Recipe(recipe.channels, 1, 256, recipe.table, recipe.table_key, fills=recipe.fills)
     header = _header(ramp, 1, (0, 0, 256, 1), (256, 256, 1), use_formula=True)
     out = np.zeros((recipe.channels, 256), np.float32)
-    kernels.pixels(
-        header, table, formula, bytes(range(256)), bytes(8), 0, 0, 1, out.ctypes.data, 0, 1
-    )
+    Pixels(header, table, formula).convert(bytes(range(256)), out)
     return out.tobytes()

@@ -13,8 +13,9 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch.nn.modules import module as hooks
 
+from stoker.adapters.torch import CALL_HOOKS, SUBMODULES, global_hook_count
+from stoker.adapters.torchvision import v2_change
 from stoker.plan.steps import Unsupported
 from stoker.plan.vision.pillow import pillow_change
 from stoker.stock import patch_in, patch_on
@@ -30,7 +31,6 @@ _FUNCTIONAL = (
     *("torchvision.datasets.folder", "torchvision.io.image"),
 )
 _TORCH_CHAINS = (torch.nn.Sequential, torch.nn.Identity)
-_HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_compiled_call_impl")
 MODULE_STATE = frozenset(vars(torch.nn.Module()))
 # A parameter with more numbers than this is not one for each channel or side.
 _MAX_NUMBERS = 256
@@ -126,7 +126,7 @@ def flatten(transform: Any) -> list[Any]:
     if transform is None:
         return []
     if type(transform) in _TORCH_CHAINS and _is_untouched(transform):
-        return [leaf for part in transform._modules.values() for leaf in flatten(part)]
+        return [leaf for part in vars(transform)[SUBMODULES].values() for leaf in flatten(part)]
     if identify(transform)[1] == "Compose" and not altered(transform):
         parts = transform.transforms
         if type(parts) in (list, tuple) and parts and all(map(callable, parts)):
@@ -137,8 +137,8 @@ def flatten(transform: Any) -> list[Any]:
 def chain_holders(chain: Any) -> list[Any]:
     """The dicts and lists whose entries decide what `flatten` and `altered` say of it."""
     state = vars(chain)
-    inner = state["_modules"].values() if type(chain) in _TORCH_CHAINS else state.get("transforms")
-    holders = [state, *map(state.get, ("transforms", "_modules", *_HOOKS))]
+    inner = state[SUBMODULES].values() if type(chain) in _TORCH_CHAINS else state.get("transforms")
+    holders = [state, *map(state.get, ("transforms", SUBMODULES, *CALL_HOOKS))]
     for part in inner or ():
         if type(part) in _TORCH_CHAINS or identify(part)[1] == "Compose":
             holders += chain_holders(part)
@@ -147,7 +147,7 @@ def chain_holders(chain: Any) -> list[Any]:
 
 def _is_untouched(module: torch.nn.Module) -> bool:
     patched = "forward" in vars(module) or patch_in(type(module))
-    return not (patched or altered(module)) and None not in module._modules.values()
+    return not (patched or altered(module)) and None not in vars(module)[SUBMODULES].values()
 
 
 def library_change() -> str | None:
@@ -155,12 +155,9 @@ def library_change() -> str | None:
     for name in _FUNCTIONAL:
         if name in sys.modules and (patch := patch_in(sys.modules[name])):
             return f"{patch} is patched"
-    if hooks._global_forward_hooks or hooks._global_forward_pre_hooks:
+    if global_hook_count():
         return "a global module hook is registered"
-    helpers = sys.modules.get("torchvision.tv_tensors._torch_function_helpers")
-    if helpers and helpers._must_return_subclass():
-        return "tv_tensors.set_return_type is on"
-    return pillow_change()
+    return v2_change() or pillow_change()
 
 
 def identify(transform: Any) -> tuple[str, str]:
@@ -176,7 +173,7 @@ def altered(transform: Any) -> str | None:
     if patch := patch_on(transform):
         return f"{patch} is patched"
     state = vars(transform)
-    if any(map(state.get, _HOOKS)):
+    if any(map(state.get, CALL_HOOKS)):
         return "it has a hook"
     return None
 

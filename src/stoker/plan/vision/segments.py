@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from stoker.adapters.torch import SUBMODULES
 from stoker.kernels.native import address_of, all_ready
 from stoker.order.generators import save
 from stoker.plan.compare import difference
@@ -245,7 +246,7 @@ def chains_in(transform: Any) -> list[Any]:
     if transform is None or any(leaf is transform for leaf in flatten(transform)):
         return []
     own = vars(transform)
-    parts = own["transforms"] if "transforms" in own else own["_modules"]
+    parts = own["transforms"] if "transforms" in own else own[SUBMODULES]
     inner = parts.values() if isinstance(parts, dict) else parts
     return [transform, parts, *(each for part in inner for each in chains_in(part))]
 

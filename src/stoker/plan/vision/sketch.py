@@ -4,14 +4,12 @@ It has the moves that a `Recipe` has, so one rule serves both.
 """
 
 import struct
-from array import array
 from collections.abc import Callable, Sequence
-from itertools import accumulate, chain
 from typing import Any
 
 from stoker.kernels import layout
-from stoker.kernels.native import address_of, photo_kernels
 from stoker.kernels.threads import Spreader
+from stoker.kernels.wrappers import Call, image_step, render_images
 from stoker.plan.steps import Unsupported
 from stoker.plan.vision.draws import Draws, single
 from stoker.plan.vision.pillow import pass_order
@@ -52,9 +50,13 @@ class Sketch:
         """With `window`, a crop that follows becomes a part of this operation."""
         if window:
             fields = (*fields, 0, 0, self.height, self.width)
-        self.fields += (photo_kernels.addresses.get(kernel, 0), len(fields) + 2, *fields)
+        self.fields += image_step(kernel, *fields)
         self._window = len(self.fields) - 4 if window else 0
         return self
+
+    def extend(self, step: Call) -> None:
+        self.fields += step
+        self._window = 0
 
     def read(self, address: int, step_channel: int, step_y: int, step_x: int) -> "Sketch":
         shape = (self.height, self.width, self.channels)
@@ -153,18 +155,4 @@ class Sketch:
 
 def render(sketches: Sequence[Sketch], spreader: Spreader | None) -> bytearray:
     """Run the programs. The result has a byte for each, which is 1 if it failed."""
-    failed = bytearray(len(sketches))
-    if sketches:
-        programs = [sketch.fields for sketch in sketches]
-        fields = array("q", list(chain.from_iterable(programs)))
-        starts = array("q", accumulate(map(len, programs), initial=0))
-        places = (fields.buffer_info()[0], starts.buffer_info()[0], address_of(failed))
-        arguments = (*places, photo_kernels.addresses["own"], 0, 0, 0, 0, 0)
-        if spreader is None:
-            status = photo_kernels.render(*arguments, 0, len(sketches))
-        else:
-            call = [photo_kernels.addresses["render"], len(sketches), *arguments]
-            status = spreader.run(call, len(sketches))
-        if status:
-            raise MemoryError("no memory for the image kernel's scratch space")
-    return failed
+    return render_images([sketch.fields for sketch in sketches], spreader)

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from stoker.adapters.torchvision import fill_for
 from stoker.kernels.layout import X, Y
 from stoker.plan.steps import Unsupported
 from stoker.plan.vision.recipe import Recipe
@@ -162,7 +163,7 @@ def _sides(padding: Any) -> list[int]:
 def _pad_as_set(recipe: Recipe, transform: Any, sides: list[int]) -> Recipe:
     fill = transform.fill
     if version_of(transform) == V2:
-        fill = transform._fill.get(type(recipe.table), transform._fill.get("others"))
+        fill = fill_for(transform, type(recipe.table))
     return _pad(recipe, transform, sides, fill, transform.padding_mode)
 
 

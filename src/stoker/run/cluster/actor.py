@@ -12,7 +12,7 @@ from typing import Any
 
 import torch
 
-from stoker.kernels.native import Kernels
+from stoker.kernels.native import Build
 from stoker.memory import host
 from stoker.memory.arena import Block, Mapping
 from stoker.memory.cache import Shelf
@@ -135,7 +135,7 @@ class Actor:
             return Reply(Outcome.REFUSED, f"{difference}. {fix}")
         self._enter(replica)
         limit_threads(forked=False)
-        Kernels.may_compile = self._compiles
+        Build.may_compile = self._compiles
         if name := likeness.other_code(replica.plan(self._guard)):
             return self._unlike_code(
                 f"it imports another version of {name} than this process runs. {_SAME_CODE} "

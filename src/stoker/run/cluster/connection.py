@@ -6,6 +6,7 @@ from contextlib import ExitStack, contextmanager
 from importlib import import_module
 from typing import Any, NamedTuple
 
+from stoker.adapters.ray import loopback_patches
 from stoker.home import how_to_install
 from stoker.memory.limits import cores
 from stoker.order.generators import Generators
@@ -67,14 +68,9 @@ def connect() -> None:
 @contextmanager
 def on_loopback() -> Iterator[None]:
     """Nodes that are started inside listen on 127.0.0.1, and contact no other host."""
-    internals = library()._private
-    changes = [
-        (internals.ray_constants, "ENABLE_RAY_CLUSTER", False),
-        # Even with the dashboard and usage statistics off, it asks cloud metadata addresses.
-        (internals.node.Node, "start_api_server", lambda *_, **__: None),
-    ]
+    library()
     with ExitStack() as undo:
-        for owner, name, value in changes:
+        for owner, name, value in loopback_patches():
             undo.callback(setattr, owner, name, getattr(owner, name))
             setattr(owner, name, value)
         for name, text in _LOOPBACK_ENVIRONMENT.items():

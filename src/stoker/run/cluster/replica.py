@@ -6,12 +6,10 @@ from dataclasses import replace
 from typing import Any
 
 import torch
-from torch.utils.data._utils import collate as torch_collate
-from torch.utils.data._utils import worker as torch_worker
 
+from stoker.adapters.torch import set_worker_info
 from stoker.memory.cache import Shelf
-from stoker.memory.leases import Buffers
-from stoker.plan.collate import Collator, why_not_stock
+from stoker.plan.collate import stack_privately, why_not_stock
 from stoker.plan.errors import sample_name
 from stoker.plan.guard import Guard
 from stoker.plan.plain import Abandoned
@@ -44,14 +42,9 @@ class Replica:
         if not terms.auto:
             seed, dataset = terms.base_seed + terms.number, self._cargo.work.dataset
             torch.default_generator.manual_seed(seed)
-            torch_worker._worker_info = torch_worker.WorkerInfo(
-                id=terms.number, num_workers=terms.actors, seed=seed, dataset=dataset
-            )
-            stack.callback(setattr, torch_worker, "_worker_info", None)
-            # Seeing that it is in a worker, torch's own would stack into /dev/shm.
-            leaves = torch_collate.default_collate_fn_map
-            if leaves.get(torch.Tensor) is torch_collate.collate_tensor_fn:
-                leaves[torch.Tensor] = Collator(Buffers()).stack_tensors
+            set_worker_info(id=terms.number, num_workers=terms.actors, seed=seed, dataset=dataset)
+            stack.callback(set_worker_info)
+            stack_privately()
         return stack
 
     def plan(self, guard: Guard) -> Reach:

@@ -13,11 +13,11 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
-import cloudpickle
 import numpy as np
 import psutil
 import torch
 
+from stoker.adapters.cloudpickle import forget_classes
 from stoker.memory.pages import extent
 from stoker.plan.errors import add_note
 from stoker.plan.plain import Work
@@ -56,8 +56,7 @@ class Shipment:
 
     def open(self) -> tuple[Cargo, list[type]]:
         """Also returns the classes that came by value, in the order that `pack` gave them."""
-        # cloudpickle would update an earlier copy of such a class, and leave deleted names in it.
-        cloudpickle.cloudpickle._DYNAMIC_CLASS_TRACKER_BY_ID.clear()
+        forget_classes()
         unpickler = pickle.Unpickler(io.BytesIO(self.pickled))
         return unpickler.load(), unpickler.load()
 

@@ -73,6 +73,6 @@ class Volumes(Source):
                 raise GiveUp
             addresses += planes
         if fetched:
-            copy_pieces(fill, addresses, places(fill, [*fetched], depth), size, out.data_ptr())
+            copy_pieces(fill, addresses, places(fill, [*fetched], depth), size, out)
         hits = sum(not volumes[number].decoded for number in fetched)
         fill.sheet.note(fill, hits, [n for n in range(fill.count) if n not in fetched])

@@ -8,9 +8,9 @@ import numpy as np
 import torch
 
 from stoker.kernels.native import address_of
+from stoker.kernels.wrappers import ALL_MEMORY, Selection
 from stoker.memory.pages import bytes_at
 from stoker.plan.nodes import Column, Fill, GiveUp, Indices
-from stoker.plan.rows import ALL_MEMORY
 from stoker.plan.steps import CACHED, Step, Unsupported
 from stoker.plan.vision.program import program
 from stoker.plan.vision.recipe import Recipe
@@ -84,7 +84,7 @@ class Frames(Source):
             if self._transforms:
                 self._transform(fill, addresses, to, out, words)
             else:
-                copy_pieces(fill, addresses, to, size, out.data_ptr())
+                copy_pieces(fill, addresses, to, size, out)
         fill.sheet.note(fill, hits, unread)
 
     def _transform(
@@ -95,11 +95,11 @@ class Frames(Source):
             # All frames of a clip get the same draws.
             drawn = np.frombuffer(bytes_at(words, 4 * self.words * fill.size), np.uint32)
             words = address_of(drawn := drawn.repeat(length))
-        plane, sources = recipe.height * recipe.width, np.array(addresses, np.int64)
-        parts = program(recipe, ALL_MEMORY, (1, height * width, width, 1), (plane, recipe.width, 1))
-        where = (address_of(sources), address_of(to), words, fill.size * length, out.data_ptr())
-        size = 3 * plane * out.itemsize
-        run_now(fill, "pixels", len(to), size, *map(address_of, parts), 0, *where)
+        plane, frames = recipe.height * recipe.width, Selection(np.array(addresses, np.int64), to)
+        steps, out_steps = (1, height * width, width, 1), (plane, recipe.width, 1)
+        pixels = program(recipe, ALL_MEMORY, steps, out_steps)
+        call = pixels.call(0, frames, out, words, batch_size=fill.size * length)
+        run_now(fill, call, frames.count, 3 * plane * out.itemsize)
 
 
 def _recipe_for(size: Size, transforms: list[Any]) -> Recipe:

@@ -1,0 +1,147 @@
+"""The internals of CPython and of its standard library."""
+
+import ctypes
+import logging
+import os
+import random
+import struct
+import sys
+import threading
+import uuid
+from array import array
+from functools import cache
+from importlib import import_module
+from multiprocessing.reduction import ForkingPickler
+from typing import Any
+
+from stoker.adapters.selftest import self_test
+
+TWISTER_WORDS = 624
+# A Mersenne Twister's words and its cursor.
+STATE_BYTES = 4 * (TWISTER_WORDS + 1)
+
+
+def memory_at(address: int, size: int) -> memoryview:
+    return memoryview((ctypes.c_ubyte * size).from_address(address)).cast("B")
+
+
+def offset_in(instance: object, content: bytes) -> int:
+    """Where an object's own memory holds `content`. It raises if that is nowhere."""
+    if sys.implementation.name != "cpython":
+        raise NotImplementedError("an object's id is not its address")
+    return ctypes.string_at(id(instance), type(instance).__basicsize__).index(content)
+
+
+@self_test("Python", "the global random generator")
+def global_random_test() -> bool:
+    return isinstance(vars(random)["_inst"], random.Random)
+
+
+def global_random() -> Any:
+    global_random_test.require()
+    return vars(random)["_inst"]
+
+
+@cache
+def _twister_offset() -> int:
+    generator = random.Random(1)
+    *words, cursor = generator.getstate()[1]
+    return offset_in(generator, struct.pack(f"i{TWISTER_WORDS}I", cursor, *words))
+
+
+twister_test = self_test("Python", "a random generator's memory")(_twister_offset)
+
+
+def python_memory(generator: random.Random) -> memoryview | None:
+    """The cursor and the words, which are far quicker to copy than `getstate` is to call.
+
+    The caller keeps the generator alive.
+    """
+    if twister_test.failure:
+        return None
+    return memory_at(id(generator) + _twister_offset(), STATE_BYTES)
+
+
+@self_test("Python", "a list's memory")
+def list_test() -> bool:
+    # The length comes just before the pointer to the entries, and the room for them just after.
+    entries = [None] * 77
+    pointer = struct.unpack_from("nP", memory_at(id(entries) + object.__basicsize__, 16))[1]
+    is_found = offset_in(entries, struct.pack("nPn", 77, pointer, 77)) == object.__basicsize__
+    return is_found and _entries_in_memory(entries) == _entries_by_id(entries)
+
+
+def entry_addresses(entries: list[Any]) -> bytes:
+    """It avoids touching the entries, which would copy every page that a fork shares."""
+    return _entries_by_id(entries) if list_test.failure else _entries_in_memory(entries)
+
+
+def _entries_in_memory(entries: list[Any]) -> bytes:
+    size = ctypes.sizeof(ctypes.c_void_p)
+    start = ctypes.c_void_p.from_address(id(entries) + object.__basicsize__ + size)
+    return ctypes.string_at(start, size * len(entries)) if entries else b""
+
+
+def _entries_by_id(entries: list[Any]) -> bytes:
+    return array("Q", map(id, entries)).tobytes()
+
+
+@self_test("Python", "the list of logging handlers")
+def handlers_test() -> bool:
+    handler = logging.NullHandler()
+    return any(reference() is handler for reference in vars(logging)["_handlerList"])
+
+
+def logging_handlers() -> list[Any]:
+    if handlers_test.failure:
+        return logging.getLogger().handlers
+    return [reference() for reference in vars(logging)["_handlerList"]]
+
+
+@self_test("Python", "resetting a lock after a fork")
+def lock_test() -> bool:
+    lock: Any = threading.Lock()
+    lock.acquire()
+    lock._at_fork_reinit()
+    return not lock.locked()
+
+
+def reset_lock(lock: Any) -> None:
+    lock_test.require()
+    lock._at_fork_reinit()
+
+
+@self_test("Python", "multiprocessing's reducers")
+def reducers_test() -> bool:
+    return type(list.append) in vars(ForkingPickler)["_extra_reducers"]
+
+
+def registered_reducer(cls: type) -> Any:
+    reducers_test.require()
+    return vars(ForkingPickler)["_extra_reducers"].get(cls)
+
+
+@self_test("Python", "the fork server's list of modules")
+def preload_test() -> bool:
+    return type(import_module("multiprocessing.forkserver")._forkserver._preload_modules) is list
+
+
+def add_to_fork_server(modules: list[str]) -> None:
+    """The public function would replace the program's own list. Without it, workers import."""
+    if not preload_test.failure:
+        server = import_module("multiprocessing.forkserver")._forkserver
+        server.set_forkserver_preload(list(dict.fromkeys([*server._preload_modules, *modules])))
+
+
+@self_test("Python", "POSIX shared memory")
+def shared_memory_test() -> bool:
+    return {"shm_open", "shm_unlink"} <= vars(import_module("_posixshmem")).keys()
+
+
+def unlinked_shared_memory() -> int:
+    """A descriptor, for systems without `memfd_create`."""
+    shared_memory_test.require()
+    posix, name = import_module("_posixshmem"), f"/stoker-{uuid.uuid4().hex[:16]}"
+    descriptor = posix.shm_open(name, os.O_CREAT | os.O_EXCL | os.O_RDWR, mode=0o600)
+    posix.shm_unlink(name)
+    return int(descriptor)

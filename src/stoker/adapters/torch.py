@@ -1,0 +1,129 @@
+"""torch's internals, other than the `DataLoader` methods that a subclass overrides."""
+
+from collections.abc import Callable
+from importlib import import_module
+from operator import attrgetter
+from typing import Any
+
+import torch
+from torch.autograd import profiler
+from torch.nn.modules import module as modules
+from torch.utils import data
+
+from stoker.adapters.selftest import self_test
+
+# The attributes in which a `Module` keeps its members, and what can change its call.
+SUBMODULES = "_modules"
+MEMBERS = ("_parameters", "_buffers", SUBMODULES)
+FORWARD_HOOKS = ("_forward_hooks", "_forward_pre_hooks")
+CALL_HOOKS = (*FORWARD_HOOKS, "_compiled_call_impl")
+
+write_count: Callable[[torch.Tensor], int] = attrgetter("_version")
+
+
+@self_test("torch", "its collate functions")
+def collate_test() -> bool:
+    module = import_module("torch.utils.data._utils.collate")
+    kinds = ("tensor", "numpy_array", "numpy_scalar", "float", "int", "str")
+    return (
+        all(hasattr(module, f"collate_{kind}_fn") for kind in kinds)
+        and isinstance(module.default_collate_fn_map, dict)
+        and module.collate([1, 2], collate_fn_map={int: lambda batch, **_: sum(batch)}) == 3
+    )
+
+
+collate_test.require()
+collate: Any = import_module("torch.utils.data._utils.collate")
+
+
+@self_test("torch", "a tensor's count of writes")
+def write_count_test() -> bool:
+    with torch.inference_mode(False):
+        tensor = torch.zeros(1, device="cpu")
+        return write_count(tensor) < write_count(tensor.add_(1))
+
+
+@self_test("torch", "its stacks of modes")
+def modes_test() -> bool:
+    before = torch._C._len_torch_function_stack()
+    with torch.overrides.BaseTorchFunctionMode():
+        inside = torch._C._len_torch_function_stack()
+    return inside == before + 1 and torch._C._len_torch_dispatch_stack() >= 0
+
+
+def mode_count() -> int:
+    """How many function and dispatch modes are active on this thread."""
+    if modes_test.failure:
+        return 0
+    return torch._C._len_torch_function_stack() + torch._C._len_torch_dispatch_stack()
+
+
+@self_test("torch", "a Module's members and hooks")
+def module_test() -> bool:
+    module = torch.nn.Sequential(inner := torch.nn.Identity())
+    module.register_forward_hook(print)
+    module.register_forward_pre_hook(print)
+    own, for_all = vars(module), (modules._global_forward_hooks, modules._global_forward_pre_hooks)
+    return (
+        [list(own[name].values()) for name in MEMBERS] == [[], [], [inner]]
+        and all(print in own[name].values() for name in FORWARD_HOOKS)
+        and all(isinstance(hooks, dict) for hooks in for_all)
+    )
+
+
+def global_hook_count() -> int:
+    if module_test.failure:
+        return 0
+    return len(modules._global_forward_hooks) + len(modules._global_forward_pre_hooks)
+
+
+@self_test("torch", "its profiler's flag")
+def profiler_test() -> bool:
+    return isinstance(profiler._is_profiler_enabled, bool)
+
+
+def may_be_profiling() -> bool:
+    return bool(profiler_test.failure) or profiler._is_profiler_enabled
+
+
+@self_test("torch", "a worker's seed and information")
+def worker_test() -> bool:
+    worker: Any = data._utils.worker
+    before = worker._worker_info
+    worker._worker_info = info = worker.WorkerInfo(id=0, num_workers=1, seed=0, dataset=())
+    is_seen = data.get_worker_info() is info
+    worker._worker_info = before
+    return is_seen and len(worker._generate_state(0, 0)) == 4
+
+
+def set_worker_info(**fields: Any) -> None:
+    """What `get_worker_info()` returns from now on; None if there are no fields."""
+    worker_test.require()
+    data._utils.worker._worker_info = data._utils.worker.WorkerInfo(**fields) if fields else None
+
+
+def worker_numpy_seed(base_seed: int, worker: int) -> Any:
+    worker_test.require()
+    return data._utils.worker._generate_state(base_seed, worker)
+
+
+@self_test("torch", "its fetcher for streams")
+def fetcher_test() -> bool:
+    fetcher = data._DatasetKind.create_fetcher(data._DatasetKind.Iterable, "abc", True, list, False)
+    return [*fetcher.fetch([None, None]), *fetcher.dataset_iter] == ["a", "b", "c"]
+
+
+def stream_fetcher(dataset: Any, batched: bool, collate_fn: Any, drop_last: bool) -> Any:
+    fetcher_test.require()
+    kinds = data._DatasetKind
+    return kinds.create_fetcher(kinds.Iterable, dataset, batched, collate_fn, drop_last)
+
+
+@self_test("torch", "the process group's store")
+def store_test() -> bool:
+    return callable(torch.distributed.distributed_c10d._get_default_store)
+
+
+def default_store() -> Any:
+    store_test.require()
+    return torch.distributed.distributed_c10d._get_default_store()
