@@ -2,7 +2,7 @@
 
 import warnings
 
-from benchmarks import (
+from benchmarks.workloads import (
     dicom,
     gpu,
     in_memory,

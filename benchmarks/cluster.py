@@ -16,9 +16,9 @@ from xxhash import xxh3_128_hexdigest
 
 import stoker
 from benchmarks.harness import Unavailable, drain, scratch
-from benchmarks.unknown_code import SlowFrames, frame_files
-from stoker.plan.compare import difference
-from stoker.run.cluster.connection import on_loopback
+from benchmarks.workloads.unknown_code import SlowFrames, frame_files
+from stoker.run.executors.ray.connection import on_loopback
+from stoker.state.compare import difference
 
 NODES = (1, 2, 4)
 TARGET = 0.8

@@ -19,8 +19,8 @@ from rich.console import Console
 from rich.table import Table
 
 from stoker.doctor import Profile
-from stoker.doctor.watch import Watch
-from stoker.doctor.words import duration
+from stoker.doctor.display.words import duration
+from stoker.doctor.measure.watch import Watch
 
 PLANTED = Path(__file__).with_name("planted")
 BOTTLENECKS = {

@@ -9,11 +9,11 @@ import pytest
 from hypothesis import HealthCheck, settings
 from support import workers_of
 
+from stoker.compiler.spot_check import SpotCheck
 from stoker.kernels import store
 from stoker.kernels.libjpeg import libjpeg_test
 from stoker.kernels.native import kernels, photo_kernels
 from stoker.plan.budget import Budget
-from stoker.plan.guard import Guard
 from stoker.plan.race import Race
 
 # Albumentations would ask the network for its latest version.
@@ -42,11 +42,11 @@ def built_kernels():
 
 
 @pytest.fixture(autouse=True)
-def guard_off(request, monkeypatch):
+def spot_check_off(request, monkeypatch):
     """The guard would hide a wrong plan by falling back, so only its own tests have it on."""
-    if "guarded" not in request.keywords:
-        monkeypatch.setattr(Guard, "is_new", lambda *_: False)
-        monkeypatch.setattr(Guard, "is_due", lambda *_: False)
+    if "spot_checked" not in request.keywords:
+        monkeypatch.setattr(SpotCheck, "is_new", lambda *_: False)
+        monkeypatch.setattr(SpotCheck, "is_due", lambda *_: False)
 
 
 @pytest.fixture(autouse=True)

@@ -18,9 +18,9 @@ from PIL import Image
 from torchvision import datasets
 
 from stoker import DataLoader
-from stoker.plan.compare import difference
 from stoker.plan.plain import PlainPath
 from stoker.run.tuner import Tuner
+from stoker.state.compare import difference
 
 TorchLoader = torch.utils.data.DataLoader
 

@@ -5,11 +5,11 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from stoker import integrations, sources
+    from stoker.cache.cache import Cache
+    from stoker.cache.decorator import cached
     from stoker.doctor.profiling import profile
     from stoker.doctor.verify import verify
     from stoker.loader import DataLoader
-    from stoker.memory.cache import Cache
-    from stoker.plan.files.cached import cached
 
 __all__ = ["Cache", "DataLoader", "cached", "integrations", "profile", "sources", "verify"]
 __version__ = "0.1.0"
@@ -18,8 +18,8 @@ _HOMES = {
     "DataLoader": "stoker.loader",
     "verify": "stoker.doctor.verify",
     "profile": "stoker.doctor.profiling",
-    "Cache": "stoker.memory.cache",
-    "cached": "stoker.plan.files.cached",
+    "Cache": "stoker.cache.cache",
+    "cached": "stoker.cache.decorator",
 }
 
 

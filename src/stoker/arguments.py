@@ -8,9 +8,9 @@ from typing import Any, NamedTuple
 import torch
 from torch.utils import data
 
-from stoker.memory.cache import Cache
+from stoker.cache.cache import Cache
 from stoker.order.samplers import own_rank
-from stoker.run.devices import device_for
+from stoker.run.device.devices import device_for
 
 _CHOICES = {
     "on_error": ("raise", "skip"),

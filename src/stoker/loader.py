@@ -14,25 +14,25 @@ from torch.utils import data
 
 from stoker.arguments import Auto as Auto
 from stoker.arguments import Extras, is_auto, is_pipe, rng_for
-from stoker.memory.cache import Cache
+from stoker.cache.cache import Cache
+from stoker.compiler.datasets.rows import expected_index_type
+from stoker.compiler.steps import Explanation
 from stoker.order import checkpoints
 from stoker.order.lightning import FitLoop
 from stoker.order.progress import Progress
+from stoker.order.ranks import share_for, world
 from stoker.order.samplers import Sampling, stock_inner
 from stoker.order.schedule import Schedule
 from stoker.order.seeds import OPENCV
-from stoker.order.shards import share_for, world
 from stoker.order.torch_draws import warn_inexact
 from stoker.plan.errors import Skipped
 from stoker.plan.plain import Work
-from stoker.plan.rows import expected_index_type
-from stoker.plan.steps import Explanation
 from stoker.run import disabled
 from stoker.run.batches import Batches
-from stoker.run.devices import can_pin, device_for, with_index
+from stoker.run.device.devices import can_pin, device_for, with_index
 from stoker.run.engine import Engine
 from stoker.run.explain import explain
-from stoker.run.iterator import LoaderIterator, Run, Source
+from stoker.run.iterator import BatchSource, LoaderIterator, Run
 from stoker.run.options import Options
 from stoker.run.stats import Stats
 from stoker.run.streams import StreamHere, TorchSource
@@ -176,8 +176,8 @@ class DataLoader(data.DataLoader[T_co]):
         self._follow_lightning()
         self._set_delivery(options)
         engine.stats, engine.skipped = Stats(epoch=self._schedule.next_epoch), []
-        if engine.shelf:
-            engine.shelf.begin_epoch()
+        if engine.cache_client:
+            engine.cache_client.begin_epoch()
         length, sampling = None, self._sampling(options)
         if not options.stream and (options.progress or sampling.inner is not None):
             with suppress(TypeError, OverflowError):
@@ -292,10 +292,10 @@ class DataLoader(data.DataLoader[T_co]):
 
     def stats(self) -> Stats:
         """Waits, rates and workers of the current or last epoch."""
-        stats, shelf = copy.copy(self._engine.stats), self._engine.shelf
-        if shelf:
-            stats.cache_hits, stats.cache_misses = shelf.hits, shelf.misses
-            stats.cache_bytes = shelf.bytes_used
+        stats, cache_client = copy.copy(self._engine.stats), self._engine.cache_client
+        if cache_client:
+            stats.cache_hits, stats.cache_misses = cache_client.hits, cache_client.misses
+            stats.cache_bytes = cache_client.bytes_used
         return stats
 
     @property
@@ -369,8 +369,8 @@ class DataLoader(data.DataLoader[T_co]):
 
     def _open(
         self, options: Options, sampling: Sampling, length: int | None
-    ) -> tuple[Source, Progress]:
-        source: Source
+    ) -> tuple[BatchSource, Progress]:
+        source: BatchSource
         if self._is_pipe:
             # DataPipes shard and seed themselves through torch's iterators.
             progress = self._schedule.begin_elsewhere(sampling)
@@ -420,14 +420,14 @@ class DataLoader(data.DataLoader[T_co]):
         extras = self._extras
         compiles = bool(extras.compile) and os.environ.get("STOKER_COMPILE") != "0"
         skips = extras.on_error == "skip"
-        shelf = self._engine.shelf_for(compiles and extras.cache, self.dataset)
+        cache_client = self._engine.shelf_for(compiles and extras.cache, self.dataset)
         index_type = expected_index_type(self.sampler)
         basis = (self.dataset, self.collate_fn, self._auto_collation)
         return Work(
             *basis,
             compiles,
             skips,
-            shelf=shelf,
+            cache_client=cache_client,
             index_type=index_type,
             torch_rng=extras.rng == "torch",
         )

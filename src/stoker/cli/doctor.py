@@ -12,11 +12,11 @@ from rich.console import Console
 
 from stoker.cli.imports import after_import
 from stoker.cli.script import NotAScript, Script
+from stoker.compiler.steps import printable
 from stoker.doctor.report import Profile
-from stoker.plan.steps import printable
 
 if TYPE_CHECKING:
-    from stoker.doctor.watch import Watch
+    from stoker.doctor.measure.watch import Watch
 
 _NO_LOADER = (
     "took no batch from a DataLoader, so there is nothing to report. Only this process is "
@@ -90,7 +90,7 @@ class _Visit:
         self.code: int | None = None
 
     def begin(self) -> None:
-        from stoker.doctor.watch import Watch
+        from stoker.doctor.measure.watch import Watch
 
         request = self._request
         # Ranks must stop at the same batch, or one would wait for another's gradients.

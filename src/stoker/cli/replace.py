@@ -50,7 +50,7 @@ def install() -> Callable[[], None]:
     told: set[str] = set()
 
     def tell(loader: Any, what: str) -> None:
-        from stoker.plan.steps import printable
+        from stoker.compiler.steps import printable
 
         place, name = loader._stoker_place, type(loader.dataset).__name__
         message = f"stoker: the loader of {name}{f' at {place}' if place else ''} {what}."
@@ -75,7 +75,7 @@ def install() -> Callable[[], None]:
     @wraps(torch_iter)
     def __iter__(self: Any) -> Any:
         from stoker.arguments import is_pipe
-        from stoker.doctor.copies import settings_of
+        from stoker.doctor.measure.copies import settings_of
         from stoker.loader import Auto, DataLoader
         from stoker.run.disabled import is_disabled
 

@@ -4,8 +4,8 @@ from collections.abc import Iterator
 from itertools import product
 from typing import Any, NamedTuple
 
-from stoker.doctor import gpu
-from stoker.doctor.copies import as_stoker
+from stoker.doctor.measure import gpu
+from stoker.doctor.measure.copies import as_stoker
 from stoker.doctor.measurements import Advice, Breakdown, Loop, Trial
 from stoker.memory.limits import cores
 

@@ -11,15 +11,16 @@ from typing import Any, TypeVar
 import psutil
 import torch
 
-from stoker.doctor import advice, findings, gpu, verdict
-from stoker.doctor.breakdown import break_down
-from stoker.doctor.copies import generators_kept, is_stream
-from stoker.doctor.loops import loops_of
-from stoker.doctor.measurements import Advice, Breakdown, Finding, Loop, Memory, Trial
+from stoker.doctor import advice, findings, verdict
+from stoker.doctor.display.words import setting
+from stoker.doctor.measure import gpu
+from stoker.doctor.measure.breakdown import break_down
+from stoker.doctor.measure.copies import generators_kept, is_stream
+from stoker.doctor.measure.loops import loops_of
+from stoker.doctor.measure.trials import Bench
+from stoker.doctor.measure.watch import Watch
+from stoker.doctor.measurements import Advice, Breakdown, Finding, Loop, MemoryUse, Trial
 from stoker.doctor.report import Profile
-from stoker.doctor.trials import Bench
-from stoker.doctor.watch import Watch
-from stoker.doctor.words import setting
 from stoker.memory.limits import available_bytes, cores
 
 T = TypeVar("T")
@@ -84,7 +85,7 @@ def examine(watch: Watch, subject: str, effort: Effort) -> Profile | None:
         findings=found,
         sweep=exam.sweep,
         sweep_latency_seconds=effort.latency,
-        memory=Memory(resident, in_workers, available_bytes()),
+        memory=MemoryUse(resident, in_workers, available_bytes()),
         gpu=device,
         notes=[*exam.notes, *_caveats(loop)],
     )

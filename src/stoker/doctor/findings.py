@@ -7,12 +7,12 @@ from typing import Any, Literal
 
 from torch.utils import data
 
-from stoker.doctor.copies import as_torch, is_stream, iterating
+from stoker.doctor.measure.copies import as_torch, is_stream, iterating
+from stoker.doctor.measure.watch import Watched
 from stoker.doctor.measurements import Finding, Loop
 from stoker.doctor.places import Place
-from stoker.doctor.watch import Watched
 from stoker.order.generators import Generators
-from stoker.plan.compare import difference
+from stoker.state.compare import difference
 
 Repeats = Literal["no", "yes", "but for randomness"]
 

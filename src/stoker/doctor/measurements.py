@@ -115,7 +115,7 @@ class Finding:
 
 
 @dataclass(frozen=True)
-class Memory:
+class MemoryUse:
     process_bytes: int
     worker_bytes: int | None  # what they do not share with it
     available_bytes: int
@@ -145,6 +145,6 @@ class Diagnosis:
     findings: list[Finding]
     sweep: list[Trial]
     sweep_latency_seconds: float
-    memory: Memory
+    memory: MemoryUse
     gpu: Gpu | None
     notes: list[str]

@@ -5,11 +5,11 @@ from typing import Any
 
 from torch.utils import data
 
-from stoker.doctor.copies import as_itself, generators_kept
 from stoker.doctor.examine import Effort, examine
+from stoker.doctor.measure.copies import as_itself, generators_kept
+from stoker.doctor.measure.watch import Watch
 from stoker.doctor.places import assignment_of
 from stoker.doctor.report import Profile
-from stoker.doctor.watch import Watch
 from stoker.loader import DataLoader
 
 _MOST_EPOCHS = 10

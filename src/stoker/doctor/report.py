@@ -7,9 +7,9 @@ from pathlib import Path
 from types import UnionType
 from typing import Any, get_args, get_origin, get_type_hints
 
+from stoker.doctor.display.page import fragment, page
+from stoker.doctor.display.summary import plain_text, summary
 from stoker.doctor.measurements import Diagnosis, Gpu
-from stoker.doctor.page import fragment, page
-from stoker.doctor.summary import plain_text, summary
 
 __all__ = ["Gpu", "Profile"]
 

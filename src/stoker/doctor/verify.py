@@ -10,13 +10,13 @@ from typing import Any
 
 from torch.utils import data
 
-from stoker.doctor.copies import wait_for_kernels
+from stoker.cache.scope import Scope, current
+from stoker.compiler.steps import printable
+from stoker.doctor.measure.copies import wait_for_kernels
 from stoker.loader import Auto, DataLoader
 from stoker.order.generators import Generators, seed_opencv
 from stoker.order.seeds import OPENCV
-from stoker.plan.compare import difference
-from stoker.plan.files.scope import Scope, current
-from stoker.plan.steps import printable
+from stoker.state.compare import difference
 from stoker.state.draws import lanes_in
 from stoker.state.walk import walk
 
@@ -74,7 +74,7 @@ def verify(loader: DataLoader[Any], *, batches: int | None = None) -> Verdict:
     fast, plain, stock = trial.stoker(), trial.stoker(plain=True), trial.torch()
     try:
         compared, found = trial.compare(fast, plain, batches, "the plain path")
-        found = found or fast._engine.guard.failure
+        found = found or fast._engine.spot_check.failure
         against_torch = ""
         if found and trial.compare(trial.stoker(True), trial.stoker(True), batches, "itself")[1]:
             found += "; but two passes of the plain path differ too, so the Dataset keeps state"

@@ -4,7 +4,7 @@ import sys
 
 # Arguments are addresses or int64. A kernel that threads share has these, then `start` and `stop`.
 ARGUMENTS = 9
-ARITY = {"gather": ARGUMENTS + 2, "draws": 6, "pixels": ARGUMENTS + 2, "team": 1, "twisters": 4}
+ARITY = {"gather": ARGUMENTS + 2, "draws": 6, "pixels": ARGUMENTS + 2, "team": 1, "mt19937": 4}
 
 # `team` reads these int64 fields, then for each call: the kernel, its items, and its arguments.
 TEAM_CALLS, TEAM_PARTS, TEAM_NEXT, TEAM_STATUS, TEAM_FIELDS = range(5)

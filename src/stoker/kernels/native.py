@@ -114,7 +114,7 @@ class Kernels(Build):
     team: Callable[..., int]
     gather: Callable[..., int]
     draws: Callable[..., int]
-    twisters: Callable[..., int]
+    mt19937: Callable[..., int]
     pixels: Callable[..., int]
     render: Callable[..., int]
     stamps: Callable[..., int]

@@ -99,7 +99,7 @@ def torch_words(seeds: NDArray[np.uint32], count: int) -> NDArray[np.uint32]:
 def twister_states(seeds: NDArray[np.uint32], for_python: bool) -> memoryview:
     """The memory of NumPy's or Python's generator after each seed, one after another."""
     out = np.empty(len(seeds) * 4 * (TWISTER_WORDS + 1), np.uint8)
-    if kernels.twisters(seeds.tobytes(), len(seeds), int(for_python), address_of(out)):
+    if kernels.mt19937(seeds.tobytes(), len(seeds), int(for_python), address_of(out)):
         raise MemoryError
     return out.data
 

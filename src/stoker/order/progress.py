@@ -5,13 +5,13 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
-from stoker.order.outset import Outset
+from stoker.order.snapshots import SamplerSnapshot
 from stoker.order.tasks import Task
 
 
 class Progress:
-    def __init__(self, number: int, seed: int, base_seed: int, outset: Outset) -> None:
-        self.number, self.seed, self.base_seed, self.outset = number, seed, base_seed, outset
+    def __init__(self, number: int, seed: int, base_seed: int, snapshot: SamplerSnapshot) -> None:
+        self.number, self.seed, self.base_seed, self.snapshot = number, seed, base_seed, snapshot
         self.layout: dict[str, Any] = {}  # what the positions mean
         self.asked = self.complete = self.closed = False
         self.carried: dict[str, Any] | None = None  # a stream's state from the epoch before
@@ -53,7 +53,7 @@ class Progress:
             **self.layout,
             "seed": self.seed,
             "base_seed": self.base_seed,
-            "outset": self.outset.state,
+            "outset": self.snapshot.state,
             "done": done,
             "mark": mark_of(self.last.span.last) if self.last else self.resumed["mark"],
             "beyond": sorted(beyond),

@@ -11,12 +11,12 @@ from typing import Any
 import torch
 from torch.utils import data
 
-from stoker.order.dealing import Deal, as_batches, in_turn
 from stoker.order.generators import Generators
-from stoker.order.outset import Outset, Sources, chain_of, epochs_of
 from stoker.order.progress import Progress
+from stoker.order.ranks import ALL, RankShare, world
 from stoker.order.seeds import SAMPLER, mix
-from stoker.order.shards import ALL, Share, world
+from stoker.order.sharding import ShardedTasks, as_batches, in_turn
+from stoker.order.snapshots import SamplerSnapshot, SamplerSources, chain_of, epochs_of
 from stoker.order.tasks import ArrayCursor, Cursor, SamplerCursor, Task
 from stoker.stock import patch_on
 
@@ -36,7 +36,7 @@ class Sampling:
     persistent: bool
     prefetch: int  # how many tasks torch's loader would pull at `iter()`; 0 without workers
     readers: int  # of a stream; 0 for a Dataset with indices
-    share: Share | None
+    share: RankShare | None
     torch_rng: bool = False
     drawing_workers: int | None = 0  # how many have generators of their own, as torch's do
 
@@ -67,9 +67,11 @@ class Sampling:
         count = len(self.sampler.sampler if self.batched and size else self.sampler)
         return share.batches(count, size or 1, self.drop_last)
 
-    def sources(self) -> Sources:
+    def sources(self) -> SamplerSources:
         is_stock = self.inner is not None
-        return Sources(self.sampler, 0 if self.seeded or self.readers else 1 if is_stock else 3)
+        return SamplerSources(
+            self.sampler, 0 if self.seeded or self.readers else 1 if is_stock else 3
+        )
 
     def layout(self) -> dict[str, Any]:
         """What a position in the epoch depends on, for a checkpoint."""
@@ -119,7 +121,7 @@ def open_cursor(
     sampling: Sampling, progress: Progress, key: int, begun: Iterator[Any] | None
 ) -> tuple[Cursor, Any]:
     """A cursor where the epoch begins or resumes, and the index before that place."""
-    sampler, batched, outset = sampling.sampler, sampling.batched, progress.outset
+    sampler, batched, snapshot = sampling.sampler, sampling.batched, progress.snapshot
     if sampling.readers:
         # What persistent workers read ahead shows in their draws of the next epoch.
         reads_ahead = not (sampling.torch_rng and sampling.persistent)
@@ -137,14 +139,21 @@ def open_cursor(
     )
     # Ranks have agreed on one size for the epoch, and batches that came out of turn have theirs.
     followed = sampling.sampler if batched and size and share.ranks == 1 and not beyond else None
-    with outset.rewound() if resumes else nullcontext():
+    with snapshot.rewound() if resumes else nullcontext():
         if size and not beyond and (one_draw or type(inner) is data.SequentialSampler):
-            array = ArrayCursor(inner, size, sampling.drop_last, key, outset.note, share, followed)
+            array = ArrayCursor(
+                inner, size, sampling.drop_last, key, snapshot.note, share, followed
+            )
             return array, array.begin(start) if resumes else None
         if begun is None:
             unknown = inner is None and sampling.seeded
-            begun = _seeded(sampler, progress.seed, outset) if unknown else outset.follow(sampler)
-        batches, deal = as_batches(begun, batched), Deal(key, share, start, sampling.drop_last)
+            begun = (
+                _seeded(sampler, progress.seed, snapshot) if unknown else snapshot.follow(sampler)
+            )
+        batches, deal = (
+            as_batches(begun, batched),
+            ShardedTasks(key, share, start, sampling.drop_last),
+        )
         if not (resumes or sampling.share):
             tasks = in_turn(batches, key)
         else:
@@ -176,7 +185,7 @@ def _not_yet_handed(tasks: Iterator[Task], progress: Progress) -> Iterator[Task]
             yield task
 
 
-def _seeded(sampler: Any, seed: int, outset: Outset) -> Iterator[Any]:
+def _seeded(sampler: Any, seed: int, snapshot: SamplerSnapshot) -> Iterator[Any]:
     """Run an unknown sampler with the global generators seeded for each of its steps."""
     generators = Generators({})
     source = None
@@ -185,7 +194,7 @@ def _seeded(sampler: Any, seed: int, outset: Outset) -> Iterator[Any]:
         with generators:
             generators.seed(generators.seeds(seed, SAMPLER, range(step, step + 1))[0])
             if source is None:
-                source = outset.follow(sampler)
+                source = snapshot.follow(sampler)
             indices = next(source, end)
         if indices is end:
             return

@@ -12,11 +12,11 @@ from torch.utils.data import DistributedSampler
 
 from stoker.order import checkpoints
 from stoker.order.generators import save
-from stoker.order.outset import Outset, Sources, epochs_of
 from stoker.order.progress import Progress, mark_of
+from stoker.order.ranks import SeedAgreement, world
 from stoker.order.samplers import Sampling, open_cursor, with_inner
 from stoker.order.seeds import epoch_seed, mix
-from stoker.order.shards import Agreement, world
+from stoker.order.snapshots import SamplerSnapshot, SamplerSources, epochs_of
 from stoker.order.streams import carried_over
 from stoker.order.tasks import Cursor, draw_seed
 from stoker.order.torch_draws import TorchDraws, WorkerDraws
@@ -48,7 +48,7 @@ class Schedule:
         self.was_loaded = False
         self._loaded: _Loaded | None = None
         self._carried: dict[str, Any] | None = None
-        self._agreement: Agreement | None = None
+        self._agreement: SeedAgreement | None = None
         self._reminded = False
         self.draws = TorchDraws()
 
@@ -84,7 +84,9 @@ class Schedule:
     def begin_elsewhere(self, sampling: Sampling) -> Progress:
         """For an epoch whose order is drawn by torch's own iterator."""
         place = self._place_to_resume(sampling)
-        progress = self.progress = Progress(self.next_epoch, 0, 0, Outset(Sources(None)))
+        progress = self.progress = Progress(
+            self.next_epoch, 0, 0, SamplerSnapshot(SamplerSources(None))
+        )
         progress.layout, progress.resumed = sampling.layout(), place or progress.resumed
         self.next_epoch += 1
         return progress
@@ -92,14 +94,14 @@ class Schedule:
     def begin(self, sampling: Sampling) -> Epoch:
         place = self._place_to_resume(sampling)
         number = self.next_epoch
-        outset = Outset(sampling.sources(), place and place["outset"])
+        snapshot = SamplerSnapshot(sampling.sources(), place and place["outset"])
         agreement = self._agree(sampling)
         goes_on = sampling.persistent and self.persistent_seed is not None
         if place:
             early, seed, base_seed = None, place["seed"], place["base_seed"]
         else:
-            early, seed, base_seed = self._draw(sampling, outset, agreement)
-        progress = Progress(number, seed, base_seed, outset)
+            early, seed, base_seed = self._draw(sampling, snapshot, agreement)
+        progress = Progress(number, seed, base_seed, snapshot)
         progress.layout = sampling.layout()
         progress.resumed = place or progress.resumed
         if self.progress and self.progress.asked:
@@ -178,14 +180,16 @@ class Schedule:
             "epoch": epoch,
             "persistent_seed": self.persistent_seed,
             "rank": world()[0],
-            "held": Sources(sampling.sampler, 0, sampling.generator).capture(with_globals=False),
+            "held": SamplerSources(sampling.sampler, 0, sampling.generator).capture(
+                with_globals=False
+            ),
             "place": place,
             "carried": carried,
         }
 
     def load(self, state: Mapping[str, Any], sampling: Sampling) -> None:
         if state["rank"] == world()[0] or sampling.share:
-            held = Sources(sampling.sampler, 0, sampling.generator)
+            held = SamplerSources(sampling.sampler, 0, sampling.generator)
             held.restore(state["held"], told_epochs=False)
             self.persistent_seed, self._carried = state["persistent_seed"], state["carried"]
         self.was_loaded = True
@@ -217,7 +221,7 @@ class Schedule:
         return checkpoints.fitted(loaded.place, sampling.layout())
 
     def _draw(
-        self, sampling: Sampling, outset: Outset, agreement: Agreement | None
+        self, sampling: Sampling, snapshot: SamplerSnapshot, agreement: SeedAgreement | None
     ) -> tuple[Any, int, int]:
         """The sampler's iterator if it has been begun, the epoch's seed and torch's base seed."""
         number = self.next_epoch
@@ -229,7 +233,7 @@ class Schedule:
         # torch calls iter() before it draws the seed, and with workers once more after it.
         early = None
         if sampling.inner is None and not sampling.share:
-            early = outset.follow(sampling.sampler)
+            early = snapshot.follow(sampling.sampler)
         seed = base_seed = draw_seed(sampling.generator)
         if agreement:
             seed = agreement.seed(number, seed)
@@ -240,12 +244,12 @@ class Schedule:
             seed = epoch_seed(seed, number)
         return None if sampling.prefetch else early, seed, base_seed
 
-    def _agree(self, sampling: Sampling) -> Agreement | None:
+    def _agree(self, sampling: Sampling) -> SeedAgreement | None:
         if self.alone or not sampling.share or sampling.share.ranks == 1:
             return None
         identity = checkpoints.identity_of(sampling.dataset)
         if self._agreement is None:
-            self._agreement = Agreement(f"{identity['class']}/{sampling.share.exact}")
+            self._agreement = SeedAgreement(f"{identity['class']}/{sampling.share.exact}")
         size = sampling.batch_size
         self._agreement.require(
             f"loader/{self.next_epoch}",

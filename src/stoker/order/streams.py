@@ -7,8 +7,8 @@ from typing import Any
 
 from stoker.adapters.datasets import forget_loaded_place, may_have_shuffle_buffer
 from stoker.adapters.torch import stream_fetcher
-from stoker.order.outset import Outset, Sources
 from stoker.order.plain_data import flatten, is_stateful, revive
+from stoker.order.snapshots import SamplerSnapshot, SamplerSources
 
 # A worker saves a costly state less often, and a resume then replays the batches since.
 _FREE_SECONDS, _TIME_SHARE = 0.25, 0.05
@@ -28,7 +28,7 @@ class Stream:
     ) -> None:
         self._dataset, self._in_worker = dataset, in_worker
         self._indices = None if batch_size is None else range(batch_size)
-        self._sources = Sources(None, shared=3)
+        self._sources = SamplerSources(None, shared=3)
         self._saved = (place and place["saved"]) or self._without_own_state()
         self._sent, self._began, self._spent = False, perf_counter(), 0.0
         self._batches, self._is_saved = self._saved["batches"], True
@@ -36,10 +36,10 @@ class Stream:
         self._loaded = "dataset" in own
         if self._loaded:
             dataset.load_state_dict(own["dataset"])
-        outset = Outset(self._sources, self._saved["generators"])
+        snapshot = SamplerSnapshot(self._sources, self._saved["generators"])
         if place and in_worker:
-            self._sources.restore(outset.state or {})
-        with outset.rewound() if place and not in_worker else nullcontext():
+            self._sources.restore(snapshot.state or {})
+        with snapshot.rewound() if place and not in_worker else nullcontext():
             self.fetcher = stream_fetcher(dataset, batch_size is not None, collate, drop_last)
             if "iterator" in own:
                 self.fetcher.dataset_iter.load_state_dict(own["iterator"])

@@ -9,10 +9,10 @@ from typing import Any, NamedTuple, Protocol
 import numpy as np
 import torch
 
-from stoker.order.shards import ALL, Share
+from stoker.order.ranks import ALL, RankShare
 
 
-class Step(NamedTuple):
+class GlobalBatch(NamedTuple):
     """The positions that the ranks take between them, one batch each."""
 
     start: int
@@ -28,15 +28,15 @@ class Task:
     positions: range
     key: int
     is_array: bool = False
-    step: Step | None = None  # None where the task is the whole step
+    step: GlobalBatch | None = None  # None where the task is the whole step
     withdrawn: bool = False  # it was read ahead, and the batch size has changed since
 
     @property
-    def span(self) -> Step:
+    def span(self) -> GlobalBatch:
         if self.step:
             return self.step
         last = self.indices[-1] if self.is_array else last_of(self.indices)
-        return Step(self.positions.start, self.positions.stop, last)
+        return GlobalBatch(self.positions.start, self.positions.stop, last)
 
     def index_list(self) -> Any:
         return self.indices.tolist() if self.is_array else self.indices
@@ -182,7 +182,7 @@ class ArrayCursor(_Reader):
         drop_last: bool,
         key: int,
         before_drawing: Callable[[], None],
-        share: Share = ALL,
+        share: RankShare = ALL,
         batch_sampler: Any = None,
     ) -> None:
         super().__init__(True, batch_sampler)
@@ -254,7 +254,7 @@ class ArrayCursor(_Reader):
         # Past the end, it pads with the epoch's first samples.
         indices[-1] %= self._count
         indices = indices if self._order is None else self._order[indices]
-        step = Step(start, stop, self._before(stop))
+        step = GlobalBatch(start, stop, self._before(stop))
         return Task(indices, range(start + rank, stop, ranks), self._key, True, step)
 
     def _before(self, position: int) -> int:

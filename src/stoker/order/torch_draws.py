@@ -5,9 +5,9 @@ from collections.abc import Mapping
 from typing import Any
 
 from stoker.order.generators import GLOBALS, Generators, assign, state_of
-from stoker.order.outset import GLOBAL_NAMES
 from stoker.order.plain_data import flatten, revive
 from stoker.order.progress import Progress
+from stoker.order.snapshots import GLOBAL_NAMES
 
 # By path, or for a global generator by its name.
 States = dict[str, Any]

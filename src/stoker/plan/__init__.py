@@ -1,1 +1,1 @@
-"""What a Dataset does, as steps: recognise, fuse, guard, explain."""
+"""The plain path, and the choice between it and the compiler's plan for each batch."""

@@ -8,18 +8,18 @@ from typing import Any, NamedTuple
 
 import torch
 
+from stoker.compiler.batch.context import BatchContext, first_words
+from stoker.compiler.dataset_plan import TEXT, DatasetPlan, Fill, assemble, columns_of
+from stoker.compiler.datasets.rows import index_type_of, int_array
+from stoker.errors import FallBack, Unsupported
 from stoker.kernels.native import address_of
 from stoker.kernels.threads import Spreader
 from stoker.memory.leases import Allocator
+from stoker.ops.image.lookup import Coded, LookupTable
 from stoker.order.seeds import SAMPLE, TORCH, SeedTable
 from stoker.order.tasks import Task
-from stoker.plan.coded import Coded, Table
-from stoker.plan.compare import difference
-from stoker.plan.nodes import TEXT, Fill, GiveUp, Node, assemble, columns_of
 from stoker.plan.plain import PlainPath, Work
-from stoker.plan.rows import index_type_of, int_array
-from stoker.plan.sheet import Sheet, first_words
-from stoker.plan.steps import Unsupported
+from stoker.state.compare import difference
 
 # A check that has taken this long stops at the rows that it has.
 _CHECK_SECONDS = 0.05
@@ -32,21 +32,21 @@ class Draft(NamedTuple):
 
     batch: Any
     outs: list[torch.Tensor]
-    root: Node
-    sheet: Sheet
+    root: DatasetPlan
+    context: BatchContext
     seconds: float
 
 
-class Batches:
+class BatchWriter:
     """For one thread."""
 
     def __init__(
         self,
-        root: Node,
+        root: DatasetPlan,
         allocator: Allocator,
         threads: int,
         work: Work,
-        tables: Sequence[Table | None] = (),
+        tables: Sequence[LookupTable | None] = (),
         finish: Callable[[Any], Any] | None = None,
         without: Sequence[bool] = (),
     ) -> None:
@@ -69,24 +69,24 @@ class Batches:
         self._size = 0
         self._makers: list[Callable[[], Any]] = []
 
-    def on(self, threads: int) -> "Batches":
+    def on(self, threads: int) -> "BatchWriter":
         """The same work, for another thread to do with this many."""
         basis = (self._root, self._allocator, threads, self._work)
-        return Batches(*basis, self._tables, self._finish, self._without)
+        return BatchWriter(*basis, self._tables, self._finish, self._without)
 
     @cached_property
     def signature(self) -> int:
         return hash(self._root.signature())
 
-    def run(self, task: Task, sheet: Sheet | None = None, outs: Any = None) -> Any:
+    def run(self, task: Task, context: BatchContext | None = None, outs: Any = None) -> Any:
         indices = indices_of(task, self.index_type)
         root, size = self._root, len(indices)
         outs = outs or self._allocate(size)
         words = first_words(self._table(task), task.positions, root.words) if root.words else None
-        fill = Fill(indices, None, size, [], sheet)
+        fill = Fill(indices, None, size, [], context)
         root.fill(fill, outs, 0 if words is None else address_of(words))
         if fill.calls and self._spreader.run(fill.calls, size):
-            raise GiveUp
+            raise FallBack
         if self._flat:
             return outs[:]
         if self._tables:
@@ -96,20 +96,20 @@ class Batches:
 
     def draft(self, task: Task, earlier: Draft | None = None) -> Draft:
         """With `earlier`, what it has made of files is kept if nothing about them has changed."""
-        began, sheet = (
+        began, context = (
             perf_counter(),
-            Sheet(task, self._table(task), self._work.shelf, self._threads),
+            BatchContext(task, self._table(task), self._work.cache_client, self._threads),
         )
         forms = earlier and [getattr(out, "dtype", torch.uint8) for out in earlier.outs]
-        fits = earlier and earlier.root.outline == self._root.outline and not earlier.sheet.unread
+        fits = earlier and earlier.root.outline == self._root.outline and not earlier.context.unread
         if earlier and fits and forms == [dtype for _, dtype in self._columns]:
-            outs, sheet.earlier = earlier.outs, earlier.sheet.receipts
+            outs, context.earlier = earlier.outs, earlier.context.receipts
         else:
             outs = self._allocate(len(task.positions))
-        batch = self.run(task, sheet, outs)
-        if earlier and not sheet.hits + sheet.misses:
-            sheet.hits, sheet.misses = earlier.sheet.hits, earlier.sheet.misses
-        return Draft(batch, outs, self._root, sheet, perf_counter() - began)
+        batch = self.run(task, context, outs)
+        if earlier and not context.hits + context.misses:
+            context.hits, context.misses = earlier.context.hits, earlier.context.misses
+        return Draft(batch, outs, self._root, context, perf_counter() - began)
 
     def _allocate(self, size: int) -> list[torch.Tensor]:
         if size != self._size:
@@ -131,19 +131,19 @@ class Batches:
 def indices_of(task: Task, index_type: type | None) -> Any:
     """As an int64 array. With `index_type`, the sampler must have given that type."""
     if index_type and index_type is not (int if task.is_array else index_type_of(task.indices)):
-        raise GiveUp
+        raise FallBack
     if task.is_array:
         return task.indices
     try:
         array = int_array(task.indices)
     except Unsupported:
-        raise GiveUp from None
+        raise FallBack from None
     if not len(array):
-        raise GiveUp
+        raise FallBack
     return array
 
 
-def spot_check(plain: PlainPath, task: Task, batch: Any, count: int, turn: int) -> str | None:
+def compare_rows(plain: PlainPath, task: Task, batch: Any, count: int, turn: int) -> str | None:
     """Compare `count` rows, which differ from one turn to the next, with the plain path's."""
     size = len(task.positions)
     spread = {(turn * 37 + step * (size - 1) // max(count - 1, 1)) % size for step in range(count)}

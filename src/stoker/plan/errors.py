@@ -2,7 +2,6 @@
 
 import os
 import reprlib
-import sys
 import traceback
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -10,6 +9,8 @@ from typing import Any
 
 import numpy as np
 import torch
+
+from stoker.errors import add_note
 
 
 @dataclass(frozen=True)
@@ -28,17 +29,6 @@ class Skipped:
 
 def sample_name(index: Any, file: str | None = None) -> str:
     return f"sample {reprlib.repr(index)}" + (f" (file {file!r})" if file else "")
-
-
-def add_note(error: BaseException, note: str) -> None:
-    if sys.version_info >= (3, 11):
-        error.add_note(note)
-    else:
-        vars(error).setdefault("__notes__", []).append(note)
-        # Python 3.10 prints no notes, but it prints a cause.
-        cause = RuntimeError(note)
-        cause.__cause__ = error.__cause__ or error.__context__
-        error.__cause__ = cause
 
 
 def name_sample(error: Exception, index: Any, batched: bool) -> None:

@@ -9,12 +9,13 @@ from typing import Any
 
 from torch.utils.data import StackDataset, Subset, default_collate
 
-from stoker.memory.cache import Shelf
+from stoker.cache.cache import CacheClient
+from stoker.cache.scope import Scope, current
+from stoker.errors import add_note
 from stoker.order.seeds import COLLATE, GETITEMS
 from stoker.order.tasks import Task
 from stoker.plan import errors
 from stoker.plan.errors import Skipped
-from stoker.plan.files.scope import Scope, current
 from stoker.plan.seeding import Seeding
 from stoker.ranges import stage
 from stoker.stock import patch_on
@@ -40,7 +41,7 @@ class Work:
     compile: bool = True
     skip_errors: bool = False
     seeded: bool = True  # False where the user has declared the code not random
-    shelf: Shelf | None = None
+    cache_client: CacheClient | None = None
     as_it_is: bool = False  # planning has been found to gain nothing, so a worker skips it
     index_type: type = int  # what the sampler is expected to give
     torch_rng: bool = False  # samples draw from the generators as they stand
@@ -94,7 +95,7 @@ class PlainPath:
         self.begin_epoch()
 
     def begin_epoch(self) -> None:
-        self._scope = Scope(self._work.shelf, {})
+        self._scope = Scope(self._work.cache_client, {})
 
     def forgo_isolation(self) -> None:
         """For a worker, where nothing else draws, and there is no state to put back."""
@@ -143,7 +144,7 @@ class PlainPath:
                 return dataset.__getitems__(indices), indices
             except Exception as error:
                 if not self._work.skip_errors:
-                    errors.add_note(error, f"Stoker: raised by __getitems__({indices!r:.200}).")
+                    add_note(error, f"Stoker: raised by __getitems__({indices!r:.200}).")
                     raise
         board, wanted, omit, seeding = self.current, self.wanted, self.omit, self.seeding
         seeds: Iterator[None] = repeat(None)
@@ -187,7 +188,7 @@ class PlainPath:
                 clearer = errors.collation_error(error, samples, list(indices))
                 if clearer is not error:
                     raise clearer from error
-            errors.add_note(error, f"Stoker: raised while collating samples {indices!r:.200}.")
+            add_note(error, f"Stoker: raised while collating samples {indices!r:.200}.")
             raise
 
     def _drops_none(self) -> bool:

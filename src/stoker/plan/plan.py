@@ -14,25 +14,26 @@ from torch.utils.data import default_collate, default_convert
 
 from stoker import stock
 from stoker.adapters.torch import mode_count, modes_test, module_test
+from stoker.compiler.collate import Collator, added_types, why_not_stock
+from stoker.compiler.dataset_plan import DatasetPlan, Runtime, columns_of, guard_for
+from stoker.compiler.datasets.recognise import recognise
+from stoker.compiler.spot_check import SpotCheck
+from stoker.compiler.steps import AS_IS, CACHED, COMPILED, FUSED, Step
+from stoker.compiler.trainer_collate import finisher_for, why_not_stacked
+from stoker.errors import FallBack
 from stoker.kernels.layout import MAX_WORDS
 from stoker.kernels.native import kernels, photo_kernels
 from stoker.memory.leases import Allocator, Buffers
+from stoker.ops.image.lookup import LookupTable
 from stoker.order.seeds import TORCH
 from stoker.order.tasks import Task
-from stoker.plan.batches import EVERY_ROW, Batches, Draft, rows_of, spot_check
+from stoker.plan.batches import EVERY_ROW, BatchWriter, Draft, compare_rows, rows_of
 from stoker.plan.budget import Budget
-from stoker.plan.coded import Table
-from stoker.plan.collate import Collator, added_types, why_not_stock
-from stoker.plan.datasets import recognise
 from stoker.plan.errors import Skipped
-from stoker.plan.guard import Guard
-from stoker.plan.huggingface import finisher_for, why_not_stacked
-from stoker.plan.nodes import Aids, GiveUp, Node, basis_of, columns_of
 from stoker.plan.plain import Nothing, PlainPath, Work
 from stoker.plan.race import Race
 from stoker.plan.reseeding import shared_with_threads
 from stoker.plan.seeding import Seeding, twins_in, warn_of_repeat
-from stoker.plan.steps import AS_IS, CACHED, COMPILED, FUSED, Step
 from stoker.ranges import stage
 from stoker.state.dataset import DatasetState
 from stoker.state.draws import EVERY_GLOBAL
@@ -59,7 +60,7 @@ class Plan:
     def __init__(
         self,
         work: Work,
-        guard: Guard,
+        spot_check: SpotCheck,
         allocator: Allocator,
         threads: int,
         sent_rows: int = 0,
@@ -70,7 +71,7 @@ class Plan:
         If `thrifty`, it puts off planning where that has been taking too much of the time.
         """
         self.work, self.allocator, self.sent_rows = work, allocator, sent_rows
-        self._guard, self._threads, self.thrifty = guard, threads, thrifty
+        self._spot_check, self._threads, self.thrifty = spot_check, threads, thrifty
         self.follows_changes = True
         self.in_background = False
         self.state = DatasetState.of(work.dataset, work.collate_fn)
@@ -102,7 +103,7 @@ class Plan:
             self.plain.begin_epoch()
 
     def _read_facts(self) -> tuple[Any, ...]:
-        failure = self._guard.failure
+        failure = self._spot_check.failure
         return self.state.version, stock.revision(), library_settings(), failure
 
     def _is_outdated(self) -> bool:
@@ -110,7 +111,7 @@ class Plan:
             return not self.thrifty or self._budget.allows()
         if self._modes != _read_modes():
             return True
-        return self._basis is not None and self._basis.change() is not None
+        return self._guard is not None and self._guard.change() is not None
 
     def recognise(self) -> None:
         self.state.refresh()
@@ -121,7 +122,7 @@ class Plan:
         work, self._modes = self.work, _read_modes()
         self._veto = None if work.compile else "compile is off"
         self.ambient = _ambient_change()
-        self._veto = self._veto or self._guard.failure or self.ambient
+        self._veto = self._veto or self._spot_check.failure or self.ambient
         self._veto = self._veto or modes_test.failure or module_test.failure
         self._is_put_off = put_off and not self._veto
         self._held = dict(self.reach.generators)
@@ -129,11 +130,11 @@ class Plan:
         with self._budget.spending():
             if self._veto or work.as_it_is or put_off:
                 why = self._veto or (_NOT_YET if put_off else "no step of it can be compiled")
-                self.root = Node(work.dataset, why)
+                self.root = DatasetPlan(work.dataset, why)
             else:
                 self.root = recognise(work.dataset, work.index_type)
             self._choose_path()
-            self._basis: Snapshot | None = basis_of(self.root)
+            self._guard: Snapshot | None = guard_for(self.root)
         self._facts = self._read_facts()
 
     def _choose_path(self) -> None:
@@ -149,12 +150,12 @@ class Plan:
             self._why = 'with rng="torch", samples draw one after another'
         if not self._why and self.root.words > MAX_WORDS:
             self._why = "a sample draws too many numbers"
-        self._why = self._why or self._guard.why_dropped(self.root.signature)
-        self.tables: list[Table | None] = []
+        self._why = self._why or self._spot_check.why_dropped(self.root.signature)
+        self.tables: list[LookupTable | None] = []
         if self.sent_rows and not self._why:
             self.tables = self.root.tables()
         self._batches = None if self._why else self._batches_for(self._threads)
-        self._sheets = self.root.sketched or self.root.caches
+        self._needs_context = self.root.renders or self.root.caches
         for stale in ("plain", "_reference"):
             vars(self).pop(stale, None)
 
@@ -175,7 +176,7 @@ class Plan:
 
     @property
     def ready(self) -> bool:
-        return kernels.ready() & (not self._sheets or photo_kernels.ready())
+        return kernels.ready() & (not self._needs_context or photo_kernels.ready())
 
     @property
     def drafts(self) -> bool:
@@ -187,7 +188,7 @@ class Plan:
 
     def wait_until_compiled(self) -> str | None:
         """Why whole batches cannot be written; None once they can."""
-        if self._batches and not self.ready and kernels.wait() and self._sheets:
+        if self._batches and not self.ready and kernels.wait() and self._needs_context:
             photo_kernels.wait()
         return self._why or self._failure
 
@@ -195,11 +196,11 @@ class Plan:
         return self._finish(batch) if self._finish else batch
 
     def difference_from_plain(self, task: Task, batch: Any) -> str | None:
-        return spot_check(self._reference, task, batch, _FIRST_CHECK_ROWS, 0)
+        return compare_rows(self._reference, task, batch, _FIRST_CHECK_ROWS, 0)
 
     @property
     def _failure(self) -> str | None:
-        return kernels.failure or (photo_kernels.failure if self._sheets else None)
+        return kernels.failure or (photo_kernels.failure if self._needs_context else None)
 
     @property
     def unknown(self) -> bool:
@@ -237,14 +238,16 @@ class Plan:
         is_seeded = work.seeded and not self.in_background
         if (self._batches is None or root.caches) and is_seeded and not self._veto:
             with self._budget.spending():
-                work = replace(work, dataset=root.stand_in(Aids(self._guard, work.shelf)))
+                work = replace(
+                    work, dataset=root.stand_in(Runtime(self._spot_check, work.cache_client))
+                )
         if self._batches is None and work.dataset is self.work.dataset:
             # The Dataset itself is called, so nothing can be stale.
-            self._basis = None
+            self._guard = None
         collate = None if self._veto or self._collate_why else Collator(self.allocator)
         if work.torch_rng or not is_seeded:
             return PlainPath(work, collate)
-        state, notices, for_collate = self.state, self._guard.notices, None
+        state, notices, for_collate = self.state, self._spot_check.notices, None
         for_samples = Seeding(
             self.lanes, self.held, self.twins, notices, state.generators_of_sample, work.compile
         )
@@ -258,26 +261,28 @@ class Plan:
         if self.follows_changes:
             self._follow_changes(len(task.positions))
         batches = self._batches
-        if batches is None or not ((kernels.loaded and not self._sheets) or self.ready):
+        if batches is None or not ((kernels.loaded and not self._needs_context) or self.ready):
             return self._run_plain(task)
-        if self._sheets:
+        if self._needs_context:
             return self._hand_over(task, self.draft(task, self._threads))
         try:
             batch = batches.run(task)
-        except GiveUp:
-            return self._give_up(batches, task)
-        self._guard.successes += 1
+        except FallBack:
+            return self._fall_back(batches, task)
+        self._spot_check.successes += 1
         seconds = perf_counter() - began
         if self._race and self._race.is_over(task, seconds):
             self._end_race(self._race, batches, task)
         return self._checked_if_due(batches, task, batch, seconds)
 
-    def _end_race(self, race: Race, batches: Batches, task: Task) -> None:
+    def _end_race(self, race: Race, batches: BatchWriter, task: Task) -> None:
         self._race = None
         with self.allocator.scratch():
             lost = not self.in_background and race.plain_wins(batches.run, self._reference, task)
         if lost:
-            self._guard.drop(batches.signature, "whole batches measured slower than the plain path")
+            self._spot_check.drop(
+                batches.signature, "whole batches measured slower than the plain path"
+            )
             self._choose_path()
 
     def draft(self, task: Task, threads: int, earlier: Draft | None = None) -> Draft | None:
@@ -286,7 +291,7 @@ class Plan:
             if (batches := self._batches) is None:
                 return None
             return batches.on(threads).draft(task, earlier)
-        except GiveUp:
+        except FallBack:
             return None
 
     def accept(self, task: Task, draft: Draft | None) -> Any:
@@ -300,32 +305,32 @@ class Plan:
         return self._hand_over(task, draft)
 
     def _hand_over(self, task: Task, draft: Draft | None) -> Any:
-        guard, batches, shelf = self._guard, self._batches, self.work.shelf
+        spot_check, batches, cache_client = self._spot_check, self._batches, self.work.cache_client
         if draft is None or batches is None:
-            return self._give_up(batches, task)
-        guard.successes += 1
-        if shelf:
-            shelf.count(draft.sheet.hits, draft.sheet.misses)
-        if draft.sheet.unread:
+            return self._fall_back(batches, task)
+        spot_check.successes += 1
+        if cache_client:
+            cache_client.count(draft.context.hits, draft.context.misses)
+        if draft.context.unread:
             return self._without_unread(task, draft)
         return self._checked_if_due(batches, task, draft.batch, draft.seconds)
 
-    def _checked_if_due(self, batches: Batches, task: Task, batch: Any, seconds: float) -> Any:
-        due = self._guard.is_new(batches.signature) or self._guard.is_due(seconds)
+    def _checked_if_due(self, batches: BatchWriter, task: Task, batch: Any, seconds: float) -> Any:
+        due = self._spot_check.is_new(batches.signature) or self._spot_check.is_due(seconds)
         if due and not (self.in_background and self.root.random):
             return self._checked(batches, task, batch)
         return batch
 
-    def _give_up(self, batches: Batches | None, task: Task) -> Any:
+    def _fall_back(self, batches: BatchWriter | None, task: Task) -> Any:
         if batches:
-            self._guard.note_give_up(batches.signature)
-            if self._guard.why_dropped(self.root.signature) and not self._sheets:
+            self._spot_check.note_fallback(batches.signature)
+            if self._spot_check.why_dropped(self.root.signature) and not self._needs_context:
                 self._choose_path()
         return self._run_plain(task)
 
     def _without_unread(self, task: Task, draft: Draft) -> Any:
         """Drop the rows whose files are bad, if the plain path would drop exactly those."""
-        plain, unread = self.plain, draft.sheet.unread
+        plain, unread = self.plain, draft.context.unread
         if self.work.skip_errors:
             before = len(plain.skipped)
             loaded = [plain.load(task.part(row, row + 1))[0] for row in sorted(unread)]
@@ -335,8 +340,8 @@ class Plan:
             del plain.skipped[before:]
         return self._run_plain(task)
 
-    def _batches_for(self, threads: int) -> Batches:
-        return Batches(self.root, self.allocator, threads, self.work, self.tables, self._finish)
+    def _batches_for(self, threads: int) -> BatchWriter:
+        return BatchWriter(self.root, self.allocator, threads, self.work, self.tables, self._finish)
 
     def _follow_changes(self, samples: int) -> None:
         """Plan again after a change. An iterator that never ends is treated as epochs."""
@@ -379,7 +384,7 @@ class Plan:
             seeding.threads_seen = count
             seedings = [seeding, *filter(None, [self.plain.for_collate])]
             lanes = frozenset().union(*(each.lanes for each in seedings))
-            shared = shared_with_threads(lanes, self._guard.notices)
+            shared = shared_with_threads(lanes, self._spot_check.notices)
             for each in seedings:
                 each.share(*shared)
 
@@ -389,32 +394,33 @@ class Plan:
         skipped, self.plain.skipped = self.plain.skipped, []
         return skipped
 
-    def _checked(self, batches: Batches, task: Task, batch: Any, again: bool = False) -> Any:
-        guard = self._guard
+    def _checked(self, batches: BatchWriter, task: Task, batch: Any, again: bool = False) -> Any:
+        spot_check = self._spot_check
         rows = _LATER_CHECK_ROWS
-        if guard.is_new(batches.signature):
+        if spot_check.is_new(batches.signature):
             rows, self._race = _FIRST_CHECK_ROWS, Race()
         if again:
             rows = EVERY_ROW
         reference = self._reference
         with stage("guard"):
-            found = guard.check(
-                batches.signature, lambda: spot_check(reference, task, batch, rows, guard.checks)
+            found = spot_check.check(
+                batches.signature,
+                lambda: compare_rows(reference, task, batch, rows, spot_check.checks),
             )
         if found is None:
             return batch
         if again:
-            guard.fail(found)
+            spot_check.fail(found)
         # A library may have been patched in mid-epoch: only a fresh plan can be at fault.
         self._recognise(put_off=False)
         draft = self.draft(task, self._threads)
-        if draft and self._batches and not draft.sheet.unread:
+        if draft and self._batches and not draft.context.unread:
             return self._checked(self._batches, task, draft.batch, again=True)
         return self.plain.run(task)
 
     @cached_property
     def _reference(self) -> PlainPath:
-        work = replace(self.work, skip_errors=False, shelf=None)
+        work = replace(self.work, skip_errors=False, cache_client=None)
         collate = None if self._finish else Collator(Buffers())
         return PlainPath(work, collate, Seeding(self.lanes))
 
@@ -427,7 +433,7 @@ class Plan:
             steps = [
                 replace(s, how=AS_IS, why=status) if s.how in (FUSED, CACHED) else s for s in steps
             ]
-        if self.work.shelf is None:
+        if self.work.cache_client is None:
             off = {"how": "every epoch", "why": "the cache is off"}
             steps = [replace(s, **off) if s.how == CACHED else s for s in steps]  # type: ignore[arg-type]
         name = getattr(self.work.collate_fn, "__name__", type(self.work.collate_fn).__name__)

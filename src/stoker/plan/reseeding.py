@@ -7,9 +7,9 @@ import zlib
 from collections.abc import Collection
 from typing import Any
 
+from stoker.notices import Notices, reseeded_message
 from stoker.order.generators import GLOBALS, access_to
 from stoker.order.seeds import NUMPY, PYTHON
-from stoker.plan.notices import Notices, reseeded_message
 from stoker.state.draws import lanes_in_other_threads
 
 NAMES = {NUMPY: "NumPy's global generator", PYTHON: "the generator of `random`"}

@@ -11,10 +11,10 @@ from stoker.adapters.numpy import NO_SPARE, bit_generator_of, numpy_memory
 from stoker.adapters.selftest import self_test
 from stoker.kernels.native import kernels
 from stoker.kernels.wrappers import twister_states
+from stoker.notices import Notices
 from stoker.order.generators import GLOBALS, Generators, Restore, access_to
 from stoker.order.seeds import NUMPY, PYTHON, SAMPLE, TORCH
 from stoker.order.tasks import Task
-from stoker.plan.notices import Notices
 from stoker.state.dataset import DatasetState
 from stoker.state.draws import EVERY_GLOBAL
 from stoker.state.reach import Reach

@@ -12,9 +12,9 @@ import psutil
 from stoker.memory.limits import cores
 from stoker.order.tasks import Task
 from stoker.plan.plan import Plan
-from stoker.run.crew import forks, most_workers
+from stoker.run.executors.jobs import Cost, Stopwatch
+from stoker.run.executors.pool import forks, most_workers
 from stoker.run.first_batch import can_forecast, run_with_forecast
-from stoker.run.jobs import Cost, Stopwatch
 from stoker.run.options import Options
 from stoker.run.tuner import Pace, Situation, Tuner
 from stoker.run.watch import Probe, objection_to_workers

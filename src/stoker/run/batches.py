@@ -8,20 +8,20 @@ from threading import get_ident
 from time import perf_counter
 from typing import Any
 
+from stoker.kernels.intraop import OneThread
 from stoker.order.schedule import Epoch
 from stoker.order.streams import Places
 from stoker.order.tasks import Cursor, Task
 from stoker.plan.errors import Skipped
-from stoker.plan.intraop import OneThread
 from stoker.plan.plain import Nothing, Work
 from stoker.ranges import stage
 from stoker.run.autopilot import Autopilot
-from stoker.run.crew import Crew
 from stoker.run.engine import Engine
-from stoker.run.jobs import Job, Status
+from stoker.run.executors.jobs import Job, Status
+from stoker.run.executors.pool import WorkerPool
+from stoker.run.executors.processes.executor import Processes
 from stoker.run.options import Options
 from stoker.run.placement import Placement, place
-from stoker.run.processes import Processes
 from stoker.run.window import Tasks, Window
 
 # After this many samples that fail in a worker and not here, it is no passing fault.
@@ -141,19 +141,19 @@ class Batches:
             self._engine.keep_plan(self._plan)
         if window is None:
             return
-        if not (self._options.keeps_workers or (self._complete and window.crew.is_unasked)):
+        if not (self._options.keeps_workers or (self._complete and window.pool.is_unasked)):
             window.recall()
-            window.crew.close()
+            window.pool.close()
             return
         if self._options.has_torchs_workers:
-            window.crew.owed = window.submit_the_rest()
+            window.pool.owed = window.submit_the_rest()
         elif not self._complete:
             window.recall()
-            window.crew.drop_ahead()
+            window.pool.drop_ahead()
         elif self._options.overlap and not self._options.stream:
             # Without a seed, the guess is better now than it was before the last steps.
             window.look_ahead(self._guess_next())
-        self._engine.keep(window.crew)
+        self._engine.keep(window.pool)
 
     def _start(self) -> None:
         engine, options = self._engine, self._options
@@ -184,40 +184,40 @@ class Batches:
                 warnings.warn(message, RuntimeWarning, stacklevel=2)
             if self._limit is None and not self._work.skip_errors:
                 self._direct = plan.run
-        elif crew := engine.kept_crew(plan, options):
-            self._workers = crew.pool.count
-            finished = crew.finish_owed(options.timeout)
+        elif pool := engine.kept_crew(plan, options):
+            self._workers = pool.pool.count
+            finished = pool.finish_owed(options.timeout)
             if self._draws:
                 self._draws.catch_up(finished)
-            self._open_window(crew)
+            self._open_window(pool)
         elif self._workers:
             self._open_window()
 
-    def _open_window(self, crew: Crew | None = None) -> Window:
+    def _open_window(self, pool: WorkerPool | None = None) -> Window:
         engine, options, base_seed = self._engine, self._options, self._progress.base_seed
         if self._lost:
             raise RuntimeError("The workers' streams were lost. Start the epoch again.")
-        is_new = crew is None
-        crew = crew or Crew(
-            self._plan, options, self._workers, base_seed, engine.arena, engine.guard
+        is_new = pool is None
+        pool = pool or WorkerPool(
+            self._plan, options, self._workers, base_seed, engine.arena, engine.spot_check
         )
         tuner = engine.tuner
-        tuner.keeps_workers = options.keeps_workers or crew.is_unasked
-        crew.pool.begin_epoch(base_seed)
-        crew.pool.splits &= tuner.splits
-        crew.pool.batch_bytes = crew.pool.batch_bytes or tuner.batch_bytes
-        self._restarts, self._guessed = crew.pool.restarts, False
+        tuner.keeps_workers = options.keeps_workers or pool.is_unasked
+        pool.pool.begin_epoch(base_seed)
+        pool.pool.splits &= tuner.splits
+        pool.pool.batch_bytes = pool.pool.batch_bytes or tuner.batch_bytes
+        self._restarts, self._guessed = pool.pool.restarts, False
         batch_seconds = tuner.sample_seconds * tuner.batch_size if tuner.has_measured else None
-        window = self._window = Window(crew, self._tasks, options, batch_seconds)
+        window = self._window = Window(pool, self._tasks, options, batch_seconds)
         self._stats.workers = self._workers
-        if self._places and isinstance(crew.pool, Processes):
-            crew.pool.resume(self._places.readers, self._places.turn)
-        if self._draws and is_new and isinstance(crew.pool, Processes):
-            crew.pool.resume(self._draws.states, self._draws.turn)
+        if self._places and isinstance(pool.pool, Processes):
+            pool.pool.resume(self._places.readers, self._places.turn)
+        if self._draws and is_new and isinstance(pool.pool, Processes):
+            pool.pool.resume(self._draws.states, self._draws.turn)
         if not options.auto:
             with self._dismissing_on_error():
                 window.fill()
-                crew.pool.start_all()
+                pool.pool.start_all()
         return window
 
     @contextmanager
@@ -234,7 +234,7 @@ class Batches:
         if window:
             self._lost = self._options.stream
             window.recall()
-            window.crew.close()
+            window.pool.close()
         if self._autopilot:
             self._workers = self._stats.workers = 0
 
@@ -245,14 +245,14 @@ class Batches:
 
     def _follow_dataset(self, autopilot: Autopilot, last: bool = False) -> None:
         """End the workers if the loop has changed the Dataset since they took their copy."""
-        copy = self._window.crew.copy if self._window and not self._options.threads else None
+        copy = self._window.pool.copy if self._window and not self._options.threads else None
         if not (copy and (change := copy.change(last))):
             return
         path, is_late = change
         self._dismiss()
         autopilot.hold_off(perf_counter())
         if is_late:
-            self._engine.guard.notices.give(
+            self._engine.spot_check.notices.give(
                 "missed",
                 f'The loop changed {path} while the workers of num_workers="auto" had their own '
                 "copy, so some batches may have had its old values. To have every batch show such "
@@ -267,7 +267,7 @@ class Batches:
         if wanted != self._workers:
             self._workers = self._stats.workers = wanted
             if self._window and wanted:
-                self._window.crew.pool.count = wanted
+                self._window.pool.pool.count = wanted
             elif self._window:
                 self._dismiss()
             self._engine.tuned = None
@@ -330,7 +330,7 @@ class Batches:
 
     def _refill(self, window: Window) -> None:
         window.fill()
-        options, stats, pool = self._options, self._stats, window.crew.pool
+        options, stats, pool = self._options, self._stats, window.pool.pool
         if options.overlap and self._tasks.finished and not (self._guessed or options.stream):
             self._guessed = True
             window.look_ahead(self._guess_next())
@@ -343,7 +343,7 @@ class Batches:
         self._engine.tuner.start_seconds = pool.start_seconds
 
     def _receive(self, window: Window, job: Job) -> Any:
-        pool, autopilot = window.crew.pool, self._autopilot
+        pool, autopilot = window.pool.pool, self._autopilot
         in_process = autopilot if not self._options.threads else None
         if self._draws and job.place:
             self._draws.note(*job.place, job.task.span.stop)

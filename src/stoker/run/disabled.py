@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch.utils import data
 
-from stoker.run.delivery import Delivery
+from stoker.run.device.delivery import Delivery
 
 REASON = "STOKER_DISABLE=1, so torch's own iterator loads the batches"
 

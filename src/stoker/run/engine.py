@@ -10,21 +10,21 @@ from typing import Any
 
 import torch
 
+from stoker.cache.cache import Cache, CacheClient
+from stoker.compiler.spot_check import SpotCheck
 from stoker.memory.arena import Arena
-from stoker.memory.cache import Cache, Shelf
 from stoker.memory.finalizers import Finalizer
 from stoker.memory.leases import Buffers
 from stoker.memory.limits import cores
 from stoker.order.tasks import Task
 from stoker.plan.errors import Skipped
-from stoker.plan.guard import Guard
 from stoker.plan.plain import Work
 from stoker.plan.plan import Plan
 from stoker.plan.reseeding import Reseeding
-from stoker.run.crew import Crew
-from stoker.run.delivery import Delivery
-from stoker.run.devices import Pinned
-from stoker.run.keeping import Keeping
+from stoker.run.device.cache import DeviceCache
+from stoker.run.device.delivery import Delivery
+from stoker.run.device.devices import Pinned
+from stoker.run.executors.pool import WorkerPool
 from stoker.run.options import Options
 from stoker.run.placement import Placement
 from stoker.run.stats import Stats
@@ -42,22 +42,22 @@ _holds: dict[int, Cache] = {}
 class Engine:
     def __init__(self) -> None:
         self.home = threading.current_thread()
-        self.guard = Guard()
+        self.spot_check = SpotCheck()
         self.tuner = Tuner()
         self.stats = Stats()
         self.skipped: list[Skipped] = []
         self.tuned: Placement | None = None  # where "auto" last put the work
         self.runs: weakref.WeakSet[Any] = weakref.WeakSet()
-        self.shelf: Shelf | None = None
+        self.cache_client: CacheClient | None = None
         self.delivery: Delivery | None = None
-        self.keeping = Keeping()
+        self.device_cache = DeviceCache()
         self._setting: Any = None
         self._batch_size = 0
         self._buffers = Buffers()
         self._arena: Arena | None = None
-        self._crew: Crew | None = None
+        self._pool: WorkerPool | None = None
         self._plan: Plan | None = None
-        self.reseeding = Reseeding(self.guard.notices)
+        self.reseeding = Reseeding(self.spot_check.notices)
         self._warned: set[str] = set()
 
     @cached_property
@@ -85,20 +85,23 @@ class Engine:
             plan.begin_epoch()
             return plan
         allocator = Pinned() if pins else self._buffers
-        return Plan(work, self.guard, allocator, self.threads, sent_rows, thrifty)
+        return Plan(work, self.spot_check, allocator, self.threads, sent_rows, thrifty)
 
     def keep_plan(self, plan: Plan) -> None:
         self._plan = plan
 
     def resident(self, plan: Plan) -> Callable[[Task], Any] | None:
         """Makes batches on the device, if the cache is to be there and the plan allows it."""
-        cache, device = self.shelf and self.shelf.cache, self.delivery and self.delivery.device
+        cache, device = (
+            self.cache_client and self.cache_client.cache,
+            self.delivery and self.delivery.device,
+        )
         if cache and cache.on_device and device:
-            return self.keeping.runner(plan, cache, device, self.threads)
-        self.keeping = Keeping()
+            return self.device_cache.runner(plan, cache, device, self.threads)
+        self.device_cache = DeviceCache()
         return None
 
-    def shelf_for(self, setting: Any, dataset: Any) -> Shelf | None:
+    def shelf_for(self, setting: Any, dataset: Any) -> CacheClient | None:
         """`setting` is the loader's `cache` argument."""
         if self._setting is not setting and self._setting != setting:
             cache = (
@@ -106,13 +109,20 @@ class Engine:
                 if isinstance(setting, Cache)
                 else Cache("auto" if setting is True else setting)
             )
-            self._setting, self.shelf = setting, None if setting is False else Shelf(cache)
-        if self.shelf and self.shelf.cache.memory == "auto" and id(dataset) not in _holds:
+            self._setting, self.cache_client = (
+                setting,
+                None if setting is False else CacheClient(cache),
+            )
+        if (
+            self.cache_client
+            and self.cache_client.cache.memory == "auto"
+            and id(dataset) not in _holds
+        ):
             # A loader that is made anew for each epoch finds what the first one cached.
             with suppress(TypeError):
                 Finalizer(dataset, partial(_holds.pop, id(dataset), None))
-                _holds[id(dataset)] = self.shelf.cache
-        return self.shelf
+                _holds[id(dataset)] = self.cache_client.cache
+        return self.cache_client
 
     def arena(self) -> Arena:
         if self._arena is None:
@@ -120,19 +130,19 @@ class Engine:
             Finalizer(self, self._arena.close)
         return self._arena
 
-    def kept_crew(self, plan: Plan, options: Options) -> Crew | None:
+    def kept_crew(self, plan: Plan, options: Options) -> WorkerPool | None:
         """Take the last epoch's workers, if nothing that they copied has changed."""
-        crew, self._crew = self._crew, None
-        if crew and not crew.fits(plan, options):
-            crew.close()
+        pool, self._pool = self._pool, None
+        if pool and not pool.fits(plan, options):
+            pool.close()
             return None
-        return crew
+        return pool
 
-    def keep(self, crew: Crew | None) -> None:
-        old, self._crew = self._crew, crew
+    def keep(self, pool: WorkerPool | None) -> None:
+        old, self._pool = self._pool, pool
         if old:
             old.close()
-        if crew and crew.is_unasked:
+        if pool and pool.is_unasked:
             self._bound_idle_workers()
 
     def _bound_idle_workers(self) -> None:
@@ -140,8 +150,8 @@ class Engine:
         _idle.pop(self, None)
         _idle[self], room = None, _IDLE_WORKERS_A_CORE * self.threads
         for engine in reversed(list(_idle)):
-            if (crew := engine._crew) and crew.is_unasked:
-                room -= crew.pool.count
+            if (pool := engine._pool) and pool.is_unasked:
+                room -= pool.pool.count
                 if room < 0 and engine is not self:
                     engine.keep(None)
 
@@ -157,6 +167,6 @@ class Engine:
         for run in list(self.runs):
             run.close()
         self.keep(None)
-        self._buffers, self.keeping, self._plan = Buffers(), Keeping(), None
+        self._buffers, self.device_cache, self._plan = Buffers(), DeviceCache(), None
         if self._arena:
             self._arena.trim(keep=0)

@@ -1,9 +1,9 @@
 """Puts together what `explain()` says."""
 
 from stoker.adapters.selftest import failures
+from stoker.compiler.steps import CACHED, COMPILED, FUSED, Explanation, Step
 from stoker.kernels.native import all_ready
 from stoker.plan.plain import Work
-from stoker.plan.steps import CACHED, COMPILED, FUSED, Explanation, Step
 from stoker.run.engine import Engine
 from stoker.run.options import Options
 from stoker.run.placement import Placement, place
@@ -15,7 +15,7 @@ def explain(engine: Engine, work: Work, options: Options, stock_sampler: bool) -
     placement = place(plan, options, quiet=True)
     if placement.drafts:
         options = options.for_drafts()
-    if engine.keeping.resident:
+    if engine.device_cache.resident:
         placement = Placement(0, "batches are gathered on the device")
     workers, reason = placement.workers or 0, placement.reason
     if placement.workers is None:
@@ -34,13 +34,17 @@ def explain(engine: Engine, work: Work, options: Options, stock_sampler: bool) -
         notes.append(
             "The kernels are compiling, once for this machine; the plain path serves meanwhile."
         )
-    if engine.keeping.note:
-        notes.append(engine.keeping.note)
-    if any(plan.tables) and not engine.keeping.resident:
+    if engine.device_cache.note:
+        notes.append(engine.device_cache.note)
+    if any(plan.tables) and not engine.device_cache.resident:
         notes.append("Images are sent as bytes, and get their values on the device.")
     on_ray = options.ray and workers
-    if work.shelf and (CACHED in hows or work.shelf.hits + work.shelf.misses):
-        notes.append(f"Each node has its own {work.shelf.cache}." if on_ray else str(work.shelf))
+    if work.cache_client and (CACHED in hows or work.cache_client.hits + work.cache_client.misses):
+        notes.append(
+            f"Each node has its own {work.cache_client.cache}."
+            if on_ray
+            else str(work.cache_client)
+        )
     if options.timeout and not workers and plan.unknown:
         notes.append("timeout has no effect on work in the calling thread.")
     if not (stock_sampler or options.stream) and (

@@ -7,7 +7,7 @@ from typing import Any
 from stoker.order.tasks import Task
 from stoker.plan.plan import Plan
 from stoker.ranges import stage
-from stoker.run.jobs import Cost, Mode, Stopwatch, bytes_in, perform
+from stoker.run.executors.jobs import Cost, Mode, Stopwatch, bytes_in, perform
 
 # The share of the batch that is timed for the forecast.
 _TIMED_SHARE = 16

@@ -12,13 +12,13 @@ from stoker.memory.finalizers import Finalizer
 from stoker.order.progress import Progress
 from stoker.order.schedule import Schedule
 from stoker.ranges import stage
-from stoker.run.delivery import Lead
+from stoker.run.device.delivery import Lead
 from stoker.run.engine import Engine
 from stoker.run.options import Options
 from stoker.run.stats import Bar
 
 
-class Source(Protocol):
+class BatchSource(Protocol):
     def next(self) -> Any: ...
 
     def peek(self) -> tuple[Any] | None:
@@ -35,7 +35,7 @@ class Run:
         engine: Engine,
         schedule: Schedule,
         options: Options,
-        open_source: Callable[[], tuple[Source, Progress]],
+        open_source: Callable[[], tuple[BatchSource, Progress]],
         length: int | None,
         promised: int | None,
         dataset: Any,
@@ -48,7 +48,7 @@ class Run:
             engine.delivery and Lead(engine.delivery),
             options.batch_transform,
         )
-        self._source: Source | None = None
+        self._source: BatchSource | None = None
         self.finalizer: Finalizer | None = None
         self._schedule, self._before = schedule, schedule.progress
         with stage("start"):
@@ -112,7 +112,7 @@ class Run:
             )
         return message
 
-    def _in_stages(self, source: Source) -> Any:
+    def _in_stages(self, source: BatchSource) -> Any:
         last = self._progress.last
         with stage("next"):
             batch = source.next()

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from stoker.memory.pages import CAN_PROTECT
 from stoker.order.seeds import OPENCV
 from stoker.plan.plan import Plan
-from stoker.run.cluster.connection import library, share_of_cpus
+from stoker.run.executors.ray.connection import library, share_of_cpus
 from stoker.run.options import Options
 from stoker.run.watch import TORCH_DRAWS_HERE
 from stoker.state.bulk import hazard_in_bulk
@@ -38,7 +38,7 @@ def place(plan: Plan, options: Options, quiet: bool = False) -> Placement:
         return Placement(0, TORCH_DRAWS_HERE)
     if not (options.custom_init or options.ray) and plan.drafts:
         return Placement(options.workers, f"num_workers={options.workers}", drafts=True)
-    waits = plan.root.on_disk or plan.root.caches or plan.root.sketched or plan.root.gil_bound
+    waits = plan.root.on_disk or plan.root.caches or plan.root.renders or plan.root.gil_bound
     if plan.compiled and not options.custom_init and not waits:
         return Placement(0, "every step is compiled, so workers would only add a hand-over")
     if options.threads and plan.root.random:

@@ -6,8 +6,8 @@ from functools import partial
 from itertools import islice
 from typing import Any
 
-from stoker.order.outset import Outset, Sources
 from stoker.order.progress import Progress
+from stoker.order.snapshots import SamplerSnapshot, SamplerSources
 from stoker.order.streams import Places, Stream
 from stoker.plan.plain import Work
 from stoker.run.options import Options
@@ -57,11 +57,11 @@ class TorchSource:
     def __init__(self, begin: Callable[[], Iterator[Any]], progress: Progress) -> None:
         place = Places(1, progress.resumed.get("streams")).readers[0]
         saved = place and place["saved"]
-        outset = Outset(Sources(None, shared=3), saved and saved["generators"])
-        outset.note()
-        saved = {"batches": 0, "own": {}, "generators": outset.state}
+        snapshot = SamplerSnapshot(SamplerSources(None, shared=3), saved and saved["generators"])
+        snapshot.note()
+        saved = {"batches": 0, "own": {}, "generators": snapshot.state}
         place = self._place = {"batches": place["batches"] if place else 0, "ended": False}
-        with outset.rewound() if place["batches"] else nullcontext():
+        with snapshot.rewound() if place["batches"] else nullcontext():
             self._iterator = begin()
             for _ in islice(self._iterator, place["batches"]):
                 pass

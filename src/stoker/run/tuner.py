@@ -5,7 +5,7 @@ import operator
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from stoker.run.jobs import Cost
+from stoker.run.executors.jobs import Cost
 
 # Each side's cost of handing one batch between a worker and the calling thread.
 _HANDOVER = 150e-6

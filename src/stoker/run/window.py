@@ -4,8 +4,8 @@ from collections import deque
 from time import perf_counter
 
 from stoker.order.tasks import Cursor, Task
-from stoker.run.crew import Crew, timed_out
-from stoker.run.jobs import Job, Status
+from stoker.run.executors.jobs import Job, Status
+from stoker.run.executors.pool import WorkerPool, timed_out
 from stoker.run.options import Options
 
 # How far the window may stretch while one slow sample holds up its head.
@@ -33,21 +33,21 @@ class Tasks:
 
 class Window:
     def __init__(
-        self, crew: Crew, tasks: Tasks, options: Options, batch_seconds: float | None
+        self, pool: WorkerPool, tasks: Tasks, options: Options, batch_seconds: float | None
     ) -> None:
-        self.crew = crew
+        self.pool = pool
         self.jobs: deque[Job] = deque()
         self.adopted = self.peak_bytes = 0
-        self._pool, self._tasks, self._options = crew.pool, tasks, options
+        self._pool, self._tasks, self._options = pool.pool, tasks, options
         self._batch_seconds = batch_seconds
         self._fresh = True
         self._guess: Cursor | None = None
         self._turns = 0
-        self._pool.restart_turns(after=len(crew.ahead))
+        self._pool.restart_turns(after=len(pool.ahead))
         tasks.cursor.may_withdraw = options.in_order
 
     def fill(self, stretch: int = 1) -> None:
-        pool, ahead = self._pool, self.crew.ahead
+        pool, ahead = self._pool, self.pool.ahead
         while not pool.exhausted and (
             len(self.jobs) < self._capacity(stretch) or (ahead and not self._guess)
         ):
@@ -80,7 +80,7 @@ class Window:
 
     def look_ahead(self, guess: Cursor | None) -> None:
         """Go on into the next epoch, as far as `guess` knows it, in place of any earlier guess."""
-        ahead = self.crew.ahead
+        ahead = self.pool.ahead
         first = guess and guess.take()
         if first and ahead and ahead[0].task.same_as(first):
             return
@@ -139,7 +139,7 @@ class Window:
             self._pool.cancel(self.jobs.pop())
             self._turns -= 1
             self._pool.restart_turns(after=self._turns)
-            if not (self.jobs or self.crew.ahead):
+            if not (self.jobs or self.pool.ahead):
                 self._pool.abandon()
 
     def _take_finished(self) -> Job | None:
@@ -167,8 +167,8 @@ class Window:
         return job
 
     def _drop_wrong_guess(self) -> None:
-        while self.crew.ahead:
-            self._pool.cancel(self.crew.ahead.pop())
+        while self.pool.ahead:
+            self._pool.cancel(self.pool.ahead.pop())
         if not self.jobs:
             self._pool.abandon()
         self._pool.restart_turns(after=len(self.jobs))
@@ -178,7 +178,7 @@ class Window:
         if pool.batch_bytes is None:
             # Nothing says yet how large a batch is; its first part will.
             return 1 if self.jobs and len(self.jobs[0].parts) > 1 else pool.count
-        by_memory = max(self.crew.budget // max(pool.batch_bytes, 1), 1)
+        by_memory = max(self.pool.budget // max(pool.batch_bytes, 1), 1)
         return min(self._options.prefetch * pool.count * stretch, by_memory)
 
     def _ways(self) -> int:

@@ -9,20 +9,20 @@ import torch
 from numpy.typing import DTypeLike, NDArray
 from xxhash import xxh3_128_digest
 
-from stoker.memory.cache import Key, Shelf
-from stoker.memory.disk import Steps
+from stoker.cache.cache import CacheClient, Key
+from stoker.cache.disk import Computation
+from stoker.cache.store import Entry
 from stoker.memory.pages import bytes_at
-from stoker.memory.store import Entry
 
 Shape = tuple[int, int, int]  # planes, height, width
 
 _META = struct.Struct("<3q")
 
 
-def steps_of(about: str, *facts: Any) -> Steps:
+def steps_of(about: str, *facts: Any) -> Computation:
     # Scaling rounds differently from one set of vector instructions to the next.
     machine = (platform.machine(), torch.backends.cpu.get_cpu_capability())
-    return Steps(xxh3_128_digest(ascii((about, facts, machine)).encode()), about)
+    return Computation(xxh3_128_digest(ascii((about, facts, machine)).encode()), about)
 
 
 def meta_of(shape: Shape) -> bytes:
@@ -38,14 +38,14 @@ def array_of(entry: Entry, dtype: DTypeLike) -> NDArray[Any]:
     return np.frombuffer(bytes_at(entry.address, entry.size), dtype).reshape(shape_of(entry))
 
 
-def keep(planes: NDArray[Any], shelf: Shelf | None, key: Key | None) -> Entry | None:
+def keep(planes: NDArray[Any], cache_client: CacheClient | None, key: Key | None) -> Entry | None:
     """A copy in the cache, if that takes it."""
-    if shelf is None or key is None:
+    if cache_client is None or key is None:
         return None
-    entry = shelf.reserve([(_META.pack(*planes.shape), planes.nbytes)])[0]
+    entry = cache_client.reserve([(_META.pack(*planes.shape), planes.nbytes)])[0]
     if entry:
         array_of(entry, planes.dtype)[...] = planes
-        shelf.commit([(key, entry)])
+        cache_client.commit([(key, entry)])
     return entry
 
 

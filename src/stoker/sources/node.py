@@ -6,21 +6,22 @@ from typing import Any
 import numpy as np
 import torch
 
+from stoker.compiler.dataset_plan import Column, DatasetPlan, Fill, Indices
+from stoker.compiler.datasets.rows import Numbers, Rows
+from stoker.compiler.sample.chains import chains_in
+from stoker.compiler.steps import AS_IS, CACHED, COMPILED, Step
+from stoker.errors import FallBack, Unsupported
 from stoker.kernels.threads import Spreader
 from stoker.kernels.wrappers import Call, Gather, Selection
-from stoker.plan.nodes import Column, Fill, GiveUp, Indices, Node
-from stoker.plan.rows import Numbers, Rows
-from stoker.plan.steps import AS_IS, CACHED, COMPILED, Step, Unsupported
-from stoker.plan.vision.rules import flatten, is_known, library_change, name_of, rule_for
-from stoker.plan.vision.segments import chains_in
+from stoker.ops.image.rules import flatten, is_known, library_change, name_of, rule_for
 
 _NUMBERS = {int: torch.int64, float: torch.float64, bool: torch.bool}
 
 
-class Source(Node):
+class SourcePlan(DatasetPlan):
     """Without an outline, the Dataset's own `__getitem__` reads through the cache."""
 
-    caches = dear = True
+    caches = expensive = True
 
     def __init__(self, dataset: Any, cls: Any) -> None:
         if type(dataset) is not cls:
@@ -31,7 +32,7 @@ class Source(Node):
         self._change = library_change() if known else None
         self.unknown = len(known) < len(self._transforms) or self._change is not None
         self.random = any(rule_for(transform).random for transform in known)
-        self._labels: Node | None = None
+        self._labels: DatasetPlan | None = None
         try:
             column = self._plan_images()
             if dataset.labels is not None:
@@ -66,7 +67,7 @@ class Source(Node):
     def fill(self, fill: Fill, outs: Sequence[torch.Tensor], words: int) -> None:
         length = len(self.dataset)
         if fill.indices.min() < -length or fill.indices.max() >= length:
-            raise GiveUp
+            raise FallBack
         owners = self._write(fill, fill.indices % length, outs[0], words)
         if self._labels:
             self._labels.fill(fill.part(owners, fill.rows), outs, 0)
@@ -88,7 +89,7 @@ class Source(Node):
         return Step(name, "random" if random else "pure", how)
 
 
-def _labels_node(labels: Any) -> Node:
+def _labels_node(labels: Any) -> DatasetPlan:
     if type(labels) not in (list, tuple):
         return Rows(labels)
     kinds = set(map(type, labels))
@@ -97,7 +98,7 @@ def _labels_node(labels: Any) -> Node:
 
     def look_up(numbers: list[int]) -> list[Any]:
         if max(numbers) >= len(labels):
-            raise GiveUp
+            raise FallBack
         return [labels[number] for number in numbers]
 
     kind = kinds.pop()
@@ -119,5 +120,5 @@ def copy_pieces(
 
 def run_now(fill: Fill, call: Call, count: int, size: int) -> None:
     """Not left to `fill.calls`, as pieces that no cache holds live only as long as the caller."""
-    if Spreader(size, fill.sheet.threads).run([*call], count):
-        raise GiveUp
+    if Spreader(size, fill.context.threads).run([*call], count):
+        raise FallBack

@@ -7,8 +7,8 @@ import numpy as np
 import torch
 from torch.utils.data import Dataset
 
-from stoker.plan.datasets import register
-from stoker.plan.files.scope import scope_now, shared
+from stoker.cache.scope import scope_now, shared
+from stoker.compiler.datasets.recognise import register
 from stoker.sources import arguments
 from stoker.sources.arguments import Path, Size
 from stoker.sources.dicom.headers import pydicom
@@ -84,10 +84,13 @@ class DicomVolumes(Dataset[Any]):
         return Settings.checked(self.size, self.slices, self.sampling, self.window)
 
     def _read(self, study: Study) -> torch.Tensor:
-        volume, shelf = Volume(current(study), self._settings(), None), scope_now().shelf
-        entries = volume.fetch(shelf)
-        if shelf:
-            shelf.count(not volume.decoded, volume.decoded)
+        volume, cache_client = (
+            Volume(current(study), self._settings(), None),
+            scope_now().cache_client,
+        )
+        entries = volume.fetch(cache_client)
+        if cache_client:
+            cache_client.count(not volume.decoded, volume.decoded)
         out = np.zeros(volume.shape, np.float32)
         for start, entry in zip(volume.starts, entries, strict=True):
             planes = array_of(entry, np.float32)

@@ -8,8 +8,8 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from stoker.cache.disk import Computation
 from stoker.home import how_to_install
-from stoker.memory.disk import Steps
 from stoker.sources.arguments import Size
 from stoker.sources.dicom import raw
 from stoker.sources.dicom.headers import Refused, attempt, is_palette, pydicom, rescale_of, scale_of
@@ -25,7 +25,7 @@ _DECODERS = (
 
 
 @lru_cache(maxsize=64)
-def slice_steps(size: Size | None, window: Window | None) -> Steps:
+def slice_steps(size: Size | None, window: Window | None) -> Computation:
     about = f"pydicom {pydicom().__version__} slices"
     about += f", window {window[0]:g}/{window[1]:g}" if window else ""
     about += f", resized to {size[0]}x{size[1]}" if size else ""

@@ -6,16 +6,17 @@ from contextlib import suppress
 import numpy as np
 import torch
 
-from stoker.memory.store import Entry
-from stoker.plan.nodes import Column, Fill, GiveUp, Indices
-from stoker.plan.steps import AS_IS, CACHED, COMPILED, Step, Unsupported
-from stoker.plan.vision.rules import name_of
+from stoker.cache.store import Entry
+from stoker.compiler.dataset_plan import Column, Fill, Indices
+from stoker.compiler.steps import AS_IS, CACHED, COMPILED, Step
+from stoker.errors import FallBack, Unsupported
+from stoker.ops.image.rules import name_of
 from stoker.sources.dicom.study import current
 from stoker.sources.dicom.volume import Volume
-from stoker.sources.node import Source, copy_pieces, places
+from stoker.sources.node import SourcePlan, copy_pieces, places
 
 
-class Volumes(Source):
+class Volumes(SourcePlan):
     # pydicom parses in Python, so slices that are not cached need processes.
     gil_bound = True
 
@@ -47,14 +48,16 @@ class Volumes(Source):
         rows = range(fill.count) if fill.rows is None else fill.rows.tolist()
         volumes: dict[int, Volume] = {}
         for number, (index, row) in enumerate(zip(indices.tolist(), rows, strict=True)):
-            generator = torch.Generator().manual_seed(fill.sheet.seed(row)) if self.random else None
+            generator = (
+                torch.Generator().manual_seed(fill.context.seed(row)) if self.random else None
+            )
             # The plain path raises it, in its turn and with its notes.
             with suppress(ValueError, OSError):
                 volumes[number] = Volume(current(self._studies[index]), self._settings, generator)
         if any(volume.shape != self._shape for volume in volumes.values()):
-            raise GiveUp
+            raise FallBack
         keys = [key for volume in volumes.values() for key in volume.keys]
-        if len(volumes) < fill.count or not fill.sheet.has(self, fill, out, keys):
+        if len(volumes) < fill.count or not fill.context.has(self, fill, out, keys):
             self._copy(fill, volumes, out)
         return indices
 
@@ -62,7 +65,7 @@ class Volumes(Source):
         fetched: dict[int, list[Entry]] = {}
         for number, volume in volumes.items():
             with suppress(ValueError, OSError):
-                fetched[number] = volume.fetch(fill.sheet.shelf)
+                fetched[number] = volume.fetch(fill.context.cache_client)
         depth, zeros = self._shape[0], np.zeros(self._shape[1:], np.float32)
         size, addresses = zeros.nbytes, []
         for number, entries in fetched.items():
@@ -70,9 +73,9 @@ class Volumes(Source):
             for start, (_, address, length, _) in zip(volumes[number].starts, entries, strict=True):
                 planes[start : start + length // size] = range(address, address + length, size)
             if len(planes) != depth:
-                raise GiveUp
+                raise FallBack
             addresses += planes
         if fetched:
             copy_pieces(fill, addresses, places(fill, [*fetched], depth), size, out)
         hits = sum(not volumes[number].decoded for number in fetched)
-        fill.sheet.note(fill, hits, [n for n in range(fill.count) if n not in fetched])
+        fill.context.note(fill, hits, [n for n in range(fill.count) if n not in fetched])

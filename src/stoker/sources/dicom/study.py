@@ -10,7 +10,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from stoker.plan.files.stamps import stamps_of
+from stoker.cache.stamps import stamps_of
 from stoker.sources.dicom.headers import PREAMBLE_BYTES, Header, read_header
 from stoker.sources.dicom.order import in_order
 from stoker.sources.entries import Shape

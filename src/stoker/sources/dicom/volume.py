@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 import torch
 
-from stoker.memory.cache import Key, Shelf, key_of
-from stoker.memory.store import Entry
+from stoker.cache.cache import CacheClient, Key, key_of
+from stoker.cache.store import Entry
 from stoker.sources import arguments
 from stoker.sources.arguments import Size
 from stoker.sources.dicom.pixels import Window, read_frames, slice_steps
@@ -89,8 +89,8 @@ class Volume:
             self.starts += range(start, start + planes * len(chosen), planes)
             start += planes * (settings.slices or len(chosen))
 
-    def fetch(self, shelf: Shelf | None) -> list[Entry]:
-        entries: list[Any] = [key and shelf and shelf.find(key) for key in self.keys]
+    def fetch(self, cache_client: CacheClient | None) -> list[Entry]:
+        entries: list[Any] = [key and cache_client and cache_client.find(key) for key in self.keys]
         missing: dict[int, list[int]] = {}
         for number, entry in enumerate(entries):
             if entry is None:
@@ -107,7 +107,7 @@ class Volume:
                         f"The pixels of {path!r} do not have the shape that its header gave. "
                         "Copy it again, or move it out of the study."
                     )
-                entries[number] = keep(planes, shelf, self.keys[number]) or loose(planes)
+                entries[number] = keep(planes, cache_client, self.keys[number]) or loose(planes)
         return entries
 
 

@@ -9,9 +9,9 @@ import numpy as np
 import torch
 from torch.utils.data import Dataset
 
+from stoker.cache.scope import scope_now, shared
+from stoker.compiler.datasets.recognise import register
 from stoker.memory.limits import cores
-from stoker.plan.datasets import register
-from stoker.plan.files.scope import scope_now, shared
 from stoker.sources import arguments
 from stoker.sources.arguments import Path, Size
 from stoker.sources.entries import array_of
@@ -102,14 +102,14 @@ class VideoFrames(Dataset[Any]):
         return Cut(arguments.checked_size(self.size), self._clip_length or 1, self._stride)
 
     def _read(self, video: Video, sample: int) -> torch.Tensor:
-        path, cut, shelf = video.path, self._cut(), scope_now().shelf
+        path, cut, cache_client = video.path, self._cut(), scope_now().cache_client
         request, numbers = Request(video, cut), cut.frames_of(sample)
         request.want(numbers)
-        fetch([request], shelf)
+        fetch([request], cache_client)
         if request.error:
             raise request.error
-        if shelf:
-            shelf.count(not request.decoded, bool(request.decoded))
+        if cache_client:
+            cache_client.count(not request.decoded, bool(request.decoded))
         frames = [array_of(request.found[number], np.uint8) for number in numbers]
         if len({frame.shape for frame in frames}) > 1:
             raise ValueError(f"The frames of {path!r} change size within a clip. Pass size=.")

@@ -10,9 +10,9 @@ from dataclasses import dataclass, field
 from functools import lru_cache, partial
 from typing import Any, TypeVar
 
-from stoker.memory.cache import Key, Shelf, key_of
-from stoker.memory.disk import Steps
-from stoker.memory.store import Entry
+from stoker.cache.cache import CacheClient, Key, key_of
+from stoker.cache.disk import Computation
+from stoker.cache.store import Entry
 from stoker.sources.arguments import Size
 from stoker.sources.entries import keep, loose, steps_of
 from stoker.sources.video.decoders import Lost, frames_near
@@ -67,18 +67,20 @@ class Request:
 
 
 @lru_cache(maxsize=64)
-def frame_steps(size: Size | None) -> Steps:
+def frame_steps(size: Size | None) -> Computation:
     av = pyav()
     resized = f", resized to {size[0]}x{size[1]}" if size else ""
     return steps_of(f"PyAV {av.__version__} frames{resized}", av.library_versions)
 
 
-def fetch(requests: Iterable[Request], shelf: Shelf | None, threads: int = 1) -> None:
+def fetch(requests: Iterable[Request], cache_client: CacheClient | None, threads: int = 1) -> None:
     """Fill in each request's `found`, and its `error` if a frame is left out."""
     jobs = [
-        partial(_fetch_group, request, group, numbers, shelf)
+        partial(_fetch_group, request, group, numbers, cache_client)
         for request in requests
-        for group, numbers in _by_group(request.video, _not_cached(request, request.keys, shelf))
+        for group, numbers in _by_group(
+            request.video, _not_cached(request, request.keys, cache_client)
+        )
     ]
     # Batches that miss the same groups share them out: one that is taken is left until last.
     done = in_parallel(lambda job: job(wait=False), jobs, threads)
@@ -97,11 +99,13 @@ def in_parallel(function: Callable[[Any], T], items: list[Any], threads: int) ->
         pool.shutdown(cancel_futures=True)
 
 
-def _not_cached(request: Request, numbers: Iterable[int], shelf: Shelf | None) -> list[int]:
+def _not_cached(
+    request: Request, numbers: Iterable[int], cache_client: CacheClient | None
+) -> list[int]:
     missing = []
     for number in numbers:
         key = request.keys[number]
-        if entry := shelf and key and shelf.find(key):
+        if entry := cache_client and key and cache_client.find(key):
             request.found[number] = entry
         else:
             missing.append(number)
@@ -116,15 +120,15 @@ def _by_group(video: Video, numbers: list[int]) -> Iterator[tuple[int, list[int]
 
 
 def _fetch_group(
-    request: Request, group: int, numbers: list[int], shelf: Shelf | None, wait: bool
+    request: Request, group: int, numbers: list[int], cache_client: CacheClient | None, wait: bool
 ) -> bool:
-    turn = _turns.of((request.video.path, group)) if shelf else threading.Lock()
+    turn = _turns.of((request.video.path, group)) if cache_client else threading.Lock()
     if not turn.acquire(wait):
         return False
     try:
         # Grouped anew, as the video may have been indexed again meanwhile.
-        for _, some in _by_group(request.video, _not_cached(request, numbers, shelf)):
-            _decode(request, some, shelf)
+        for _, some in _by_group(request.video, _not_cached(request, numbers, cache_client)):
+            _decode(request, some, cache_client)
     except (ValueError, OSError) as error:
         # Damage after the last frame that is wanted is no concern of this request.
         if not request.found.keys() >= set(numbers):
@@ -134,9 +138,9 @@ def _fetch_group(
     return True
 
 
-def _decode(request: Request, numbers: list[int], shelf: Shelf | None) -> None:
+def _decode(request: Request, numbers: list[int], cache_client: CacheClient | None) -> None:
     try:
-        _run_through(request, numbers, shelf)
+        _run_through(request, numbers, cache_client)
     except Lost:
         if not (numbers := [number for number in numbers if number not in request.found]):
             return
@@ -145,22 +149,22 @@ def _decode(request: Request, numbers: list[int], shelf: Shelf | None) -> None:
         # The packets have misled, so the frames themselves are indexed.
         request.video = current(request.original, by_pixels=True)
         for _, some in _by_group(request.video, numbers):
-            _decode(request, some, shelf)
+            _decode(request, some, cache_client)
 
 
-def _run_through(request: Request, numbers: list[int], shelf: Shelf | None) -> None:
+def _run_through(request: Request, numbers: list[int], cache_client: CacheClient | None) -> None:
     """Decode up to the last of `numbers`, and on to the group's end while the cache has room."""
     video, cut, wanted = request.video, request.cut, set(numbers)
-    room = shelf is not None and video.stamp is not None
+    room = cache_client is not None and video.stamp is not None
     with closing(frames_near(video, numbers[0])) as frames:
         for number, frame, decoder in frames:
             key, entry = request.key(number), None
             keeps = room and cut.uses(number, len(video))
-            if keeps and shelf and key:
-                entry = shelf.find(key)
+            if keeps and cache_client and key:
+                entry = cache_client.find(key)
             if entry is None and (keeps or number in wanted):
                 planes = decoder.planes(frame, cut.size)
-                entry = keep(planes, shelf, key) if keeps else None
+                entry = keep(planes, cache_client, key) if keeps else None
                 room = entry is not None
                 if entry is None and number in wanted:
                     entry = loose(planes)

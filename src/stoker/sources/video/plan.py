@@ -7,21 +7,22 @@ from typing import Any
 import numpy as np
 import torch
 
+from stoker.compiler.dataset_plan import Column, Fill, Indices
+from stoker.compiler.steps import CACHED, Step
+from stoker.errors import FallBack, Unsupported
 from stoker.kernels.native import address_of
 from stoker.kernels.wrappers import ALL_MEMORY, Selection
 from stoker.memory.pages import bytes_at
-from stoker.plan.nodes import Column, Fill, GiveUp, Indices
-from stoker.plan.steps import CACHED, Step, Unsupported
-from stoker.plan.vision.program import program
-from stoker.plan.vision.recipe import Recipe
-from stoker.plan.vision.rules import Stage, name_of, rule_for
+from stoker.ops.image.pixels import pixels_kernel
+from stoker.ops.image.recipe import Recipe
+from stoker.ops.image.rules import RuleKind, name_of, rule_for
 from stoker.sources.arguments import Size
 from stoker.sources.entries import meta_of
-from stoker.sources.node import Source, copy_pieces, places, run_now
+from stoker.sources.node import SourcePlan, copy_pieces, places, run_now
 from stoker.sources.video.frames import Cut, Request, fetch
 
 
-class Frames(Source):
+class Frames(SourcePlan):
     def _plan_images(self) -> Column:
         dataset = self.dataset
         try:
@@ -59,8 +60,8 @@ class Frames(Source):
             if request:
                 request.want(clip)
         keys = [request.keys[n] if request else None for request, clip in samples for n in clip]
-        if not fill.sheet.has(self, fill, out, keys):
-            fetch(requests.values(), fill.sheet.shelf, fill.sheet.threads)
+        if not fill.context.has(self, fill, out, keys):
+            fetch(requests.values(), fill.context.cache_client, fill.context.threads)
             self._copy(fill, samples, out, words)
         return owners
 
@@ -75,7 +76,7 @@ class Frames(Source):
                 continue
             for entry in map(request.found.__getitem__, clip):
                 if entry.meta != meta or entry.size != size:
-                    raise GiveUp
+                    raise FallBack
                 addresses.append(entry.address)
             read.append(number)
             hits += request.decoded.isdisjoint(clip)
@@ -85,7 +86,7 @@ class Frames(Source):
                 self._transform(fill, addresses, to, out, words)
             else:
                 copy_pieces(fill, addresses, to, size, out)
-        fill.sheet.note(fill, hits, unread)
+        fill.context.note(fill, hits, unread)
 
     def _transform(
         self, fill: Fill, addresses: list[int], to: Indices, out: torch.Tensor, words: int
@@ -97,7 +98,7 @@ class Frames(Source):
             words = address_of(drawn := drawn.repeat(length))
         plane, frames = recipe.height * recipe.width, Selection(np.array(addresses, np.int64), to)
         steps, out_steps = (1, height * width, width, 1), (plane, recipe.width, 1)
-        pixels = program(recipe, ALL_MEMORY, steps, out_steps)
+        pixels = pixels_kernel(recipe, ALL_MEMORY, steps, out_steps)
         call = pixels.call(0, frames, out, words, batch_size=fill.size * length)
         run_now(fill, call, frames.count, 3 * plane * out.itemsize)
 
@@ -107,7 +108,7 @@ def _recipe_for(size: Size, transforms: list[Any]) -> Recipe:
     recipe = Recipe(3, size[0], size[1], ramp, (f"a uint8 tensor, {torch.get_default_dtype()}",))
     for transform in transforms:
         try:
-            if (rule := rule_for(transform)).stage not in (Stage.VALUES, Stage.MOVES):
+            if (rule := rule_for(transform)).stage not in (RuleKind.VALUES, RuleKind.MOVES):
                 raise Unsupported("it is not compiled for tensors")
             recipe = rule.apply(recipe, transform)
         except Unsupported as reason:

@@ -1,0 +1,1 @@
+"""The workloads, by theme. Each module lists its own in `WORKLOADS`."""

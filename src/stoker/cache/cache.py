@@ -1,0 +1,295 @@
+"""`stoker.Cache`, and the cache client: one loader's way into a cache's memory and directory."""
+
+import ctypes
+import os
+import re
+import threading
+import warnings
+import weakref
+from collections.abc import Sequence
+from contextlib import suppress
+from functools import cached_property
+from pathlib import Path
+from time import monotonic
+from typing import Any, NamedTuple
+
+import numpy as np
+from xxhash import xxh3_128_digest
+
+from stoker.cache.disk import Computation, Disk
+from stoker.cache.store import Entry, Store, mapping_size
+from stoker.home import remember_directory
+from stoker.memory.host import job_mapping
+from stoker.memory.ranks import ranks_on_host
+
+_SIZE = re.compile(r"(\d+(?:\.\d+)?) ?(?:([kmgt])(i?)b?|b)?", re.IGNORECASE)
+_SECONDS_BETWEEN_CHECKS = 0.5
+
+_auto: "weakref.WeakValueDictionary[None, _Room]" = weakref.WeakValueDictionary()
+_renewing = threading.RLock()
+
+
+class Cache:
+    """Where a loader keeps the costly, pure part of each sample. Loaders may share one.
+
+    Args:
+        memory: `"auto"` shares up to a quarter of the available memory among all loaders that ask
+            for it, and gives it back when memory runs short. Otherwise a size such as `"8GB"` or a
+            number of bytes; 0 keeps nothing in memory.
+        directory: also keeps entries there, so that the next run starts warm.
+        on_device: keeps the data on the loader's `device`, and declares it frozen.
+    """
+
+    def __init__(
+        self,
+        memory: str | int = "auto",
+        directory: str | os.PathLike[str] | None = None,
+        on_device: bool = False,
+    ) -> None:
+        self.memory, self.on_device = memory, bool(on_device)
+        self.directory = None if directory is None else Path(directory).expanduser().absolute()
+        self.limit = None if memory == "auto" else _bytes(memory)
+        if self.directory and self.directory.exists() and not self.directory.is_dir():
+            raise NotADirectoryError(f"the cache's directory {str(self.directory)!r} is a file")
+
+    def __repr__(self) -> str:
+        directory = f", directory={str(self.directory)!r}" if self.directory else ""
+        return f"Cache(memory={self.memory!r}{directory}{', on_device=True' * self.on_device})"
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name != "_room"}
+
+    @cached_property
+    def _room(self) -> "_Room":
+        if self.limit is not None:
+            return _Room(self.limit)
+        room = _auto[None] = _auto.get(None) or _Room(None)
+        return room
+
+
+class _Room:
+    """A store that is opened on first use, and may be replaced by an empty one."""
+
+    def __init__(self, limit: int | None) -> None:
+        self.limit, self.renewals, self.given_back = limit, 0, 0
+        self.owner = os.getpid()  # the process that runs the loader, as opposed to its workers
+        self._failure: str | None = None
+        self._warned, self._check_at = False, 0.0
+
+    @cached_property
+    def store(self) -> Store | None:
+        return self._open()
+
+    @property
+    def opened(self) -> Store | None:
+        return vars(self).get("store")
+
+    @property
+    def trouble(self) -> str | None:
+        if (store := self.opened) and store.is_starved:
+            return "too little memory is free, or shared memory already fills half of this host"
+        return self._failure
+
+    def renew(self) -> None:
+        self.renewals += 1
+        self.store = self._open()
+
+    def check(self) -> None:
+        """Let go of a store that is in the way. It is freed once its last entry is dropped."""
+        if (now := monotonic()) < self._check_at or not (store := self.opened):
+            return
+        self._check_at = now + _SECONDS_BETWEEN_CHECKS
+        if os.getpid() != self.owner:
+            # A store of a worker's own would serve nobody else, so it goes without.
+            if store.is_retired:
+                self.store = None
+        elif store.is_retired or store.is_in_the_way():
+            with _renewing:
+                if store is self.opened:
+                    store.retire()
+                    self.given_back = store.used
+                    self.renew()
+
+    def warn_if_starved(self) -> None:
+        if not self._warned and (trouble := self.trouble) and os.getpid() == self.owner:
+            self._warned = True
+            warnings.warn(
+                f"Stoker's cache cannot start, as {trouble}. Batches are not affected, but files "
+                'are decoded in every epoch. Pass a size such as cache="8GB", or cache=False.',
+                RuntimeWarning,
+                stacklevel=2,
+            )
+
+    def _open(self) -> Store | None:
+        limit, self._failure = self.limit, None
+        if limit == 0:
+            return None
+        try:
+            mapping = job_mapping(mapping_size(limit), f"{limit}, {self.renewals}")
+            sharers = 1 if mapping or limit is not None else ranks_on_host()
+            return Store(limit, mapping, sharers=sharers)
+        except OSError as error:
+            self._failure = f"its memory could not be mapped ({error.strerror or error})"
+            return None
+
+
+def _before_fork() -> None:
+    """Under torch's loader only workers use the cache, so nothing else would check it."""
+    if room := _auto.get(None):
+        room.check()
+
+
+def _after_fork() -> None:
+    global _renewing
+    _renewing = threading.RLock()
+
+
+with suppress(AttributeError):
+    os.register_at_fork(before=_before_fork, after_in_child=_after_fork)
+
+
+def _bytes(size: Any) -> int:
+    if type(size) in (int, float, bool) and size is not True and 0 <= size < 1 << 62:
+        return int(size)
+    if isinstance(size, str) and (match := _SIZE.fullmatch(size.strip())):
+        number, prefix, binary = match.groups()
+        power = " kmgt".index((prefix or " ").lower())
+        return int(float(number) * (1024 if binary else 1000) ** power)
+    raise ValueError(
+        f'a cache\'s size should be "auto", a size such as "8GB" or a number of bytes, but got '
+        f"{size!r}. To keep a cache on disk, pass stoker.Cache(directory=...)."
+    )
+
+
+class Key(NamedTuple):
+    steps: Computation
+    name: bytes | None  # an absolute path or the arguments; None keeps it off the disk
+    digest: bytes  # covers the steps, the name and the state of the files
+
+
+def key_of(steps: Computation, name: bytes, stamp: bytes, durable: bool = True) -> Key:
+    return Key(steps, name if durable else None, xxh3_128_digest(steps.digest + stamp + name))
+
+
+class CacheClient:
+    """It opens nothing until it is used."""
+
+    def __init__(self, cache: Cache) -> None:
+        self.cache = cache
+        self.hits = self.misses = 0
+        self.spoilt: set[Key] = set()  # room was taken for these, and then their decoding failed
+        self._room = cache._room
+        self._traffic: tuple[int | None, int, int] = (None, 0, 0)
+
+    def __getstate__(self) -> dict[str, Any]:
+        """For a worker that is being started."""
+        self.open()
+        return vars(self)
+
+    @property
+    def store(self) -> Store | None:
+        return self._room.store
+
+    @property
+    def renewals(self) -> int:
+        return self._room.renewals
+
+    def begin_epoch(self) -> None:
+        """A full store that has served nobody for an epoch holds only what is out of use."""
+        self._room.owner = os.getpid()
+        self._room.check()
+        store, (serial, hits, refusals) = self._room.opened, self._traffic
+        now = store.traffic if store else (0, 0)
+        self._traffic = (self.renewals if store and store.count else None, now[0], now[1])
+        # An epoch's hits may all have been looked up ahead, during the epoch before.
+        unserved = now[0] == hits and self.misses and not self.hits
+        if serial == self.renewals and unserved and now[1] > refusals:
+            self._room.renew()
+            self._traffic = (None, 0, 0)
+        self.take_counts()
+
+    @cached_property
+    def disk(self) -> Disk | None:
+        if self.cache.directory is None:
+            return None
+        remember_directory(self.cache.directory)
+        return Disk(self.cache.directory)
+
+    def open(self) -> None:
+        """Before threads or workers start, so that they all get the same store."""
+        _ = self.store, self.disk
+
+    def count(self, hits: int, misses: int) -> None:
+        self.hits += hits
+        self.misses += misses
+        self._room.check()
+        if misses:
+            self._room.warn_if_starved()
+
+    def take_counts(self) -> tuple[int, int]:
+        counts, self.hits, self.misses = (self.hits, self.misses), 0, 0
+        return counts
+
+    @property
+    def bytes_used(self) -> int:
+        store = self._room.opened
+        return store.used if store else 0
+
+    def find(self, key: Key) -> Entry | None:
+        # Another thread may replace the store at any moment.
+        store = self._room.store
+        entry = store.find(key.digest) if store else None
+        if entry or not (self.disk and key.name):
+            return entry
+        entry = self.disk.read(key.steps, xxh3_128_digest(key.name), key.digest)
+        if entry and store and (copy := store.reserve([(entry.meta, entry.size)])[0]):
+            ctypes.memmove(copy.address, entry.address, entry.size)
+            copy.owner.publish([(key.digest, copy)])
+            return copy
+        return entry
+
+    def reserve(self, wanted: Sequence[tuple[bytes, int]]) -> list[Entry | None]:
+        """Room for each (meta, size) that will be kept. Fill it, then `commit` it."""
+        entries: list[Entry | None] = [None] * len(wanted)
+        if wanted and (store := self.store):
+            entries = store.reserve(wanted)
+        if self.disk and not self.disk.failure:
+            return [entry or _loose(*each) for entry, each in zip(entries, wanted, strict=True)]
+        return entries
+
+    def commit(self, filled: Sequence[tuple[Key, Entry]]) -> None:
+        held = [(key.digest, entry) for key, entry in filled if type(entry.owner) is Store]
+        for store in {entry.owner for _, entry in held}:
+            store.publish([each for each in held if each[1].owner is store])
+        for key, entry in filled if self.disk else ():
+            if self.disk and key.name:
+                self.disk.write(key.steps, xxh3_128_digest(key.name), key.digest, entry)
+
+    def __str__(self) -> str:
+        store, parts = self.store, []
+        if store:
+            used, budget = spell_bytes(store.used), spell_bytes(store.budget())
+            parts.append(f"{store.count:,} entries in memory, {used} of {budget}")
+        if self._room.given_back:
+            parts.append(f"gave back {spell_bytes(self._room.given_back)} when memory ran short")
+        if trouble := self._room.trouble:
+            parts.append(f"cannot start, as {trouble}")
+        if self.cache.directory:
+            failure = (
+                f" (not growing: {self.disk.failure})" if self.disk and self.disk.failure else ""
+            )
+            parts.append(f"on disk in {str(self.cache.directory)!r}{failure}")
+        return f"Cache: {'; '.join(parts) or 'no memory'}."
+
+
+def _loose(meta: bytes, size: int) -> Entry:
+    data = np.empty(size, np.uint8)
+    return Entry(meta, data.ctypes.data, size, data)
+
+
+def spell_bytes(size: float) -> str:
+    for unit in ("B", "kB", "MB", "GB"):
+        if size < 999.5:
+            return f"{size:.3g} {unit}"
+        size /= 1000
+    return f"{size:.3g} TB"

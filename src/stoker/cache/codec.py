@@ -1,0 +1,180 @@
+"""Values as cache entries: raw bytes, and JSON that says what they are. Nothing is pickled.
+
+Each JSON node is a string, number, bool or null, or a list that starts with a tag.
+"""
+
+import ctypes
+import json
+import sys
+from functools import lru_cache
+from typing import Any
+
+import numpy as np
+import torch
+
+from stoker.cache.cache import CacheClient, Key
+from stoker.cache.store import Entry
+from stoker.errors import Unsupported
+from stoker.memory.pages import bytes_at, extent
+from stoker.state.kinds import is_image
+
+_PLAIN = (type(None), bool, int, float, str)
+_SEQUENCES = {"tuple": tuple, "list": list, "Size": torch.Size}
+
+
+class Packed:
+    """A value, ready to be written."""
+
+    def __init__(self, value: Any) -> None:
+        self.size = 0
+        self._pieces: list[tuple[int, int, int, Any]] = []  # offset, address, size, its owner
+        self.outline = self._node(value)
+        self.meta = json.dumps(self.outline, separators=(",", ":")).encode()
+
+    def write(self, address: int) -> None:
+        for offset, source, size, _ in self._pieces:
+            ctypes.memmove(address + offset, source, size)
+
+    def loose(self) -> Entry:
+        """An entry that is in no cache."""
+        if len(self._pieces) == 1:
+            return Entry(self.meta, self._pieces[0][1], self.size, self)
+        data = np.empty(self.size, np.uint8)
+        self.write(data.ctypes.data)
+        return Entry(self.meta, data.ctypes.data, self.size, data)
+
+    def keep(self, cache_client: CacheClient, key: Key) -> Entry | None:
+        entry = cache_client.reserve([(self.meta, self.size)])[0]
+        if entry:
+            self.write(entry.address)
+            cache_client.commit([(key, entry)])
+        return entry
+
+    def _node(self, value: Any) -> Any:
+        cls = type(value)
+        if cls in _PLAIN:
+            return value
+        if cls in _SEQUENCES.values():
+            return [cls.__name__, *map(self._node, value)]
+        if cls is dict:
+            return ["dict", *(self._node(part) for item in value.items() for part in item)]
+        if cls is bytes:
+            return ["bytes", value.decode("latin-1")]
+        if cls is np.ndarray and _is_plain(value.dtype):
+            return ["array", value.dtype.str, *self._elements(value), value.flags.writeable]
+        if isinstance(value, np.generic) and _is_plain(value.dtype):
+            return ["scalar", value.dtype.str, self._node(value.tobytes())]
+        if cls is torch.Tensor and _is_plain_tensor(value):
+            name = str(value.dtype).removeprefix("torch.")
+            return ["tensor", name, *self._elements(value.resolve_conj().resolve_neg())]
+        if cls is getattr(sys.modules.get("PIL.TiffImagePlugin"), "IFDRational", None):
+            return ["rational", self._node(value.numerator), self._node(value.denominator)]
+        if is_image(value):
+            return self._image(value)
+        raise Unsupported(f"a {cls.__module__}.{cls.__qualname__} cannot be cached")
+
+    def _elements(self, value: Any) -> list[Any]:
+        """The shape, the strides in bytes, and where the first element lies."""
+        is_tensor = isinstance(value, torch.Tensor)
+        if extent(value)[1] > 2 * value.nbytes:
+            # A small part of a large array: strides like these would waste the cache.
+            value = value.clone() if is_tensor else value.copy(order="K")
+        lowest, size = extent(value)
+        first = (value.data_ptr() if is_tensor else value.ctypes.data) - lowest if size else 0
+        strides = [s * value.itemsize for s in value.stride()] if is_tensor else value.strides
+        return [list(value.shape), list(strides), self._add(lowest, size, value), size, first]
+
+    def _image(self, image: Any) -> Any:
+        pixels = np.frombuffer(image.tobytes(), np.uint8)
+        offset = self._add(pixels.ctypes.data, pixels.size, pixels)
+        palette = image.palette if image.mode in ("P", "PA") else None
+        palette = palette and (palette.mode, bytes(image.getpalette(palette.mode)))
+        parts = (image.size, image.info, palette)
+        return ["image", image.mode, offset, pixels.size, *map(self._node, parts)]
+
+    def _add(self, address: int, size: int, owner: Any) -> int:
+        offset = -(-self.size // 64) * 64
+        self._pieces.append((offset, address, size, owner))
+        self.size = offset + size
+        return offset
+
+
+def _is_plain(dtype: np.dtype[Any]) -> bool:
+    return dtype.kind in "biufcSU" and dtype.metadata is None
+
+
+def _is_plain_tensor(value: torch.Tensor) -> bool:
+    special = value.requires_grad or value.is_nested or value.is_quantized
+    return value.is_cpu and value.layout == torch.strided and not special
+
+
+def unpack(entry: Entry) -> Any:
+    """A new value, which shares no memory with the cache."""
+    return build(parse(entry.meta), bytes_at(entry.address, entry.size))
+
+
+@lru_cache(maxsize=256)
+def parse(meta: bytes) -> Any:
+    return json.loads(meta)
+
+
+def build(node: Any, data: memoryview) -> Any:
+    if type(node) is not list:
+        return node
+    tag, *parts = node
+    if tag == "bytes":
+        return parts[0].encode("latin-1")
+    if tag in ("array", "tensor"):
+        return _array(tag, data, *parts)
+    values = [build(part, data) for part in parts]
+    if tag == "dict":
+        return dict(zip(values[::2], values[1::2], strict=True))
+    if tag == "scalar":
+        return np.frombuffer(values[1], values[0])[0]
+    if tag == "rational":
+        from PIL.TiffImagePlugin import IFDRational
+
+        return IFDRational(*values)
+    return _image(data, *values) if tag == "image" else _SEQUENCES[tag](values)
+
+
+def _array(
+    tag: str,
+    data: memoryview,
+    name: str,
+    shape: list[int],
+    strides: list[int],
+    offset: int,
+    size: int,
+    first: int,
+    writeable: bool = True,
+) -> Any:
+    source = np.frombuffer(data[offset : offset + size], np.uint8)
+    if tag == "tensor":
+        dtype = getattr(torch, name)
+        steps = [step // dtype.itemsize for step in strides]
+        tensor = torch.empty_strided(shape, steps, dtype=dtype, device="cpu")
+        if size:
+            bytes_at(tensor.data_ptr(), tensor.untyped_storage().nbytes())[:] = source.data
+        return tensor
+    if not _is_plain(np.dtype(name)):
+        raise ValueError("a cache entry names a type that is never stored")
+    array: Any = np.empty(shape, name)
+    if list(array.strides) == strides and array.nbytes == size:
+        array.reshape(-1).view(np.uint8)[:] = source
+    elif size:
+        array = np.ndarray(shape, name, source.copy(), first, strides)
+    array.flags.writeable = writeable
+    return array
+
+
+def _image(
+    data: memoryview, mode: str, offset: int, length: int, size: Any, info: Any, palette: Any
+) -> Any:
+    from PIL import Image
+
+    image = Image.frombytes(mode, size, data[offset : offset + length])  # type: ignore[arg-type]
+    if palette:
+        image.putpalette(palette[1], palette[0])
+    image.info = info
+    return image

@@ -1,0 +1,129 @@
+"""Cached entries in a directory, one file each, so that a later run starts warm.
+
+    DIRECTORY/stoker-samples-1/STEPS/about.txt     what made the entries, for `stoker cache`
+    DIRECTORY/stoker-samples-1/STEPS/ab/cdef...    header, data, meta
+
+A file is written under another name and then renamed, and carries a checksum. So a kill, a full
+disk or a second run can leave an entry missing, but never wrong. Nothing is unpickled.
+"""
+
+import errno
+import os
+import re
+import shutil
+import struct
+import threading
+import warnings
+from collections.abc import Iterator
+from contextlib import suppress
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+from xxhash import xxh3_64
+
+from stoker.cache.store import Entry
+from stoker.memory.pages import bytes_at
+
+FORMAT_VERSION = 1
+_FOLDER = f"stoker-samples-{FORMAT_VERSION}"
+_MAGIC = b"stoker sample %d\n" % FORMAT_VERSION
+# The magic, the entry's key (which covers its files' stamps), the two lengths, and a checksum.
+_HEADER = struct.Struct("<16s16sqqQ8x")
+# Left free for checkpoints and logs: this much, or a twentieth of a smaller disk.
+_SPARE_BYTES = 2 << 30
+_HEX = re.compile(r"[0-9a-f]{32}")
+
+
+class Computation(NamedTuple):
+    """What turns files or arguments into entries."""
+
+    digest: bytes  # covers parameters and the versions of decoders
+    about: str
+
+
+class Disk:
+    def __init__(self, directory: Path) -> None:
+        self.directory = directory
+        self.failure: str | None = None
+
+    def read(self, steps: Computation, name: bytes, key: bytes) -> Entry | None:
+        try:
+            with open(self._path(steps, name), "rb", buffering=0) as file:
+                magic, found, size, meta_size, checksum = _HEADER.unpack(file.read(_HEADER.size))
+                length = os.fstat(file.fileno()).st_size - _HEADER.size
+                if (magic, found, size + meta_size) != (_MAGIC, key, length):
+                    return None
+                content = np.fromfile(file, np.uint8, length)
+        except (OSError, struct.error):
+            return None
+        if xxh3_64(content.data, seed=size % (1 << 64)).intdigest() != checksum:
+            return None
+        return Entry(content[size:].tobytes(), content.ctypes.data, size, content)
+
+    def write(self, steps: Computation, name: bytes, key: bytes, entry: Entry) -> None:
+        if self.failure:
+            return
+        path, data = self._path(steps, name), bytes_at(entry.address, entry.size)
+        unfinished = Path(f"{path}.{os.getpid()}-{threading.get_ident()}.part")
+        checksum = xxh3_64(data, seed=entry.size)
+        checksum.update(entry.meta)
+        header = _HEADER.pack(_MAGIC, key, entry.size, len(entry.meta), checksum.intdigest())
+        try:
+            if not path.parent.is_dir():
+                path.parent.mkdir(parents=True, exist_ok=True)
+                (path.parents[1] / "about.txt").write_bytes(steps.about.encode(errors="replace"))
+            usage = shutil.disk_usage(path.parent)
+            if usage.free - entry.size < min(_SPARE_BYTES, usage.total // 20):
+                raise OSError(errno.ENOSPC, "the disk is nearly full")
+            with open(unfinished, "wb") as file:
+                file.writelines((header, data, entry.meta))
+            unfinished.replace(path)
+        except FileNotFoundError:
+            pass  # `stoker cache --clear` is at work
+        except OSError as error:
+            self.failure = error.strerror or str(error)
+            warnings.warn(
+                f"Stoker has stopped adding to the cache in {str(self.directory)!r}: "
+                f"{self.failure}. Batches are not affected. Free some space or choose another "
+                "directory; `stoker cache` shows what it holds.",
+                RuntimeWarning,
+                stacklevel=2,
+            )
+        finally:
+            with suppress(OSError):
+                unfinished.unlink()
+
+    def _path(self, steps: Computation, name: bytes) -> Path:
+        text = name.hex()
+        return self.directory.joinpath(_FOLDER, steps.digest.hex(), text[:2], text[2:])
+
+
+class Group(NamedTuple):
+    """The entries that one set of steps has made."""
+
+    folder: Path
+    about: str
+    entries: int
+    size: int
+
+
+def groups_in(directory: Path) -> Iterator[Group]:
+    """Those of every format version. Nothing that Stoker did not write is among them."""
+    for folder in sorted(directory.glob("stoker-samples-[0-9]*/*")):
+        if _HEX.fullmatch(folder.name) and folder.is_dir() and not folder.is_symlink():
+            files: list[Any] = []
+            about = "unknown steps"
+            with suppress(OSError):
+                about = (folder / "about.txt").read_text(errors="replace")
+            for path in folder.glob("??/*"):
+                with suppress(OSError):
+                    files.append((path.suffix, path.stat().st_size))
+            entries = sum(not suffix for suffix, _ in files)
+            yield Group(folder, about, entries, sum(size for _, size in files))
+
+
+def remove(group: Group) -> None:
+    shutil.rmtree(group.folder, ignore_errors=True)
+    with suppress(OSError):
+        group.folder.parent.rmdir()

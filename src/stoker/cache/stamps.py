@@ -1,0 +1,118 @@
+"""A file's stamp: its size, its number on the disk, and when it was last written and changed."""
+
+import os
+import pathlib
+import stat
+import struct
+import time
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from xxhash import xxh3_128, xxh3_128_digest
+
+from stoker.cache.maps import IN_MEMORY, file_system, has_writer, is_open_here
+from stoker.kernels.wrappers import stat_files
+
+PATHS = frozenset({str, bytes, type(pathlib.Path())})
+
+_STAMP = struct.Struct("<4q")
+# A second write within one tick of the file system's clock would leave the stamp as it is.
+_TICK, _COARSE_TICK = 20_000_000, 2_000_000_000
+# By then, what was last written through a map has been flushed, so the next write sets the times.
+_FLUSHED = 600 * 1_000_000_000
+# Nothing edits these in place, or locks them.
+_MEDIA = (
+    *(b".jpg", b".jpeg", b".png", b".webp", b".gif", b".dcm"),
+    *(b".mp4", b".mkv", b".webm", b".avi", b".mov"),
+)
+_NEVER_LOCKED = (*_MEDIA, b".npy", b".npz", b".pt", b".bmp", b".tif", b".tiff")
+_MAX_HASHED_BYTES = 16 << 20
+
+# Hashes of recent stamps that had no writer. A later writer gives the file another stamp.
+_without_writer: set[int] = set()
+_MAX_REMEMBERED = 1 << 18
+
+
+class Stamp(NamedTuple):
+    size: int  # -1 if it is not a regular file
+    value: bytes | None  # None if a change could go unseen
+
+
+def stamp_of(path: Any) -> Stamp:
+    try:
+        found = os.stat(path)
+    except (OSError, ValueError, TypeError):
+        return Stamp(-1, None)
+    if not stat.S_ISREG(found.st_mode):
+        return Stamp(-1, None)
+    fields = (found.st_size, found.st_ino & (1 << 63) - 1, found.st_mtime_ns, found.st_ctime_ns)
+    if type(path) is int:
+        try:
+            path = os.readlink(b"/proc/self/fd/%d" % path)
+        except OSError:
+            path = b""
+    return _stamp(os.fsencode(path), fields, time.time_ns())
+
+
+def stamps_of(paths: Sequence[bytes]) -> list[Stamp]:
+    fields = stat_files(paths) if len(paths) > 1 else None
+    if fields is None:
+        return list(map(stamp_of, paths))
+    now = time.time_ns()
+    return [
+        _stamp(path, each, now) if each[0] >= 0 else stamp_of(path)
+        for path, each in zip(paths, _STAMP.iter_unpack(fields), strict=True)
+    ]
+
+
+def folder_stamp(path: str) -> bytes | None:
+    """Covers the names and stamps of all files in it, at any depth."""
+    digest = xxh3_128()
+    for folder, inner, names in os.walk(path):
+        inner.sort()
+        paths = [os.fsencode(os.path.join(folder, name)) for name in sorted(names)]
+        for name, (size, value) in zip(paths, stamps_of(paths), strict=True):
+            if value is None and size > 0:
+                return None
+            digest.update(ascii((name, value)).encode())
+        digest.update(ascii(inner).encode())
+    return digest.digest()
+
+
+def _stamp(path: bytes, fields: Any, now: int) -> Stamp:
+    size, _, written, changed = fields
+    tick = _TICK if written % 1_000_000_000 or changed % 1_000_000_000 else _COARSE_TICK
+    # Files that the system makes up, as in /proc, claim to be empty.
+    settled = size and abs(now - changed) > tick and abs(now - written) > tick
+    if not settled or abs(written) >= 1 << 63:
+        return Stamp(size, None)
+    value, system = _STAMP.pack(*fields), file_system(path.rpartition(b"/")[0])
+    if system in IN_MEMORY and not path.lower().endswith(_MEDIA):
+        contents = _contents_stamp(path, system, fields)
+        return Stamp(size, None if contents is None else value + contents)
+    if now - changed < _FLUSHED and hash(value) not in _without_writer:
+        if has_writer(path, system, fields[1], changed, _may_open(path, fields[1])):
+            return Stamp(size, None)
+        if len(_without_writer) >= _MAX_REMEMBERED:
+            _without_writer.clear()
+        _without_writer.add(hash(value))
+    return Stamp(size, value)
+
+
+def _contents_stamp(path: bytes, system: int, fields: Any) -> bytes | None:
+    """In tmpfs a map can come, write and go unseen, so only the contents tell."""
+    size, inode, _, changed = fields
+    may_open, hashed = _may_open(path, inode), size <= _MAX_HASHED_BYTES
+    if (hashed and not may_open) or has_writer(path, system, inode, changed, may_open):
+        return None
+    if not hashed:
+        return b""
+    try:
+        with open(path, "rb", buffering=0) as file:
+            return xxh3_128_digest(file.read())
+    except OSError:
+        return None
+
+
+def _may_open(path: bytes, inode: int) -> bool:
+    return path.lower().endswith(_NEVER_LOCKED) or not is_open_here(inode)

@@ -1,0 +1,73 @@
+"""Which JPEG files the `jpeg` kernel may decode in Pillow's place, and what it needs for that."""
+
+import io
+import struct
+from typing import Any, NamedTuple
+
+from stoker.kernels.libjpeg import decoder_calls
+
+SUFFIXES = (b".jpg", b".jpeg", b".jpe", b".jfif")
+_FRAMES, _SCAN = (0xC0, 0xC1, 0xC2), 0xDA
+# Tables, comments, JFIF's and Adobe's notes: Pillow finds no fault in them that libjpeg does not.
+_SIMPLE = {0xC4: 2, 0xDB: 67, 0xDD: 4, 0xFE: 2, 0xE0: 16, 0xEE: 14}
+_SEGMENT, _FRAME = struct.Struct(">BBH"), struct.Struct(">BHHB")
+
+
+class JpegHeader(NamedTuple):
+    height: int
+    width: int
+    channels: int
+    info: dict[Any, Any] | None = None
+
+
+def decoder() -> bytes:
+    """The kernel's table of calls; empty if Pillow must decode."""
+    from PIL import Image, JpegImagePlugin
+
+    stock = Image.OPEN.get("JPEG", (None,))[0] is JpegImagePlugin.jpeg_factory
+    # A plug-in that was registered earlier is asked first, and may take the file.
+    earlier = Image.ID[: Image.ID.index("JPEG")] if stock else []
+    first = all(Image.OPEN[name][0].__module__.startswith("PIL.") for name in earlier)
+    return decoder_calls() if stock and first else b""
+
+
+def header_of(data: memoryview, with_info: bool) -> JpegHeader | None:
+    """None unless it is a grey or RGB JPEG that Pillow would open without a word."""
+    from PIL import Image
+
+    header, simple = _walk(data)
+    limit = Image.MAX_IMAGE_PIXELS
+    if header is None or (limit is not None and header.height * header.width > limit):
+        return None
+    if simple and not with_info:
+        return header
+    try:
+        image = Image.open(io.BytesIO(data), formats=["JPEG"])
+    except Exception:
+        return None
+    if image.size != (header.width, header.height) or (with_info and image.format != "JPEG"):
+        return None
+    return header._replace(info=image.info if with_info else None)
+
+
+def _walk(data: memoryview) -> tuple[JpegHeader | None, bool]:
+    place, header, simple = 2, None, True
+    if bytes(data[:3]) != b"\xff\xd8\xff":
+        return None, False
+    try:
+        while True:
+            lead, marker, length = _SEGMENT.unpack_from(data, place)
+            if lead != 0xFF or marker == _SCAN:
+                return header if lead == 0xFF else None, simple
+            if marker in _FRAMES:
+                bits, height, width, channels = _FRAME.unpack_from(data, place + 4)
+                if header or bits != 8 or channels not in (1, 3) or not height * width:
+                    return None, False
+                header = JpegHeader(height, width, channels)
+            elif marker not in _SIMPLE and marker >> 4 != 0xE:
+                return None, False
+            elif length < _SIMPLE.get(marker, 1 << 16):
+                simple = False
+            place += 2 + length
+    except struct.error:
+        return None, False

@@ -1,0 +1,172 @@
+"""Where samples lie as they are, so that kernels can read them in place: arrays, or the cache."""
+
+import os
+from collections.abc import Hashable
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import torch
+
+from stoker.cache.codec import Packed
+from stoker.cache.stamps import PATHS, stamps_of
+from stoker.compiler import graph as t
+from stoker.compiler.batch.arrays import dtype_of
+from stoker.compiler.batch.values import Values
+from stoker.compiler.datasets.rows import View, array_over, pieces_of
+from stoker.compiler.graph import Term, example_of, is_constant
+from stoker.compiler.passes.cached_reads import Prefix
+from stoker.errors import FallBack, Unsupported
+from stoker.kernels.wrappers import ALL_MEMORY, Gather
+from stoker.memory.leases import NUMPY_DTYPES
+
+_INTEGERS = (int, np.int64, np.int32)
+
+
+class Origin:
+    view: Any  # a NumPy array with a sample in each row, for its strides
+    needs: list[Term]  # what is evaluated for each sample
+    on_disk = False
+
+    def __init__(self, term: Term) -> None:
+        self._of_tensors = isinstance(term.example, torch.Tensor)
+
+    def gather(self, indices: Any) -> Any:
+        """A stack of the samples themselves."""
+        stack = np.empty((len(indices), *self.view.shape[1:]), self.view.dtype)
+        if not self._gather.into(stack, indices):
+            raise FallBack
+        return torch.from_numpy(stack) if self._of_tensors else stack
+
+    @cached_property
+    def _gather(self) -> Gather:
+        return self.gather_from(self.view)
+
+    def gather_from(self, view: Any) -> Gather:
+        return Gather(*self.rows(view), *pieces_of(view.shape[1:], view.strides[1:], view.itemsize))
+
+    def locate(self, values: Values, receipt: Any = None) -> Any:
+        """The indices for a kernel; None if the batch holds these samples already."""
+        raise NotImplementedError
+
+    def rows(self, view: Any) -> tuple[int, int, int]:
+        """A kernel's source, count and step, for `view`, which is laid out from `self.view`."""
+        return view.ctypes.data, len(view), view.strides[0]
+
+    def signature(self) -> Hashable:
+        return None
+
+
+def origin_of(term: Term, index: Term) -> Origin | None:
+    if dtype_of(term.example) is None:
+        return None
+    try:
+        if type(term.op) is Prefix:
+            return _Entries(term)
+        if term.name == "getitem" and is_constant(term.args[0]) and not term.constant:
+            return _InArray(term, index)
+    except Unsupported:
+        pass
+    return None
+
+
+class _InArray(Origin):
+    """`data[i]` or `data[a:b]`, perhaps with fixed indices for the other axes."""
+
+    def __init__(self, term: Term, index: Term) -> None:
+        super().__init__(term)
+        data, key = example_of(term.args[0]), term.args[1]
+        found = self._data = View(data)
+        if found.dtype not in NUMPY_DTYPES:
+            raise Unsupported("NumPy has no such type")
+        key, *rest = key.args if key.op is t.make_tuple else (key,)
+        fixed = tuple(map(example_of, rest))
+        if type(key) is not Term or not all(map(is_constant, rest)):
+            raise Unsupported("only the first index may vary")
+        if not {int, slice, type(None), type(...)}.issuperset(map(type, fixed)):
+            raise Unsupported("only plain indexing is followed")
+        whole = found.as_array(found.shape, found.steps)[(slice(None), *fixed)]
+        self._start, self._stop, self.on_disk = key, None, found.on_disk
+        if key.name == "builtins.slice" and len(key.args) == 3:
+            whole = self._windows(whole, *key.args)
+        elif type(key.example) not in _INTEGERS and key is not index:
+            raise Unsupported("the index is not an integer")
+        self.view, self.needs = whole, [self._start, *filter(None, [self._stop])]
+        if whole.shape[1:] != np.shape(term.example) or 0 in whole.shape:
+            raise Unsupported("the example is cut short")
+
+    def _windows(self, whole: Any, start: Any, stop: Any, step: Any) -> Any:
+        ends = (start, stop)
+        if not all(type(end) is Term and type(end.example) in _INTEGERS for end in ends):
+            raise Unsupported("a window must have two ends that move")
+        self._start, self._stop, self._length = start, stop, int(stop.example - start.example)
+        if not (
+            0 < self._length <= len(whole) and (step is None or (type(step) is int and step > 0))
+        ):
+            raise Unsupported("the window does not fit")
+        windows = np.lib.stride_tricks.sliding_window_view(whole, self._length, axis=0)
+        return np.moveaxis(windows, -1, 1)[:, ::step]
+
+    def locate(self, values: Values, receipt: Any = None) -> Any:
+        self._data.check()
+        starts = values.integers(self._start)
+        if self._stop and (
+            starts.min() < 0 or (values.integers(self._stop) - starts != self._length).any()
+        ):
+            raise FallBack
+        return starts
+
+
+class _Entries(Origin):
+    """The indices are addresses."""
+
+    def __init__(self, term: Term) -> None:
+        super().__init__(term)
+        self._prefix: Prefix = term.op  # type: ignore[assignment]
+        self._path, example = term.args[0], term.example
+        if type(self._path) is not Term or type(example) not in (np.ndarray, torch.Tensor):
+            raise Unsupported("it is not an array from a file that varies")
+        packed = Packed(example)
+        self._meta, entry = packed.meta, packed.loose()
+        _, _, shape, strides, offset, _, first, *_ = packed.outline
+        dtype = NUMPY_DTYPES.get(example.dtype, example.dtype)
+        if not isinstance(dtype, np.dtype) or not packed.size:
+            raise Unsupported("NumPy has no such type")
+        self._base, self.needs = entry.address, [self._path]
+        self.view = array_over(
+            entry, entry.address + offset + first, (1, *shape), (0, *strides), dtype
+        )
+
+    def rows(self, view: Any) -> tuple[int, int, int]:
+        return view.ctypes.data - self._base, ALL_MEMORY, 1
+
+    def signature(self) -> Hashable:
+        return self._prefix.steps, self._meta
+
+    def locate(self, values: Values, receipt: Any = None) -> Any:
+        paths, fill, prefix = values.of(self._path), values.fill, self._prefix
+        if not PATHS.issuperset(map(type, paths)):
+            raise FallBack
+        context, cache_client, names = (
+            fill.context,
+            fill.context.cache_client,
+            list(map(os.fsencode, paths)),
+        )
+        keys = [
+            prefix.key(n, stamp.value, cache_client)
+            for n, stamp in zip(names, stamps_of(names), strict=True)
+        ]
+        if receipt and context.has(*receipt, keys):
+            return None
+        entries: list[Any] = [cache_client and key and cache_client.find(key) for key in keys]
+        context.note(fill, sum(map(bool, entries)), [])
+        for number, entry in enumerate(entries):
+            if not entry:
+                value = prefix.compute(paths[number])
+                packed, key = Packed(value), keys[number]
+                kept = cache_client and key and value is not None and packed.keep(cache_client, key)
+                entries[number] = kept or packed.loose()
+        if any(entry.meta != self._meta for entry in entries):
+            raise FallBack
+        fill.keep(entries)
+        return np.array([entry.address for entry in entries], np.int64)

@@ -1,0 +1,119 @@
+"""Writes a field that is a PIL image put through torchvision's transforms."""
+
+from collections.abc import Hashable
+from typing import Any
+
+import numpy as np
+import torch
+
+from stoker.cache.stamps import PATHS
+from stoker.compiler.batch.columns import ColumnWriter, laid_out, steps_before
+from stoker.compiler.batch.images import FileImages, Stack, StackImages, stack_column
+from stoker.compiler.batch.origins import origin_of
+from stoker.compiler.batch.values import Values
+from stoker.compiler.dataset_plan import DatasetPlan, Fill, InPlace
+from stoker.compiler.frontend.trace import Trace
+from stoker.compiler.graph import Term
+from stoker.compiler.passes.cached_reads import reader_for
+from stoker.errors import FallBack, Unsupported
+from stoker.ops.image.lookup import LookupTable
+from stoker.ops.image.program import CHANNELS
+
+_FROM_ARRAY = ("PIL.Image.fromarray", "torchvision.utils._Image_fromarray", "ToPILImage")
+
+
+class Picture(ColumnWriter):
+    node: DatasetPlan
+
+    def signature(self) -> Hashable:
+        return self.node.signature()
+
+    def table(self) -> LookupTable | None:
+        return self.node.tables()[0]
+
+
+def picture_for(run: Term, trace: Trace) -> Picture:
+    (transforms, image), index = run.args, trace.index
+    if reader := reader_for(image):
+        length = trace.length() or int(index.example) + 1
+        return _FromFiles(image.args[0], index, length, reader, transforms)
+    if image.name == ".convert" and len(image.args) == 2 and not image.options:
+        before = image.args[0].example
+        if before.mode == image.example.mode:
+            image = image.args[0]
+        elif (before.mode, image.example.mode) == ("L", "RGB"):
+            from torchvision.transforms import Grayscale
+
+            image, transforms = image.args[0], (Grayscale(3), *transforms)
+    if image.name in _FROM_ARRAY and len(image.varying) == 1 and image.example.mode in CHANNELS:
+        return _FromArrays(image, index, transforms)
+    raise Unsupported("the image is not straight from a file or an array of bytes")
+
+
+class _FromFiles(Picture):
+    def __init__(self, path: Any, index: Term, length: int, reader: Any, transforms: Any) -> None:
+        if type(path) is not Term:
+            raise Unsupported("every sample reads the same file")
+
+        def paths(indices: list[int]) -> list[Any]:
+            try:
+                fill = Fill(np.array(indices, np.int64), None, len(indices), [], None)
+                found = Values(index, fill).of(path)
+            except Exception:
+                raise FallBack from None
+            if not PATHS.issuperset(map(type, found)):
+                raise FallBack
+            return found
+
+        self.node = FileImages(paths, length, reader, transforms)
+        self.outline, self.needs = self.node.outline, [path]
+
+    def write(self, values: Values, out: Any, words: int) -> None:
+        self.node.fill(values.fill, [out], words)
+
+
+class _FromArrays(Picture):
+    def __init__(self, image: Term, index: Term, transforms: Any) -> None:
+        array = image.varying[0].example
+        self._axes = (
+            "hw" if array.ndim == 2 else "chw" if isinstance(array, torch.Tensor) else "hwc"
+        )
+        # `.numpy()` would stop the Dataset's own tensor from being resized.
+        pixels = array.clone().numpy() if isinstance(array, torch.Tensor) else array
+        self._source, self._steps = steps_before(image.varying[0])
+        like = np.asarray(image.example)
+        same = np.array_equal(
+            (np.moveaxis(pixels, 0, -1) if self._axes == "chw" else pixels).ravel(), like.ravel()
+        )
+        if "uint8" not in str(array.dtype) or not same:
+            raise Unsupported("the image is not straight from an array of bytes")
+        self.origin = origin = origin_of(self._source, index)
+        self.needs = origin.needs if origin else [self._source]
+        in_memory = (
+            origin and not origin.signature() and all(s.kind != "values" for s in self._steps)
+        )
+        self._view = laid_out(origin.view, self._steps) if origin and in_memory else None
+        images = np.array(pixels)[None] if self._view is None else self._view
+        self.node: StackImages = stack_column(self._stack(images), transforms)
+        self.outline = self.node.outline
+
+    def in_place(self, values: Values) -> InPlace | None:
+        if self.origin is None or self._view is None:
+            return None
+        return self.node.in_place(self.origin.locate(values))[0]
+
+    def _stack(self, images: Any) -> Stack:
+        channel = self._axes.find("c") + 1
+        if channel and images.shape[channel] == 1:
+            return Stack(images.squeeze(channel), "hw")
+        return Stack(images, self._axes)
+
+    def write(self, values: Values, out: Any, words: int) -> None:
+        fill, origin = values.fill, self.origin
+        if origin and self._view is not None:
+            return self.node.fill(fill.part(origin.locate(values), fill.rows), [out], words)
+        stack = origin.gather(origin.locate(values)) if origin else values.stack(self._source)
+        for step in self._steps:
+            stack = step.apply(stack)
+        node: DatasetPlan = fill.keep(self.node.over(self._stack(stack)))
+        return node.fill(fill.part(np.arange(fill.count), fill.rows), [out], words)

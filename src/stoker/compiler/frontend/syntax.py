@@ -1,0 +1,243 @@
+"""Walks a function's statements. What it has no case for means no plan."""
+
+import ast
+import builtins
+import inspect
+import operator
+import sys
+import types
+from collections.abc import Iterator
+from typing import Any
+
+from stoker.compiler import graph as t
+from stoker.compiler.frontend.calls import Calls
+from stoker.compiler.frontend.expressions import Expressions, Opened
+from stoker.compiler.frontend.source import definition_of
+from stoker.compiler.frontend.tracer import BadExample, Bag, Items
+from stoker.compiler.graph import UNKNOWN, NoPlan, Site, Term, example_of
+from stoker.ops.library import Known, is_immutable
+
+_MAX_DEPTH, _MAX_STATEMENTS = 12, 4000
+_VARIADIC = inspect.CO_VARARGS | inspect.CO_VARKEYWORDS
+
+
+class LeaveAlone(Exception):
+    """This helper cannot be followed. The trace must start again, and call it as it is."""
+
+    def __init__(self, function: Any, reason: NoPlan) -> None:
+        self.function, self.reason = function, reason
+
+
+class Walker:
+    def __init__(self, tracer: Calls) -> None:
+        self.tracer = tracer
+        self.depth = self.statements = 0
+        tracer.inline = self.inline
+
+    def inline(self, function: types.FunctionType, args: Any, options: dict[str, Any]) -> Any:
+        tracer, caller = self.tracer, self.tracer.site
+        self.depth += 1
+        try:
+            if self.depth > _MAX_DEPTH:
+                tracer.refuse("its calls go too deep")
+            tracer.site = Site(function.__code__.co_filename, function.__code__.co_firstlineno)
+            return _Frame(self, function).run(args, options)
+        except NoPlan as reason:
+            if self.depth == 1 or type(reason) is BadExample:
+                raise
+            raise LeaveAlone(function, reason) from None
+        finally:
+            self.depth -= 1
+            tracer.site = caller if self.depth else tracer.site
+
+
+class _Frame(Expressions):
+    def __init__(self, walker: Walker, function: types.FunctionType) -> None:
+        super().__init__(walker.tracer, function)
+        self._walker = walker
+
+    def run(self, args: Any, options: dict[str, Any]) -> Any:
+        function, refuse = self._function, self._tracer.refuse
+        definition = definition_of(function)
+        if definition is None:
+            raise NoPlan(
+                f"the source of {function.__qualname__} is missing, or has changed since it was run"
+            )
+        if function.__code__.co_flags & (inspect.CO_GENERATOR | inspect.CO_COROUTINE):
+            refuse("it is a generator")
+        # A notebook's autoreload replaces a function's code in place.
+        self._tracer.depends.fact(_code_id, function, keep=function.__code__)
+        self._names = self._bind(args, options)
+        for part, wrap in ((definition.args.vararg, Items), (definition.args.kwarg, Bag)):
+            if part:
+                self._names[part.arg] = wrap(self._names[part.arg])
+        self._first = args[0] if args else None
+        if isinstance(definition, ast.Lambda):
+            return self.value(definition.body)
+        return next(self._block(definition.body), None)
+
+    def _bind(self, args: Any, options: dict[str, Any]) -> dict[str, Any]:
+        function, code = self._function, self._function.__code__
+        has_more = code.co_kwonlyargcount or code.co_flags & _VARIADIC
+        if len(args) == code.co_argcount and not (options or has_more):
+            return dict(zip(code.co_varnames, args, strict=False))
+        self._tracer.depends.fact(_defaults_id, function, keep=function.__defaults__)
+        self._tracer.depends.entries(function.__kwdefaults__)
+        bare = types.FunctionType(code, {}, None, function.__defaults__, function.__closure__)
+        bare.__kwdefaults__ = function.__kwdefaults__
+        try:
+            bound = inspect.signature(bare).bind(*args, **options)
+        except TypeError as error:
+            self._tracer.refuse(str(error))
+        bound.apply_defaults()
+        return dict(bound.arguments)
+
+    def _block(self, statements: list[ast.stmt]) -> Iterator[Any]:
+        """Yields what is returned, if anything is."""
+        for node in statements:
+            self._walker.statements += 1
+            self._tracer.site = Site(self._function.__code__.co_filename, node.lineno)
+            if self._walker.statements > _MAX_STATEMENTS:
+                self._tracer.refuse("it takes too many steps")
+            yield from self._case("_do", node)(node) or ()
+
+    def _do_pass(self, _: ast.Pass) -> None:
+        pass
+
+    def _do_expr(self, node: ast.Expr) -> None:
+        call = node.value
+        result = self.value(call)
+        # `x.div_(2)` leaves its result in x.
+        if isinstance(call, ast.Call) and isinstance(call.func, ast.Attribute):
+            target = call.func.value
+            if isinstance(target, ast.Name) and getattr(
+                self._names.get(target.id), "overwritten", False
+            ):
+                self._names[target.id] = (
+                    result if call.func.attr.endswith("_") else self._names[target.id]
+                )
+
+    def _do_return(self, node: ast.Return) -> Iterator[Any]:
+        yield node.value and self.value(node.value)
+
+    def _do_assign(self, node: ast.Assign) -> None:
+        value = self.value(node.value)
+        for target in node.targets:
+            self._assign(target, value)
+
+    def _do_annassign(self, node: ast.AnnAssign) -> None:
+        if node.value:
+            self._assign(node.target, self.value(node.value))
+
+    def _do_augassign(self, node: ast.AugAssign) -> None:
+        if not isinstance(node.target, ast.Name):
+            self._refuse_write(node.target)
+        old, other, name = self.value(node.target), self.value(node.value), self._operator(node.op)
+        op = getattr(operator, f"i{name.rstrip('_')}")
+        if is_immutable(example_of(old)):
+            self._assign(node.target, self._tracer.pure(Known(name), t.Unchanging(op), old, other))
+        else:
+            self._assign(node.target, self._tracer.in_place(name, op, old, other))
+
+    def _do_if(self, node: ast.If) -> Iterator[Any]:
+        raises = [
+            bool(part) and isinstance(part[-1], ast.Raise) for part in (node.body, node.orelse)
+        ]
+        return self._block(node.body if self._truth(node.test, any(raises)) else node.orelse)
+
+    def _do_assert(self, node: ast.Assert) -> None:
+        if not sys.flags.optimize and not self._truth(node.test, guarded=True):
+            self._tracer.refuse("it fails", error=BadExample)
+
+    def _do_raise(self, _: ast.Raise) -> None:
+        self._tracer.refuse("it raises", error=BadExample)
+
+    def _do_for(self, node: ast.For) -> Iterator[Any]:
+        source = self.value(node.iter)
+        items = self._tracer.elements(source)
+        for item in items:
+            self._assign(node.target, item)
+            yield from self._block(node.body)
+            if type(source) is Bag and list(map(id, source.items)) != list(map(id, items)):
+                self._tracer.refuse("a loop changes what it goes over")
+        yield from self._block(node.orelse)
+
+    def _do_with(self, node: ast.With) -> Iterator[Any]:
+        item, call = node.items[0], node.items[0].context_expr
+        if len(node.items) != 1 or not isinstance(call, ast.Call):
+            self._tracer.refuse("a with block is followed only for an image's file")
+        entered: Any
+        if isinstance(call.func, ast.Name) and self.value(call.func) is builtins.open:
+            args = [self.value(each) for each in call.args]
+            if args[1:] != ["rb"] or call.keywords:
+                self._tracer.refuse("it opens a file itself")
+            entered = Opened(args[0])
+            images = entered.images
+        else:
+            images = [entered := self.value(call)]
+            if getattr(entered, "name", None) != "PIL.Image.open":
+                self._tracer.refuse("a with block is followed only for an image's file")
+        if item.optional_vars:
+            self._assign(item.optional_vars, entered)
+        returned = next(self._block(node.body), UNKNOWN)
+        if not images:
+            self._tracer.refuse("it opens a file itself")
+        for image in images:
+            image.overwritten = True
+        yield from () if returned is UNKNOWN else (returned,)
+
+    def _do_import(self, node: ast.Import) -> None:
+        for alias in node.names:
+            module = self._module(alias.name)
+            top = alias.name.partition(".")[0]
+            self._names[alias.asname or top] = module if alias.asname else self._module(top)
+
+    def _do_importfrom(self, node: ast.ImportFrom) -> None:
+        module = self._module("." * node.level + (node.module or ""))
+        for alias in node.names:
+            self._names[alias.asname or alias.name] = self._tracer.attribute(module, alias.name)
+
+    def _module(self, name: str) -> Any:
+        return sys.modules.get(name) or self._tracer.refuse(f"{name} has not been imported yet")
+
+    def _assign(self, target: ast.expr, value: Any) -> None:
+        tracer = self._tracer
+        if isinstance(target, ast.Name):
+            self._names[target.id] = value
+        elif isinstance(target, (ast.Tuple, ast.List)):
+            items = tracer.elements(value, len(target.elts))
+            if len(items) != len(target.elts):
+                tracer.refuse("the number of values is wrong")
+            for part, item in zip(target.elts, items, strict=True):
+                self._assign(part, item)
+        elif isinstance(target, ast.Subscript) and isinstance(target.value, ast.Name):
+            holder, key = self.value(target.value), self.value(target.slice)
+            if (
+                type(holder) is Bag
+                and type(holder.items) is dict
+                and not holder.term
+                and is_immutable(key)
+            ):
+                holder.items[key] = value
+            elif type(holder) is Bag or not tracer.is_plain(value) or not tracer.is_plain(holder):
+                if type(holder) not in (Bag, Term):
+                    self._refuse_write(target)
+                tracer.opaque(operator.setitem, holder, key, value)
+            else:
+                result = tracer.in_place("setitem", operator.setitem, holder, key, value)
+                self._names[target.value.id] = holder if result.example is UNKNOWN else result
+        else:
+            self._refuse_write(target)
+
+    def _refuse_write(self, target: ast.expr) -> Any:
+        advice = "To cache, use @stoker.cached on a function that takes the path"
+        name = ast.unparse(target)
+        self._tracer.refuse(f"it writes to {name}", advice if "cache" in name.lower() else "")
+
+
+def _code_id(function: types.FunctionType) -> int:
+    return id(function.__code__)
+
+
+def _defaults_id(function: types.FunctionType) -> int:
+    return id(function.__defaults__)

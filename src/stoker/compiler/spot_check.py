@@ -1,0 +1,74 @@
+"""Decides when compiled steps are checked against the library's code, and remembers a failure."""
+
+import warnings
+from collections.abc import Callable, Hashable
+from time import perf_counter
+
+from stoker.notices import Notices
+
+# The share of the compiled steps' time that goes to checking them.
+_SHARE = 0.015
+_KEPT_SIGNATURES = 256
+_FALLBACKS_ALLOWED = 4
+
+
+class SpotCheck:
+    """One for each loader. It is a net for library versions that Stoker has not seen."""
+
+    def __init__(self) -> None:
+        self.failure: str | None = None
+        self.checks = self.successes = self._fallbacks = 0
+        self.notices = Notices()
+        self._fruitless: dict[int, str] = {}
+        self._seen: set[Hashable] = set()
+        self._credit = 0.0
+
+    def for_worker(self) -> "SpotCheck":
+        spot_check = SpotCheck()
+        spot_check.failure, spot_check._credit = self.failure, self._credit
+        spot_check._seen = {each for each in self._seen if type(each) is int}
+        spot_check._fruitless = dict(self._fruitless)
+        spot_check.notices.held_back = []
+        return spot_check
+
+    def note_fallback(self, signature: int) -> None:
+        self._fallbacks += 1
+        if self._fallbacks > self.successes + _FALLBACKS_ALLOWED:
+            self.drop(signature, "most batches proved unlike the first sample")
+            self.successes = self._fallbacks = 0
+
+    def drop(self, signature: int, why: str) -> None:
+        self._fruitless[signature] = why
+
+    def why_dropped(self, signature: Callable[[], Hashable]) -> str | None:
+        """Why such a plan has proved no faster than the plain path; None if it has not."""
+        return self._fruitless.get(hash(signature())) if self._fruitless else None
+
+    def is_new(self, signature: Hashable) -> bool:
+        return signature not in self._seen
+
+    def is_due(self, compiled_seconds: float) -> bool:
+        self._credit += compiled_seconds * _SHARE
+        return self._credit > 0
+
+    def check(self, signature: Hashable, find_difference: Callable[[], str | None]) -> str | None:
+        began = perf_counter()
+        found = find_difference()
+        self.checks += 1
+        self._credit = min(self._credit, 0) - (perf_counter() - began)
+        if found is None:
+            if len(self._seen) >= _KEPT_SIGNATURES:
+                self._seen.clear()
+            self._seen.add(signature)
+        return found
+
+    def fail(self, difference: str) -> None:
+        if self.failure is None:
+            self.failure = f"a spot check failed: {difference}"
+            warnings.warn(
+                f"Stoker's compiled steps disagree with the library's own code ({difference}). "
+                "This loader now takes the plain path. Please report this, with your versions of "
+                "torch, torchvision and Pillow.",
+                RuntimeWarning,
+                stacklevel=2,
+            )

@@ -1,0 +1,1 @@
+"""Shows a profile in the terminal and as HTML."""

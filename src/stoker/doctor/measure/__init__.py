@@ -1,0 +1,1 @@
+"""Watches a loop, and times its loader's stages and variants."""

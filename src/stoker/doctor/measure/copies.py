@@ -1,0 +1,155 @@
+"""Copies of a loader, as torch's or as Stoker's, that can be run without disturbing it."""
+
+import copy
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import numpy as np
+import torch
+from torch.utils import data
+
+from stoker.arguments import is_pipe
+from stoker.compiler.steps import CACHED, COMPILED, FUSED
+from stoker.kernels.native import kernels, photo_kernels
+from stoker.loader import Auto, DataLoader
+from stoker.order.generators import Generators
+from stoker.state.kinds import Kind, kind_of
+from stoker.state.walk import walk
+
+_CONTEXT = "_DataLoader__multiprocessing_context"
+_SETTINGS = (
+    *("dataset", "batch_size", "drop_last", "sampler", "batch_sampler", "generator", "collate_fn"),
+    *("num_workers", "prefetch_factor", "persistent_workers", "timeout", "worker_init_fn"),
+    *("pin_memory", "pin_memory_device", "in_order", _CONTEXT),
+    *("_dataset_kind", "_IterableDataset_len_called"),
+)
+_TORCHS_ITERATORS = ("_iterator", "_assigned_iterator", "_persistent")
+_WRAPPERS = (data.Dataset, data.Sampler)
+
+
+def settings_of(loader: Any) -> dict[str, Any]:
+    """The attributes that torch's loader works from."""
+    return {name: getattr(loader, name) for name in _SETTINGS if hasattr(loader, name)}
+
+
+def wait_for_kernels(loader: DataLoader[Any]) -> None:
+    """Or the plain path would be timed in their place."""
+    if any(step.how in (COMPILED, FUSED, CACHED) for step in loader.explain().steps):
+        kernels.wait()
+        if photo_kernels.asked_for:
+            photo_kernels.wait()
+
+
+def is_stream(loader: Any) -> bool:
+    return isinstance(loader.dataset, data.IterableDataset)
+
+
+def as_torch(loader: Any, **changes: Any) -> data.DataLoader[Any]:
+    twin: data.DataLoader[Any] = object.__new__(data.DataLoader)
+    vars(twin).update(_detached_settings(loader, changes), _iterator=None)
+    twin.num_workers = int(twin.num_workers)
+    if twin.num_workers:
+        twin.prefetch_factor = twin.prefetch_factor or 2
+    else:
+        twin.timeout = 0
+    return twin
+
+
+def as_stoker(loader: Any, **changes: Any) -> DataLoader[Any]:
+    twin: DataLoader[Any]
+    if isinstance(loader, DataLoader):
+        twin = object.__new__(DataLoader)
+        twin.__setstate__({**loader.__getstate__(), **loader._extras._asdict(), "progress": False})
+        twin._schedule.alone = True
+    else:
+        twin = DataLoader(loader.dataset)
+    if changes.get("num_workers") == "auto":
+        changes["num_workers"] = Auto()
+    vars(twin).update(_detached_settings(loader, changes))
+    return twin
+
+
+def as_itself(loader: Any) -> Any:
+    """Of the same class, whose `__iter__` may change the batches."""
+    held = (value for name, value in vars(loader).items() if name not in _TORCHS_ITERATORS)
+    # A subclass that keeps one endless iterator would share it with its copy.
+    if hasattr(loader, "__del__") or any(isinstance(value, Iterator) for value in held):
+        return as_stoker(loader) if isinstance(loader, DataLoader) else as_torch(loader)
+    twin = copy.copy(loader)
+    vars(twin).update(_detached_settings(loader, {}))
+    # Under `stoker run`, the copy must not share the original's engine.
+    vars(twin).pop("_stoker_twin", None)
+    twin._iterator = None
+    return twin
+
+
+@contextmanager
+def iterating(loader: Any) -> Iterator[Any]:
+    """An error from one of torch's workers holds its iterator in a cycle, and so the workers."""
+    batches = iter(loader)
+    try:
+        yield batches
+    except BaseException:
+        if hasattr(batches, "_shutdown_workers"):
+            batches._shutdown_workers()
+        raise
+
+
+@contextmanager
+def generators_kept(loader: Any) -> Iterator[None]:
+    """On exit, every generator that the loader could draw from is as it was on entry."""
+    parts = {name: getattr(loader, name) for name in ("dataset", "collate_fn", "generator")}
+    parts["batch_transform"] = getattr(loader, "batch_transform", None)
+    with ExitStack() as stack:
+        stack.enter_context(Generators(walk(**parts, sampler=loader._index_sampler).generators))
+        if torch.cuda.is_initialized():
+            stack.enter_context(torch.random.fork_rng([torch.cuda.current_device()]))
+        yield
+
+
+def _detached_settings(loader: Any, changes: dict[str, Any]) -> dict[str, Any]:
+    settings, copies = {**settings_of(loader), **changes}, {}  # type: ignore[var-annotated]
+    for name in ("dataset", "sampler", "batch_sampler"):
+        settings[name] = _detached(settings[name], copies, deep=name != "dataset")
+    if kind_of(type(collate := settings["collate_fn"])) is Kind.PYTHON and not isinstance(
+        collate, type
+    ):
+        settings["collate_fn"] = _detached(collate, copies)
+    return settings
+
+
+def _detached(value: Any, copies: dict[int, Any], deep: bool = False) -> Any:
+    """A shallow copy of a Dataset or sampler and of those that it wraps.
+
+    Counters, memos and files that are opened on first use then end up in the copy. With `deep`,
+    so does a sampler's shuffling of its own arrays and buckets.
+    """
+    if id(value) in copies:
+        return copies[id(value)]
+    if not hasattr(value, "__dict__") or is_pipe(value):
+        return value
+    try:
+        # Not `copy.copy`: `__getstate__` may drop handles, and `__getattr__` may recurse.
+        twin = object.__new__(type(value))
+    except TypeError:
+        return value
+    # A copy that closed the original's files on being collected would do more harm than good.
+    if hasattr(value, "__del__") or getattr(value, "__slots__", None):
+        return value
+    copies[id(value)] = twin
+    for name, each in vars(value).items():
+        if isinstance(each, _WRAPPERS) or name in ("dataset", "sampler", "batch_sampler"):
+            each = _detached(each, copies, deep and not isinstance(each, data.Dataset))
+        elif deep and type(each) is np.ndarray:
+            each = each.copy()
+        elif deep and type(each) is list and each and type(each[0]) in (list, np.ndarray):
+            each = list(map(copy.copy, each))
+        elif deep and type(each) is dict:
+            each = {key: copy.copy(v) if type(v) is list else v for key, v in each.items()}
+        elif type(each) is list and each and isinstance(each[0], _WRAPPERS):
+            each = [_detached(part, copies) for part in each]
+        elif type(each) in (list, dict, set):
+            each = copy.copy(each)
+        vars(twin)[name] = each
+    return twin

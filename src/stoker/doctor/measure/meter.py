@@ -1,0 +1,28 @@
+"""Tells time blocked on input from time that the machine took away."""
+
+import sys
+
+from stoker.run.executors.jobs import Cost, Stopwatch
+
+
+class Meter:
+    """Measures once, from its creation."""
+
+    def __init__(self) -> None:
+        self._yields = _yields()
+        self._stopwatch = Stopwatch()
+
+    def stop(self) -> Cost:
+        cost = self._stopwatch.stop()
+        # A hypervisor's pauses look like blocking, but the thread never gave up its core for them.
+        never_slept = self._yields is not None and _yields() == self._yields
+        return Cost(cost.busy) if never_slept else cost
+
+
+def _yields() -> int | None:
+    if sys.platform != "linux":
+        return None
+    import resource
+
+    # Some sandboxes count none at all.
+    return resource.getrusage(resource.RUSAGE_THREAD).ru_nvcsw or None

@@ -1,0 +1,161 @@
+"""Runs a variant of the user's loader against a stand-in step, and scales the time to an epoch."""
+
+import time
+from contextlib import suppress
+from dataclasses import dataclass, field
+from statistics import median
+from time import perf_counter
+from typing import Any
+
+import psutil
+import torch
+
+from stoker.cache.cache import Cache
+from stoker.doctor.measure.copies import (
+    as_stoker,
+    as_torch,
+    generators_kept,
+    iterating,
+    wait_for_kernels,
+)
+from stoker.doctor.measure.stand_ins import StandInStep, delayed
+from stoker.doctor.measurements import Loop, Trial
+from stoker.loader import DataLoader
+from stoker.memory.limits import available_bytes, ranks_on_host
+
+_LEAST_BATCHES = 6
+# Workers deliver in bursts, so a pass may run this many times over its time to see a few.
+_OVERTIME = 5
+_MOST_EPOCHS = 6
+
+
+@dataclass
+class _Pass:
+    ends: list[float] = field(default_factory=list)  # of each step, since `iter()`
+    seconds: float = 0.0
+    workers: int = 0
+    is_whole: bool = False
+
+    @property
+    def period(self) -> float:
+        """Of the second half, when workers have started and the first burst has been used up."""
+        burst, count = max(self.workers, 1), len(self.ends)
+        tail = count // 2 // burst * burst
+        return (self.ends[-1] - self.ends[-1 - tail]) / tail if tail else self.ends[-1] / count
+
+    def scaled_to(self, batches: int) -> float:
+        if self.is_whole:
+            return self.seconds
+        return self.ends[-1] + (batches - len(self.ends)) * self.period
+
+
+class Bench:
+    """`seconds` is about how long one pass of a trial may take."""
+
+    def __init__(self, loader: Any, loop: Loop, transfer_seconds: float, seconds: float) -> None:
+        self._loader, self._batches, self._seconds = loader, loop.span, seconds
+        self._step = StandInStep(loop, transfer_seconds)
+        self._done: dict[str, Trial] = {}
+        self._others: set[int] = set()  # children that are not this trial's workers
+        self._worker_bytes = 0
+
+    def run(self, library: str, arguments: dict[str, Any], latency: float = 0.0) -> Trial:
+        key = repr((library, sorted(arguments.items()), latency))
+        if key not in self._done:
+            changes = dict(arguments)
+            if latency:
+                changes["dataset"] = delayed(self._loader.dataset, latency)
+            twin = (as_stoker if library == "stoker" else as_torch)(self._loader, **changes)
+            self._others = {child.pid for child in psutil.Process().children(recursive=True)}
+            self._worker_bytes = 0
+            # Another order for each, so that none finds its files cached by the one before.
+            torch.default_generator.manual_seed(len(self._done))
+            try:
+                times = self._stoker_epochs(twin) if library == "stoker" else self._epochs(twin)
+            finally:
+                twin._iterator = None
+                if isinstance(twin, DataLoader):
+                    twin.close()
+            self._done[key] = Trial(library, arguments, *times, self._worker_bytes)
+        return self._done[key]
+
+    def _stoker_epochs(self, twin: Any) -> tuple[float, float]:
+        room = available_bytes() // 4 // ranks_on_host()
+        if twin.cache:
+            # Its own, so that it neither gains from another trial's nor fills the user's.
+            given = twin.cache.memory if isinstance(twin.cache, Cache) else twin.cache
+            on_device = getattr(twin.cache, "on_device", False)
+            twin.cache = Cache(room if given in ("auto", True) else given, None, on_device)
+            room = twin.cache.limit
+        wait_for_kernels(twin)
+        epoch = twin._schedule.next_epoch
+        with generators_kept(twin):
+            first = self._pass(twin)
+        used = twin.stats().cache_bytes
+        if first.is_whole or not used:
+            return self._epochs(twin, first)
+        # Later epochs find the samples cached, and so do the same batches when they come again.
+        twin._iterator = None
+        twin.set_epoch(epoch)
+        cold = first.scaled_to(self._batches)
+        warm = self._pass(twin, len(first.ends)).scaled_to(self._batches)
+        fits = min(room / (used * self._batches / len(first.ends)), 1)
+        return cold, fits * warm + (1 - fits) * cold
+
+    def _epochs(self, twin: Any, first: _Pass | None = None) -> tuple[float, float]:
+        """The time of the first epoch, and of a later one."""
+        first = first or self._pass(twin)
+        later: list[float] = []
+        deadline = perf_counter() + self._seconds
+        if not first.is_whole:
+            if not first.workers:
+                return (first.scaled_to(self._batches),) * 2
+            # Workers that are kept finish the batches that they were given, which an epoch's
+            # real end would not leave.
+            time.sleep(min(2 * first.workers * first.period, self._seconds))
+        counts = [first.workers]
+        while not later or (perf_counter() < deadline and len(later) < _MOST_EPOCHS):
+            done = self._pass(twin)
+            later.append(done.scaled_to(self._batches))
+            counts.append(done.workers)
+            # "auto" may add workers over several short epochs, which pay for starting them.
+            if counts[-1] > counts[-2] and len(counts) < _MOST_EPOCHS:
+                later.clear()
+                deadline = perf_counter() + self._seconds
+        return first.scaled_to(self._batches), median(later[len(later) // 3 :])
+
+    def _pass(self, twin: Any, most: int | None = None) -> _Pass:
+        done, step, most = _Pass(), self._step, most or self._batches
+        ends, began = done.ends, perf_counter()
+        with iterating(twin) as batches:
+            for batch in batches:
+                step(batch)
+                ends.append(perf_counter() - began)
+                if len(ends) >= most or (ends[-1] > self._seconds and self._has_enough(twin, ends)):
+                    break
+        if not ends:
+            raise RuntimeError("a copy of the loader gave no batch")
+        done.workers = _workers(twin)
+        if done.workers and not self._worker_bytes:
+            self._worker_bytes = self._memory_of_workers()
+        if len(ends) == self._batches:
+            closing = perf_counter()
+            next(batches, None)
+            done.seconds, done.is_whole = ends[-1] + perf_counter() - closing, True
+        return done
+
+    def _has_enough(self, twin: Any, ends: list[float]) -> bool:
+        steady = ends[-1] - ends[0]
+        enough = len(ends) >= max(_LEAST_BATCHES, 4 * _workers(twin)) and steady > self._seconds / 2
+        return enough or (steady > _OVERTIME * self._seconds and len(ends) > _workers(twin))
+
+    def _memory_of_workers(self) -> int:
+        total = 0
+        for child in psutil.Process().children(recursive=True):
+            with suppress(psutil.Error):
+                total += 0 if child.pid in self._others else child.memory_full_info().uss
+        return total
+
+
+def _workers(twin: Any) -> int:
+    return int(twin.stats().workers if isinstance(twin, DataLoader) else twin.num_workers)

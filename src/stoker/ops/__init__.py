@@ -1,0 +1,1 @@
+"""All that Stoker knows of each library operation."""

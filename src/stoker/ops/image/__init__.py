@@ -1,0 +1,1 @@
+"""torchvision's transforms, and the kernel programs that they become."""

@@ -1,0 +1,98 @@
+"""All that a sampler draws from, as it was when an epoch's order was drawn."""
+
+import inspect
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from typing import Any
+
+import numpy as np
+
+from stoker.order.generators import GLOBALS, KINDS, assign, save, state_of
+from stoker.order.plain_data import flatten, revive
+
+GLOBAL_NAMES = ("torch", "numpy", "random")
+
+
+def chain_of(sampler: Any) -> list[Any]:
+    """A sampler, and those that it wraps."""
+    chain: list[Any] = []
+    while sampler is not None and len(chain) < 4:
+        chain.append(sampler)
+        attributes = getattr(sampler, "__dict__", {})
+        sampler = attributes.get("batch_sampler", attributes.get("sampler"))
+    return chain
+
+
+def epochs_of(sampler: Any) -> list[int]:
+    """The epoch numbers that the user has given the samplers."""
+    told = (each for each in chain_of(sampler) if hasattr(each, "set_epoch"))
+    return [each.epoch for each in told if type(getattr(each, "epoch", None)) is int]
+
+
+class SamplerSources:
+    """The first `shared` of the global generators, and the samplers' generators and epochs.
+
+    A sampler's own `state_dict` is no use for a replay, as most count their position in it.
+    """
+
+    def __init__(self, sampler: Any, shared: int = 0, generator: Any = None) -> None:
+        self.globals = dict(zip(GLOBAL_NAMES[:shared], GLOBALS, strict=False))
+        self._chain = chain_of(sampler)
+        self._held = {} if generator is None else {"generator": generator}
+        for depth, each in enumerate(self._chain):
+            for name, value in getattr(each, "__dict__", {}).items():
+                value = value.bit_generator if isinstance(value, np.random.Generator) else value
+                if isinstance(value, KINDS) and value is not generator:
+                    is_global = any(value is own for own in GLOBALS)
+                    (self.globals if is_global else self._held)[f"{depth}.{name}"] = value
+
+    def capture(self, with_globals: bool = True) -> dict[str, Any]:
+        state = {}
+        for name, generator in {**(self.globals if with_globals else {}), **self._held}.items():
+            with suppress(NotImplementedError):  # random.SystemRandom has no state
+                state[name] = flatten(state_of(generator))
+        for depth, each in enumerate(self._chain):
+            if type(getattr(each, "__dict__", {}).get("epoch")) is int:
+                state[f"{depth}:epoch"] = each.epoch
+        return state
+
+    def restore(self, state: dict[str, Any], told_epochs: bool = True) -> None:
+        for name, generator in {**self.globals, **self._held}.items():
+            if name in state:
+                assign(generator, revive(state[name]))
+        for depth, each in enumerate(self._chain):
+            if f"{depth}:epoch" in state and (told_epochs or not hasattr(each, "set_epoch")):
+                each.epoch = state[f"{depth}:epoch"]
+
+
+class SamplerSnapshot:
+    def __init__(self, sources: SamplerSources, state: dict[str, Any] | None = None) -> None:
+        self.state = state  # None until the order has been drawn
+        self._sources, self._replays = sources, state is not None
+
+    def note(self) -> None:
+        if not self._replays:
+            self.state = self._sources.capture()
+
+    def follow(self, sampler: Any) -> Iterator[Any]:
+        """`iter(sampler)`, noting the state just before the sampler's first draw."""
+        if inspect.isgeneratorfunction(getattr(type(sampler), "__iter__", None)):
+            return self._lazily(sampler)
+        self.note()
+        source: Iterator[Any] = iter(sampler)
+        return source
+
+    def _lazily(self, sampler: Any) -> Iterator[Any]:
+        self.note()
+        yield from sampler
+
+    @contextmanager
+    def rewound(self) -> Iterator[None]:
+        """Draw as the epoch did. The global generators are then put back."""
+        restores = [save(generator) for generator in self._sources.globals.values()]
+        try:
+            self._sources.restore(self.state or {})
+            yield
+        finally:
+            for restore in restores:
+                restore()

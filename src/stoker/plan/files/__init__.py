@@ -1,1 +1,0 @@
-"""What is kept of files, and how a change to one is noticed."""

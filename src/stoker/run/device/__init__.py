@@ -1,0 +1,1 @@
+"""A batch's way to the device, and data that is kept there."""

@@ -1,0 +1,77 @@
+"""Keeps a loader's data on the device for as long as nothing is assigned to the Dataset."""
+
+import warnings
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import torch
+
+from stoker.cache.cache import Cache, spell_bytes
+from stoker.errors import FallBack, Unsupported
+from stoker.order.tasks import Task
+from stoker.plan.plan import Plan
+from stoker.run.device.resident import ResidentData
+from stoker.state.snapshot import ENTRIES_AN_EPOCH, Snapshot
+
+
+class DeviceCache:
+    def __init__(self) -> None:
+        self.note = ""  # for `explain()`
+        self.resident: ResidentData | None = None
+        self._guard: Any = None
+        self._lookouts: list[Callable[[], str | None]] = []
+        self._checked = False
+
+    def runner(
+        self, plan: Plan, cache: Cache, device: torch.device, threads: int
+    ) -> Callable[[Task], Any] | None:
+        why = plan.wait_until_compiled()
+        if plan.work.skip_errors:
+            why = why or 'on_error="skip" needs each sample to be tried'
+        dataset = plan.work.dataset
+        guard = (id(dataset), cache, device, why or (len(dataset), plan.root.signature()))
+        if guard != self._guard or any(lookout() for lookout in self._lookouts):
+            # The old copy goes first, to make room.
+            self.resident = self._guard = None
+            self._build(plan, cache, device, threads, why)
+            self._guard = guard
+        return partial(self._run, plan) if self.resident else None
+
+    def _build(
+        self, plan: Plan, cache: Cache, device: torch.device, threads: int, why: str | None
+    ) -> None:
+        self._lookouts, self._checked = [], False
+        if why is None:
+            snapshot = Snapshot(plan.reach).read_contents(ENTRIES_AN_EPOCH)
+            self._lookouts = [snapshot.change, snapshot.content_change]
+            work = plan.work if cache.directory else replace(plan.work, cache_client=None)
+            try:
+                self.resident = ResidentData(plan.root, work, device, cache.limit, threads)
+            except Unsupported as reason:
+                why = str(reason)
+            else:
+                self.note = f"{spell_bytes(self.resident.bytes)} of data is kept on {device}."
+                return
+        self._decline(why)
+
+    def _run(self, plan: Plan, task: Task) -> Any:
+        if self.resident is None:
+            return plan.run(task)
+        try:
+            batch = plan.finish(self.resident.run(task))
+        except FallBack:
+            return plan.run(task)
+        # Later ones may rightly differ from a Dataset that was declared frozen and then written to.
+        if not self._checked:
+            self._checked = True
+            if found := plan.difference_from_plain(task, batch):
+                self._decline(f"a batch made there differs from the Dataset's ({found})")
+                return plan.run(task)
+        return batch
+
+    def _decline(self, why: str) -> None:
+        self.resident = None
+        self.note = f"The data is not kept on the device: {why}. Each batch is copied there."
+        warnings.warn(self.note, RuntimeWarning, stacklevel=2)

@@ -1,0 +1,168 @@
+"""`Cache(on_device=True)`: a plan's data kept on the device, and batches gathered there."""
+
+from math import prod
+from typing import Any
+
+import numpy as np
+import torch
+
+from stoker.cache.cache import spell_bytes
+from stoker.compiler.batch.context import first_words
+from stoker.compiler.dataset_plan import (
+    TEXT,
+    Column,
+    DatasetPlan,
+    Indices,
+    InPlace,
+    assemble,
+    columns_of,
+)
+from stoker.errors import FallBack, Unsupported
+from stoker.memory.leases import NUMPY_DTYPES, Buffers
+from stoker.memory.limits import free_bytes_on
+from stoker.memory.pages import bytes_at, extent
+from stoker.ops.image.lookup import Coded, LookupTable
+from stoker.order.seeds import SAMPLE, TORCH, SeedTable
+from stoker.order.tasks import Task
+from stoker.plan.batches import BatchWriter, indices_of
+from stoker.plan.plain import Work
+from stoker.run.device.coordinates import coordinates
+
+_CHUNK_BYTES, _MAX_CHUNK = 64 << 20, 1 << 16
+# The model needs room too.
+_DEVICE_SHARE = 0.9
+
+
+class ResidentData:
+    """Raises `Unsupported` if batches cannot be made on the device, `MemoryError` if it is full."""
+
+    def __init__(
+        self, root: DatasetPlan, work: Work, device: torch.device, limit: int | None, threads: int
+    ) -> None:
+        self._root, self._work, self._device = root, work, device
+        self._length, self._tables = len(work.dataset), root.tables()
+        self._columns = columns_of(root.outline)
+        try:
+            self._places = self._choose_places()
+            sizes = list(map(self._size_of, self._columns, self._tables, self._places))
+            self.bytes = sum(sizes)
+            self._check_room(limit)
+            self._kept = self._copy_over(threads)
+        except FallBack:
+            raise Unsupported("some of its samples need the plain path") from None
+        except torch.OutOfMemoryError as error:
+            raise self._refusal("it ran out of memory") from error
+        self._seeds = SeedTable(0, SAMPLE, [TORCH])
+        # At most one column draws. These are the bytes that it is padded with: [fill, channel].
+        recipe = next((place.recipe for place in self._places if place and place.recipe), None)
+        self._fills = recipe.as_codes.table[:, 0, 256:].T.to(device) if recipe else ()
+
+    def run(self, task: Task) -> Any:
+        indices = indices_of(task, self._work.index_type if self._root.users else None)
+        # What the user's own code makes of a negative index is for it to say.
+        if indices.min() < 0 or indices.max() >= self._length:
+            raise FallBack
+        rows, outs = self._send(indices), []
+        for kept, table, place in zip(self._kept, self._tables, self._places, strict=True):
+            out: Any
+            if type(kept) is list:
+                out = [kept[index] for index in indices.tolist()]
+            elif place is None:
+                out = kept.index_select(0, rows)
+            else:
+                out = kept.index_select(0, self._send(place.rows[indices]))
+                out = self._moved(out, place, task) if place.recipe else out.contiguous()
+            outs.append(Coded(out, table) if table else out)
+        return assemble(self._root.outline, iter(outs))
+
+    def _choose_places(self) -> list[InPlace | None]:
+        """A column's source is kept in place of its samples if it draws, or they overlap."""
+        places = self._root.in_place(np.arange(self._length, dtype=np.int64))
+        for number, place in enumerate(places):
+            column, table = self._columns[number], self._tables[number]
+            if place and place.recipe:
+                codes = table or column.dtype == torch.uint8
+                keeps = codes and place.recipe.as_codes and place.recipe.moduli
+            else:
+                keeps = place and extent(place.view)[1] < self._size_of(column, table, None)
+            places[number] = place if keeps and min(place.view.strides) >= 0 else None  # type: ignore[union-attr]
+        drawing = [place.recipe for place in places if place and place.recipe]
+        words = [len(recipe.moduli) for recipe in drawing]
+        if self._root.random and (self._root.draws_alone or words != [self._root.words]):
+            raise Unsupported("only pads, crops and flips of images in memory are drawn there")
+        return places
+
+    def _size_of(self, column: Column, table: LookupTable | None, place: InPlace | None) -> int:
+        if place:
+            return extent(place.view)[1]
+        each = prod(column.shape) * (1 if table else column.dtype.itemsize)
+        return 0 if column is TEXT else self._length * each
+
+    def _check_room(self, limit: int | None) -> None:
+        free = free_bytes_on(self._device)
+        if limit is not None and self.bytes > limit:
+            raise self._refusal(f"the cache's size is {spell_bytes(limit)}")
+        if free is not None and self.bytes > free * _DEVICE_SHARE:
+            raise self._refusal(f"{spell_bytes(free)} is free there")
+
+    def _refusal(self, why: str) -> MemoryError:
+        return MemoryError(
+            f"Cache(on_device=True) needs {spell_bytes(self.bytes)} on {self._device}, but {why}. "
+            "Leave out on_device: batches are then copied there while the step runs."
+        )
+
+    def _copy_over(self, threads: int) -> list[Any]:
+        columns = list(zip(self._columns, self._tables, self._places, strict=True))
+        kept = [self._room_for(*each) for each in columns]
+        # Overlapping samples would take far longer to write out than their source takes to copy.
+        passed = [bool(place and not place.recipe) for place in self._places]
+        each = sum(8 * prod(c.shape) for c, p in zip(self._columns, passed, strict=True) if not p)
+        chunk = min(max(_CHUNK_BYTES // max(each, 1), 1), _MAX_CHUNK)
+        batches = BatchWriter(
+            self._root, Buffers(), threads, self._work, self._tables, without=passed
+        )
+        batches.index_type = None
+        for start in range(0, self._length, chunk):
+            positions = range(start, min(start + chunk, self._length))
+            indices = np.arange(start, positions.stop, dtype=np.int64)
+            draft = batches.draft(Task(indices, positions, 0, True))
+            if draft.context.unread:
+                raise Unsupported(f"sample {start + min(draft.context.unread)} cannot be read")
+            for room, out, place in zip(kept, draft.outs, self._places, strict=True):
+                if place is None:
+                    room[start : positions.stop] = out
+        return kept
+
+    def _room_for(self, column: Column, table: LookupTable | None, place: InPlace | None) -> Any:
+        if column is TEXT:
+            return [""] * self._length
+        dtype = torch.uint8 if table else column.dtype
+        if place is None:
+            return torch.empty((self._length, *column.shape), dtype=dtype, device=self._device)
+        view = place.view
+        if NUMPY_DTYPES[dtype] != view.dtype or any(s % view.itemsize for s in view.strides):
+            raise FallBack
+        span = torch.frombuffer(bytes_at(*extent(view)), dtype=dtype).to(self._device, copy=True)
+        return span.as_strided(view.shape, [step // view.itemsize for step in view.strides])
+
+    def _send(self, array: Indices) -> torch.Tensor:
+        tensor = torch.from_numpy(array)
+        if self._device.type != "cuda":
+            return tensor.to(self._device)
+        # From pageable memory, the copy would wait for all that the device has yet to do.
+        return tensor.pin_memory().to(self._device, non_blocking=True)
+
+    def _moved(self, images: torch.Tensor, place: InPlace, task: Task) -> torch.Tensor:
+        recipe = place.recipe
+        if self._seeds.key != task.key:
+            self._seeds = SeedTable(task.key, SAMPLE, [TORCH])
+        words = first_words(self._seeds, task.positions, len(recipe.moduli))
+        ys, xs = map(self._send, coordinates(recipe, words))
+        ys, xs = ys[:, None, :, None], xs[:, None, None, :]
+        count, channels, _, width = images.shape
+        out = images.gather(2, ys.clamp(min=0).expand(count, channels, -1, width))
+        out = out.gather(3, xs.clamp(min=0).expand(count, channels, recipe.height, -1))
+        outermost = torch.minimum(ys, xs)
+        for number, fill in enumerate(self._fills):
+            out = torch.where(outermost == -1 - number, fill[:, None, None], out)
+        return out.contiguous()

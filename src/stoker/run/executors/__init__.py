@@ -1,0 +1,1 @@
+"""Where a task runs: the calling thread, threads, processes or Ray actors."""

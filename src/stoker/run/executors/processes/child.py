@@ -1,0 +1,164 @@
+"""One worker process, as the loader sees it."""
+
+import os
+import pickle
+import select
+import signal
+import time
+from collections import deque
+from collections.abc import Collection
+from contextlib import suppress
+from multiprocessing.connection import wait
+from typing import Any, NamedTuple
+
+import psutil
+
+from stoker.kernels.intraop import OneThread
+from stoker.memory.arena import own_fork
+from stoker.run.executors import launch
+from stoker.run.executors.jobs import Job, Part
+from stoker.run.executors.messages import STACK_SIGNAL, Reply, Setup
+from stoker.run.executors.processes.entry import REPORT
+
+_GRACE_SECONDS = 1.0
+# A worker that has not reported in is hung once it has slept, or spun, for this long. Waiting for
+# a core or for the disk counts as neither.
+_ASLEEP_SECONDS, _SPINNING_SECONDS = 5.0, 60.0
+_LOOK_SECONDS = 0.25
+# A longer order could fill the pipe of a busy worker while that worker waits to reply.
+_MAX_QUEUED_BYTES = 48 * 1024
+_FAULTS = (signal.SIGSEGV, getattr(signal, "SIGBUS", signal.SIGSEGV))
+
+
+class Death(NamedTuple):
+    summary: str  # in torch's words, which programs match on
+    cause: str  # the signal's name, or the exit code
+    faulted: bool  # it may have been a write to a protected array
+
+
+class Child:
+    def __init__(self, context: Any, number: int, setup: Setup) -> None:
+        self.number = number
+        self.parts: deque[Part] = deque()
+        self.kept_for: Job | None = None  # it stays free to collate this job
+        self._sizes: deque[int] = deque()
+        self.method: str = context.get_start_method()
+        self._auto = setup.auto
+        self._reported = False
+        self._looked_at = self._active_at = time.monotonic()
+        self._cpu_seconds = -1.0
+        # A fork then has one thread in every library, without starting their pools anew.
+        with OneThread(), own_fork():
+            self._process, self.connection, self._lifeline = launch.start(context, number, setup)
+
+    @property
+    def is_idle(self) -> bool:
+        return not (self.parts or self.kept_for)
+
+    def has_room_for(self, order: bytes) -> bool:
+        is_reading = not (self.parts or self._may_be_hung)
+        return is_reading or sum(self._sizes) + len(order) <= _MAX_QUEUED_BYTES
+
+    def send(self, part: Part, order: bytes) -> None:
+        self.parts.append(part)
+        self._sizes.append(len(order))
+        # If it has died, the next poll finds that out.
+        with suppress(OSError):
+            self.connection.send_bytes(order)
+
+    def receive(self) -> Reply | None:
+        """None if it only reported in. Raises EOFError or OSError if it has died."""
+        message = self.connection.recv_bytes()
+        self._reported = True
+        return None if message == REPORT else pickle.loads(message)
+
+    @property
+    def _may_be_hung(self) -> bool:
+        return not self._reported and launch.has_safer(self.method)
+
+    def hung_at_start(self) -> bool:
+        """It reports in before any of the user's set-up runs, so that may take any time."""
+        if not self._may_be_hung or (now := time.monotonic()) < self._looked_at + _LOOK_SECONDS:
+            return False
+        self._looked_at = now
+        try:
+            process = psutil.Process(self._process.pid)
+            asleep, used = process.status() == psutil.STATUS_SLEEPING, sum(process.cpu_times()[:2])
+        except psutil.Error:
+            return False
+        if not asleep or used != self._cpu_seconds:
+            self._active_at, self._cpu_seconds = now, used
+        is_stuck = now > self._active_at + _ASLEEP_SECONDS or used > _SPINNING_SECONDS
+        return is_stuck and not self.connection.poll()
+
+    @staticmethod
+    def with_messages(children: Collection["Child"], timeout: float | None) -> list["Child"]:
+        """Wait for a message or a death, but only briefly while a worker has yet to report in."""
+        if timeout != 0 and any(child._may_be_hung for child in children):
+            timeout = min(timeout or _LOOK_SECONDS, _LOOK_SECONDS)
+        if not hasattr(select, "poll"):
+            connections = wait([child.connection for child in children], timeout)
+            return [child for child in children if child.connection in connections]
+        # A tenth of the cost of multiprocessing's `wait`.
+        poller, by_descriptor = select.poll(), {c.connection.fileno(): c for c in children}
+        for descriptor in by_descriptor:
+            poller.register(descriptor, select.POLLIN)
+        events = poller.poll(timeout and max(timeout, 0) * 1e3)
+        return [by_descriptor[descriptor] for descriptor, _ in events]
+
+    def answered(self) -> Part:
+        self._sizes.popleft()
+        return self.parts.popleft()
+
+    def death(self) -> Death:
+        self._process.join(_GRACE_SECONDS)
+        code = self._process.exitcode or 0
+        faulted = self._auto and code in _FAULTS
+        worker = f"DataLoader worker (pid {self._process.pid})"
+        with suppress(ValueError):
+            sent = signal.Signals(code if faulted else -code)
+            summary = f"{worker} is killed by signal: {signal.strsignal(sent)}."
+            return Death(summary, sent.name, faulted)
+        cause = f"exit code {code}"
+        return Death(f"{worker} exited unexpectedly with {cause}.", cause, False)
+
+    def stack(self) -> str:
+        """Where it is now. It is of no more use afterwards."""
+        if STACK_SIGNAL is None:
+            return ""
+        dumped = b""
+        with suppress(OSError):
+            os.kill(self._process.pid, STACK_SIGNAL)
+            while self.connection.poll(0.1) and (
+                more := os.read(self.connection.fileno(), 1 << 16)
+            ):
+                dumped += more
+        return dumped[max(dumped.rfind(b"Stack ("), 0) :].decode(errors="replace")
+
+    def kill(self) -> None:
+        """A sample may be waiting for a program that it started, which goes too."""
+        started = []
+        with suppress(psutil.Error):
+            started = psutil.Process(self._process.pid).children(recursive=True)
+        self._process.kill()
+        for process in started:
+            with suppress(psutil.Error):
+                process.kill()
+
+    @staticmethod
+    def stop_all(children: Collection["Child"]) -> None:
+        """Idle workers exit by themselves, and so flush their files. Busy ones are killed."""
+        for child in children:
+            if child.parts:
+                child.kill()
+            with suppress(OSError):
+                child.connection.send_bytes(b"")
+        deadline = time.monotonic() + _GRACE_SECONDS
+        for child in children:
+            child._process.join(max(deadline - time.monotonic(), 0))
+            if child._process.exitcode is None:
+                child._process.kill()
+                child._process.join(_GRACE_SECONDS)
+            launch.close_ends(child.connection, child._lifeline)
+            with suppress(ValueError):
+                child._process.close()

@@ -1,0 +1,493 @@
+"""`stoker doctor` and `stoker.profile`. Each planted cost is over ten times all the others."""
+
+import gc
+import io
+import json
+import os
+import re
+import shutil
+import subprocess
+import time
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from PIL import Image
+from rich.console import Console
+from scripts import python, write
+from support import Samples, TorchLoader, assert_same, global_states, picture, seed_all, workers_of
+from torch.utils import data
+from torchvision import datasets, transforms
+from typer.testing import CliRunner
+
+import stoker
+from stoker.cli.main import app
+from stoker.doctor import Profile
+from stoker.doctor.examine import Effort, examine
+from stoker.doctor.measure import gpu
+from stoker.doctor.measure.loops import loops_of
+from stoker.doctor.measure.watch import Watch
+from stoker.doctor.places import Place
+
+SAMPLE = Path(__file__).parents[1] / "formats" / "profile-1.json"
+TABLE = data.TensorDataset(torch.randn(48, 3), torch.randn(48, 1))
+HOSTILE = "<img src=x onerror=alert(1)>[bold red]\x1b[2J[/nothing]:smile:\udcff.jpg"
+
+
+def watch_only(loader, step=None, **arguments):
+    return stoker.profile(loader, step, **{"trial_seconds": 0, "batches": 12, **arguments})
+
+
+def burn(seconds):
+    done = time.thread_time() + seconds
+    while time.thread_time() < done:
+        np.ones(20_000).sum()
+
+
+def codes(report):
+    return [finding.code for finding in report.findings]
+
+
+class Remote(data.Dataset):
+    def __len__(self):
+        return 16
+
+    def __getitem__(self, index):
+        time.sleep(0.01)
+        return index
+
+
+class Costly:
+    def __call__(self, image):
+        burn(0.005)
+        return image
+
+
+class Pictures(data.Dataset):
+    def __init__(self, transform):
+        self.transform = transform
+
+    def __len__(self):
+        return 1000
+
+    def __getitem__(self, index):
+        return self.transform(Image.new("RGB", (8, 8)))
+
+
+def test_per_sample_overhead_is_named_and_stoker_advised(request):
+    # One full collection of the test run's objects takes longer than this whole epoch.
+    gc.freeze()
+    request.addfinalizer(gc.unfreeze)
+    table = data.TensorDataset(torch.zeros(60_000, 4))
+    loader = TorchLoader(table, 10_000)
+    report = stoker.profile(loader, batches=8, trial_seconds=0.05)
+    assert report.bottleneck == "per-sample overhead"
+    best = report.advice[0]
+    assert (best.trial.library, best.trial.arguments) == ("stoker", {"num_workers": "auto"})
+    assert best.place.source == "loader = TorchLoader(table, 10_000)"
+    assert [each.gain for each in report.advice] == sorted(
+        (each.gain for each in report.advice), reverse=True
+    )
+    assert not workers_of()
+
+
+def test_decoding_is_named_with_the_slowest_file(tmp_path):
+    (tmp_path / "a").mkdir()
+    picture(700, 700).save(tmp_path / "a" / "0.jpg", quality=95, progressive=True)
+    picture(60, 60).save(tmp_path / "a" / "1.jpg")
+    folder = datasets.ImageFolder(tmp_path, transforms.CenterCrop(4))
+    report = watch_only(TorchLoader(data.Subset(folder, [1, 0] * 100), 2, collate_fn=len))
+    assert report.bottleneck == "decoding"
+    assert str(tmp_path / "a" / "0.jpg") in [each.file for each in report.breakdown.slowest]
+
+
+def test_latency_is_named_with_its_line():
+    report = watch_only(TorchLoader(data.ConcatDataset([Remote()] * 50), 2), batches=8)
+    assert report.bottleneck == "I/O"
+    assert report.breakdown.blocked_share > 0.8
+    assert report.breakdown.stages[0].place.source == "time.sleep(0.01)"
+    assert report.loop.epoch_batches == 400
+    assert report.loop.epoch_seconds >= 800 * 0.01
+
+
+@pytest.mark.parametrize("costly", [Costly(), transforms.Lambda(lambda image: Costly()(image))])
+def test_the_slow_transform_is_named(costly):
+    steps = transforms.Compose([transforms.RandomHorizontalFlip(), costly, transforms.ToTensor()])
+    report = watch_only(TorchLoader(Pictures(steps), 2), batches=4)
+    assert report.bottleneck == "transform"
+    stages = [stage for stage in report.breakdown.stages if stage.kind == "transform"]
+    slowest = max(stages, key=lambda stage: stage.seconds)
+    assert re.match("Costly|lambda, line", slowest.name)
+    assert slowest.name in report.verdict
+    assert "ToTensor" in [stage.name for stage in stages]
+    assert report.findings[0].place.file == __file__
+
+
+def test_a_slow_batch_transform_is_named():
+    report = watch_only(stoker.DataLoader(range(5000), 2, batch_transform=Costly()))
+    assert "batch_transform alone" in report.verdict
+
+
+def test_a_slow_start_is_named_and_persistent_workers_advised():
+    loader = TorchLoader(TABLE, 12, num_workers=1, worker_init_fn=lambda _: time.sleep(0.4))
+    report = stoker.profile(loader, batches=10, trial_seconds=0.01)
+    assert report.bottleneck == "epoch start"
+    assert len(report.loop.first_waits) == 2
+    assert min(report.loop.first_waits) > 0.4
+    assert {"persistent_workers": True} in [each.trial.arguments for each in report.advice]
+    # Without workers, worker_init_fn would not be called.
+    assert not {0, "auto"} & {each.trial.arguments.get("num_workers") for each in report.advice}
+    assert report.memory.worker_bytes > 0
+
+
+@pytest.mark.parametrize("cls", [TorchLoader, stoker.DataLoader])
+def test_a_slow_model_gets_no_advice(cls):
+    report = stoker.profile(cls(TABLE, 1), lambda _: time.sleep(0.1), batches=6)
+    assert report.bottleneck == "model"
+    assert "No loader will" in report.verdict
+    assert report.loop.step_seconds >= 0.1
+    assert report.advice == []
+
+
+def test_the_step_gets_the_loaders_batches_in_order_up_to_the_limit():
+    seen = []
+    report = watch_only(TorchLoader(range(50), 1), lambda b: seen.append(b.item()), batches=60)
+    assert seen == [*range(50), *range(10)]
+    assert (report.loop.batches, report.loop.epoch_batches) == (45, 50)
+
+
+@pytest.mark.parametrize("cls", [TorchLoader, stoker.DataLoader])
+def test_the_step_gets_a_subclasss_batches(cls):
+    class Summing(cls):
+        def __iter__(self):
+            return (batch.sum().item() for batch in super().__iter__())
+
+    seen = []
+    watch_only(Summing(range(6), 2), seen.append, batches=3)
+    assert seen == [1, 5, 9]
+
+
+def test_the_sweep_has_torchs_settings_beside_stoker():
+    loader = TorchLoader(data.Subset(TABLE, range(4)), 2)
+    report = stoker.profile(loader, trial_seconds=0.001, sweep=True, latency=0.01)
+    settings = [(each.library, *each.arguments.values()) for each in report.sweep]
+    assert {("torch", 0, False, False), ("torch", 2, False, True)} < set(settings)
+    assert settings[-1] == ("stoker", "auto", False, False)
+    assert report.sweep[0].epoch_seconds >= 4 * 0.01
+
+
+class Stateful(data.Dataset):
+    def __init__(self):
+        self.rng, self.calls, self.seen = np.random.default_rng(0), 0, []
+
+    def __len__(self):
+        return 8
+
+    def __getitem__(self, index):
+        self.calls += 1
+        self.seen.append(index)
+        return torch.rand(()), np.random.rand(), self.rng.random(), self.calls
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda dataset: TorchLoader(dataset, 2, True, generator=torch.Generator().manual_seed(1)),
+        lambda dataset: stoker.DataLoader(data.Subset(dataset, range(6)), 2, True, seed=3),
+    ],
+)
+def test_profiling_changes_no_later_result(make):
+    def run(profiled):
+        seed_all()
+        dataset = Stateful()
+        loader = make(dataset)
+        if profiled:
+            stoker.profile(loader, lambda _: torch.rand(1), trial_seconds=0.001)
+        return list(loader), global_states(), dataset.seen
+
+    assert_same(run(profiled=True), run(profiled=False))
+
+
+@pytest.mark.parametrize(
+    ("arguments", "trains", "found"),
+    [
+        ({}, True, ["unshuffled"]),
+        ({}, False, []),
+        ({"shuffle": True}, True, []),
+        ({"sampler": data.DistributedSampler(TABLE, 2, 0, shuffle=False)}, True, ["unshuffled"]),
+        ({"sampler": data.DistributedSampler(TABLE, 2, 0)}, True, []),
+    ],
+)
+def test_unshuffled_data_is_flagged_only_in_training(arguments, trains, found):
+    optimiser = torch.optim.SGD([torch.zeros(1)])
+    report = watch_only(TorchLoader(TABLE, 8, **arguments), lambda _: trains and optimiser.step())
+    assert [code for code in codes(report) if "shuffle" in code] == found
+
+
+def test_data_parallel_is_flagged():
+    model, forward = torch.nn.DataParallel(torch.nn.Linear(3, 1)), torch.nn.DataParallel.forward
+    assert "data-parallel" in codes(watch_only(TorchLoader(TABLE, 8), lambda b: model(b[0])))
+    assert torch.nn.DataParallel.forward is forward
+
+
+class Stream(data.IterableDataset):
+    def __init__(self, splits=False, noise=0):
+        self.splits, self.noise = splits, noise
+
+    def __iter__(self):
+        worker = data.get_worker_info() if self.splits else None
+        numbers = range(worker.id, 24, worker.num_workers) if worker else range(24)
+        return (number + self.noise * torch.rand(()) for number in numbers)
+
+
+@pytest.mark.parametrize(
+    ("stream", "words"),
+    [(Stream(), "2 times"), (Stream(noise=1), "random seeds"), (Stream(splits=True), None)],
+)
+def test_a_duplicated_stream_is_flagged(stream, words):
+    report = watch_only(TorchLoader(stream, 2, num_workers=2), batches=4)
+    found = [each.text for each in report.findings if each.code == "stream-duplicated"]
+    assert len(found) == (words is not None)
+    assert all(words in text for text in found)
+    assert report.loop.epoch_batches is None
+
+
+def test_no_advice_would_duplicate_a_stream():
+    report = stoker.profile(TorchLoader(Stream(), 2), trial_seconds=0.001, sweep=True)
+    trials = [*report.sweep, *(each.trial for each in report.advice)]
+    assert {trial.arguments["num_workers"] for trial in trials} == {0, 1, "auto"}
+    assert report.loop.epoch_batches == 12
+
+
+def test_a_trial_that_fails_becomes_a_note():
+    home = os.getpid()
+    loader = TorchLoader(Samples(lambda index: 1 / (os.getpid() == home), 4), 2)
+    report = stoker.profile(loader, trial_seconds=0.001)
+    assert any("num_workers" in note and "ZeroDivisionError" in note for note in report.notes)
+
+
+def test_each_loader_is_billed_its_own_wait():
+    class Generating(TorchLoader):
+        def __iter__(self):
+            yield from super().__iter__()
+
+    original, watch = TorchLoader.__iter__, Watch(batches=100, seconds=100)
+    watch.watch_all_loaders()
+    try:
+        quick, slow = stoker.DataLoader(TABLE, 8), Generating(Remote(), 4)
+        pairs = list(zip(quick, slow, strict=False))
+    finally:
+        watch.close()
+    loops = {loop.dataset: loop for _, loop in loops_of(watch)}
+    assert (len(pairs), loops["Remote"].batches, loops["TensorDataset"].batches) == (4, 4, 5)
+    assert loops["Remote"].wait_seconds >= 0.04
+    assert min(tick.step for tick in loops["TensorDataset"].timeline[:4]) < 0.04
+    assert loops["Remote"].place.source.startswith("quick, slow =")
+    assert TorchLoader.__iter__ is original
+
+
+def test_a_slow_validation_loader_inside_the_loop_is_examined_and_not_taken_for_training():
+    watch, optimiser = Watch(1000, 1000), torch.optim.SGD([torch.zeros(1)])
+    watch.watch_all_loaders()
+    watch.watch_model()
+    try:
+        for step, _ in enumerate(data.DataLoader(TABLE, 4, shuffle=True)):
+            if step == 5:
+                list(data.DataLoader(Remote(), 2))
+            time.sleep(0.05)
+            optimiser.step()
+        report = examine(watch, "train.py", Effort(0, False, 0))
+    finally:
+        watch.close()
+    assert (report.loop.dataset, report.bottleneck) == ("Remote", "I/O")
+    assert "unshuffled" not in codes(report)
+
+
+def test_profiling_leaves_a_sampler_a_collator_and_a_batch_transform_as_they_were():
+    class Buckets:
+        def __init__(self):
+            self.buckets = [[0, 1, 2], [3, 4, 5]]
+
+        def __iter__(self):
+            for bucket in self.buckets:
+                bucket.append(bucket.pop(0))
+                yield bucket
+
+    class Counting:
+        calls = 0
+
+        def __call__(self, samples):
+            self.calls += 1
+            return self.calls, samples
+
+    def make():
+        generator = torch.Generator()
+        options = {"batch_sampler": Buckets(), "collate_fn": Counting(), "num_workers": 0}
+        return stoker.DataLoader(
+            range(6),
+            batch_transform=lambda b: (b, torch.rand(1, generator=generator).item()),
+            **options,
+        )
+
+    watch_only(loader := make(), batches=3)
+    assert list(loader) == list(make())
+
+
+def test_loaders_made_for_each_epoch_are_one_and_skipping_shortens_no_epoch():
+    watch = Watch(batches=1000, seconds=1000, skip=5)
+    watch.watch_all_loaders()
+    try:
+        for length in (10, 4, 4):
+            list(TorchLoader(list(range(length))))
+    finally:
+        watch.close()
+    seen = {(loop.epoch_batches, loop.batches) for _, loop in loops_of(watch)}
+    assert seen == {(10, 5), (4, 8)}
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+def test_work_queued_on_the_gpu_counts_as_the_step():
+    torch.zeros(1).cuda()
+    report = watch_only(TorchLoader(TABLE, 4), lambda _: torch.cuda._sleep(100_000_000))
+    assert report.bottleneck == "model"
+    assert report.gpu.total_bytes > 0
+    assert report.breakdown.stages[-1].kind == "transfer"
+    assert gpu.times_of([gpu.mark()])[0] == pytest.approx(time.perf_counter(), abs=1)
+
+
+@pytest.mark.parametrize(
+    ("loader", "arguments", "error", "words"),
+    [
+        ([1, 2], {}, TypeError, "but got a list"),
+        (TorchLoader(TABLE), {"step": 3}, TypeError, "takes a batch"),
+        (TorchLoader(TABLE), {"batches": 0}, ValueError, "at least 2"),
+        (TorchLoader(TABLE), {"latency": 0.1}, ValueError, "only in the sweep"),
+        (TorchLoader(TABLE, sampler=iter([0])), {}, TypeError, "more than once"),
+        (TorchLoader([]), {}, ValueError, "gave no batch"),
+    ],
+)
+def test_bad_arguments_are_named(loader, arguments, error, words):
+    with pytest.raises(error, match=words):
+        stoker.profile(loader, **arguments)
+
+
+def test_the_command_stops_an_endless_script_and_reports(tmp_path):
+    source = """
+        import torch
+        from torch.utils.data import DataLoader, DistributedSampler
+
+        model = torch.nn.DataParallel(torch.nn.Linear(3, 1))
+        optimiser = torch.optim.SGD(model.parameters())
+        rows = torch.rand(16, 3)
+        loader = DataLoader(rows, 4, sampler=DistributedSampler(rows, 1, 0))
+        try:
+            while True:
+                try:
+                    for batch in loader:
+                        model(batch).sum().backward()
+                        optimiser.step()
+                except Exception:
+                    pass
+        finally:
+            print("cleaned up")
+    """
+    write(tmp_path / "[b]train.py", source)
+    options = ["--batches=10", "--skip=4", "--trial-seconds=0", "--json=p.json", "--html=p.html"]
+    done = python(tmp_path, "-m", "stoker", "doctor", *options, "[b]train.py")
+    assert done.returncode == 0, done.stderr
+    assert "[b]train.py:8" in done.stdout
+    assert done.stdout.endswith("cleaned up\n")
+    report = Profile.from_json((tmp_path / "p.json").read_text())
+    assert (report.loop.batches, report.loop.epoch_batches, report.loop.trains) == (8, 4, True)
+    lines = {each.code: each.place.line for each in report.findings if each.place}
+    assert (lines["data-parallel"], lines["same-shuffle"]) == (5, 8)
+    assert f"Bottleneck: {report.bottleneck}" in (tmp_path / "p.html").read_text()
+
+
+@pytest.mark.parametrize(
+    ("source", "code", "words"),
+    [
+        ("print('hello')", 1, ["took no batch from a DataLoader"]),
+        ("1 / 0", 1, ["line 1, in <module>", "raised ZeroDivisionError after 0 batches"]),
+        ("def", 1, ["raised SyntaxError"]),
+        ("raise SystemExit('no data')", 1, ["no data", "exited early"]),
+    ],
+)
+def test_a_script_that_fails_or_has_no_loader_is_told(tmp_path, source, code, words):
+    write(tmp_path / "train.py", source)
+    done = python(tmp_path, "-m", "stoker", "doctor", "train.py")
+    assert done.returncode == code
+    assert all(each in done.stderr for each in words)
+    assert os.path.join("stoker", "cli") not in done.stderr
+
+
+def test_format_1_is_read_and_written_as_it_was():
+    report = Profile.from_json(SAMPLE.read_text())
+    assert report.advice[0].trial.arguments == {"num_workers": "auto"}
+    assert json.loads(report.to_json()) == json.loads(SAMPLE.read_text())
+    result = CliRunner().invoke(app, ["doctor", "--load", str(SAMPLE)])
+    assert result.exit_code == 0
+    assert "Advice, by measured gain" in result.output
+
+
+@pytest.mark.parametrize(
+    ("change", "words"),
+    [
+        ({"format": 2}, "format 2, and this Stoker reads only up to 1. Upgrade"),
+        ({"format": None}, "not a Stoker profile"),
+        ({"loop": None}, "profile.loop should be a Loop"),
+        ({"notes": [1]}, "profile.notes[0] should be a str"),
+    ],
+)
+def test_other_json_is_refused(tmp_path, change, words):
+    (tmp_path / "p.json").write_text(json.dumps({**json.loads(SAMPLE.read_text()), **change}))
+    result = CliRunner().invoke(app, ["doctor", "--load", str(tmp_path / "p.json")])
+    assert result.exit_code == 2
+    assert words in result.output
+
+
+@pytest.fixture
+def hostile():
+    """The sample, with markup and escapes in every text."""
+
+    def spoil(value, key=""):
+        if isinstance(value, dict):
+            return {name: spoil(each, name) for name, each in value.items()}
+        if isinstance(value, list):
+            return [spoil(each) for each in value]
+        return HOSTILE if isinstance(value, str) and key != "kind" else value
+
+    report = Profile.from_json(json.dumps(spoil(json.loads(SAMPLE.read_text()))))
+    return replace(report, notes=[HOSTILE], loop=replace(report.loop, place=Place(HOSTILE, 1, "")))
+
+
+def test_names_stay_text_in_the_terminal(hostile):
+    console = Console(file=io.StringIO(), width=400, force_terminal=True)
+    console.print(hostile)
+    printed = console.file.getvalue()
+    assert r"[bold red]\x1b[2J[/nothing]:smile:\udcff.jpg" in printed
+    assert "\x1b[2J" not in printed
+    assert "\x1b" not in repr(hostile)
+    assert Profile.from_json(hostile.to_json().encode()) == hostile
+
+
+def test_the_page_shows_in_a_browser_with_names_as_text(hostile, tmp_path):
+    assert "<img" not in hostile._repr_html_()
+    browser = shutil.which("chromium") or shutil.which("chromium-browser")
+    if browser is None:
+        pytest.skip("needs chromium on PATH")
+    hostile.to_html(tmp_path / "page.html")
+    flags = ["headless", "disable-gpu", "disable-quic", "no-first-run", "disable-sync", "dump-dom"]
+    flags += ["disable-background-networking", "disable-component-update"]
+    flags += [f"user-data-dir={tmp_path / 'browser'}"]
+    if hasattr(os, "geteuid") and os.geteuid() == 0:
+        flags.append("no-sandbox")
+    command = [browser, *(f"--{flag}" for flag in flags), (tmp_path / "page.html").as_uri()]
+    dom = subprocess.run(command, capture_output=True, text=True, check=True, timeout=150).stdout
+    assert not re.search(r"<(img|script|link|iframe)|url\(", dom)
+    assert "&lt;img src=x onerror=alert(1)&gt;" in dom
+    assert dom.count("<rect") == 2 * len(hostile.loop.timeline)
+    for heading in ("Timeline", "What one batch costs", "Sweep"):
+        assert f"</span>{heading}" in dom

@@ -1,0 +1,148 @@
+"""Workers that hang as they start, and what a worker that is not forked holds."""
+
+import multiprocessing.util
+import os
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import psutil
+import pytest
+import torch
+from support import Samples, assert_same, eager_workers, full_text, noisy, pixels
+
+from stoker import DataLoader
+from stoker.run.executors import launch
+from stoker.run.executors.processes import child
+
+pytestmark = pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
+
+
+@pytest.fixture(autouse=True)
+def short_patience(monkeypatch):
+    monkeypatch.setattr(child, "_ASLEEP_SECONDS", 0.5)
+    monkeypatch.setattr(launch, "hung_methods", set())
+
+
+def forked(dataset, size=4, **arguments):
+    return DataLoader(dataset, size, multiprocessing_context="fork", **arguments)
+
+
+def test_a_worker_keeps_its_pipe_when_that_takes_the_number_of_one_just_closed(monkeypatch):
+    listing = launch.programs_descriptors
+
+    def list_and_then_close():
+        """As when another thread, or the garbage collector, closes something at that moment."""
+        pipes = [os.pipe() for _ in range(4)]
+        found = listing()
+        for ends in pipes:
+            os.close(ends[0]), os.close(ends[1])
+        return found
+
+    monkeypatch.setattr(launch, "programs_descriptors", list_and_then_close)
+    loader = forked(Samples(lambda i: os.getpid(), 40))
+    with eager_workers():
+        assert any(int(pid) != os.getpid() for batch in loader for pid in batch)
+    assert loader.stats().restarts == 0
+
+
+def convert_frame(_=None):
+    import av
+
+    frame = av.VideoFrame.from_ndarray(pixels(720, 1280, 3)).reformat(format="yuv420p")
+    return int(frame.to_ndarray(format="rgb24").sum())
+
+
+@pytest.mark.parametrize("converts", ["main", "other"])
+@pytest.mark.parametrize("loads", ["main", "other"])
+def test_a_fork_survives_the_video_scaler_of_any_thread(converts, loads):
+    pytest.importorskip("av")
+    unpicklable = (number for number in range(3))
+    dataset = Samples(lambda i: unpicklable and convert_frame(), 4)
+    with ThreadPoolExecutor(1) as other:
+        on = {"main": lambda call: call(), "other": lambda call: other.submit(call).result()}
+        want = on[converts](convert_frame)
+        loader = forked(dataset, 2, num_workers=2, timeout=60)
+        assert torch.cat(on[loads](lambda: list(loader))).tolist() == [want] * 4
+    assert loader.stats().restarts == 0
+
+
+@pytest.fixture
+def forks_hang():
+    """Another thread has a local that a fork frees, and that then waits for ever."""
+    parent, local = os.getpid(), threading.local()
+
+    class Stuck:
+        def __del__(self):
+            if os.getpid() != parent:
+                threading.Event().wait()
+
+    with ThreadPoolExecutor(1) as other:
+        other.submit(lambda: setattr(local, "value", Stuck())).result()
+        yield
+
+
+@pytest.mark.parametrize("workers", [2, "auto"])
+def test_a_worker_that_never_reports_in_is_replaced_once_and_for_all(forks_hang, workers):
+    def make(workers):
+        return forked(Samples(noisy), num_workers=workers, seed=0)
+
+    want = list(DataLoader(Samples(noisy), 4, num_workers=0, seed=0))
+    with eager_workers():
+        with pytest.warns(RuntimeWarning, match="hung as it was started by fork") as said:
+            assert_same(list(make(workers)), want)
+        assert len(said) == 1
+        second = make(workers)
+        assert_same(list(second), want)
+    assert (second.stats().workers, second.stats().restarts) == (2, 0)
+
+
+@pytest.mark.filterwarnings("ignore:A DataLoader worker hung")
+def test_a_hung_start_loses_neither_a_stream_nor_a_long_order(forks_hang):
+    class Stream(torch.utils.data.IterableDataset):
+        def __iter__(self):
+            return iter(range(6))
+
+    assert torch.cat(list(forked(Stream(), num_workers=1))).tolist() == list(range(6))
+    launch.hung_methods.clear()
+    key = "k" * (8 << 20)
+    assert list(forked(Samples(len), None, sampler=[key], num_workers=1)) == [len(key)]
+
+
+def test_a_hung_fork_of_a_dataset_that_cannot_be_pickled_is_an_error(forks_hang):
+    unpicklable = (number for number in range(3))
+    with pytest.raises(TypeError, match="pickle") as caught:
+        list(forked(Samples(lambda i: unpicklable and i), num_workers=1))
+    assert "hung as it was started by fork" in full_text(caught.value)
+    assert not launch.hung_methods
+
+
+def test_a_slow_worker_init_fn_is_no_hang():
+    loader = forked(Samples(int), num_workers=1, worker_init_fn=lambda _: time.sleep(1.5))
+    assert len(list(loader)) == 6
+    assert loader.stats().restarts == 0
+
+
+def test_a_worker_that_is_busy_before_it_reports_in_is_no_hang():
+    class Busy:
+        def run(self):
+            deadline = time.monotonic() + 1.5
+            while time.monotonic() < deadline:
+                pass
+
+    busy = Busy()
+    multiprocessing.util.register_after_fork(busy, Busy.run)
+    loader = forked(Samples(int), num_workers=1)
+    assert len(list(loader)) == 6
+    assert loader.stats().restarts == 0
+
+
+def test_a_worker_that_is_not_forked_holds_the_dataset_once():
+    def resident_with(size):
+        array = np.ones(size, np.uint8)
+        dataset = Samples(lambda i: int(array[-1]) * psutil.Process().memory_info().rss, 1)
+        return next(iter(DataLoader(dataset, None, num_workers=1, multiprocessing_context="spawn")))
+
+    size = 200 << 20
+    assert 0.8 * size < resident_with(size) - resident_with(1) < 1.3 * size
