@@ -77,7 +77,6 @@ def runs_compiled(loader):
 
 def assert_share(flags, floor):
     """For generated comparisons, which would also pass if every case fell back or raised."""
-    print("SHARE", sum(flags), len(flags))
     assert sum(flags) >= floor * len(flags) > 0, f"only {sum(flags)} of {len(flags)} cases count"
 
 

@@ -140,7 +140,21 @@ def test_generated_bodies():
         compiled.append(compiles(body))
 
     compare()
-    assert_share(compiled, 0.01)
+    assert_share(compiled, 0.38)
+
+
+# Their samples differ in shape or type, raise, or draw.
+IRREGULAR = [
+    "self.f64[i:i + 7, 0]",
+    "self.f64[i - 1:i + 1]",
+    "self.f64[i * 2]",
+    "torch.tensor(self.ragged[i])",
+    "torch.tensor(self.mixed[i])",
+    "np.float32(self.mixed[i])",
+    "self.mixed[i]",
+    "self.frame.at[i - 1, 'b']",
+    "self.f64[random.randrange(9)]",
+]
 
 
 @pytest.mark.parametrize("source", SOURCES)
@@ -148,7 +162,8 @@ def test_every_source_with_every_conversion(source):
     bodies = [f"x = {source}\n{line}\nreturn x" for line in ("pass", *CONVERSIONS)]
     for body in bodies:
         assert_exact(body)
-    print("SHARE", source, sum(map(compiles, bodies)), len(bodies))
+    if source not in IRREGULAR:
+        assert_share(list(map(compiles, bodies)), 0.9)
 
 
 CHANGES = {
@@ -218,7 +233,6 @@ def test_a_source_that_has_changed_since_it_was_run_is_not_read():
         ("self.f64[i] += 1", "writes to self.f64[i]"),
         ("while False: pass", "a while loop"),
         ("for _ in iter(int, 1): break", "a loop goes over"),
-        ("self.bump()", "source"),
     ],
 )
 def test_explain_shows_the_line_and_the_cause(line, words):

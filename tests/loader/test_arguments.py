@@ -182,7 +182,7 @@ def test_a_used_loader_can_be_copied(clone):
 def test_explain_draws_nothing_and_loads_nothing():
     before = torch.get_rng_state()
     text = str(DataLoader(Samples(lambda i: 1 / 0), shuffle=True).explain())
-    assert "an exception handler" in text
+    assert "the source of Samples.__getitem__ is missing" in text
     assert torch.equal(torch.get_rng_state(), before)
 
 

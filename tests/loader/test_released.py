@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from support import assert_same, epoch, run_script
+from support import assert_same, epoch, run_script, settle
 
 import stoker
 
@@ -36,6 +36,7 @@ def unpacked(tmp_path, monkeypatch):
     with zipfile.ZipFile(LOADERS) as archive:
         archive.extractall(tmp_path)
     monkeypatch.chdir(tmp_path)
+    settle()
 
 
 def unpickled(name):

@@ -135,7 +135,7 @@ def test_generated_chains():
         compiled.append(runs_compiled(DataLoader(dataset, 9, True, num_workers=0)))
 
     compare()
-    assert_share(compiled, 0.01)
+    assert_share(compiled, 0.45)
 
 
 def test_generated_chains_with_an_unknown_step():
@@ -152,7 +152,7 @@ def test_generated_chains_with_an_unknown_step():
         fused.append(type(want) is list and any("compiled" in step.how for step in steps[1:]))
 
     compare()
-    assert_share(fused, 0.01)
+    assert_share(fused, 0.85)
 
 
 def test_an_unknown_transform_is_one_opaque_step_and_runs_once_a_sample(monkeypatch):
