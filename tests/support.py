@@ -19,7 +19,7 @@ from torchvision import datasets
 
 from stoker import DataLoader
 from stoker.plan.plain import PlainPath
-from stoker.run.tuner import Tuner
+from stoker.run.auto.tuner import Tuner
 from stoker.state.compare import difference
 
 TorchLoader = torch.utils.data.DataLoader
@@ -84,7 +84,7 @@ def assert_share(flags, floor):
 def eager_workers(count=2):
     """Have "auto" want workers for any work, so that a test does not depend on timing."""
     with (
-        mock.patch("stoker.run.autopilot.Autopilot._choose", return_value=count),
+        mock.patch("stoker.run.auto.epoch_tuner.EpochTuner._choose", return_value=count),
         mock.patch.object(Tuner, "saw_pace"),
     ):
         yield

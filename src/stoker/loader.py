@@ -30,12 +30,12 @@ from stoker.plan.plain import Work
 from stoker.run import disabled
 from stoker.run.batches import Batches
 from stoker.run.device.devices import can_pin, device_for, with_index
-from stoker.run.engine import Engine
 from stoker.run.explain import explain
 from stoker.run.iterator import BatchSource, LoaderIterator, Run
 from stoker.run.options import Options
+from stoker.run.resources import LoaderResources
 from stoker.run.stats import Stats
-from stoker.run.streams import StreamHere, TorchSource
+from stoker.run.streams import DataPipeSource, InlineStream
 from stoker.state.dataset import DatasetState
 
 T_co = TypeVar("T_co", covariant=True)
@@ -108,7 +108,7 @@ class DataLoader(data.DataLoader[T_co]):
         progress: bool = False,
         rng: Literal["stoker", "torch"] | None = None,
     ) -> None:
-        self._schedule, self._engine = Schedule(), Engine()
+        self._schedule, self._resources = Schedule(), LoaderResources()
         self._persistent: LoaderIterator | None = None
         self._fit_loop: FitLoop | None = None
         auto = is_auto(num_workers)
@@ -164,7 +164,7 @@ class DataLoader(data.DataLoader[T_co]):
         self._check_extras()
         if disabled.is_disabled():
             return self._torch_iterator()  # type: ignore[no-any-return]
-        options, engine = self._options(), self._engine
+        options, resources = self._options(), self._resources
         if options.workers == 0 and options.timeout:
             raise AssertionError(
                 'timeout needs workers: pass num_workers="auto" or a number above 0'
@@ -175,16 +175,16 @@ class DataLoader(data.DataLoader[T_co]):
             self._persistent.close()
         self._follow_lightning()
         self._set_delivery(options)
-        engine.stats, engine.skipped = Stats(epoch=self._schedule.next_epoch), []
-        if engine.cache_client:
-            engine.cache_client.begin_epoch()
+        resources.stats, resources.skipped = Stats(epoch=self._schedule.next_epoch), []
+        if resources.cache_client:
+            resources.cache_client.begin_epoch()
         length, sampling = None, self._sampling(options)
         if not options.stream and (options.progress or sampling.inner is not None):
             with suppress(TypeError, OverflowError):
                 length = len(self)
         promised = None if self._is_pipe else self._IterableDataset_len_called
         open_source = partial(self._open, options, sampling, length)
-        run = Run(engine, self._schedule, options, open_source, length, promised, self.dataset)
+        run = Run(resources, self._schedule, options, open_source, length, promised, self.dataset)
         if self._persistent is not None:
             # As in torch, a loader with persistent workers has one iterator, which starts over.
             self._persistent.follow(run)
@@ -235,7 +235,7 @@ class DataLoader(data.DataLoader[T_co]):
             state = checkpoints.at_the_start_of(loop.epoch, state)
         else:
             checkpoints.check_origin(state, self.dataset, sampling.seed)
-        for run in list(self._engine.runs):
+        for run in list(self._resources.runs):
             run.close()
         self._schedule.load(state, sampling)
         self._load_draws(state)
@@ -255,7 +255,7 @@ class DataLoader(data.DataLoader[T_co]):
         elif draws and state["rank"] != world()[0]:
             warn_inexact(f"this rank's generators from rank {state['rank']}'s checkpoint")
         elif draws:
-            self._engine.keep(None)
+            self._resources.keep(None)
             self._schedule.draws.load(draws, self._held_generators(), bool(state["place"]))
 
     def _held_generators(self) -> dict[str, Any]:
@@ -278,7 +278,7 @@ class DataLoader(data.DataLoader[T_co]):
         if extras.device is None and extras.batch_transform is None:
             return batches
         device = None if extras.device is None else with_index(device_for(extras.device))
-        return disabled.Finishing(batches, device, extras.batch_transform)
+        return disabled.TorchIteratorWrapper(batches, device, extras.batch_transform)
 
     def explain(self) -> Explanation:
         """Each step, how it runs, and why not faster. It runs none of the Dataset's code."""
@@ -287,12 +287,12 @@ class DataLoader(data.DataLoader[T_co]):
             return Explanation((), int(self.num_workers), where, disabled.REASON)
         ordered = stock_inner(*self._sampling_basis()) is not None
         options = self._options(quiet=True)
-        self._set_delivery(self._options(quiet=not self._engine.delivery))
-        return explain(self._engine, self._work(), options, ordered)
+        self._set_delivery(self._options(quiet=not self._resources.delivery))
+        return explain(self._resources, self._work(), options, ordered)
 
     def stats(self) -> Stats:
         """Waits, rates and workers of the current or last epoch."""
-        stats, cache_client = copy.copy(self._engine.stats), self._engine.cache_client
+        stats, cache_client = copy.copy(self._resources.stats), self._resources.cache_client
         if cache_client:
             stats.cache_hits, stats.cache_misses = cache_client.hits, cache_client.misses
             stats.cache_bytes = cache_client.bytes_used
@@ -301,7 +301,7 @@ class DataLoader(data.DataLoader[T_co]):
     @property
     def skipped(self) -> list[Skipped]:
         """The samples that `on_error="skip"` dropped in the current or last epoch."""
-        return vars(self)["skipped"] if "skipped" in vars(self) else list(self._engine.skipped)
+        return vars(self)["skipped"] if "skipped" in vars(self) else list(self._resources.skipped)
 
     @skipped.setter
     def skipped(self, value: Any) -> None:
@@ -310,7 +310,7 @@ class DataLoader(data.DataLoader[T_co]):
     def close(self) -> None:
         """End all iterators and workers, and free spare memory. The loader can be used again."""
         self._iterator = None
-        self._engine.close()
+        self._resources.close()
 
     def check_worker_number_rationality(self) -> None:
         """More workers than cores is right for slow storage, so it draws no warning."""
@@ -328,17 +328,18 @@ class DataLoader(data.DataLoader[T_co]):
         if self._persistent is not None:
             self._persistent.close()
         self._persistent = self._schedule.persistent_seed = None
-        self._engine.keep(None)
+        self._resources.keep(None)
 
     def __getstate__(self) -> dict[str, Any]:
         schedule = copy.copy(self._schedule)
-        dropped = dict.fromkeys(("_engine", "_persistent", "_fit_loop"))
+        dropped = dict.fromkeys(("_resources", "_persistent", "_fit_loop"))
         # As text, it draws no warning.
         workers = {"num_workers": "auto"} if is_auto(self.num_workers) else {}
         return {**vars(self), "_schedule": schedule, **dropped, **workers}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state, _engine=Engine())
+        vars(self).update(state, _resources=LoaderResources())
+        vars(self).pop("_engine", None)  # the name that version 0.1.0 pickled
         vars(self).setdefault("rng", self._given.rng)
         if is_auto(self.num_workers):
             self.num_workers = Auto()
@@ -365,7 +366,7 @@ class DataLoader(data.DataLoader[T_co]):
         name = self._extras.device
         device = None if name is None else with_index(device_for(name))
         size = getattr(self.batch_sampler, "batch_size", None)
-        self._engine.deliver_to(device, options.pin, size if type(size) is int else 1)
+        self._resources.deliver_to(device, options.pin, size if type(size) is int else 1)
 
     def _open(
         self, options: Options, sampling: Sampling, length: int | None
@@ -374,7 +375,7 @@ class DataLoader(data.DataLoader[T_co]):
         if self._is_pipe:
             # DataPipes shard and seed themselves through torch's iterators.
             progress = self._schedule.begin_elsewhere(sampling)
-            source = TorchSource(super()._get_iterator, progress)
+            source = DataPipeSource(super()._get_iterator, progress)
         else:
             draws = self._schedule.draws
             if options.torch_rng and draws.is_loaded and not options.stream:
@@ -382,9 +383,9 @@ class DataLoader(data.DataLoader[T_co]):
             epoch, work = self._schedule.begin(sampling), self._work()
             progress, guess_next = epoch.progress, partial(self._schedule.guess_next, sampling)
             if options.stream and (options.threads or not options.workers):
-                source = StreamHere(self._engine.stats, work, options, progress)
+                source = InlineStream(self._resources.stats, work, options, progress)
             else:
-                source = Batches(self._engine, work, options, epoch, length, guess_next)
+                source = Batches(self._resources, work, options, epoch, length, guess_next)
             if options.torch_rng and draws.is_loaded and options.stream:
                 # Only now, as a stream may have drawn to find its place again.
                 draws.begin_epoch(self._held_generators(), self._schedule.resumes)
@@ -420,7 +421,7 @@ class DataLoader(data.DataLoader[T_co]):
         extras = self._extras
         compiles = bool(extras.compile) and os.environ.get("STOKER_COMPILE") != "0"
         skips = extras.on_error == "skip"
-        cache_client = self._engine.shelf_for(compiles and extras.cache, self.dataset)
+        cache_client = self._resources.cache_client_for(compiles and extras.cache, self.dataset)
         index_type = expected_index_type(self.sampler)
         basis = (self.dataset, self.collate_fn, self._auto_collation)
         return Work(

@@ -87,7 +87,7 @@ def test_checks_leave_the_generators_alone_and_do_not_rerun_unknown_steps():
         loader = DataLoader(dataset, 4, num_workers=0, seed=0)
         before = global_states()
         list(loader)
-        assert loader._engine.spot_check.checks
+        assert loader._resources.spot_check.checks
         assert_same(global_states(), before)
     assert len(calls) == 24
 

@@ -66,7 +66,7 @@ def test_memory_is_given_back_in_mid_epoch_and_batches_stay_the_same(host, datas
     want = epoch(DataLoader(dataset, 2, True, compile=False, num_workers=0))
     loader = DataLoader(dataset, 2, True, num_workers=workers, overlap_epochs=False)
     list(loader)
-    old, got = weakref.ref(loader._engine.cache_client.store), []
+    old, got = weakref.ref(loader._resources.cache_client.store), []
     seed_all()
     for batch in loader:
         got.append(batch)

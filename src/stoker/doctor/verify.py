@@ -74,7 +74,7 @@ def verify(loader: DataLoader[Any], *, batches: int | None = None) -> Verdict:
     fast, plain, stock = trial.stoker(), trial.stoker(plain=True), trial.torch()
     try:
         compared, found = trial.compare(fast, plain, batches, "the plain path")
-        found = found or fast._engine.spot_check.failure
+        found = found or fast._resources.spot_check.failure
         against_torch = ""
         if found and trial.compare(trial.stoker(True), trial.stoker(True), batches, "itself")[1]:
             found += "; but two passes of the plain path differ too, so the Dataset keeps state"

@@ -15,13 +15,13 @@ from stoker.order.tasks import Cursor, Task
 from stoker.plan.errors import Skipped
 from stoker.plan.plain import Nothing, Work
 from stoker.ranges import stage
-from stoker.run.autopilot import Autopilot
-from stoker.run.engine import Engine
+from stoker.run.auto.epoch_tuner import EpochTuner
 from stoker.run.executors.jobs import Job, Status
 from stoker.run.executors.pool import WorkerPool
 from stoker.run.executors.processes.executor import Processes
 from stoker.run.options import Options
 from stoker.run.placement import Placement, place
+from stoker.run.resources import LoaderResources
 from stoker.run.window import Tasks, Window
 
 # After this many samples that fail in a worker and not here, it is no passing fault.
@@ -31,21 +31,21 @@ _MAX_DISAGREEMENTS = 3
 class Batches:
     def __init__(
         self,
-        engine: Engine,
+        resources: LoaderResources,
         work: Work,
         options: Options,
         epoch: Epoch,
         length: int | None,
         guess_next: Callable[[], Cursor | None],
     ) -> None:
-        self._engine, self._work, self._options = engine, work, options
+        self._resources, self._work, self._options = resources, work, options
         self._progress = epoch.progress
-        self._stats, self._skipped = engine.stats, engine.skipped
+        self._stats, self._skipped = resources.stats, resources.skipped
         self._length, self._guess_next = length, guess_next
         self._cursor, self._tasks = epoch.cursor, Tasks(epoch.cursor)
-        self._home = engine.home.ident
+        self._home = resources.home.ident
         self._window: Window | None = None
-        self._autopilot: Autopilot | None = None
+        self._autopilot: EpochTuner | None = None
         self._limit: AbstractContextManager[None] | None = None
         self._direct: Callable[[Task], Any] | None = None
         self._peeked: tuple[Task | None, Any] | Exception | None = None
@@ -73,7 +73,7 @@ class Batches:
             self._start()
         if get_ident() != self._home:
             self._home = get_ident()
-            if self._engine.home.is_alive() and self._engine.home.ident != self._home:
+            if self._resources.home.is_alive() and self._resources.home.ident != self._home:
                 self._plan.move_to_background()
         if self._direct:
             # The short way round, as a compiled batch takes only microseconds.
@@ -138,7 +138,7 @@ class Batches:
         if self._autopilot:
             self._autopilot.finish(self._workers, self._complete)
         if self._started:
-            self._engine.keep_plan(self._plan)
+            self._resources.keep_plan(self._plan)
         if window is None:
             return
         if not (self._options.keeps_workers or (self._complete and window.pool.is_unasked)):
@@ -153,16 +153,16 @@ class Batches:
         elif self._options.overlap and not self._options.stream:
             # Without a seed, the guess is better now than it was before the last steps.
             window.look_ahead(self._guess_next())
-        self._engine.keep(window.pool)
+        self._resources.keep(window.pool)
 
     def _start(self) -> None:
-        engine, options = self._engine, self._options
-        self._plan = plan = engine.plan(self._work, thrifty=True)
-        self._started, engine.tuned = True, None
+        resources, options = self._resources, self._options
+        self._plan = plan = resources.plan(self._work, thrifty=True)
+        self._started, resources.tuned = True, None
         if not (options.torch_rng or options.stream):
-            engine.reseeding.begin_epoch(self._progress.seed, plan.lanes, plan.held)
-        if not options.stream and (resident := engine.resident(plan)):
-            engine.keep(None)
+            resources.reseeding.begin_epoch(self._progress.seed, plan.lanes, plan.held)
+        if not options.stream and (resident := resources.resident(plan)):
+            resources.keep(None)
             self._direct = resident
             return
         placement = place(plan, options)
@@ -173,18 +173,18 @@ class Batches:
         if (plan.unknown or not plan.compiled) and not (options.workers == 0 or options.torch_rng):
             self._limit = OneThread()
         if placement.workers is None:
-            self._autopilot = Autopilot(
-                engine.tuner, options, self._length, self._cursor.reads_ahead
+            self._autopilot = EpochTuner(
+                resources.tuner, options, self._length, self._cursor.reads_ahead
             )
         self._workers = placement.workers or 0
         if placement.workers == 0:
-            engine.keep(None)
+            resources.keep(None)
             if options.timeout and plan.unknown:
                 message = f"timeout cannot stop work in the calling thread: {placement.reason}."
                 warnings.warn(message, RuntimeWarning, stacklevel=2)
             if self._limit is None and not self._work.skip_errors:
                 self._direct = plan.run
-        elif pool := engine.kept_crew(plan, options):
+        elif pool := resources.take_pool(plan, options):
             self._workers = pool.pool.count
             finished = pool.finish_owed(options.timeout)
             if self._draws:
@@ -194,14 +194,14 @@ class Batches:
             self._open_window()
 
     def _open_window(self, pool: WorkerPool | None = None) -> Window:
-        engine, options, base_seed = self._engine, self._options, self._progress.base_seed
+        resources, options, base_seed = self._resources, self._options, self._progress.base_seed
         if self._lost:
             raise RuntimeError("The workers' streams were lost. Start the epoch again.")
         is_new = pool is None
         pool = pool or WorkerPool(
-            self._plan, options, self._workers, base_seed, engine.arena, engine.spot_check
+            self._plan, options, self._workers, base_seed, resources.arena, resources.spot_check
         )
-        tuner = engine.tuner
+        tuner = resources.tuner
         tuner.keeps_workers = options.keeps_workers or pool.is_unasked
         pool.pool.begin_epoch(base_seed)
         pool.pool.splits &= tuner.splits
@@ -238,12 +238,12 @@ class Batches:
         if self._autopilot:
             self._workers = self._stats.workers = 0
 
-    def _fall_back(self, autopilot: Autopilot, reason: str) -> None:
+    def _fall_back(self, autopilot: EpochTuner, reason: str) -> None:
         autopilot.block(reason)
         self._dismiss()
-        self._engine.tuned = Placement(0, reason)
+        self._resources.tuned = Placement(0, reason)
 
-    def _follow_dataset(self, autopilot: Autopilot, last: bool = False) -> None:
+    def _follow_dataset(self, autopilot: EpochTuner, last: bool = False) -> None:
         """End the workers if the loop has changed the Dataset since they took their copy."""
         copy = self._window.pool.copy if self._window and not self._options.threads else None
         if not (copy and (change := copy.change(last))):
@@ -252,14 +252,14 @@ class Batches:
         self._dismiss()
         autopilot.hold_off(perf_counter())
         if is_late:
-            self._engine.spot_check.notices.give(
+            self._resources.spot_check.notices.give(
                 "missed",
                 f'The loop changed {path} while the workers of num_workers="auto" had their own '
                 "copy, so some batches may have had its old values. To have every batch show such "
                 "a change, pass num_workers=0.",
             )
 
-    def _steer(self, autopilot: Autopilot) -> None:
+    def _steer(self, autopilot: EpochTuner) -> None:
         self._follow_dataset(autopilot)
         if self._tasks.finished:
             return
@@ -270,9 +270,9 @@ class Batches:
                 self._window.pool.pool.count = wanted
             elif self._window:
                 self._dismiss()
-            self._engine.tuned = None
-        if self._engine.tuned is None or autopilot.blocked:
-            self._engine.tuned = Placement(wanted, autopilot.blocked or "")
+            self._resources.tuned = None
+        if self._resources.tuned is None or autopilot.blocked:
+            self._resources.tuned = Placement(wanted, autopilot.blocked or "")
 
     def _here(self) -> tuple[Task | None, Any]:
         task = self._tasks.take()
@@ -338,9 +338,9 @@ class Batches:
         stats.peak_bytes_in_flight = max(stats.peak_bytes_in_flight, window.peak_bytes)
         stats.restarts += pool.restarts - self._restarts
         self._restarts = pool.restarts
-        self._engine.tuner.batch_bytes = pool.batch_bytes
-        self._engine.tuner.splits = pool.splits
-        self._engine.tuner.start_seconds = pool.start_seconds
+        self._resources.tuner.batch_bytes = pool.batch_bytes
+        self._resources.tuner.splits = pool.splits
+        self._resources.tuner.start_seconds = pool.start_seconds
 
     def _receive(self, window: Window, job: Job) -> Any:
         pool, autopilot = window.pool.pool, self._autopilot
@@ -369,14 +369,14 @@ class Batches:
             return batch
         if job.status is Status.RAISED:
             raise pool.open(job)
-        self._engine.tuner.saw_load(job.cost, len(job.task.positions), pool.count)
+        self._resources.tuner.saw_load(job.cost, len(job.task.positions), pool.count)
         self._note_skipped(job.skipped)
         if self._places and job.place:
             self._places.note(*job.place)
         return pool.open(job)
 
     def _accept(self, job: Job, draft: Any) -> Any:
-        self._engine.tuner.saw_load(job.cost, len(job.task.positions), self._workers)
+        self._resources.tuner.saw_load(job.cost, len(job.task.positions), self._workers)
         batch = self._plan.accept(job.task, draft if job.status is Status.DONE else None)
         self._note_skipped(self._plan.take_skipped())
         return batch
@@ -397,7 +397,7 @@ class Batches:
             self._skipped.append(each)
             self._stats.skipped += 1
             self._stats.samples -= 1
-            self._engine.warn_of(each)
+            self._resources.warn_of(each)
 
 
 def _last_line(text: str) -> str:

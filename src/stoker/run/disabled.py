@@ -37,7 +37,7 @@ def torch_iterator(loader: Any) -> Iterator[Any]:
     return data.DataLoader._get_iterator(loader)
 
 
-class Finishing:
+class TorchIteratorWrapper:
     """Moves the batches of torch's iterator to the device, and calls `batch_transform`."""
 
     def __init__(
@@ -46,7 +46,7 @@ class Finishing:
         self._batches, self._transform = batches, transform
         self._delivery = Delivery(device, pin=False)
 
-    def __iter__(self) -> "Finishing":
+    def __iter__(self) -> "TorchIteratorWrapper":
         return self
 
     def __next__(self) -> Any:

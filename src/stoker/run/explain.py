@@ -4,23 +4,25 @@ from stoker.adapters.selftest import failures
 from stoker.compiler.steps import CACHED, COMPILED, FUSED, Explanation, Step
 from stoker.kernels.native import all_ready
 from stoker.plan.plain import Work
-from stoker.run.engine import Engine
 from stoker.run.options import Options
 from stoker.run.placement import Placement, place
+from stoker.run.resources import LoaderResources
 
 
-def explain(engine: Engine, work: Work, options: Options, stock_sampler: bool) -> Explanation:
-    plan = engine.plan(work)
-    engine.keep_plan(plan)
+def explain(
+    resources: LoaderResources, work: Work, options: Options, stock_sampler: bool
+) -> Explanation:
+    plan = resources.plan(work)
+    resources.keep_plan(plan)
     placement = place(plan, options, quiet=True)
     if placement.drafts:
         options = options.for_drafts()
-    if engine.device_cache.resident:
+    if resources.device_cache.resident:
         placement = Placement(0, "batches are gathered on the device")
     workers, reason = placement.workers or 0, placement.reason
     if placement.workers is None:
-        workers = (engine.tuned and engine.tuned.workers) or 0
-        reason = (engine.tuned and engine.tuned.reason) or engine.tuner.reason(workers)
+        workers = (resources.tuned and resources.tuned.workers) or 0
+        reason = (resources.tuned and resources.tuned.reason) or resources.tuner.reason(workers)
     steps = plan.steps(fuses=placement.drafts or not (options.threads and workers))
     if options.stream:
         why = "a stream has no indices to plan for"
@@ -34,9 +36,9 @@ def explain(engine: Engine, work: Work, options: Options, stock_sampler: bool) -
         notes.append(
             "The kernels are compiling, once for this machine; the plain path serves meanwhile."
         )
-    if engine.device_cache.note:
-        notes.append(engine.device_cache.note)
-    if any(plan.tables) and not engine.device_cache.resident:
+    if resources.device_cache.note:
+        notes.append(resources.device_cache.note)
+    if any(plan.tables) and not resources.device_cache.resident:
         notes.append("Images are sent as bytes, and get their values on the device.")
     on_ray = options.ray and workers
     if work.cache_client and (CACHED in hows or work.cache_client.hits + work.cache_client.misses):

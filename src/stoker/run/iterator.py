@@ -12,10 +12,10 @@ from stoker.memory.finalizers import Finalizer
 from stoker.order.progress import Progress
 from stoker.order.schedule import Schedule
 from stoker.ranges import stage
-from stoker.run.device.delivery import Lead
-from stoker.run.engine import Engine
+from stoker.run.device.delivery import DevicePrefetcher
 from stoker.run.options import Options
-from stoker.run.stats import Bar
+from stoker.run.resources import LoaderResources
+from stoker.run.stats import ProgressBar
 
 
 class BatchSource(Protocol):
@@ -32,7 +32,7 @@ class Run:
 
     def __init__(
         self,
-        engine: Engine,
+        resources: LoaderResources,
         schedule: Schedule,
         options: Options,
         open_source: Callable[[], tuple[BatchSource, Progress]],
@@ -42,10 +42,10 @@ class Run:
     ) -> None:
         """`promised` is the length that `dataset` has reported, if it is a stream and has."""
         self._dataset, self._has_workers = dataset, bool(options.workers)
-        self._began, self.engine = perf_counter(), weakref.ref(engine)
-        self._stats, self._promised, self._process = engine.stats, promised, os.getpid()
-        self._lead, self._transform = (
-            engine.delivery and Lead(engine.delivery),
+        self._began, self.resources = perf_counter(), weakref.ref(resources)
+        self._stats, self._promised, self._process = resources.stats, promised, os.getpid()
+        self._prefetcher, self._transform = (
+            resources.delivery and DevicePrefetcher(resources.delivery),
             options.batch_transform,
         )
         self._source: BatchSource | None = None
@@ -54,14 +54,14 @@ class Run:
         with stage("start"):
             self._source, self._progress = open_source()
         self._stats.epoch = self._progress.number
-        self._bar = Bar(engine.stats.epoch, length) if options.progress else None
+        self._bar = ProgressBar(resources.stats.epoch, length) if options.progress else None
         self._stats.wait_seconds = self._stats.seconds = perf_counter() - self._began
-        engine.runs.add(self)
+        resources.runs.add(self)
 
     def next(self) -> Any:
-        if self._lead:
+        if self._prefetcher:
             # Before the clock starts: the loop waits for the device here, and not for data.
-            self._lead.wait_for_room()
+            self._prefetcher.wait_for_room()
         source, stats, began = self._source, self._stats, perf_counter()
         if source is None:
             if self._progress.complete:
@@ -72,7 +72,7 @@ class Run:
         if progress.keeps_last_place:
             progress.last_place = progress.place()
         try:
-            if self._lead or self._transform is not None or may_be_profiling():
+            if self._prefetcher or self._transform is not None or may_be_profiling():
                 batch = self._in_stages(source)
             else:
                 batch = source.next()
@@ -117,9 +117,9 @@ class Run:
         with stage("next"):
             batch = source.next()
         try:
-            if self._lead:
+            if self._prefetcher:
                 with stage("transfer"):
-                    batch = self._lead.deliver(batch, source.peek)
+                    batch = self._prefetcher.deliver(batch, source.peek)
             if self._transform is not None:
                 with stage("batch_transform"):
                     batch = self._transform(batch)
@@ -137,12 +137,12 @@ class Run:
             self._schedule.let_go(self._progress, self._before)
             self._stats.seconds = perf_counter() - self._began
             # Or the set's own callback would run later, where a Ctrl-C is lost.
-            if engine := self.engine():
-                engine.runs.discard(self)
+            if resources := self.resources():
+                resources.runs.discard(self)
             if self._bar:
                 self._bar.show(self._stats, last=True)
-            if self._lead:
-                self._lead.close()
+            if self._prefetcher:
+                self._prefetcher.close()
         finally:
             source.close()
         if self.finalizer:
@@ -175,8 +175,8 @@ class LoaderIterator:
     def _shutdown_workers(self) -> None:
         """torch's private name, which scripts call."""
         self._run.close()
-        if engine := self._run.engine():
-            engine.keep(None)
+        if resources := self._run.resources():
+            resources.keep(None)
 
     def __getstate__(self) -> NoReturn:
         raise NotImplementedError("A DataLoader's iterator cannot be pickled")

@@ -7,9 +7,9 @@ from dataclasses import dataclass
 from stoker.memory.pages import CAN_PROTECT
 from stoker.order.seeds import OPENCV
 from stoker.plan.plan import Plan
+from stoker.run.changes import TORCH_DRAWS_HERE
 from stoker.run.executors.ray.connection import library, share_of_cpus
 from stoker.run.options import Options
-from stoker.run.watch import TORCH_DRAWS_HERE
 from stoker.state.bulk import hazard_in_bulk
 from stoker.state.snapshot import Snapshot
 

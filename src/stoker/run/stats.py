@@ -42,7 +42,7 @@ class Stats:
         ) + (f", {self.cache_hits / lookups:.0%} from the cache" if lookups else "")
 
 
-class Bar:
+class ProgressBar:
     """Drawn on standard error by the calling thread: a thread of its own is unsafe at a fork."""
 
     def __init__(self, epoch: int, total: int | None) -> None:

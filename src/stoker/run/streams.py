@@ -14,7 +14,7 @@ from stoker.run.options import Options
 from stoker.run.stats import Stats
 
 
-class StreamHere:
+class InlineStream:
     """An `IterableDataset` in the calling thread, exactly as torch reads it."""
 
     def __init__(self, stats: Stats, work: Work, options: Options, progress: Progress) -> None:
@@ -51,7 +51,7 @@ class StreamHere:
         del self._stream
 
 
-class TorchSource:
+class DataPipeSource:
     """One of torch's own iterators, which resumes by a replay."""
 
     def __init__(self, begin: Callable[[], Iterator[Any]], progress: Progress) -> None:

@@ -220,7 +220,7 @@ def test_a_dataset_that_takes_whole_batches_gets_them():
 def test_a_task_may_start_anywhere_and_take_steps(tmp_path):
     for dataset in Samples(noisy), photo_folder(tmp_path, augmented()):
         loader, task = on_ray(dataset), Task([9, 2, 7, 4, 0, 11], range(1001, 1019, 3), 5)
-        plan = loader._engine.plan(loader._work())
+        plan = loader._resources.plan(loader._work())
         pool, job = Actors(plan, loader._options(), 3, 0, SpotCheck()), Job(task)
         pool.submit(job, ways=3)
         while not job.status:

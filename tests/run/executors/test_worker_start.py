@@ -13,8 +13,7 @@ import torch
 from support import Samples, assert_same, eager_workers, full_text, noisy, pixels
 
 from stoker import DataLoader
-from stoker.run.executors import launch
-from stoker.run.executors.processes import child
+from stoker.run.executors.processes import child, launch
 
 pytestmark = pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
 

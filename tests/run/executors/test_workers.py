@@ -483,7 +483,7 @@ def test_keeping_a_small_field_does_not_hold_its_batchs_memory():
         Samples(lambda i: (torch.ones(2**18), torch.full((9000,), i))), 2, num_workers=2
     )
     assert len([small for _, small in loader]) == 12
-    assert not loader._engine.arena().leased
+    assert not loader._resources.arena().leased
 
 
 def test_persistent_workers_notice_an_assignment_in_a_long_list():

@@ -23,7 +23,7 @@ from stoker.doctor.places import Place, is_users_file, only_call_of
 from stoker.kernels.intraop import OneThread
 from stoker.loader import DataLoader
 from stoker.plan.plain import takes_batches
-from stoker.run.executors.jobs import Cost
+from stoker.run.timing import Cost
 
 _MOST_BATCHES = 64
 _MOST_TRACED = 256

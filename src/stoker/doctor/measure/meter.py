@@ -2,7 +2,7 @@
 
 import sys
 
-from stoker.run.executors.jobs import Cost, Stopwatch
+from stoker.run.timing import Cost, Stopwatch
 
 
 class Meter:

@@ -47,7 +47,7 @@ class Delivery:
             )
 
     @property
-    def gains_from_a_lead(self) -> bool:
+    def gains_from_prefetching(self) -> bool:
         return self.pins or self.is_remote
 
     def prepare_thread(self) -> None:
@@ -119,7 +119,7 @@ def _pinned_copy(tensor: torch.Tensor) -> torch.Tensor:
     return torch.empty_like(tensor, pin_memory=True).copy_(tensor)
 
 
-class Lead:
+class DevicePrefetcher:
     """One epoch's hand-overs. A batch that is ready early begins its way on a thread."""
 
     def __init__(self, delivery: Delivery) -> None:
@@ -132,7 +132,7 @@ class Lead:
         delivery, early, self._early = self._delivery, self._early, None
         finish = early[1].result() if early and early[0] is batch else delivery.begin(batch)
         batch = finish()
-        if delivery.gains_from_a_lead and (following := peek()):
+        if delivery.gains_from_prefetching and (following := peek()):
             self._thread = self._thread or ThreadPoolExecutor(
                 1, "stoker-transfer", delivery.prepare_thread
             )

@@ -12,10 +12,11 @@ from stoker.memory.arena import Block, Mapping
 from stoker.order.tasks import Task
 from stoker.plan.errors import Skipped
 from stoker.plan.plain import Work
-from stoker.run.executors.ambient import Ambient
-from stoker.run.executors.jobs import Cost, Mode, Status
+from stoker.run.executors.environment import Environment
+from stoker.run.executors.jobs import Mode, Status
 from stoker.run.executors.processes.descriptors import Opened
 from stoker.run.executors.transport import Packer, Parcel
+from stoker.run.timing import Cost
 from stoker.state.stand_ins import StandIns
 
 # Sent to a worker that hangs, it prints its stack to its connection.
@@ -56,7 +57,7 @@ class Setup:
     classes: list[type] = field(default_factory=list)
     foreign: dict[int, Opened] = field(default_factory=dict)  # inherited descriptors to let go of
     stand_ins: StandIns | None = None
-    ambient: Ambient | None = None
+    ambient: Environment | None = None
 
 
 class Order(NamedTuple):

@@ -14,16 +14,16 @@ from stoker.memory.arena import Arena
 from stoker.memory.leases import Buffers
 from stoker.memory.limits import available_bytes, cores, spare_descriptors
 from stoker.plan.plan import Plan
-from stoker.run.executors.ambient import Ambient
+from stoker.run.changes import WorkersCopy
+from stoker.run.executors.environment import Environment
 from stoker.run.executors.jobs import Job
-from stoker.run.executors.launch import context_for
 from stoker.run.executors.messages import Setup
 from stoker.run.executors.processes.executor import Processes
+from stoker.run.executors.processes.launch import context_for
 from stoker.run.executors.ray.connection import own_store_bytes
 from stoker.run.executors.ray.executor import Actors
 from stoker.run.executors.threads import Drafters, Threads
 from stoker.run.options import Options
-from stoker.run.watch import WorkersCopy
 from stoker.state.stand_ins import StandIns
 
 # The share of the available memory that batches in flight may take.
@@ -177,12 +177,12 @@ def _processes(
                 stacklevel=2,
             )
     else:
-        setup.ambient = Ambient(found)
+        setup.ambient = Environment(found)
     # Code that knows which worker it is in gets the same batches there as under torch.
     personal = options.stream or options.custom_init or "get_worker_info" in found.names
     personal |= options.draws_in_workers
     pinned = personal and not auto and options.in_order
-    pool = Processes(context_for(options.context), setup, arena, pinned, lambda: Ambient(found))
+    pool = Processes(context_for(options.context), setup, arena, pinned, lambda: Environment(found))
     pool.notices = spot_check.notices
     pool.splits &= not plan.plain.whole and (auto or not personal)
     return pool

@@ -17,7 +17,8 @@ from stoker.kernels.intraop import keep_this_thread_single
 from stoker.memory.limits import cores
 from stoker.plan.errors import sample_name
 from stoker.plan.plan import Plan
-from stoker.run.executors.jobs import Job, Mode, Part, Status, Stopwatch, bytes_in, perform, split
+from stoker.run.executors.jobs import Job, Mode, Part, Status, bytes_in, perform, split
+from stoker.run.timing import Stopwatch
 
 _EXIT_SECONDS = 2.0
 

@@ -28,7 +28,8 @@ from stoker.order.streams import Stream
 from stoker.plan.plain import Abandoned, Work
 from stoker.plan.plan import Plan
 from stoker.plan.reseeding import digests_of
-from stoker.run.executors.jobs import Mode, Status, Stopwatch, perform
+from stoker.run.changes import draw_check
+from stoker.run.executors.jobs import Mode, Status, perform
 from stoker.run.executors.messages import (
     ABANDONED,
     IDLE,
@@ -38,9 +39,9 @@ from stoker.run.executors.messages import (
     Setup,
     pack_error,
 )
-from stoker.run.executors.processes.descriptors import Decoys
+from stoker.run.executors.processes.descriptors import DescriptorWatch
 from stoker.run.executors.transport import Packer, Parcel, Space, unpack
-from stoker.run.watch import draw_check
+from stoker.run.timing import Stopwatch
 from stoker.state.dataset import DatasetState
 from stoker.state.protection import Protection, shares_memory
 from stoker.state.snapshot import Snapshot
@@ -91,7 +92,7 @@ class _Worker:
         if setup.ambient:
             setup.ambient.apply()
         # Each names what it has seen change, or gives None.
-        self._lookouts = [Decoys(setup.foreign).change] if setup.foreign else []
+        self._lookouts = [DescriptorWatch(setup.foreign).change] if setup.foreign else []
         limit_threads(forked=setup.ambient is None)
         self._seed(setup.base_seed)
         self._stand_ins = setup.stand_ins

@@ -15,9 +15,9 @@ import psutil
 
 from stoker.kernels.intraop import OneThread
 from stoker.memory.arena import own_fork
-from stoker.run.executors import launch
 from stoker.run.executors.jobs import Job, Part
 from stoker.run.executors.messages import STACK_SIGNAL, Reply, Setup
+from stoker.run.executors.processes import launch
 from stoker.run.executors.processes.entry import REPORT
 
 _GRACE_SECONDS = 1.0

@@ -46,7 +46,7 @@ def _opened(descriptor: int) -> Opened | None:
     return None
 
 
-class Decoys:
+class DescriptorWatch:
     """Each file is opened anew at its offset. Pipes and sockets become one socket that tells."""
 
     def __init__(self, descriptors: dict[int, Opened]) -> None:

@@ -21,10 +21,10 @@ from stoker.errors import add_note
 from stoker.memory.arena import Arena
 from stoker.notices import Notices
 from stoker.plan.errors import Skipped, sample_name
-from stoker.run.executors import launch
-from stoker.run.executors.ambient import Ambient
+from stoker.run.executors.environment import Environment
 from stoker.run.executors.jobs import Job, Mode, Part, Status, split
 from stoker.run.executors.messages import ABANDONED, IDLE, Order, Reply, Setup, rebuild_error
+from stoker.run.executors.processes import launch
 from stoker.run.executors.processes.child import Child, Death
 from stoker.run.executors.transport import Parcel, unpack
 
@@ -34,7 +34,12 @@ _SMALL_FIELD_BYTES = 1 << 20
 
 class Processes:
     def __init__(
-        self, context: Any, setup: Setup, arena: Arena, pinned: bool, ambient: Callable[[], Ambient]
+        self,
+        context: Any,
+        setup: Setup,
+        arena: Arena,
+        pinned: bool,
+        ambient: Callable[[], Environment],
     ) -> None:
         """With `pinned`, batches go round the workers whole and in turn, as in torch.
 

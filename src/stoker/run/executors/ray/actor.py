@@ -18,6 +18,7 @@ from stoker.compiler.spot_check import SpotCheck
 from stoker.kernels.native import Build
 from stoker.memory import host
 from stoker.memory.arena import Block, Mapping
+from stoker.run.executors.ray.bundle import Bundle
 from stoker.run.executors.ray.connection import library
 from stoker.run.executors.ray.messages import (
     Crate,
@@ -29,7 +30,6 @@ from stoker.run.executors.ray.messages import (
     read_order,
 )
 from stoker.run.executors.ray.replica import Replica
-from stoker.run.executors.ray.shipment import Shipment
 from stoker.run.executors.transport import Space
 from stoker.run.executors.worker import limit_threads
 
@@ -60,10 +60,10 @@ class Actor:
     def greet(self) -> str:
         return str(torch.backends.cpu.get_cpu_capability())
 
-    def admit(self, pool: int, shipment: Shipment, terms: Terms) -> None:
+    def admit(self, pool: int, bundle: Bundle, terms: Terms) -> None:
         self._enter(None)
         try:
-            refusal = self._admit(pool, shipment, terms)
+            refusal = self._admit(pool, bundle, terms)
         except Exception as error:
             reason = f"the Dataset could not be set up there:\n{traceback.format_exc()}"
             if isinstance(error, (ImportError, AttributeError)):
@@ -130,23 +130,23 @@ class Actor:
         stack = "".join(traceback.format_list(list(past_ray)))
         return f"in {self._replicas[pool].busy_with(order)}.\n{stack}".rstrip()
 
-    def _admit(self, pool: int, shipment: Shipment, terms: Terms) -> Reply | None:
-        likeness, cache_client = shipment.likeness, None
+    def _admit(self, pool: int, bundle: Bundle, terms: Terms) -> Reply | None:
+        versions, cache_client = bundle.versions, None
         if terms.cache:
             cache_client = self._shelves.setdefault(terms.cache_number, CacheClient(terms.cache))
             cache_client.open()
-        shipment.prepare()
+        bundle.prepare()
         # Before, as another version may not unpickle; and after, as unpickling imports more.
-        if not (difference := likeness.other_library()):
-            replica = self._replicas[pool] = Replica(shipment, terms, cache_client, self._space)
-            difference = likeness.other_library()
+        if not (difference := versions.other_library()):
+            replica = self._replicas[pool] = Replica(bundle, terms, cache_client, self._space)
+            difference = versions.other_library()
         if difference:
             fix = "The batches could differ, so install the same version on every node."
             return Reply(Outcome.REFUSED, f"{difference}. {fix}")
         self._enter(replica)
         limit_threads(forked=False)
         Build.may_compile = self._compiles
-        if name := likeness.other_code(replica.plan(self._spot_check)):
+        if name := versions.other_code(replica.plan(self._spot_check)):
             return self._unlike_code(
                 f"it imports another version of {name} than this process runs. {_SAME_CODE} "
                 "If you have edited the file since importing it, reload it or restart."

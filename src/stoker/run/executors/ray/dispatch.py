@@ -16,8 +16,8 @@ import torch
 
 from stoker.memory.leases import Buffers
 from stoker.run.executors.jobs import Part
+from stoker.run.executors.ray.actor_pool import ActorHandle, ActorPool, warn_of_other_processors
 from stoker.run.executors.ray.connection import ClusterNode, library
-from stoker.run.executors.ray.fleet import Fleet, Seat, warn_of_other_processors
 from stoker.run.executors.ray.messages import Crate, Outcome, Reply, Terms
 
 _FAILED_STARTS = 3
@@ -31,7 +31,7 @@ class Piece(Part):
 
     rows: list[int] = field(default_factory=list)
     home: ClusterNode | None = None  # where its samples are cached
-    seat: Seat | None = None  # where it was last sent
+    seat: ActorHandle | None = None  # where it was last sent
     deaths: int = 0  # of actors that had it. After one, it gets an actor to itself
 
 
@@ -40,15 +40,15 @@ Writer = Callable[[Piece], tuple[Any, ...]]
 
 
 class Dispatcher:
-    def __init__(self, fleet: Fleet, shipment: Any, terms: Terms) -> None:
+    def __init__(self, fleet: ActorPool, bundle: Any, terms: Terms) -> None:
         self.backlog: deque[Piece] = deque()
-        self.seats: list[Seat] = []
+        self.seats: list[ActorHandle] = []
         self.restarts = 0
-        self._fleet, self._shipment, self._terms = fleet, shipment, terms
+        self._fleet, self._bundle, self._terms = fleet, bundle, terms
         self._number, self._process = next(fleet.numbers), os.getpid()
         # The pieces that each actor with a replica has yet to answer.
-        self._sent: dict[Seat, list[Piece]] = {}
-        self._inbox: SimpleQueue[tuple[Seat, Piece | None, Any]] = SimpleQueue()
+        self._sent: dict[ActorHandle, list[Piece]] = {}
+        self._inbox: SimpleQueue[tuple[ActorHandle, Piece | None, Any]] = SimpleQueue()
         self._buffers = Buffers()
         self._failed_starts: Counter[ClusterNode] = Counter()
         self._heard = time.monotonic()
@@ -77,7 +77,7 @@ class Dispatcher:
         while self.backlog and (seat := self._choose(self.backlog[0])):
             if seat not in self._sent:
                 terms = self._terms._replace(number=self.seats.index(seat))
-                seat.handle.admit.remote(self._number, self._shipment, terms)
+                seat.handle.admit.remote(self._number, self._bundle, terms)
                 self._sent[seat] = []
             answer = seat.handle.run.remote(self._number, *write(self.backlog[0]))
             piece = self.backlog.popleft()
@@ -126,7 +126,7 @@ class Dispatcher:
             if not seat.dead:
                 seat.handle.forget.remote(self._number, set(self._fleet.caches.values()))
 
-    def _bury(self, crashed: set[Seat]) -> Iterator[tuple[Piece, None, bool]]:
+    def _bury(self, crashed: set[ActorHandle]) -> Iterator[tuple[Piece, None, bool]]:
         # Those on a lost node, or ended on purpose, are marked dead by now: no piece is to blame.
         self._arrange()
         crashed = {seat for seat in crashed if not seat.dead}
@@ -145,7 +145,7 @@ class Dispatcher:
             if seat not in known and not seat.ready:
                 seat.greeting.add_done_callback(partial(_announce, self._inbox, seat))
 
-    def _greeted(self, seat: Seat) -> None:
+    def _greeted(self, seat: ActorHandle) -> None:
         if (error := seat.greeting.exception()) is None or seat.dead:
             return
         seat.end()
@@ -156,7 +156,7 @@ class Dispatcher:
                 "Stoker and torch, in the versions that this process has."
             ) from error
 
-    def _choose(self, piece: Piece) -> Seat | None:
+    def _choose(self, piece: Piece) -> ActorHandle | None:
         loads = {}
         for seat in self.seats:
             sent = self._sent.get(seat, [])
@@ -169,11 +169,13 @@ class Dispatcher:
             raise RuntimeError("Ray was shut down in the middle of an epoch. Start it again.")
 
 
-def _announce(inbox: Any, seat: Seat, _: Future[str]) -> None:
+def _announce(inbox: Any, seat: ActorHandle, _: Future[str]) -> None:
     inbox.put((seat, None, None))
 
 
-def _arrive(inbox: Any, buffers: Buffers, seat: Seat, piece: Piece, answer: Future[Reply]) -> None:
+def _arrive(
+    inbox: Any, buffers: Buffers, seat: ActorHandle, piece: Piece, answer: Future[Reply]
+) -> None:
     """On Ray's thread, during the step: move the arrays out of the read-only object store."""
     exceptions = library().exceptions
     try:

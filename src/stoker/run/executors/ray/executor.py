@@ -13,12 +13,12 @@ from stoker.plan.errors import Skipped, sample_name
 from stoker.plan.plan import Plan
 from stoker.run.executors.jobs import Job, Mode, Status
 from stoker.run.executors.ray import results
+from stoker.run.executors.ray.actor_pool import fleet
+from stoker.run.executors.ray.bundle import pack
 from stoker.run.executors.ray.connection import library
 from stoker.run.executors.ray.dispatch import Dispatcher, Piece
-from stoker.run.executors.ray.fleet import fleet
 from stoker.run.executors.ray.messages import Order, Outcome, Reply, Terms, write_order
 from stoker.run.executors.ray.routing import rows_by_node, uses_cached
-from stoker.run.executors.ray.shipment import pack
 from stoker.run.options import Options
 from stoker.state.walk import walk
 
@@ -46,12 +46,12 @@ class Actors:
         if init:
             found = walk(dataset=work.dataset, collate_fn=work.collate_fn, worker_init_fn=init)
         work = replace(work, compile=work.compile and not spot_check.failure, twins=plan.twins)
-        shipment, self._classes = pack(work, init, found)
+        bundle, self._classes = pack(work, init, found)
         shared, cache = fleet(), work.cache_client.cache if work.cache_client else None
         cache_number = shared.caches.setdefault(cache, next(shared.numbers)) if cache else 0
         terms = Terms(0, count, base_seed, options.auto, cache, cache_number)
         # The guard stands for the loader, which it lives as long as.
-        self._dispatcher = Dispatcher(shared, shared.ship(shipment, spot_check), terms)
+        self._dispatcher = Dispatcher(shared, shared.ship(bundle, spot_check), terms)
         self._auto = options.auto
         self._caches = bool(cache and (plan.root.caches or uses_cached(found)))
         # torch's own collation only copies, which is cheaper here than one more trip.

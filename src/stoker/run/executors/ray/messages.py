@@ -11,12 +11,13 @@ import cloudpickle
 from stoker.cache.cache import Cache
 from stoker.order.tasks import Task
 from stoker.plan.errors import Skipped
-from stoker.run.executors.jobs import Cost, Mode
+from stoker.run.executors.jobs import Mode
 from stoker.run.executors.transport import Parcel, unpack
+from stoker.run.timing import Cost
 
 
 class Terms(NamedTuple):
-    """All that an actor is told along with a shipment."""
+    """All that an actor is told along with a bundle."""
 
     number: int
     actors: int

@@ -14,27 +14,28 @@ from stoker.compiler.spot_check import SpotCheck
 from stoker.plan.errors import sample_name
 from stoker.plan.plain import Abandoned
 from stoker.plan.plan import Plan
-from stoker.run.executors.jobs import Mode, Stopwatch, perform
+from stoker.run.changes import PacedCheck
+from stoker.run.executors.jobs import Mode, perform
 from stoker.run.executors.messages import pack_error
+from stoker.run.executors.ray.bundle import Bundle
 from stoker.run.executors.ray.messages import Crate, Order, Outcome, Reply, Terms
-from stoker.run.executors.ray.shipment import Shipment
 from stoker.run.executors.transport import Packer, Parcel, Space
-from stoker.run.watch import PacedCheck
+from stoker.run.timing import Stopwatch
 from stoker.state.reach import Reach
 from stoker.state.snapshot import ENTRIES_AN_EPOCH, Snapshot
 
 
 class Replica:
     def __init__(
-        self, shipment: Shipment, terms: Terms, cache_client: CacheClient | None, space: Space
+        self, bundle: Bundle, terms: Terms, cache_client: CacheClient | None, space: Space
     ) -> None:
-        self._shipment, self._terms, self._cache_client, self._space = (
-            shipment,
+        self._bundle, self._terms, self._cache_client, self._space = (
+            bundle,
             terms,
             cache_client,
             space,
         )
-        self._cargo, self.classes = shipment.open()
+        self._cargo, self.classes = bundle.open()
         self._packer = Packer(space, self.classes, strict=False)
         self.finalisers: dict[type, Any] = {}
         self._epoch: int | None = None
@@ -43,7 +44,7 @@ class Replica:
 
     def enter(self) -> ExitStack:
         """Make this process look like the loader's, until the result is closed."""
-        self._shipment.prepare()
+        self._bundle.prepare()
         stack, terms = ExitStack(), self._terms
         stack.callback(self._cargo.ambient.apply())
         if not terms.auto:

@@ -15,7 +15,7 @@ from stoker.state.reach import Reach
 _UNDERNEATH = ("PIL", "av", "cv2", "pydicom", "scipy", "torchvision")
 
 
-class Likeness:
+class Versions:
     def __init__(self, found: Reach) -> None:
         owners = (
             each.__module__ if isinstance(each, type) else each.__name__ for each in found.libraries

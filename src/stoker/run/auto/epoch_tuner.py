@@ -12,12 +12,12 @@ import psutil
 from stoker.memory.limits import cores
 from stoker.order.tasks import Task
 from stoker.plan.plan import Plan
-from stoker.run.executors.jobs import Cost, Stopwatch
+from stoker.run.auto.first_batch import can_forecast, run_with_forecast
+from stoker.run.auto.tuner import Conditions, Interval, Tuner
+from stoker.run.changes import Probe, objection_to_workers
 from stoker.run.executors.pool import forks, most_workers
-from stoker.run.first_batch import can_forecast, run_with_forecast
 from stoker.run.options import Options
-from stoker.run.tuner import Pace, Situation, Tuner
-from stoker.run.watch import Probe, objection_to_workers
+from stoker.run.timing import Cost, Stopwatch
 from stoker.state.bulk import count_entries
 
 _RETUNE_SECONDS = 0.1
@@ -34,7 +34,7 @@ _FORK_SECONDS_A_GB = 0.12
 _EPOCHS_KEPT = 10
 
 
-class Autopilot:
+class EpochTuner:
     def __init__(
         self, tuner: Tuner, options: Options, batches: int | None, reads_ahead: bool
     ) -> None:
@@ -48,7 +48,7 @@ class Autopilot:
         self._in_step, self.is_timed, self._timing_due, self._steps_counted = False, True, 0.0, 0
         self._tuned_at = self._held_until = 0.0
         # The pace is timed from when workers have started.
-        self._paced_from: Pace | None = None
+        self._paced_from: Interval | None = None
         self._paced_workers, self._settled_at, self._steps = 0, 1, Cost()
         self._limits: tuple[int, int] | None = None
         self._scanned = self._has_probed = False
@@ -183,11 +183,11 @@ class Autopilot:
             and load < self._sure_seconds
         ):
             return 0
-        situation = replace(self._situation(current, left), least=self._least(plan))
+        conditions = replace(self._situation(current, left), least=self._least(plan))
         if not (self._reads_ahead or not plan.plain.whole):
-            situation = replace(situation, most=0)
+            conditions = replace(conditions, most=0)
         self._report_pace(current)
-        count = self._tuner.choose(situation)
+        count = self._tuner.choose(conditions)
         if self._options.threads or not forks(self._options):
             return count
         # Forks come one after another. In bursts, the first workers are fed between them, and
@@ -202,20 +202,22 @@ class Autopilot:
         # Only a worker can seed its samples when another thread is using the generators.
         return int(bool(needed or (plan.in_background and not options.threads)))
 
-    def _pace_so_far(self) -> Pace:
-        return Pace(perf_counter(), self._done, sum(self._steps), thread_time() - self._steps.busy)
+    def _pace_so_far(self) -> Interval:
+        return Interval(
+            perf_counter(), self._done, sum(self._steps), thread_time() - self._steps.busy
+        )
 
     def _report_pace(self, current: int) -> None:
         if self._paced_from and current == self._paced_workers:
             before, self._paced_from = self._paced_from, self._pace_so_far()
-            pace = Pace(*map(operator.sub, self._paced_from, before))
+            pace = Interval(*map(operator.sub, self._paced_from, before))
             self._tuner.saw_pace(pace, current, self.batch_size)
 
-    def _situation(self, current: int, left: int) -> Situation:
+    def _situation(self, current: int, left: int) -> Conditions:
         if self._limits is None:
             self._limits = (cores(), max(most_workers(self._options), current))
         costs = self._start_costs()
-        return Situation(*self._limits, current, left, self.batch_size, *costs, self._reads_ahead)
+        return Conditions(*self._limits, current, left, self.batch_size, *costs, self._reads_ahead)
 
     def _start_costs(self) -> tuple[float, float]:
         options = self._options

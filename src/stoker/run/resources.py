@@ -21,6 +21,7 @@ from stoker.plan.errors import Skipped
 from stoker.plan.plain import Work
 from stoker.plan.plan import Plan
 from stoker.plan.reseeding import Reseeding
+from stoker.run.auto.tuner import Tuner
 from stoker.run.device.cache import DeviceCache
 from stoker.run.device.delivery import Delivery
 from stoker.run.device.devices import Pinned
@@ -28,18 +29,17 @@ from stoker.run.executors.pool import WorkerPool
 from stoker.run.options import Options
 from stoker.run.placement import Placement
 from stoker.run.stats import Stats
-from stoker.run.tuner import Tuner
 
 _MAX_SKIP_WARNINGS = 20
 _IDLE_WORKERS_A_CORE = 2
 # The engines that may have idle workers, in the order in which those fell idle.
-_idle: "weakref.WeakKeyDictionary[Engine, None]" = weakref.WeakKeyDictionary()
+_idle: "weakref.WeakKeyDictionary[LoaderResources, None]" = weakref.WeakKeyDictionary()
 
 # By the id of each living Dataset that has been loaded.
 _holds: dict[int, Cache] = {}
 
 
-class Engine:
+class LoaderResources:
     def __init__(self) -> None:
         self.home = threading.current_thread()
         self.spot_check = SpotCheck()
@@ -101,7 +101,7 @@ class Engine:
         self.device_cache = DeviceCache()
         return None
 
-    def shelf_for(self, setting: Any, dataset: Any) -> CacheClient | None:
+    def cache_client_for(self, setting: Any, dataset: Any) -> CacheClient | None:
         """`setting` is the loader's `cache` argument."""
         if self._setting is not setting and self._setting != setting:
             cache = (
@@ -130,7 +130,7 @@ class Engine:
             Finalizer(self, self._arena.close)
         return self._arena
 
-    def kept_crew(self, plan: Plan, options: Options) -> WorkerPool | None:
+    def take_pool(self, plan: Plan, options: Options) -> WorkerPool | None:
         """Take the last epoch's workers, if nothing that they copied has changed."""
         pool, self._pool = self._pool, None
         if pool and not pool.fits(plan, options):
@@ -149,11 +149,11 @@ class Engine:
         """End those that "auto" has kept for other loaders, the longest idle first."""
         _idle.pop(self, None)
         _idle[self], room = None, _IDLE_WORKERS_A_CORE * self.threads
-        for engine in reversed(list(_idle)):
-            if (pool := engine._pool) and pool.is_unasked:
+        for resources in reversed(list(_idle)):
+            if (pool := resources._pool) and pool.is_unasked:
                 room -= pool.pool.count
-                if room < 0 and engine is not self:
-                    engine.keep(None)
+                if room < 0 and resources is not self:
+                    resources.keep(None)
 
     def warn_of(self, skipped: Skipped) -> None:
         message = f"Skipped {skipped}."

@@ -13,17 +13,17 @@ from xxhash import xxh3_128
 from stoker.cache.cache import Cache
 from stoker.run.executors.ray import connection
 from stoker.run.executors.ray.actor import Actor
+from stoker.run.executors.ray.bundle import Bundle
 from stoker.run.executors.ray.connection import ClusterNode, library
 from stoker.run.executors.ray.routing import actors_by_node
-from stoker.run.executors.ray.shipment import Shipment
 
 _CONTROL = "control"
 
-_fleets: dict[Any, "Fleet"] = {}
+_fleets: dict[Any, "ActorPool"] = {}
 
 
 @dataclass(eq=False)
-class Seat:
+class ActorHandle:
     """One actor, as the loader sees it."""
 
     node: ClusterNode
@@ -45,13 +45,13 @@ class Seat:
             library().kill(self.handle)
 
 
-class Fleet:
+class ActorPool:
     def __init__(self) -> None:
         self._identity = connection.identity()
         # No CPUs are reserved: idle actors would keep the cluster's other work from starting.
         remote = library().remote(num_cpus=0, concurrency_groups={_CONTROL: 1})
         self._class = remote(Actor)
-        self._seats: dict[ClusterNode, list[Seat]] = {}
+        self._seats: dict[ClusterNode, list[ActorHandle]] = {}
         self._sent: weakref.WeakKeyDictionary[Any, tuple[bytes, Any]] = weakref.WeakKeyDictionary()
         self.caches: weakref.WeakKeyDictionary[Cache, int] = weakref.WeakKeyDictionary()
         self.numbers = count(1)
@@ -61,7 +61,7 @@ class Fleet:
         """To be checked before any call, as Ray would start a new cluster for it."""
         return connection.identity() == self._identity
 
-    def seats(self, wanted: int) -> list[Seat]:
+    def seats(self, wanted: int) -> list[ActorHandle]:
         """That many actors on the nodes that live. Those that are new may still be starting."""
         nodes, chosen = connection.live_nodes(), []
         for node in self._seats.keys() - set(nodes):
@@ -75,31 +75,31 @@ class Fleet:
             chosen += seats[:share]
         return chosen
 
-    def ship(self, shipment: Shipment, sender: Any) -> Any:
-        """A reference to the shipment. It is sent only if it is not the sender's last one."""
-        rest = (vars(shipment.likeness), shipment.folder, shipment.import_paths, shipment.sources)
-        digest = xxh3_128(shipment.pickled)
+    def ship(self, bundle: Bundle, sender: Any) -> Any:
+        """A reference to the bundle. It is sent only if it is not the sender's last one."""
+        rest = (vars(bundle.versions), bundle.folder, bundle.import_paths, bundle.sources)
+        digest = xxh3_128(bundle.pickled)
         digest.update(ascii(rest).encode())
         if sender not in self._sent or self._sent[sender][0] != digest.digest():
-            self._sent[sender] = (digest.digest(), library().put(shipment))
+            self._sent[sender] = (digest.digest(), library().put(bundle))
         return self._sent[sender][1]
 
-    def _start(self, node: ClusterNode, slot: int) -> Seat:
+    def _start(self, node: ClusterNode, slot: int) -> ActorHandle:
         strategies = library().util.scheduling_strategies
         there = strategies.NodeAffinitySchedulingStrategy(node.id, soft=False)
         handle = self._class.options(scheduling_strategy=there).remote(node.id, slot == 0)
-        return Seat(node, handle, handle.greet.remote().future())
+        return ActorHandle(node, handle, handle.greet.remote().future())
 
 
-def fleet() -> Fleet:
+def fleet() -> ActorPool:
     connection.connect()
     if (key := connection.identity()) not in _fleets:
         _fleets.clear()
-        _fleets[key] = Fleet()
+        _fleets[key] = ActorPool()
     return _fleets[key]
 
 
-def warn_of_other_processors(seats: list[Seat]) -> None:
+def warn_of_other_processors(seats: list[ActorHandle]) -> None:
     own = torch.backends.cpu.get_cpu_capability()
     for seat in seats:
         if seat.ready and seat.greeting.result() != own:

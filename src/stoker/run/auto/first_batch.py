@@ -7,7 +7,8 @@ from typing import Any
 from stoker.order.tasks import Task
 from stoker.plan.plan import Plan
 from stoker.ranges import stage
-from stoker.run.executors.jobs import Cost, Mode, Stopwatch, bytes_in, perform
+from stoker.run.executors.jobs import Mode, bytes_in, perform
+from stoker.run.timing import Cost, Stopwatch
 
 # The share of the batch that is timed for the forecast.
 _TIMED_SHARE = 16

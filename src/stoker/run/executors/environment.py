@@ -20,7 +20,7 @@ _PILLOW_REGISTRY = ("ID", "OPEN", "EXTENSION", "MIME", "DECODERS")
 _ABSENT = object()
 
 
-class Ambient:
+class Environment:
     """What a fork would inherit: the environment, settings, and globals that the code uses."""
 
     def __init__(self, found: Reach, variables: Mapping[str, str | None] | None = None) -> None:

@@ -26,8 +26,8 @@ from torchvision import transforms as v1
 
 from stoker import DataLoader
 from stoker.memory import limits
-from stoker.run.executors.jobs import Cost
-from stoker.run.tuner import Situation, Tuner
+from stoker.run.auto.tuner import Conditions, Tuner
+from stoker.run.timing import Cost
 
 HANDLE = None
 
@@ -77,7 +77,7 @@ def test_searching_long_containers_counts_as_a_cost_of_starting_workers():
     dataset.rows = [[number] for number in range(400_000)]
     loader = DataLoader(dataset, 2)
     assert used_workers(loader)
-    tuner = loader._engine.tuner
+    tuner = loader._resources.tuner
     assert tuner.scan_seconds > 0
     tuner.scan_seconds = 1000
     assert {int(pid) for batch in loader for pid in batch[-1]} == {os.getpid()}
@@ -341,7 +341,7 @@ def choice(tuner, busy, blocked, step, current=0, cores=8, batches=10_000):
     for _ in range(300):
         tuner.saw_load(Cost(busy, blocked), 32, current)
         tuner.saw_step(step, 0)
-    return tuner.choose(Situation(cores, 64, current, batches, 32, 0.01, 0.02, True))
+    return tuner.choose(Conditions(cores, 64, current, batches, 32, 0.01, 0.02, True))
 
 
 @pytest.mark.parametrize(

@@ -21,9 +21,9 @@ from stoker.adapters.cloudpickle import forget_classes
 from stoker.errors import add_note
 from stoker.memory.pages import extent
 from stoker.plan.plain import Work
-from stoker.run.executors.ambient import Ambient
-from stoker.run.executors.launch import SetupPickler
-from stoker.run.executors.ray.likeness import Likeness
+from stoker.run.executors.environment import Environment
+from stoker.run.executors.processes.launch import SetupPickler
+from stoker.run.executors.ray.versions import Versions
 from stoker.state.reach import Reach
 
 # Variables that describe a machine, which each node has its own values of.
@@ -33,15 +33,15 @@ _OF_THE_MACHINE = ("RAY_", "CUDA_", "LD_", "DYLD_", "PYTHON", "PATH", "OMP_", "M
 class Cargo(NamedTuple):
     work: Work
     init: Callable[[int], None] | None
-    ambient: Ambient
+    ambient: Environment
 
 
 @dataclass(frozen=True)
-class Shipment:
+class Bundle:
     """It can be unpickled anywhere. `open` runs the imports that may fail."""
 
     pickled: bytes
-    likeness: Likeness
+    versions: Versions
     folder: str
     import_paths: list[str]
     sources: dict[str, list[str]]  # a plan is read from these, and a node may not have the files
@@ -61,12 +61,12 @@ class Shipment:
         return unpickler.load(), unpickler.load()
 
 
-def pack(work: Work, init: Any, found: Reach) -> tuple[Shipment, list[type]]:
+def pack(work: Work, init: Any, found: Reach) -> tuple[Bundle, list[type]]:
     file, functions = io.BytesIO(), found.functions
     pickler = _ClusterPickler(file, pickle.HIGHEST_PROTOCOL)
     pickler.classes = []
     try:
-        ambient = Ambient(found, _variables(functions))
+        ambient = Environment(found, _variables(functions))
         pickler.dump(Cargo(replace(work, cache_client=None), init, ambient))
     except Exception as error:
         suspect = f" {found.hazards[0]}." if found.hazards else ""
@@ -81,7 +81,7 @@ def pack(work: Work, init: Any, found: Reach) -> tuple[Shipment, list[type]]:
     names = sorted({function.__code__.co_filename for function in functions})
     sources = {name: lines for name in names if (lines := linecache.getlines(name))}
     paths = [os.path.abspath(path) for path in sys.path]
-    return Shipment(file.getvalue(), Likeness(found), os.getcwd(), paths, sources), pickler.classes
+    return Bundle(file.getvalue(), Versions(found), os.getcwd(), paths, sources), pickler.classes
 
 
 def _variables(functions: list[types.FunctionType]) -> dict[str, str | None]:

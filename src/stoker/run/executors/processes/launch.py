@@ -19,7 +19,7 @@ import torch
 from stoker.adapters.cpython import add_to_fork_server, registered_reducer
 from stoker.errors import add_note
 from stoker.order.generators import GLOBALS
-from stoker.run.executors.ambient import is_imported
+from stoker.run.executors.environment import is_imported
 from stoker.run.executors.messages import Setup
 from stoker.run.executors.processes import entry, thread_locals
 from stoker.run.executors.processes.descriptors import programs_descriptors

@@ -5,7 +5,7 @@ import operator
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from stoker.run.executors.jobs import Cost
+from stoker.run.timing import Cost
 
 # Each side's cost of handing one batch between a worker and the calling thread.
 _HANDOVER = 150e-6
@@ -25,7 +25,7 @@ _PATIENCE, _MAX_DOUBLINGS = 5, 6
 
 
 @dataclass(frozen=True)
-class Situation:
+class Conditions:
     cores: int
     most: int
     current: int
@@ -37,7 +37,7 @@ class Situation:
     least: int = 0  # workers that are needed whatever their speed
 
 
-class Pace(NamedTuple):
+class Interval(NamedTuple):
     seconds: float = 0.0
     batches: int = 0
     step_seconds: float = 0.0  # the steps' part, without their wait for a core
@@ -71,7 +71,7 @@ class Tuner:
         self.usual_batches: int | None = None  # how many the last epoch took, if it was cut short
         self._busy, self._blocked = _Average(), _Average()  # for one sample
         self._step, self._step_busy = _Average(), _Average()
-        self._pace, self._pace_workers = Pace(), 0
+        self._pace, self._pace_workers = Interval(), 0
         self._congestion = 1.0  # the calling thread's real time over its cost: more on a busy host
         self._lost = 0.0  # the seconds by which workers were just slower than the calling thread
         self._debt = 0.0  # the saving to forgo before workers are tried again
@@ -115,14 +115,14 @@ class Tuner:
             self.scan_seconds *= entries / self.scan_entries
             self.scan_entries = entries
 
-    def saw_pace(self, pace: Pace, workers: int, batch_size: int) -> None:
+    def saw_pace(self, pace: Interval, workers: int, batch_size: int) -> None:
         """Take in how long batches have really taken, which shows what the model misses."""
         if workers == self._pace_workers:
-            pace = Pace(*map(operator.add, self._pace, pace))
+            pace = Interval(*map(operator.add, self._pace, pace))
         self._pace, self._pace_workers = pace, workers
         if pace.seconds < _PACE_SECONDS or pace.batches < 4 * max(workers, 1):
             return
-        self._pace = Pace()
+        self._pace = Interval()
         # Workers that get in each other's way make each sample look dearer than it is here.
         crowding = min(max(self.sample_seconds / (self._inline_load or math.inf), 1), 4)
         load = pace.batches * batch_size * self.sample_seconds
@@ -139,32 +139,32 @@ class Tuner:
         elif lost > inline * _NOTICEABLE and self._busy.value > self._blocked.value:
             self._lost = lost
 
-    def choose(self, situation: Situation) -> int:
+    def choose(self, conditions: Conditions) -> int:
         """After workers have proved useless, others start only once they would have saved more."""
-        best, batches, lost = self._best(situation), self._batches_seen, self._lost
+        best, batches, lost = self._best(conditions), self._batches_seen, self._lost
         self._batches_seen, self._lost = 0, 0.0
-        if situation.current > situation.least:
+        if conditions.current > conditions.least:
             if lost or not best:
-                wasted = lost + situation.first_start_seconds + situation.start_seconds
+                wasted = lost + conditions.first_start_seconds + conditions.start_seconds
                 self._debt = wasted * _PATIENCE * 2 ** min(self._failures, _MAX_DOUBLINGS)
                 self._failures += 1
                 return 0
         elif self._debt > 0:
-            self._debt -= batches * (self._period(0, situation) - self._period(best, situation))
+            self._debt -= batches * (self._period(0, conditions) - self._period(best, conditions))
             return 0 if self._debt > 0 else best
         return best
 
-    def _best(self, situation: Situation) -> int:
+    def _best(self, conditions: Conditions) -> int:
         busy, blocked = max(self._busy.value, 1e-9), self._blocked.value
         # Beyond this many, workers would only queue for a core.
-        useful = round(situation.cores * (1 + _HEADROOM * blocked / busy))
-        counts = range(min(situation.most, max(useful, 1)) + 1)
-        totals = [self._total(count, situation) for count in counts]
+        useful = round(conditions.cores * (1 + _HEADROOM * blocked / busy))
+        counts = range(min(conditions.most, max(useful, 1)) + 1)
+        totals = [self._total(count, conditions) for count in counts]
         good_enough = min(totals) * _TOLERANCE
         chosen = next(count for count in counts if totals[count] <= good_enough)
         # Ending a worker saves little, and may have to be undone.
-        slightly_fewer = 0.75 * situation.current <= chosen < situation.current
-        return situation.current if slightly_fewer else chosen
+        slightly_fewer = 0.75 * conditions.current <= chosen < conditions.current
+        return conditions.current if slightly_fewer else chosen
 
     def reason(self, workers: int) -> str:
         if not self.has_measured:
@@ -185,22 +185,22 @@ class Tuner:
             return f"{measured}; workers were tried, and were not faster"
         return f"{measured}, so {verdict}"
 
-    def _total(self, count: int, situation: Situation) -> float:
-        period = self._period(count, situation)
-        starting = max(count - situation.current, 0) * situation.start_seconds
-        if count and not situation.current:
-            starting += situation.first_start_seconds
-        return situation.batches_left * period + starting
+    def _total(self, count: int, conditions: Conditions) -> float:
+        period = self._period(count, conditions)
+        starting = max(count - conditions.current, 0) * conditions.start_seconds
+        if count and not conditions.current:
+            starting += conditions.first_start_seconds
+        return conditions.batches_left * period + starting
 
-    def _period(self, count: int, situation: Situation) -> float:
-        step, size = self._step.value, situation.batch_size
+    def _period(self, count: int, conditions: Conditions) -> float:
+        step, size = self._step.value, conditions.batch_size
         load, busy = self.sample_seconds * size, self._busy.value * size
         if count == 0:
             return step + load
-        if not situation.reads_ahead:
+        if not conditions.reads_ahead:
             ways = min(count, size)
-            return step + max(load / ways, busy / situation.cores) + (4 + ways) * _HANDOVER
-        spare = _HEADROOM if count < situation.cores or busy < load / 2 else 1
+            return step + max(load / ways, busy / conditions.cores) + (4 + ways) * _HANDOVER
+        spare = _HEADROOM if count < conditions.cores or busy < load / 2 else 1
         by_workers = (load * spare + _HANDOVER) / count
-        by_cores = (busy + 2 * _HANDOVER + self._step_busy.value) / situation.cores
+        by_cores = (busy + 2 * _HANDOVER + self._step_busy.value) / conditions.cores
         return max(step + _HANDOVER, by_workers, by_cores)

@@ -7,8 +7,8 @@ import time
 
 import pytest
 
-from stoker.run.executors.jobs import Cost, Stopwatch
-from stoker.run.tuner import Pace, Situation, Tuner
+from stoker.run.auto.tuner import Conditions, Interval, Tuner
+from stoker.run.timing import Cost, Stopwatch
 
 LOAD, START = 0.004, 0.03
 
@@ -20,8 +20,8 @@ def simulate(seconds_a_batch, seconds=600.0, handover=2 * LOAD):
         took = 25 * seconds_a_batch(workers, clock)
         for _ in range(25):
             tuner.saw_load(Cost(LOAD), 32, workers)
-        tuner.saw_pace(Pace(took, 25, 0.0, 25 * handover), workers, 32)
-        chosen = tuner.choose(Situation(2, 64, workers, 10_000, 32, START / 3, START, True))
+        tuner.saw_pace(Interval(took, 25, 0.0, 25 * handover), workers, 32)
+        chosen = tuner.choose(Conditions(2, 64, workers, 10_000, 32, START / 3, START, True))
         clock, with_workers = clock + took, with_workers + took * bool(workers)
         starts, workers = starts + (chosen > workers), chosen
     return with_workers / clock, starts
@@ -58,7 +58,7 @@ def test_rare_stalls_in_cheap_batches_do_not_start_workers_again_and_again():
         for batch in range(40):
             stalls = turn % 2 == 0 and batch == 39
             tuner.saw_load(Cost(2e-5, 0.01 * stalls), 1, workers)
-        chosen = tuner.choose(Situation(2, 64, workers, 10_000, 1, START / 3, START, True))
+        chosen = tuner.choose(Conditions(2, 64, workers, 10_000, 1, START / 3, START, True))
         starts, workers = starts + (chosen > workers), chosen
     assert 1 <= starts <= 5
 

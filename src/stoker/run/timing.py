@@ -1,0 +1,69 @@
+"""Measures what work costs a thread: its time on a core, and its time blocked."""
+
+import math
+import os
+import sys
+import time
+from typing import NamedTuple
+
+if sys.platform == "linux":
+    import resource
+
+_QUEUED_AGE_SECONDS = 2e-3
+_NOISE_SECONDS = 5e-6
+
+
+class Cost(NamedTuple):
+    """Seconds on a core, and seconds blocked. Time spent waiting for a free core is neither."""
+
+    busy: float = 0.0
+    blocked: float = 0.0
+
+    def plus(self, other: "Cost") -> "Cost":
+        return Cost(self.busy + other.busy, self.blocked + other.blocked)
+
+    def times(self, factor: float) -> "Cost":
+        return Cost(self.busy * factor, self.blocked * factor)
+
+
+class Stopwatch:
+    """Measures the cost of work on the calling thread."""
+
+    def __init__(self) -> None:
+        self._queued, self._queued_at = 0.0, -math.inf
+        self.start()
+
+    def start(self) -> None:
+        # Reading the scheduler's figure takes 10 µs, which short work cannot pay each time.
+        if time.perf_counter() > self._queued_at + _QUEUED_AGE_SECONDS:
+            self._queued, self._queued_at = _seconds_queued(), time.perf_counter()
+        self._sleeps = _times_slept()
+        self._wall, self._busy = time.perf_counter(), time.thread_time()
+
+    def stop(self) -> Cost:
+        busy, wall = time.thread_time() - self._busy, time.perf_counter() - self._wall
+        # An iterator may move between threads, and each has its own clock.
+        busy = min(max(busy, 0.0), wall)
+        away = wall - busy
+        if away < _NOISE_SECONDS or (self._sleeps and self._sleeps == _times_slept()):
+            return Cost(busy)
+        return Cost(busy, max(away - max(_seconds_queued() - self._queued, 0.0), 0.0))
+
+
+def _times_slept() -> int:
+    """How often this thread has given up its core of its own accord; 0 if that is not counted."""
+    if sys.platform != "linux":
+        return 0
+    return resource.getrusage(resource.RUSAGE_THREAD).ru_nvcsw
+
+
+def _seconds_queued() -> float:
+    """How long this thread has waited for a free core, where the system says."""
+    try:
+        descriptor = os.open("/proc/thread-self/schedstat", os.O_RDONLY)
+    except OSError:
+        return 0.0
+    try:
+        return int(os.read(descriptor, 80).split()[1]) / 1e9
+    finally:
+        os.close(descriptor)
