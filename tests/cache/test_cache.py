@@ -210,7 +210,8 @@ def test_a_full_disk_warns_once_and_loses_nothing(dataset, tmp_path):
 
 def test_an_entry_of_format_1_opens(tmp_path):
     from stoker.cache.codec import unpack
-    from stoker.cache.disk import Computation, Disk
+    from stoker.cache.disk import Disk
+    from stoker.cache.keys import Computation
 
     folder = tmp_path / "stoker-samples-1" / ("00" * 16) / "00"
     folder.mkdir(parents=True)

@@ -16,7 +16,7 @@ from torchvision import transforms
 import stoker
 from stoker import DataLoader
 from stoker.cache import maps
-from stoker.cache.stamps import stamp_of, stamps_of
+from stoker.cache.keys import stamp_of, stamps_of
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="maps are found on Linux only")
 

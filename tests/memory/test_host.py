@@ -14,8 +14,8 @@ from torchvision import transforms as v1
 from stoker import Cache, DataLoader
 from stoker.cache import cache as cache_module
 from stoker.cache import store as store_module
-from stoker.cache.cache import CacheClient, key_of
-from stoker.cache.disk import Computation
+from stoker.cache.cache import CacheClient
+from stoker.cache.keys import Computation
 from stoker.cache.store import Store
 from stoker.memory import limits
 from stoker.memory.limits import Memory
@@ -81,7 +81,7 @@ def test_memory_is_given_back_in_mid_epoch_and_batches_stay_the_same(host, datas
 
 
 def filled(cache):
-    cache_client, key = CacheClient(cache), key_of(Computation(bytes(16), ""), b"name", b"stamp")
+    cache_client, key = CacheClient(cache), Computation.of("").key(b"name", b"stamp")
     (entry,) = cache_client.reserve([(b"", 5000)])
     bytes_at(entry.address, 5000)[:] = b"x" * 5000
     cache_client.commit([(key, entry)])
@@ -175,11 +175,11 @@ def test_cores_are_divided_once(variables, own, launchers, want, tmp_path, monke
 
 RANK = """
     import os, sys, torch, torch.distributed as dist
-    from stoker.cache.cache import Cache, Shelf
+    from stoker.cache.cache import Cache, CacheClient
     from stoker.memory.limits import ranks_on_host
 
     def report():
-        store = Shelf(Cache()).store
+        store = CacheClient(Cache()).store
         sys.stdout.write(f"{ranks_on_host()},{os.fstat(store.mapping.handle).st_ino}\\n")
         dist.barrier()
 """

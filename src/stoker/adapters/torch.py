@@ -1,6 +1,7 @@
 """torch's internals, other than the `DataLoader` methods that a subclass overrides."""
 
 from collections.abc import Callable
+from functools import partial
 from importlib import import_module
 from operator import attrgetter
 from typing import Any
@@ -51,11 +52,10 @@ def modes_test() -> bool:
     return inside == before + 1 and torch._C._len_torch_dispatch_stack() >= 0
 
 
-def mode_count() -> int:
-    """How many function and dispatch modes are active on this thread."""
-    if modes_test.failure:
-        return 0
-    return torch._C._len_torch_function_stack() + torch._C._len_torch_dispatch_stack()
+# How many modes are active on this thread. Every batch asks, so no Python function is in between.
+# If they are missing, the self-test fails and nothing is compiled.
+function_modes: Callable[[], int] = getattr(torch._C, "_len_torch_function_stack", int)
+dispatch_modes: Callable[[], int] = getattr(torch._C, "_len_torch_dispatch_stack", int)
 
 
 @self_test("torch", "a Module's members and hooks")
@@ -77,13 +77,13 @@ def global_hook_count() -> int:
     return len(modules._global_forward_hooks) + len(modules._global_forward_pre_hooks)
 
 
+# Every batch asks this too. Without the flag the answer is always yes, which only costs time.
+may_be_profiling: Callable[[], bool] = partial(getattr, profiler, "_is_profiler_enabled", True)
+
+
 @self_test("torch", "its profiler's flag")
 def profiler_test() -> bool:
     return isinstance(profiler._is_profiler_enabled, bool)
-
-
-def may_be_profiling() -> bool:
-    return bool(profiler_test.failure) or profiler._is_profiler_enabled
 
 
 @self_test("torch", "a worker's seed and information")

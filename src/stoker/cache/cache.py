@@ -6,18 +6,20 @@ import re
 import threading
 import warnings
 import weakref
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
 from time import monotonic
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
-from xxhash import xxh3_128_digest
 
-from stoker.cache.disk import Computation, Disk
+from stoker.cache.codec import pack, unpack
+from stoker.cache.disk import Disk
+from stoker.cache.keys import Key
 from stoker.cache.store import Entry, Store, mapping_size
+from stoker.errors import Unsupported
 from stoker.home import remember_directory
 from stoker.memory.host import job_mapping
 from stoker.memory.ranks import ranks_on_host
@@ -161,16 +163,6 @@ def _bytes(size: Any) -> int:
     )
 
 
-class Key(NamedTuple):
-    steps: Computation
-    name: bytes | None  # an absolute path or the arguments; None keeps it off the disk
-    digest: bytes  # covers the steps, the name and the state of the files
-
-
-def key_of(steps: Computation, name: bytes, stamp: bytes, durable: bool = True) -> Key:
-    return Key(steps, name if durable else None, xxh3_128_digest(steps.digest + stamp + name))
-
-
 class CacheClient:
     """It opens nothing until it is used."""
 
@@ -235,18 +227,28 @@ class CacheClient:
         store = self._room.opened
         return store.used if store else 0
 
-    def find(self, key: Key) -> Entry | None:
+    def find(self, key: Key | None) -> Entry | None:
+        if key is None:
+            return None
         # Another thread may replace the store at any moment.
         store = self._room.store
         entry = store.find(key.digest) if store else None
-        if entry or not (self.disk and key.name):
+        if entry or not (self.disk and key.durable):
             return entry
-        entry = self.disk.read(key.steps, xxh3_128_digest(key.name), key.digest)
+        entry = self.disk.read(key.computation, *key.on_disk())
         if entry and store and (copy := store.reserve([(entry.meta, entry.size)])[0]):
             ctypes.memmove(copy.address, entry.address, entry.size)
-            copy.owner.publish([(key.digest, copy)])
+            store.publish([(key.digest, copy)])
             return copy
         return entry
+
+    def keep(self, key: Key | None, entry: Entry) -> Entry | None:
+        """Copy an entry into the cache. Returns the copy, or None if there is no room."""
+        if key is None or (copy := self.reserve([(entry.meta, entry.size)])[0]) is None:
+            return None
+        ctypes.memmove(copy.address, entry.address, entry.size)
+        self.commit([(key, copy)])
+        return copy
 
     def reserve(self, wanted: Sequence[tuple[bytes, int]]) -> list[Entry | None]:
         """Room for each (meta, size) that will be kept. Fill it, then `commit` it."""
@@ -261,9 +263,9 @@ class CacheClient:
         held = [(key.digest, entry) for key, entry in filled if type(entry.owner) is Store]
         for store in {entry.owner for _, entry in held}:
             store.publish([each for each in held if each[1].owner is store])
-        for key, entry in filled if self.disk else ():
-            if self.disk and key.name:
-                self.disk.write(key.steps, xxh3_128_digest(key.name), key.digest, entry)
+        for key, entry in filled:
+            if self.disk and key.durable:
+                self.disk.write(key.computation, *key.on_disk(), entry)
 
     def __str__(self) -> str:
         store, parts = self.store, []
@@ -280,6 +282,22 @@ class CacheClient:
             )
             parts.append(f"on disk in {str(self.cache.directory)!r}{failure}")
         return f"Cache: {'; '.join(parts) or 'no memory'}."
+
+
+def find_or_compute(
+    client: CacheClient | None, key: Key | None, compute: Callable[[], Any]
+) -> tuple[Any, bool]:
+    """A value that shares no memory with the cache, and whether it was found there."""
+    if client is None or key is None:
+        return compute(), False
+    if entry := client.find(key):
+        return unpack(entry), True
+    value = compute()
+    # A decoder gives None for a file that it could not read, which may be a passing fault.
+    if value is not None:
+        with suppress(Unsupported):
+            client.keep(key, pack(value))
+    return value, False
 
 
 def _loose(meta: bytes, size: int) -> Entry:

@@ -12,7 +12,6 @@ from typing import Any
 import numpy as np
 import torch
 
-from stoker.cache.cache import CacheClient, Key
 from stoker.cache.store import Entry
 from stoker.errors import Unsupported
 from stoker.memory.pages import bytes_at, extent
@@ -22,53 +21,44 @@ _PLAIN = (type(None), bool, int, float, str)
 _SEQUENCES = {"tuple": tuple, "list": list, "Size": torch.Size}
 
 
-class Packed:
-    """A value, ready to be written."""
+def pack(value: Any) -> Entry:
+    """An entry that is in no cache yet. It may share memory with `value`."""
+    packer = _Packer()
+    meta = json.dumps(packer.node(value), separators=(",", ":")).encode()
+    if len(packer.pieces) == 1:
+        return Entry(meta, packer.pieces[0][1], packer.size, packer)
+    data = np.empty(packer.size, np.uint8)
+    for offset, address, size, _ in packer.pieces:
+        ctypes.memmove(data.ctypes.data + offset, address, size)
+    return Entry(meta, data.ctypes.data, packer.size, data)
 
-    def __init__(self, value: Any) -> None:
+
+class _Packer:
+    """Describes a value in JSON, and collects the pieces of memory that hold its elements."""
+
+    def __init__(self) -> None:
         self.size = 0
-        self._pieces: list[tuple[int, int, int, Any]] = []  # offset, address, size, its owner
-        self.outline = self._node(value)
-        self.meta = json.dumps(self.outline, separators=(",", ":")).encode()
+        self.pieces: list[tuple[int, int, int, object]] = []  # offset, address, size, its owner
 
-    def write(self, address: int) -> None:
-        for offset, source, size, _ in self._pieces:
-            ctypes.memmove(address + offset, source, size)
-
-    def loose(self) -> Entry:
-        """An entry that is in no cache."""
-        if len(self._pieces) == 1:
-            return Entry(self.meta, self._pieces[0][1], self.size, self)
-        data = np.empty(self.size, np.uint8)
-        self.write(data.ctypes.data)
-        return Entry(self.meta, data.ctypes.data, self.size, data)
-
-    def keep(self, cache_client: CacheClient, key: Key) -> Entry | None:
-        entry = cache_client.reserve([(self.meta, self.size)])[0]
-        if entry:
-            self.write(entry.address)
-            cache_client.commit([(key, entry)])
-        return entry
-
-    def _node(self, value: Any) -> Any:
+    def node(self, value: Any) -> Any:
         cls = type(value)
         if cls in _PLAIN:
             return value
         if cls in _SEQUENCES.values():
-            return [cls.__name__, *map(self._node, value)]
+            return [cls.__name__, *map(self.node, value)]
         if cls is dict:
-            return ["dict", *(self._node(part) for item in value.items() for part in item)]
+            return ["dict", *(self.node(part) for item in value.items() for part in item)]
         if cls is bytes:
             return ["bytes", value.decode("latin-1")]
         if cls is np.ndarray and _is_plain(value.dtype):
             return ["array", value.dtype.str, *self._elements(value), value.flags.writeable]
         if isinstance(value, np.generic) and _is_plain(value.dtype):
-            return ["scalar", value.dtype.str, self._node(value.tobytes())]
+            return ["scalar", value.dtype.str, self.node(value.tobytes())]
         if cls is torch.Tensor and _is_plain_tensor(value):
             name = str(value.dtype).removeprefix("torch.")
             return ["tensor", name, *self._elements(value.resolve_conj().resolve_neg())]
         if cls is getattr(sys.modules.get("PIL.TiffImagePlugin"), "IFDRational", None):
-            return ["rational", self._node(value.numerator), self._node(value.denominator)]
+            return ["rational", self.node(value.numerator), self.node(value.denominator)]
         if is_image(value):
             return self._image(value)
         raise Unsupported(f"a {cls.__module__}.{cls.__qualname__} cannot be cached")
@@ -90,11 +80,11 @@ class Packed:
         palette = image.palette if image.mode in ("P", "PA") else None
         palette = palette and (palette.mode, bytes(image.getpalette(palette.mode)))
         parts = (image.size, image.info, palette)
-        return ["image", image.mode, offset, pixels.size, *map(self._node, parts)]
+        return ["image", image.mode, offset, pixels.size, *map(self.node, parts)]
 
     def _add(self, address: int, size: int, owner: Any) -> int:
         offset = -(-self.size // 64) * 64
-        self._pieces.append((offset, address, size, owner))
+        self.pieces.append((offset, address, size, owner))
         self.size = offset + size
         return offset
 
@@ -152,8 +142,8 @@ def _array(
     source = np.frombuffer(data[offset : offset + size], np.uint8)
     if tag == "tensor":
         dtype = getattr(torch, name)
-        steps = [step // dtype.itemsize for step in strides]
-        tensor = torch.empty_strided(shape, steps, dtype=dtype, device="cpu")
+        strides = [stride // dtype.itemsize for stride in strides]
+        tensor = torch.empty_strided(shape, strides, dtype=dtype, device="cpu")
         if size:
             bytes_at(tensor.data_ptr(), tensor.untyped_storage().nbytes())[:] = source.data
         return tensor

@@ -11,10 +11,10 @@ from typing import Any, ParamSpec, TypeVar
 
 import torch
 
-from stoker.cache.cache import key_of
-from stoker.cache.codec import Packed, unpack
-from stoker.cache.disk import Computation
+from stoker.cache.cache import find_or_compute
+from stoker.cache.codec import pack, unpack
 from stoker.cache.identity import Identity, identity_of
+from stoker.cache.keys import Computation
 from stoker.cache.scope import decoder_facts, scope_now, shared
 from stoker.errors import Unsupported
 from stoker.order.generators import state_of
@@ -77,33 +77,34 @@ def call_cached(function: Any, arguments: tuple[Any, ...], options: dict[str, An
     stamps = identity.stamps
     if None in stamps:
         return _pure_result(function, arguments, options, identity, name)
-    blind = not stamps and identity.names & _READERS - {getattr(function, "__name__", "")}
-    steps = Computation(identity.code, f"{name}()")
+    # It seems to find a file by itself, so a change to that file would go unseen.
+    is_blind = not stamps and identity.names & _READERS - {getattr(function, "__name__", "")}
     stamp = ascii((stamps, decoder_facts("PIL" * ("PIL.Image" in identity.libraries)))).encode()
-    key = key_of(steps, call, stamp, durable=not blind)
-    if entry := cache_client.find(key):
-        cache_client.count(1, 0)
-        return unpack(entry)
-    cache_client.count(0, 1)
-    result = _pure_result(function, arguments, options, identity, name)
-    if blind:
-        warnings.warn(
-            f"{name} seems to read a file, but none of its arguments is a path, so stoker.cached "
-            "cannot notice if the file changes. Pass the path as an argument.",
-            RuntimeWarning,
-            stacklevel=3,
-        )
-    try:
-        packed = Packed(result)
-    except Unsupported as reason:
-        raise TypeError(
-            f"stoker.cached cannot keep what {name} returned: {reason}. Return arrays, tensors, "
-            "PIL images, numbers or strings, alone or in tuples, lists and dicts."
-        ) from None
-    # A decoder says None for a file that it could not read, which may be a passing fault.
-    if result is not None:
-        packed.keep(cache_client, key)
-    return unpack(packed.loose())
+    key = Computation.of(f"{name}()", identity.code).key(b"", stamp, part=call)
+    if key and is_blind:
+        key = key._replace(durable=False)
+
+    def compute() -> Any:
+        result = _pure_result(function, arguments, options, identity, name)
+        if is_blind:
+            warnings.warn(
+                f"{name} seems to read a file, but none of its arguments is a path, so "
+                "stoker.cached cannot notice if the file changes. Pass the path as an argument.",
+                RuntimeWarning,
+                stacklevel=5,
+            )
+        try:
+            # The first call gets the same kind of copy as later ones.
+            return unpack(pack(result))
+        except Unsupported as reason:
+            raise TypeError(
+                f"stoker.cached cannot keep what {name} returned: {reason}. Return arrays, "
+                "tensors, PIL images, numbers or strings, alone or in tuples, lists and dicts."
+            ) from None
+
+    result, hit = find_or_compute(cache_client, key, compute)
+    cache_client.count(hit, not hit)
+    return result
 
 
 def _pure_result(function: Any, arguments: Any, options: Any, identity: Identity, name: str) -> Any:

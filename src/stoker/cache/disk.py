@@ -1,7 +1,7 @@
 """Cached entries in a directory, one file each, so that a later run starts warm.
 
-    DIRECTORY/stoker-samples-1/STEPS/about.txt     what made the entries, for `stoker cache`
-    DIRECTORY/stoker-samples-1/STEPS/ab/cdef...    header, data, meta
+    DIRECTORY/stoker-samples-1/COMPUTATION/about.txt     what made the entries, for `stoker cache`
+    DIRECTORY/stoker-samples-1/COMPUTATION/ab/cdef...    header, data, meta
 
 A file is written under another name and then renamed, and carries a checksum. So a kill, a full
 disk or a second run can leave an entry missing, but never wrong. Nothing is unpickled.
@@ -22,6 +22,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from xxhash import xxh3_64
 
+from stoker.cache.keys import Computation
 from stoker.cache.store import Entry
 from stoker.memory.pages import bytes_at
 
@@ -35,21 +36,14 @@ _SPARE_BYTES = 2 << 30
 _HEX = re.compile(r"[0-9a-f]{32}")
 
 
-class Computation(NamedTuple):
-    """What turns files or arguments into entries."""
-
-    digest: bytes  # covers parameters and the versions of decoders
-    about: str
-
-
 class Disk:
     def __init__(self, directory: Path) -> None:
         self.directory = directory
         self.failure: str | None = None
 
-    def read(self, steps: Computation, name: bytes, key: bytes) -> Entry | None:
+    def read(self, computation: Computation, name: bytes, key: bytes) -> Entry | None:
         try:
-            with open(self._path(steps, name), "rb", buffering=0) as file:
+            with open(self._path(computation, name), "rb", buffering=0) as file:
                 magic, found, size, meta_size, checksum = _HEADER.unpack(file.read(_HEADER.size))
                 length = os.fstat(file.fileno()).st_size - _HEADER.size
                 if (magic, found, size + meta_size) != (_MAGIC, key, length):
@@ -61,10 +55,10 @@ class Disk:
             return None
         return Entry(content[size:].tobytes(), content.ctypes.data, size, content)
 
-    def write(self, steps: Computation, name: bytes, key: bytes, entry: Entry) -> None:
+    def write(self, computation: Computation, name: bytes, key: bytes, entry: Entry) -> None:
         if self.failure:
             return
-        path, data = self._path(steps, name), bytes_at(entry.address, entry.size)
+        path, data = self._path(computation, name), bytes_at(entry.address, entry.size)
         unfinished = Path(f"{path}.{os.getpid()}-{threading.get_ident()}.part")
         checksum = xxh3_64(data, seed=entry.size)
         checksum.update(entry.meta)
@@ -72,7 +66,9 @@ class Disk:
         try:
             if not path.parent.is_dir():
                 path.parent.mkdir(parents=True, exist_ok=True)
-                (path.parents[1] / "about.txt").write_bytes(steps.about.encode(errors="replace"))
+                (path.parents[1] / "about.txt").write_bytes(
+                    computation.about.encode(errors="replace")
+                )
             usage = shutil.disk_usage(path.parent)
             if usage.free - entry.size < min(_SPARE_BYTES, usage.total // 20):
                 raise OSError(errno.ENOSPC, "the disk is nearly full")
@@ -94,13 +90,13 @@ class Disk:
             with suppress(OSError):
                 unfinished.unlink()
 
-    def _path(self, steps: Computation, name: bytes) -> Path:
+    def _path(self, computation: Computation, name: bytes) -> Path:
         text = name.hex()
-        return self.directory.joinpath(_FOLDER, steps.digest.hex(), text[:2], text[2:])
+        return self.directory.joinpath(_FOLDER, computation.digest.hex(), text[:2], text[2:])
 
 
 class Group(NamedTuple):
-    """The entries that one set of steps has made."""
+    """The entries that one computation has made."""
 
     folder: Path
     about: str
@@ -113,7 +109,7 @@ def groups_in(directory: Path) -> Iterator[Group]:
     for folder in sorted(directory.glob("stoker-samples-[0-9]*/*")):
         if _HEX.fullmatch(folder.name) and folder.is_dir() and not folder.is_symlink():
             files: list[Any] = []
-            about = "unknown steps"
+            about = "an unknown computation"
             with suppress(OSError):
                 about = (folder / "about.txt").read_text(errors="replace")
             for path in folder.glob("??/*"):

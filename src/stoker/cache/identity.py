@@ -17,7 +17,7 @@ from torch.utils.data import Dataset
 from xxhash import xxh3_128
 
 from stoker.cache.facts import attributes_of, code_digest, imported, is_large, library_of
-from stoker.cache.stamps import folder_stamp, stamp_of
+from stoker.cache.keys import folder_stamp, stamp_of
 from stoker.errors import Unsupported
 from stoker.order.generators import GLOBALS, KINDS
 from stoker.state.code import is_users, names_in, only_reads_attributes

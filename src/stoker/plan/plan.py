@@ -13,7 +13,7 @@ import torch
 from torch.utils.data import default_collate, default_convert
 
 from stoker import stock
-from stoker.adapters.torch import mode_count, modes_test, module_test
+from stoker.adapters.torch import dispatch_modes, function_modes, modes_test, module_test
 from stoker.compiler.collate import Collator, added_types, why_not_stock
 from stoker.compiler.dataset_plan import DatasetPlan, Runtime, columns_of, guard_for
 from stoker.compiler.datasets.recognise import recognise
@@ -447,11 +447,12 @@ class Plan:
 
 def _read_modes() -> tuple[Any, ...]:
     """The settings of this thread that a plan rests on."""
-    return mode_count(), torch.is_autocast_enabled("cpu"), torch.get_default_dtype()
+    modes = function_modes() + dispatch_modes()
+    return modes, torch.is_autocast_enabled("cpu"), torch.get_default_dtype()
 
 
 def _ambient_change() -> str | None:
     """A setting of this thread that changes what torch's functions do."""
-    if mode_count():
+    if function_modes() or dispatch_modes():
         return "a default device or another torch mode is active"
     return "CPU autocast is on" if torch.is_autocast_enabled("cpu") else None

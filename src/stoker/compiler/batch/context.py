@@ -7,7 +7,8 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from stoker.cache.cache import CacheClient, Key
+from stoker.cache.cache import CacheClient
+from stoker.cache.keys import Key
 from stoker.kernels.wrappers import torch_words
 from stoker.order.seeds import SeedTable
 from stoker.order.tasks import Task

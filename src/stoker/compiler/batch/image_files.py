@@ -1,18 +1,15 @@
 """Begins programs from image files: out of the cache, by the JPEG kernel, or by their reader."""
 
 import os
-import struct
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from typing import Any, NamedTuple
 
-from xxhash import xxh3_128_digest
-
-from stoker.cache.cache import CacheClient, Key, key_of
-from stoker.cache.codec import Packed, build, parse
-from stoker.cache.disk import Computation
+from stoker.cache.cache import CacheClient
+from stoker.cache.codec import build, pack, parse
+from stoker.cache.keys import Computation, Key, stamps_of
+from stoker.cache.released import IMAGE_META
 from stoker.cache.scope import decoder_facts
-from stoker.cache.stamps import stamps_of
 from stoker.cache.store import Entry
 from stoker.compiler.batch import jpeg
 from stoker.errors import Unsupported
@@ -25,9 +22,6 @@ from stoker.ops.image.pipeline import Pipeline
 from stoker.ops.image.program import MODES, ImageProgram, render
 from stoker.ops.image.rules import name_of
 
-# An entry's meta: its shape, whether it lies in planes, and how many steps it has been through.
-# Pillow's `info` may follow.
-_META = struct.Struct("<5q")
 # How much is read, and how much decoded, for one call of the kernels.
 _READ_BYTES, _DECODED_BYTES = 16 << 20, 64 << 20
 
@@ -41,11 +35,11 @@ class Reader(NamedTuple):
     read: Callable[[Any], Any]
     channels: int
     converts: bool  # it converts to its mode; otherwise only files of that mode are compiled
-    steps: Computation | None = None  # what it does, if that is more than to open and convert
+    computation: Computation | None = None  # if it does more than to open and convert
 
     @property
     def is_native(self) -> bool:
-        return self.channels == 3 and self.steps is None
+        return self.channels == 3 and self.computation is None
 
 
 class File(NamedTuple):
@@ -66,28 +60,18 @@ class ImageFiles:
     def __init__(self, reader: Reader, pipeline: Pipeline, with_info: bool) -> None:
         self._reader, self._pipeline, self._with_info = reader, pipeline, with_info
         mode = MODES[reader.channels]
-        facts = (
-            decoder_facts("PIL torchvision"),
-            mode,
-            reader.converts,
-            with_info,
-            pipeline.prefix,
-            reader.steps,
-        )
+        own = reader.computation
         names = [name_of(step.transform) for step in pipeline.steps[: pipeline.pure]]
-        about = ", ".join([reader.steps.about if reader.steps else f"Pillow as {mode}", *names])
-        self.steps = Computation(xxh3_128_digest(ascii(facts).encode()), about)
+        about = ", ".join([own.about if own else f"Pillow as {mode}", *names])
+        # Entries on users' disks are found by these facts: see `cache/released.py`.
+        facts = (decoder_facts("PIL torchvision"), mode, reader.converts, with_info)
+        self.computation = Computation.of(about, *facts, pipeline.prefix, own)
 
-    def look_at(self, paths: Sequence[Any], cache_client: CacheClient | None) -> list[File]:
-        names = list(map(os.fsencode, paths))
-        stamps, steps = stamps_of(names), self.steps
-        # An entry on disk must be found from any working directory.
-        wholes = map(os.path.abspath, names) if cache_client and cache_client.disk else names
+    def look_at(self, paths: Sequence[Any]) -> list[File]:
+        names, key = list(map(os.fsencode, paths)), self.computation.key
         return [
-            File(number, path, name, size, key_of(steps, whole, stamp) if stamp else None)
-            for number, (path, name, whole, (size, stamp)) in enumerate(
-                zip(paths, names, wholes, stamps, strict=True)
-            )
+            File(number, paths[number], names[number], size, key(names[number], stamp))
+            for number, (size, stamp) in enumerate(stamps_of(names))
         ]
 
     def render(
@@ -96,7 +80,7 @@ class ImageFiles:
         """Returns how many came from the cache, and the numbers of those that could not be done."""
         programs, missing = [], []
         for file in files:
-            if entry := cache_client and file.key and cache_client.find(file.key):
+            if entry := cache_client and cache_client.find(file.key):
                 programs.append(finish(file.number, *self._from_entry(entry)))
             else:
                 missing.append(file)
@@ -111,7 +95,7 @@ class ImageFiles:
         return len(programs), failed + [file.number for file in missing]
 
     def _from_entry(self, entry: Entry) -> tuple[ImageProgram, int]:
-        height, width, channels, planar, done = _META.unpack_from(entry.meta)
+        height, width, channels, planar, done = IMAGE_META.unpack_from(entry.meta)
         if (
             min(height, width) < 1
             or channels not in MODES
@@ -120,7 +104,7 @@ class ImageFiles:
             raise Unsupported("a cache entry is not what it says")
         program = ImageProgram(height, width, channels, entry).read_dense(entry.address, planar)
         if self._with_info:
-            program.info = build(parse(entry.meta[_META.size :]), memoryview(b""))
+            program.info = build(parse(entry.meta[IMAGE_META.size :]), memoryview(b""))
         return program, done
 
     def _open(self, files: list[File], natively: bool, failed: list[int]) -> Iterator[_Source]:
@@ -166,8 +150,8 @@ class ImageFiles:
         for file, source, data in sources if cache_client else ():
             done, best = self._pipeline.smallest(source)
             with suppress(Unsupported):
-                info = Packed(best.info) if self._with_info else None
-                meta = _META.pack(best.height, best.width, best.channels, done > 0, done)
+                info = pack(best.info) if self._with_info else None
+                meta = IMAGE_META.pack(best.height, best.width, best.channels, done > 0, done)
                 if file.key and not (info and info.size) and not (data and file.key in spoilt):
                     size = best.height * best.width * best.channels
                     wanted[file.number] = (meta + (info.meta if info else b""), size)
@@ -194,7 +178,7 @@ class ImageFiles:
 
     def _begin(self, source: _Source, entry: Entry | None) -> tuple[ImageProgram, int]:
         program, data = source.program, source.data
-        done = _META.unpack_from(entry.meta)[4] if entry else 0
+        done = IMAGE_META.unpack_from(entry.meta)[4] if entry else 0
         direct = entry.address if entry and data is not None and not done else 0
         if data is not None:
             where = (address_of(decoder_calls()), address_of(data), len(data))

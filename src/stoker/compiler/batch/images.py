@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from stoker.cache.stamps import stamp_of
+from stoker.cache.keys import stamp_of
 from stoker.compiler.batch.image_files import ImageFiles, Reader, is_jpeg_name, spreader_for
 from stoker.compiler.dataset_plan import Column, DatasetPlan, Fill, Indices, InPlace
 from stoker.compiler.datasets.rows import View
@@ -227,11 +227,11 @@ class FileImages(_Rendered):
         self.gil_bound = self.gil_bound and are_small(some)
 
     def signature(self) -> Hashable:
-        return super().signature(), self._photos.steps
+        return super().signature(), self._photos.computation
 
     def _render(self, fill: Fill, out: torch.Tensor, finish: Any) -> None:
         context = fill.context
-        files = self._photos.look_at(self._paths(fill.indices.tolist()), context.cache_client)
+        files = self._photos.look_at(self._paths(fill.indices.tolist()))
         if not context.has(self, fill, out, [file.key for file in files]):
             context.note(
                 fill, *self._photos.render(files, context.cache_client, finish, context.threads)
@@ -254,6 +254,9 @@ def _sizes_of(paths: list[Any], reader: Reader) -> list[tuple[int, int]]:
 
     sizes = []
     for path in paths:
-        with suppress(Exception), (reader.read if reader.steps else Image.open)(path) as image:
+        with (
+            suppress(Exception),
+            (reader.read if reader.computation else Image.open)(path) as image,
+        ):
             sizes.append((image.height, image.width))
     return sizes

@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 import torch
 
-from stoker.cache.codec import Packed
-from stoker.cache.stamps import PATHS, stamps_of
+from stoker.cache.codec import pack, parse
+from stoker.cache.keys import PATHS, stamps_of
 from stoker.compiler import graph as t
 from stoker.compiler.batch.arrays import dtype_of
 from stoker.compiler.batch.values import Values
@@ -126,11 +126,11 @@ class _Entries(Origin):
         self._path, example = term.args[0], term.example
         if type(self._path) is not Term or type(example) not in (np.ndarray, torch.Tensor):
             raise Unsupported("it is not an array from a file that varies")
-        packed = Packed(example)
-        self._meta, entry = packed.meta, packed.loose()
-        _, _, shape, strides, offset, _, first, *_ = packed.outline
+        entry = pack(example)
+        self._meta = entry.meta
+        _, _, shape, strides, offset, _, first, *_ = parse(entry.meta)
         dtype = NUMPY_DTYPES.get(example.dtype, example.dtype)
-        if not isinstance(dtype, np.dtype) or not packed.size:
+        if not isinstance(dtype, np.dtype) or not entry.size:
             raise Unsupported("NumPy has no such type")
         self._base, self.needs = entry.address, [self._path]
         self.view = array_over(
@@ -141,31 +141,25 @@ class _Entries(Origin):
         return view.ctypes.data - self._base, ALL_MEMORY, 1
 
     def signature(self) -> Hashable:
-        return self._prefix.steps, self._meta
+        return self._prefix.computation, self._meta
 
     def locate(self, values: Values, receipt: Any = None) -> Any:
         paths, fill, prefix = values.of(self._path), values.fill, self._prefix
         if not PATHS.issuperset(map(type, paths)):
             raise FallBack
-        context, cache_client, names = (
-            fill.context,
-            fill.context.cache_client,
-            list(map(os.fsencode, paths)),
-        )
-        keys = [
-            prefix.key(n, stamp.value, cache_client)
-            for n, stamp in zip(names, stamps_of(names), strict=True)
-        ]
+        context, cache_client = fill.context, fill.context.cache_client
+        names = list(map(os.fsencode, paths))
+        keys = list(map(prefix.computation.key, names, [each.value for each in stamps_of(names)]))
         if receipt and context.has(*receipt, keys):
             return None
-        entries: list[Any] = [cache_client and key and cache_client.find(key) for key in keys]
+        entries: list[Any] = [cache_client and cache_client.find(key) for key in keys]
         context.note(fill, sum(map(bool, entries)), [])
         for number, entry in enumerate(entries):
             if not entry:
                 value = prefix.compute(paths[number])
-                packed, key = Packed(value), keys[number]
-                kept = cache_client and key and value is not None and packed.keep(cache_client, key)
-                entries[number] = kept or packed.loose()
+                entries[number] = pack(value)
+                if cache_client and value is not None:
+                    cache_client.keep(keys[number], entries[number])
         if any(entry.meta != self._meta for entry in entries):
             raise FallBack
         fill.keep(entries)

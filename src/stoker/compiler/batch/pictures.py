@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from stoker.cache.stamps import PATHS
+from stoker.cache.keys import PATHS
 from stoker.compiler.batch.columns import ColumnWriter, laid_out, steps_before
 from stoker.compiler.batch.images import FileImages, Stack, StackImages, stack_column
 from stoker.compiler.batch.origins import origin_of

@@ -166,7 +166,11 @@ class TracedDataset(DatasetPlan):
         assert self._trace
         if term.effect is Effect.READS:
             return [
-                Step(term.op.steps.about if type(term.op) is Prefix else term.name, "pure", CACHED)
+                Step(
+                    term.op.computation.about if type(term.op) is Prefix else term.name,
+                    "pure",
+                    CACHED,
+                )
             ]
         if term.name == "run":
             transforms, image = term.args

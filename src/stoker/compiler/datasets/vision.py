@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from stoker.cache.stamps import PATHS
+from stoker.cache.keys import PATHS
 from stoker.compiler.batch.image_files import Reader
 from stoker.compiler.batch.images import FileImages, Stack, stack_column
 from stoker.compiler.dataset_plan import (

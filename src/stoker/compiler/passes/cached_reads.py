@@ -4,15 +4,12 @@ import copy
 import operator
 import os
 import sys
-from contextlib import suppress
 from typing import Any
 
-from stoker.cache.cache import CacheClient, Key, key_of
-from stoker.cache.codec import Packed, unpack
-from stoker.cache.disk import Computation
+from stoker.cache.cache import CacheClient, find_or_compute
 from stoker.cache.identity import Identity
+from stoker.cache.keys import Computation, stamp_of
 from stoker.cache.scope import decoder_facts, scope_now
-from stoker.cache.stamps import stamp_of
 from stoker.compiler import graph as t
 from stoker.compiler.batch.arrays import batch_step
 from stoker.compiler.batch.image_files import Reader
@@ -53,9 +50,8 @@ class Prefix:
         self._outputs = [slots[term].number for term in outputs]
         self.names = [term.name.lstrip(".") or type(term.args[0]).__name__ for term in terms]
         facts = (self._calls, self._outputs, decoder_facts(" ".join(self.names)))
-        self.steps = Computation(
-            Identity(facts, {}).code, ", ".join(n for n in self.names if n != "expect")
-        )
+        about = ", ".join(name for name in self.names if name != "expect")
+        self.computation = Computation.of(about, Identity(facts, {}).code)
 
     def compute(self, path: Any) -> Any:
         values = [path]
@@ -66,21 +62,11 @@ class Prefix:
         results = [values[number] for number in self._outputs]
         return results[0] if len(results) == 1 else tuple(results)
 
-    def key(self, name: bytes, stamp: bytes | None, cache_client: CacheClient | None) -> Key | None:
-        whole = os.path.abspath(name) if cache_client and cache_client.disk else name
-        return key_of(self.steps, whole, stamp) if stamp else None
-
     def load(self, path: Any, cache_client: CacheClient | None) -> tuple[Any, bool]:
         """The value, and whether it came from the cache."""
         stamp = stamp_of(path).value if cache_client and type(path) is not int else None
-        key = self.key(os.fsencode(path), stamp, cache_client) if stamp else None
-        if cache_client and key and (entry := cache_client.find(key)):
-            return unpack(entry), True
-        value = self.compute(path)
-        if cache_client and key and value is not None:
-            with suppress(Unsupported):
-                Packed(value).keep(cache_client, key)
-        return value, False
+        key = self.computation.key(os.fsencode(path), stamp) if stamp else None
+        return find_or_compute(cache_client, key, lambda: self.compute(path))
 
     def __call__(self, path: Any) -> Any:
         cache_client = scope_now().cache_client
@@ -114,7 +100,7 @@ def reader_for(term: Term) -> Reader | None:
     is_stock = (len(names) == 1 and names[0] in _PILLOW_LOADERS) or getattr(
         term.op, "to_rgb", False
     )
-    return Reader(term.op.compute, channels, True, None if is_stock else term.op.steps)
+    return Reader(term.op.compute, channels, True, None if is_stock else term.op.computation)
 
 
 def _cache(trace: Trace, reader: Term) -> None:

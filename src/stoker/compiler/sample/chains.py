@@ -9,7 +9,7 @@ import numpy as np
 import torch
 
 from stoker.adapters.torch import SUBMODULES
-from stoker.cache.stamps import PATHS
+from stoker.cache.keys import PATHS
 from stoker.compiler.batch.image_files import ImageFiles, Reader, program_of
 from stoker.compiler.dataset_plan import Runtime
 from stoker.compiler.spot_check import SpotCheck
@@ -199,9 +199,7 @@ class _FileSegment(_Segment):
             results.append(self._finish(pipeline, program, done))
             return program
 
-        hits, failed = photos.render(
-            photos.look_at([value], cache_client), cache_client, finish, threads=1
-        )
+        hits, failed = photos.render(photos.look_at([value]), cache_client, finish, threads=1)
         if failed:
             raise Unsupported("the file could not be read")
         if cache_client:

@@ -9,16 +9,11 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
-from xxhash import xxh3_128_digest
-
 from stoker.adapters.pillow import loading_test, record_load, replay_load
 from stoker.adapters.pydicom import pixels_test, set_pixels
-from stoker.cache.cache import CacheClient, Key, key_of
-from stoker.cache.codec import Packed, unpack
-from stoker.cache.disk import Computation
+from stoker.cache.cache import CacheClient, find_or_compute
+from stoker.cache.keys import PATHS, Computation, Key, stamp_of
 from stoker.cache.scope import decoder_facts, scope_now
-from stoker.cache.stamps import PATHS, stamp_of
-from stoker.errors import Unsupported
 from stoker.ops.image.pillow import pillow_change
 from stoker.ops.library import is_immutable, known_functions
 
@@ -35,26 +30,17 @@ def _key(name: str, file: Any, settings: Any) -> tuple[CacheClient, Key] | None:
     cache_client, path = scope_now().cache_client, file
     if type(file) is io.BufferedReader and not file.closed and file.tell() == 0:
         path, file = file.name, file.fileno()
-    if cache_client is None or type(path) not in PATHS or (stamp := stamp_of(file).value) is None:
+    if cache_client is None or type(path) not in PATHS:
         return None
-    steps = _steps(name, ascii(settings), decoder_facts(name))
-    return cache_client, key_of(steps, os.path.abspath(os.fsencode(path)), stamp)
+    computation = Computation.of(name, name, settings, decoder_facts(name))
+    key = computation.key(os.fsencode(path), stamp_of(file).value)
+    return key and (cache_client, key)
 
 
-@functools.lru_cache(maxsize=64)
-def _steps(name: str, settings: str, facts: Any) -> Computation:
-    return Computation(xxh3_128_digest(ascii((name, settings, facts)).encode()), name)
-
-
-def _find(cache_client: CacheClient, key: Key) -> Any:
-    entry = cache_client.find(key)
-    cache_client.count(bool(entry), not entry)
-    return entry
-
-
-def _keep(cache_client: CacheClient, key: Key, value: Any) -> None:
-    with suppress(Unsupported):
-        Packed(value).keep(cache_client, key)
+def _through_cache(cache_client: CacheClient, key: Key, read: Any) -> tuple[Any, bool]:
+    value, hit = find_or_compute(cache_client, key, read)
+    cache_client.count(hit, not hit)
+    return value, hit
 
 
 def _array(name: str, read: Any, /, *arguments: Any, **options: Any) -> Any:
@@ -68,13 +54,11 @@ def _array(name: str, read: Any, /, *arguments: Any, **options: Any) -> Any:
         if plain and arguments and type(arguments[0]) in PATHS
         else None
     )
-    if place and (entry := _find(*place)):
-        if name.startswith("cv2") and type(arguments[0]) is not str:
-            sys.modules["cv2"].haveImageReader(arguments[0])  # raises where a path must be a str
-        return unpack(entry)
-    value = read(*arguments, **options)
-    if place and value is not None:
-        _keep(*place, value)
+    if place is None:
+        return read(*arguments, **options)
+    value, hit = _through_cache(*place, lambda: read(*arguments, **options))
+    if hit and name.startswith("cv2") and type(arguments[0]) is not str:
+        sys.modules["cv2"].haveImageReader(arguments[0])  # raises where a path must be a str
     return value
 
 
@@ -108,27 +92,34 @@ def _load(reference: Any, again: Any, opened: Any, cache_client: CacheClient, ke
     vars(image).pop("load", None)
     if _state(image) != opened or getattr(image.fp, "closed", True):
         return image.load()
-    if entry := _find(cache_client, key):
-        return replay_load(image, *unpack(entry))
-    before = dict(vars(image))
-    access = image.load()
-    if image.mode == opened[2] and image.mode != "P":
-        _keep(cache_client, key, record_load(image, before))
-    return access
+
+    def load() -> Any:
+        before = dict(vars(image))
+        image.load()
+        return record_load(image, before) if image.mode == opened[2] != "P" else None
+
+    recorded, hit = _through_cache(cache_client, key, load)
+    return replay_load(image, *recorded) if hit else image.load()
 
 
 def _dicom(name: str, read: Any, /, *arguments: Any, **options: Any) -> Any:
     is_plain = len(arguments) == 1 and type(arguments[0]) in PATHS and set(options) <= {"force"}
     place = _key(name, arguments[0], options) if is_plain and not pixels_test.failure else None
-    if place and (entry := _find(*place)):
-        path = arguments[0] if os.path.isabs(arguments[0]) else os.path.abspath(arguments[0])
-        return _unread_dicom()(functools.partial(read, path, **options), unpack(entry))
-    dataset = read(*arguments, **options)
-    if place:
+    if place is None:
+        return read(*arguments, **options)
+    parsed = []
+
+    def read_pixels() -> Any:
+        parsed.append(read(*arguments, **options))
         # If it fails, it fails again when the user's code asks.
         with suppress(Exception):
-            _keep(*place, dataset.pixel_array)
-    return dataset
+            return parsed[0].pixel_array
+
+    pixels, hit = _through_cache(*place, read_pixels)
+    if not hit:
+        return parsed[0]
+    path = arguments[0] if os.path.isabs(arguments[0]) else os.path.abspath(arguments[0])
+    return _unread_dicom()(functools.partial(read, path, **options), pixels)
 
 
 @functools.cache

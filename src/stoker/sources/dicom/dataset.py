@@ -7,6 +7,7 @@ import numpy as np
 import torch
 from torch.utils.data import Dataset
 
+from stoker.cache.released import view_planes
 from stoker.cache.scope import scope_now, shared
 from stoker.compiler.datasets.recognise import register
 from stoker.sources import arguments
@@ -15,7 +16,6 @@ from stoker.sources.dicom.headers import pydicom
 from stoker.sources.dicom.plan import Volumes
 from stoker.sources.dicom.study import Study, current, scan
 from stoker.sources.dicom.volume import Settings, Volume
-from stoker.sources.entries import array_of
 
 
 class DicomVolumes(Dataset[Any]):
@@ -93,7 +93,7 @@ class DicomVolumes(Dataset[Any]):
             cache_client.count(not volume.decoded, volume.decoded)
         out = np.zeros(volume.shape, np.float32)
         for start, entry in zip(volume.starts, entries, strict=True):
-            planes = array_of(entry, np.float32)
+            planes = view_planes(entry, np.float32)
             out[start : start + len(planes)] = planes
         return torch.from_numpy(out)
 

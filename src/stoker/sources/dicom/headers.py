@@ -7,9 +7,9 @@ import math
 from collections.abc import Callable
 from typing import Any, BinaryIO, NamedTuple, TypeVar
 
+from stoker.cache.released import Shape
 from stoker.sources.arguments import MAX_PIXELS, library
 from stoker.sources.dicom.raw import Raw, locate
-from stoker.sources.entries import Shape
 
 T = TypeVar("T")
 Vector = tuple[float, ...]

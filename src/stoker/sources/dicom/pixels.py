@@ -8,12 +8,12 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from stoker.cache.disk import Computation
+from stoker.cache.keys import Computation
+from stoker.cache.released import planes_computation
 from stoker.home import how_to_install
 from stoker.sources.arguments import Size
 from stoker.sources.dicom import raw
 from stoker.sources.dicom.headers import Refused, attempt, is_palette, pydicom, rescale_of, scale_of
-from stoker.sources.entries import steps_of
 
 Window = tuple[float, float]
 
@@ -25,11 +25,11 @@ _DECODERS = (
 
 
 @lru_cache(maxsize=64)
-def slice_steps(size: Size | None, window: Window | None) -> Computation:
+def slice_computation(size: Size | None, window: Window | None) -> Computation:
     about = f"pydicom {pydicom().__version__} slices"
     about += f", window {window[0]:g}/{window[1]:g}" if window else ""
     about += f", resized to {size[0]}x{size[1]}" if size else ""
-    return steps_of(about, window, str(torch.__version__), *map(_version, _DECODERS))
+    return planes_computation(about, window, str(torch.__version__), *map(_version, _DECODERS))
 
 
 def read_frames(

@@ -10,10 +10,10 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from stoker.cache.stamps import stamps_of
+from stoker.cache.keys import stamps_of
+from stoker.cache.released import Shape
 from stoker.sources.dicom.headers import PREAMBLE_BYTES, Header, read_header
 from stoker.sources.dicom.order import in_order
-from stoker.sources.entries import Shape
 
 _FILES_NAMED = 4
 _CODE = re.compile(r"[0-9A-Fa-f]{6,}")

@@ -9,13 +9,14 @@ from typing import Any
 import numpy as np
 import torch
 
-from stoker.cache.cache import CacheClient, Key, key_of
+from stoker.cache.cache import CacheClient
+from stoker.cache.keys import Key
+from stoker.cache.released import Shape, pack_planes
 from stoker.cache.store import Entry
 from stoker.sources import arguments
 from stoker.sources.arguments import Size
-from stoker.sources.dicom.pixels import Window, read_frames, slice_steps
+from stoker.sources.dicom.pixels import Window, read_frames, slice_computation
 from stoker.sources.dicom.study import Study
-from stoker.sources.entries import Shape, keep, loose
 
 _SAMPLINGS = ("uniform", "center", "random")
 
@@ -76,21 +77,21 @@ class Volume:
         self._study, self._settings = study, settings
         self._slices: list[tuple[int, int, int]] = []  # file, frame, planes
         self._raws: list[Any] = []
-        steps, start = slice_steps(settings.size, settings.window), 0
+        computation, start = slice_computation(settings.size, settings.window), 0
         for series in study.series:
             planes = series.shapes[0][0][0]
             choice = settings.choose(len(series.slices), generator)
             chosen = series.slices[choice].tolist()
             self._raws.append(series.raws[choice])
             for file, frame in chosen:
-                name, stamp = b"%s\0%d" % (study.files[file], frame), study.stamps[file]
-                self.keys.append(key_of(steps, name, stamp) if stamp else None)
+                path, stamp = study.files[file], study.stamps[file]
+                self.keys.append(computation.key(path, stamp, part=b"\0%d" % frame))
                 self._slices.append((file, frame, planes))
             self.starts += range(start, start + planes * len(chosen), planes)
             start += planes * (settings.slices or len(chosen))
 
     def fetch(self, cache_client: CacheClient | None) -> list[Entry]:
-        entries: list[Any] = [key and cache_client and cache_client.find(key) for key in self.keys]
+        entries: list[Any] = [cache_client and cache_client.find(key) for key in self.keys]
         missing: dict[int, list[int]] = {}
         for number, entry in enumerate(entries):
             if entry is None:
@@ -107,7 +108,9 @@ class Volume:
                         f"The pixels of {path!r} do not have the shape that its header gave. "
                         "Copy it again, or move it out of the study."
                     )
-                entries[number] = keep(planes, cache_client, self.keys[number]) or loose(planes)
+                entries[number] = pack_planes(planes)
+                if cache_client and (kept := cache_client.keep(self.keys[number], entries[number])):
+                    entries[number] = kept
         return entries
 
 

@@ -9,12 +9,12 @@ import numpy as np
 import torch
 from torch.utils.data import Dataset
 
+from stoker.cache.released import view_planes
 from stoker.cache.scope import scope_now, shared
 from stoker.compiler.datasets.recognise import register
 from stoker.memory.limits import cores
 from stoker.sources import arguments
 from stoker.sources.arguments import Path, Size
-from stoker.sources.entries import array_of
 from stoker.sources.video.frames import Cut, Request, fetch, in_parallel
 from stoker.sources.video.index import Video, index
 from stoker.sources.video.plan import Frames
@@ -110,7 +110,7 @@ class VideoFrames(Dataset[Any]):
             raise request.error
         if cache_client:
             cache_client.count(not request.decoded, bool(request.decoded))
-        frames = [array_of(request.found[number], np.uint8) for number in numbers]
+        frames = [view_planes(request.found[number], np.uint8) for number in numbers]
         if len({frame.shape for frame in frames}) > 1:
             raise ValueError(f"The frames of {path!r} change size within a clip. Pass size=.")
         return torch.from_numpy(np.stack(frames) if self._clip_length else frames[0].copy())

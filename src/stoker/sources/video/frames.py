@@ -10,11 +10,11 @@ from dataclasses import dataclass, field
 from functools import lru_cache, partial
 from typing import Any, TypeVar
 
-from stoker.cache.cache import CacheClient, Key, key_of
-from stoker.cache.disk import Computation
+from stoker.cache.cache import CacheClient
+from stoker.cache.keys import Computation, Key
+from stoker.cache.released import pack_planes, planes_computation
 from stoker.cache.store import Entry
 from stoker.sources.arguments import Size
-from stoker.sources.entries import keep, loose, steps_of
 from stoker.sources.video.decoders import Lost, frames_near
 from stoker.sources.video.index import Video, current
 from stoker.sources.video.streams import pyav, unreadable
@@ -55,22 +55,22 @@ class Request:
 
     def __post_init__(self) -> None:
         self.video = current(self.original)
-        self._steps, self._name = frame_steps(self.cut.size), os.fsencode(self.video.path)
+        self._computation = frame_computation(self.cut.size)
+        self._path = os.fsencode(self.video.path)
 
     def want(self, numbers: Iterable[int]) -> None:
         for number in numbers:
             self.keys[number] = self.key(number)
 
     def key(self, number: int) -> Key | None:
-        stamp = self.video.stamp
-        return key_of(self._steps, b"%s\0%d" % (self._name, number), stamp) if stamp else None
+        return self._computation.key(self._path, self.video.stamp, part=b"\0%d" % number)
 
 
 @lru_cache(maxsize=64)
-def frame_steps(size: Size | None) -> Computation:
+def frame_computation(size: Size | None) -> Computation:
     av = pyav()
     resized = f", resized to {size[0]}x{size[1]}" if size else ""
-    return steps_of(f"PyAV {av.__version__} frames{resized}", av.library_versions)
+    return planes_computation(f"PyAV {av.__version__} frames{resized}", av.library_versions)
 
 
 def fetch(requests: Iterable[Request], cache_client: CacheClient | None, threads: int = 1) -> None:
@@ -104,8 +104,7 @@ def _not_cached(
 ) -> list[int]:
     missing = []
     for number in numbers:
-        key = request.keys[number]
-        if entry := cache_client and key and cache_client.find(key):
+        if entry := cache_client and cache_client.find(request.keys[number]):
             request.found[number] = entry
         else:
             missing.append(number)
@@ -160,14 +159,12 @@ def _run_through(request: Request, numbers: list[int], cache_client: CacheClient
         for number, frame, decoder in frames:
             key, entry = request.key(number), None
             keeps = room and cut.uses(number, len(video))
-            if keeps and cache_client and key:
+            if keeps and cache_client:
                 entry = cache_client.find(key)
             if entry is None and (keeps or number in wanted):
-                planes = decoder.planes(frame, cut.size)
-                entry = keep(planes, cache_client, key) if keeps else None
-                room = entry is not None
-                if entry is None and number in wanted:
-                    entry = loose(planes)
+                entry = pack_planes(decoder.planes(frame, cut.size))
+                kept = cache_client.keep(key, entry) if keeps and cache_client else None
+                entry, room = kept or entry, kept is not None
             if entry and number in wanted:
                 request.found[number] = entry
                 request.decoded.add(number)

@@ -13,7 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 from xxhash import xxh3_64_intdigest
 
-from stoker.cache.stamps import stamp_of
+from stoker.cache.keys import stamp_of
 from stoker.sources.arguments import Size
 from stoker.sources.video import streams
 from stoker.sources.video.streams import unreadable

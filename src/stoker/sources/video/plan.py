@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from stoker.cache.released import PLANES_META
 from stoker.compiler.dataset_plan import Column, Fill, Indices
 from stoker.compiler.steps import CACHED, Step
 from stoker.errors import FallBack, Unsupported
@@ -17,7 +18,6 @@ from stoker.ops.image.pixels import pixels_kernel
 from stoker.ops.image.recipe import Recipe
 from stoker.ops.image.rules import RuleKind, name_of, rule_for
 from stoker.sources.arguments import Size
-from stoker.sources.entries import meta_of
 from stoker.sources.node import SourcePlan, copy_pieces, places, run_now
 from stoker.sources.video.frames import Cut, Request, fetch
 
@@ -68,7 +68,7 @@ class Frames(SourcePlan):
     def _copy(
         self, fill: Fill, samples: list[tuple[Request | None, range]], out: torch.Tensor, words: int
     ) -> None:
-        meta, size = meta_of((3, *self._size)), 3 * self._size[0] * self._size[1]
+        meta, size = PLANES_META.pack(3, *self._size), 3 * self._size[0] * self._size[1]
         addresses, read, unread, hits = [], [], [], 0
         for number, (request, clip) in enumerate(samples):
             if request is None or not all(map(request.found.__contains__, clip)):

@@ -1,4 +1,7 @@
-"""A file's stamp: its size, its number on the disk, and when it was last written and changed."""
+"""What an entry is found by: a computation, the file that it reads, and that file's stamp.
+
+A stamp is a file's size, its inode, and the times at which it was last written and changed.
+"""
 
 import os
 import pathlib
@@ -31,6 +34,41 @@ _MAX_HASHED_BYTES = 16 << 20
 # Hashes of recent stamps that had no writer. A later writer gives the file another stamp.
 _without_writer: set[int] = set()
 _MAX_REMEMBERED = 1 << 18
+
+
+class Computation(NamedTuple):
+    """A way to turn files or arguments into entries, such as "decode, then resize to 256"."""
+
+    digest: bytes
+    about: str  # for `explain()` and `stoker cache`
+
+    @staticmethod
+    def of(about: str, *facts: object) -> "Computation":
+        """`facts` are all that the results depend on. Their `repr` must be alike in every run."""
+        return Computation(xxh3_128_digest(ascii(facts).encode()), about)
+
+    def key(self, path: bytes, stamp: bytes | None, part: bytes = b"") -> "Key | None":
+        """None for a file with no stamp, which is never cached.
+
+        `part` tells apart the entries of one file, or those of a function that is given no file.
+        """
+        if not stamp:
+            return None
+        return Key(xxh3_128_digest(self.digest + stamp + path + part), self, path, stamp, part)
+
+
+class Key(NamedTuple):
+    digest: bytes  # covers the next four fields
+    computation: Computation
+    path: bytes
+    stamp: bytes
+    part: bytes
+    durable: bool = True  # whether it may go to disk
+
+    def on_disk(self) -> tuple[bytes, bytes]:
+        """Its file's name there, and its digest, which are the same from any working directory."""
+        name = (self.path and os.path.abspath(self.path)) + self.part
+        return xxh3_128_digest(name), xxh3_128_digest(self.computation.digest + self.stamp + name)
 
 
 class Stamp(NamedTuple):
