@@ -21,5 +21,6 @@ def pixels_test() -> bool:
 
 def set_pixels(dataset: Any, pixels: Any) -> None:
     """Have `pixel_array` return these, until an element that they depend on changes."""
-    dataset._pixel_array = pixels
+    # First, as reading an element for the first time makes pydicom drop its pixels.
     dataset._pixel_id = sys.modules["pydicom.dataset"].get_image_pixel_ids(dataset)
+    dataset._pixel_array = pixels
