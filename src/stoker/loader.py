@@ -20,8 +20,8 @@ from stoker.compiler.steps import Explanation
 from stoker.order import checkpoints
 from stoker.order.lightning import FitLoop
 from stoker.order.progress import Progress
-from stoker.order.ranks import share_for, world
-from stoker.order.samplers import Sampling, stock_inner
+from stoker.order.ranks import shard_for, world
+from stoker.order.samplers import Sampling, torch_sampler_in
 from stoker.order.schedule import Schedule
 from stoker.order.seeds import OPENCV
 from stoker.order.torch_draws import warn_inexact
@@ -189,7 +189,7 @@ class DataLoader(data.DataLoader[T_co]):
             # As in torch, a loader with persistent workers has one iterator, which starts over.
             self._persistent.follow(run)
             return self._persistent
-        sharded = sampling.share and sampling.sharded_length
+        sharded = sampling.shard and sampling.sharded_length
         iterator = LoaderIterator(run, sharded or partial(len, self._index_sampler))
         if options.persistent:
             self._persistent = iterator
@@ -213,7 +213,7 @@ class DataLoader(data.DataLoader[T_co]):
         if not options.torch_rng:
             return state
         found = DatasetState.of(self.dataset, self.collate_fn)
-        lost = ["OpenCV's generator, whose state cannot be read"] * (OPENCV in found.lanes)
+        lost = ["OpenCV's generator, whose state cannot be read"] * (OPENCV in found.rng_ids)
         if state["place"] and options.draws_in_workers and not options.in_order:
             lost.append("the workers' generators under in_order=False")
         if options.stream and options.persistent and state["epoch"] and not state["place"]:
@@ -285,7 +285,7 @@ class DataLoader(data.DataLoader[T_co]):
         if disabled.is_disabled():
             where = "processes" if self.num_workers else "calling thread"
             return Explanation((), int(self.num_workers), where, disabled.REASON)
-        ordered = stock_inner(*self._sampling_basis()) is not None
+        ordered = torch_sampler_in(*self._sampling_basis()) is not None
         options = self._options(quiet=True)
         self._set_delivery(self._options(quiet=not self._resources.delivery))
         return explain(self._resources, self._work(), options, ordered)
@@ -402,7 +402,7 @@ class DataLoader(data.DataLoader[T_co]):
         readers = 0
         if options.stream or self._is_pipe:
             readers = 1 if options.threads else options.workers or 1
-        share = extras.shard and share_for(extras.shard)
+        shard = extras.shard and shard_for(extras.shard)
         basis = (self.dataset, *self._sampling_basis(), self.generator)
         # To torch's draws, "auto" is no workers.
         persistent = options.persistent and not (options.torch_rng and options.auto)
@@ -412,7 +412,7 @@ class DataLoader(data.DataLoader[T_co]):
             persistent,
             prefetch,
             readers,
-            share or None,
+            shard or None,
             options.torch_rng,
             options.workers if options.draws_in_workers else 0,
         )

@@ -27,7 +27,7 @@ from torchvision import transforms as v1
 from stoker import Cache, DataLoader
 from stoker.cache import store as store_module
 from stoker.cache.store import Store
-from stoker.memory.limits import Memory
+from stoker.memory.limits import MemoryLimit
 
 TRANSFORM = v1.Compose([v1.Resize((40, 40)), v1.RandomCrop(32), v1.ToTensor()])
 ENTRY_BYTES = 40 * 40 * 3
@@ -64,7 +64,7 @@ def test_auto_is_a_quarter_of_what_other_caches_leave(monkeypatch):
     gc.collect()
     monkeypatch.setattr(store_module, "_stores", set())
     auto, free = Store(None), 8_000_000
-    monkeypatch.setattr(store_module, "memories", lambda: [Memory(10**9, free - auto.used, 0)])
+    monkeypatch.setattr(store_module, "memories", lambda: [MemoryLimit(10**9, free - auto.used, 0)])
     assert auto.budget() == 2_000_000
     Store(4_000_000)
     assert auto.budget() == 1_000_000

@@ -17,7 +17,16 @@ import torch
 from PIL import Image
 from rich.console import Console
 from scripts import python, write
-from support import Samples, TorchLoader, assert_same, global_states, picture, seed_all, workers_of
+from support import (
+    Samples,
+    TorchLoader,
+    assert_same,
+    global_states,
+    picture,
+    run_script,
+    seed_all,
+    workers_of,
+)
 from torch.utils import data
 from torchvision import datasets, transforms
 from typer.testing import CliRunner
@@ -25,11 +34,11 @@ from typer.testing import CliRunner
 import stoker
 from stoker.cli.main import app
 from stoker.doctor import Profile
-from stoker.doctor.examine import Effort, examine
+from stoker.doctor.examine import TrialOptions, examine
 from stoker.doctor.measure import gpu
 from stoker.doctor.measure.loops import loops_of
 from stoker.doctor.measure.watch import Watch
-from stoker.doctor.places import Place
+from stoker.doctor.places import SourceLine
 
 SAMPLE = Path(__file__).parents[1] / "formats" / "profile-1.json"
 TABLE = data.TensorDataset(torch.randn(48, 3), torch.randn(48, 1))
@@ -298,7 +307,7 @@ def test_a_slow_validation_loader_inside_the_loop_is_examined_and_not_taken_for_
                 list(data.DataLoader(Remote(), 2))
             time.sleep(0.05)
             optimiser.step()
-        report = examine(watch, "train.py", Effort(0, False, 0))
+        report = examine(watch, "train.py", TrialOptions(0, False, 0))
     finally:
         watch.close()
     assert (report.loop.dataset, report.bottleneck) == ("Remote", "I/O")
@@ -460,7 +469,9 @@ def hostile():
         return HOSTILE if isinstance(value, str) and key != "kind" else value
 
     report = Profile.from_json(json.dumps(spoil(json.loads(SAMPLE.read_text()))))
-    return replace(report, notes=[HOSTILE], loop=replace(report.loop, place=Place(HOSTILE, 1, "")))
+    return replace(
+        report, notes=[HOSTILE], loop=replace(report.loop, place=SourceLine(HOSTILE, 1, ""))
+    )
 
 
 def test_names_stay_text_in_the_terminal(hostile):
@@ -491,3 +502,9 @@ def test_the_page_shows_in_a_browser_with_names_as_text(hostile, tmp_path):
     assert dom.count("<rect") == 2 * len(hostile.loop.timeline)
     for heading in ("Timeline", "What one batch costs", "Sweep"):
         assert f"</span>{heading}" in dom
+
+
+def test_the_command_leaves_the_import_of_torch_to_the_script(tmp_path):
+    # A script may first set variables that torch reads only once.
+    source = "import sys, stoker.cli.doctor; print('torch' in sys.modules)"
+    assert run_script(tmp_path, source) == "False\n"

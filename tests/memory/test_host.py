@@ -18,7 +18,7 @@ from stoker.cache.cache import CacheClient
 from stoker.cache.keys import Computation
 from stoker.cache.store import Store
 from stoker.memory import limits
-from stoker.memory.limits import Memory
+from stoker.memory.limits import MemoryLimit
 from stoker.memory.pages import bytes_at
 
 linux = pytest.mark.skipif(sys.platform != "linux", reason="it needs /proc and affinity masks")
@@ -31,7 +31,7 @@ def host(monkeypatch):
     gc.collect()
     host = SimpleNamespace(available=TOTAL, shared=0)
     monkeypatch.setattr(
-        store_module, "memories", lambda: [Memory(TOTAL, host.available, host.shared)]
+        store_module, "memories", lambda: [MemoryLimit(TOTAL, host.available, host.shared)]
     )
     monkeypatch.setattr(store_module, "_stores", weakref.WeakSet())
     monkeypatch.setattr(cache_module, "_auto", weakref.WeakValueDictionary())
@@ -146,7 +146,7 @@ def test_a_containers_file_pages_are_free_and_its_shared_memory_is_counted(tmp_p
     for name, text in files.items():
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(text)
-    assert limits.memories(tmp_path)[1:] == [Memory(1000, 710, 90)]
+    assert limits.memories(tmp_path)[1:] == [MemoryLimit(1000, 710, 90)]
     assert limits.available_bytes(tmp_path) == 710
 
 

@@ -20,16 +20,14 @@ from torchvision import datasets
 from torchvision import transforms as v1
 
 from stoker import DataLoader
-from stoker.order.ranks import RankShare
+from stoker.order.ranks import Shard
 
 RANKS_SCRIPT = Path(__file__).with_name("ranks_script.py")
 
 
 def as_rank(rank, ranks, make, state=None, limit=None):
     """One rank's batches, its `len` and its state after them."""
-    with mock.patch(
-        "stoker.loader.share_for", lambda mode: RankShare(rank, ranks, mode == "exact")
-    ):
+    with mock.patch("stoker.loader.shard_for", lambda mode: Shard(rank, ranks, mode == "exact")):
         loader = make()
         loader._schedule.alone = True
         if state:

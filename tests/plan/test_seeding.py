@@ -130,7 +130,7 @@ def test_opencvs_draws_are_never_cached():
 
 
 @pytest.mark.parametrize(
-    ("sample", "lanes"),
+    ("sample", "rng_ids"),
     [
         (lambda i: np.zeros(3) + torch.ones(3).sum().item(), set()),
         (lambda i: random.random(), {PYTHON}),
@@ -142,8 +142,8 @@ def test_opencvs_draws_are_never_cached():
         (lambda i: A.hflip, {TORCH, NUMPY, PYTHON}),
     ],
 )
-def test_only_the_generators_that_a_sample_can_reach_are_seeded(sample, lanes):
-    assert DatasetState.of(Samples(sample), None).sample_lanes & {TORCH, NUMPY, PYTHON} == lanes
+def test_only_the_generators_that_a_sample_can_reach_are_seeded(sample, rng_ids):
+    assert DatasetState.of(Samples(sample), None).sample_rng_ids & {TORCH, NUMPY, PYTHON} == rng_ids
 
 
 @pytest.mark.parametrize("workers", [0, 2])
@@ -151,7 +151,7 @@ def test_a_draw_that_no_walk_can_see_is_still_seeded(workers):
     hidden = [0.0] * 1000
     hidden[700] = np.random.rand
     dataset = Samples(lambda i: hidden[700]() if i == 13 else 0.0)
-    assert not DatasetState.of(dataset, None).sample_lanes
+    assert not DatasetState.of(dataset, None).sample_rng_ids
     assert_like_plain(dataset, batch_size=4, seed=0)
     seed_all()
     before = global_states()

@@ -23,6 +23,7 @@ from stoker.errors import Unsupported
 from stoker.home import remember_directory
 from stoker.memory.host import job_mapping
 from stoker.memory.ranks import ranks_on_host
+from stoker.units import spell_bytes
 
 _SIZE = re.compile(r"(\d+(?:\.\d+)?) ?(?:([kmgt])(i?)b?|b)?", re.IGNORECASE)
 _SECONDS_BETWEEN_CHECKS = 0.5
@@ -169,7 +170,9 @@ class CacheClient:
     def __init__(self, cache: Cache) -> None:
         self.cache = cache
         self.hits = self.misses = 0
-        self.spoilt: set[Key] = set()  # room was taken for these, and then their decoding failed
+        self.undecodable: set[Key] = (
+            set()
+        )  # room was taken for these, and then their decoding failed
         self._room = cache._room
         self._traffic: tuple[int | None, int, int] = (None, 0, 0)
 
@@ -303,11 +306,3 @@ def find_or_compute(
 def _loose(meta: bytes, size: int) -> Entry:
     data = np.empty(size, np.uint8)
     return Entry(meta, data.ctypes.data, size, data)
-
-
-def spell_bytes(size: float) -> str:
-    for unit in ("B", "kB", "MB", "GB"):
-        if size < 999.5:
-            return f"{size:.3g} {unit}"
-        size /= 1000
-    return f"{size:.3g} TB"

@@ -22,8 +22,8 @@ import numpy as np
 import psutil
 from filelock import FileLock
 
-from stoker.memory.arena import Mapping
-from stoker.memory.limits import Memory, memories
+from stoker.memory.arena import SharedMapping
+from stoker.memory.limits import MemoryLimit, memories
 from stoker.memory.pages import LARGE_PAGE, make_large
 
 # Before each entry's data: the next entry of its bucket, its key, and the two lengths.
@@ -50,14 +50,18 @@ class Entry(NamedTuple):
 
 class Store:
     def __init__(
-        self, limit: int | None, mapping: Mapping | None = None, lock: str = "", sharers: int = 1
+        self,
+        limit: int | None,
+        mapping: SharedMapping | None = None,
+        lock: str = "",
+        sharers: int = 1,
     ) -> None:
         """With no `limit`, it takes up to a quarter of the available memory.
 
         `sharers` are the ranks that divide that quarter, as they could not open one store.
         """
         self.limit, self._sharers = limit, sharers
-        self.mapping = mapping or Mapping(mapping_size(limit))
+        self.mapping = mapping or SharedMapping(mapping_size(limit))
         self._memory = self.mapping.aligned()
         self._base = np.frombuffer(self._memory, np.uint8).ctypes.data
         self._buckets = min(self.mapping.size // _BYTES_A_BUCKET // 8 * 8 + 8, _MAX_BUCKETS)
@@ -107,7 +111,7 @@ class Store:
             memory.available < min(used, memory.total * _SHORT_SHARE) for memory in memories()
         )
 
-    def budget(self, found: list[Memory] | None = None) -> int:
+    def budget(self, found: list[MemoryLimit] | None = None) -> int:
         """How many bytes it may hold, as the machine is now."""
         found, used = found or memories(), self.used
         room = min(memory.available for memory in found) + used

@@ -5,10 +5,10 @@ from pathlib import Path
 from rich.console import Console
 from rich.table import Table
 
-from stoker.cache.cache import spell_bytes
 from stoker.cache.disk import groups_in, remove
 from stoker.compiler.steps import printable
 from stoker.home import remembered_directories
+from stoker.units import spell_bytes
 
 
 def run(directory: Path | None, clear: bool) -> None:

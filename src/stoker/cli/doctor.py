@@ -128,10 +128,10 @@ class _Visit:
     def _report(self) -> int:
         request, profile = self._request, None
         if self._watch:
-            from stoker.doctor.examine import Effort, examine
+            from stoker.doctor.examine import TrialOptions, examine
 
-            effort = Effort(request.trial_seconds, request.sweep, request.latency, _announce)
-            profile = examine(self._watch, self._script.target, effort)
+            options = TrialOptions(request.trial_seconds, request.sweep, request.latency, _announce)
+            profile = examine(self._watch, self._script.target, options)
         if profile is None:
             skipped = self._watch and self._watch.skip < request.skip
             why = "ended within the batches that --skip leaves out." if skipped else _NO_LOADER

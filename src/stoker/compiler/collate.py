@@ -13,7 +13,7 @@ from torch.utils.data import default_collate
 from stoker.adapters.torch import collate as stock
 from stoker.kernels.intraop import all_threads
 from stoker.memory.leases import MIN_LEASE_BYTES, NUMPY_DTYPES, Allocator, Buffers
-from stoker.stock import patch_in
+from stoker.patches import patch_in
 
 TORCH_DTYPES = {numpy: dtype for dtype, numpy in NUMPY_DTYPES.items()}
 

@@ -17,7 +17,7 @@ from stoker.errors import FallBack
 from stoker.kernels.wrappers import Selection
 from stoker.ops.image.lookup import LookupTable
 from stoker.state.kinds import ABSENT as ABSENT
-from stoker.state.reach import Slot
+from stoker.state.reach import Variable
 from stoker.state.snapshot import Snapshot
 from stoker.state.walk import identity_fields, walk_data
 
@@ -186,7 +186,7 @@ def guard_for(node: DatasetPlan) -> Snapshot:
             reach.namespaces.append(("dataset", vars(each)))
             reach.fields += identity_fields("dataset", each)
     taken = {(id(each.namespace), each.name): each for each in node.taken}.values()
-    reach.slots += [Slot(each.name, each.namespace, each.name) for each in taken]
+    reach.variables += [Variable(each.name, each.namespace, each.name) for each in taken]
     for function in (each.value for each in taken if type(each.value) is types.FunctionType):
         reach.fields += [(name, partial(getattr, function, name)) for name in _OF_FUNCTIONS]
     return Snapshot(reach, large_writes=False)

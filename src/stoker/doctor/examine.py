@@ -17,7 +17,7 @@ from stoker.doctor.measure import gpu
 from stoker.doctor.measure.breakdown import break_down
 from stoker.doctor.measure.copies import generators_kept, is_stream
 from stoker.doctor.measure.loops import loops_of
-from stoker.doctor.measure.trials import Bench
+from stoker.doctor.measure.trials import TrialRunner
 from stoker.doctor.measure.watch import Watch
 from stoker.doctor.measurements import Advice, Breakdown, Finding, Loop, MemoryUse, Trial
 from stoker.doctor.report import Profile
@@ -27,7 +27,7 @@ T = TypeVar("T")
 
 
 @dataclass(frozen=True)
-class Effort:
+class TrialOptions:
     trial_seconds: float = 1.5  # 0: no trials
     sweep: bool = False
     latency: float = 0.0
@@ -45,7 +45,7 @@ class Effort:
             raise ValueError("the sweep is made of trials, so give them more than 0 seconds")
 
 
-def examine(watch: Watch, subject: str, effort: Effort) -> Profile | None:
+def examine(watch: Watch, subject: str, options: TrialOptions) -> Profile | None:
     """None if no loader gave a batch."""
     device = gpu.use()
     watch.close()
@@ -56,7 +56,7 @@ def examine(watch: Watch, subject: str, effort: Effort) -> Profile | None:
     resident = psutil.Process().memory_info().rss
     loader, loop = loops[0][0].loader, loops[0][1]
     found = list(findings.about_data_parallel(watch.data_parallel))
-    exam = _Exam(loader, loop, effort)
+    exam = _Examiner(loader, loop, options)
     with generators_kept(loader), warnings.catch_warnings():
         # The loop has shown the user's warnings already, and those of a trial are not theirs.
         warnings.simplefilter("ignore")
@@ -84,7 +84,7 @@ def examine(watch: Watch, subject: str, effort: Effort) -> Profile | None:
         advice=exam.advice,
         findings=found,
         sweep=exam.sweep,
-        sweep_latency_seconds=effort.latency,
+        sweep_latency_seconds=options.latency,
         memory=MemoryUse(resident, in_workers, available_bytes()),
         gpu=device,
         notes=[*exam.notes, *_caveats(loop)],
@@ -101,11 +101,11 @@ def _slow_loader_first(loops: list[tuple[Any, Loop]]) -> list[tuple[Any, Loop]]:
     return loops
 
 
-class _Exam:
+class _Examiner:
     """Runs the user's Dataset again. What fails becomes a note, and the rest is still reported."""
 
-    def __init__(self, loader: Any, loop: Loop, effort: Effort) -> None:
-        self._loader, self._loop, self._effort = loader, loop, effort
+    def __init__(self, loader: Any, loop: Loop, options: TrialOptions) -> None:
+        self._loader, self._loop, self._options = loader, loop, options
         self.breakdown: Breakdown | None = None
         self.baseline: Trial | None = None
         self.repeats: findings.Repeats = "no"
@@ -114,7 +114,7 @@ class _Exam:
         self.notes: list[str] = []
 
     def run(self) -> None:
-        loader, loop, seconds = self._loader, self._loop, self._effort.trial_seconds
+        loader, loop, seconds = self._loader, self._loop, self._options.trial_seconds
         if any(isinstance(each, Iterator) for each in (loader.sampler, loader.batch_sampler)):
             self.notes.append("The sampler can be read only once, so the loop was only watched.")
             return
@@ -129,7 +129,7 @@ class _Exam:
             return
         stages = self.breakdown.stages if self.breakdown else []
         transfer = sum(stage.seconds for stage in stages if stage.kind == "transfer")
-        self._bench = Bench(loader, loop, transfer, seconds)
+        self._bench = TrialRunner(loader, loop, transfer, seconds)
         waits = loop.wait_share >= verdict.MODEL_BOUND
         if waits or loop.num_workers:
             self.baseline = self._trial(advice.Change(loop.library, {}))
@@ -139,8 +139,8 @@ class _Exam:
             self.advice = advice.ranked(loop, self.baseline, trials)
             if not self.advice:
                 self.notes.append(f"None of {len(trials)} other settings was clearly faster.")
-        if self._effort.sweep:
-            latency = self._effort.latency
+        if self._options.sweep:
+            latency = self._options.latency
             slow = bool(latency or (self.breakdown and self.breakdown.blocked_share > 0.5))
             swept = (self._trial(each, latency) for each in advice.changes_to_sweep(divides, slow))
             self.sweep = list(filter(None, swept))
@@ -160,7 +160,7 @@ class _Exam:
         )
 
     def _attempt(self, what: str, action: Callable[[], T]) -> T | None:
-        self._effort.announce(what)
+        self._options.announce(what)
         try:
             return action()
         except Exception as error:

@@ -10,7 +10,7 @@ from torch.utils import data
 from stoker.doctor.measure.copies import as_torch, is_stream, iterating
 from stoker.doctor.measure.watch import Watched
 from stoker.doctor.measurements import Finding, Loop
-from stoker.doctor.places import Place
+from stoker.doctor.places import SourceLine
 from stoker.order.generators import Generators
 from stoker.state.compare import difference
 
@@ -93,7 +93,7 @@ def _inner_sampler(sampler: Any) -> list[Any]:
     return [sampler.batch_sampler] if type(sampler).__name__ == "BatchSamplerShard" else []
 
 
-def about_data_parallel(places: list[Place | None]) -> Iterator[Finding]:
+def about_data_parallel(places: list[SourceLine | None]) -> Iterator[Finding]:
     text = (
         "DataParallel drives all GPUs from one process and copies the model to each at every step. "
         "Use DistributedDataParallel under torchrun, which also gives each GPU its own loader."

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Any
 
-from stoker.doctor.places import Place
+from stoker.doctor.places import SourceLine
 
 
 @dataclass(frozen=True)
@@ -22,7 +22,7 @@ class Loop:
 
     library: str  # "torch" or "stoker"
     dataset: str
-    place: Place | None
+    place: SourceLine | None
     batch_size: int | None
     num_workers: int | str
     trains: bool  # an optimiser stepped on its batches
@@ -50,7 +50,7 @@ class Stage:
     kind: str  # "reading", "decoding", "transform", "dataset", "collating" or "transfer"
     cpu_seconds: float  # a batch
     blocked_seconds: float
-    place: Place | None
+    place: SourceLine | None
 
     @property
     def seconds(self) -> float:
@@ -102,7 +102,7 @@ class Trial:
 @dataclass(frozen=True)
 class Advice:
     text: str
-    place: Place | None
+    place: SourceLine | None
     gain: float  # the watched epoch time over the trial's
     trial: Trial
 
@@ -111,7 +111,7 @@ class Advice:
 class Finding:
     code: str
     text: str
-    place: Place | None
+    place: SourceLine | None
 
 
 @dataclass(frozen=True)

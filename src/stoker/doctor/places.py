@@ -10,19 +10,19 @@ from dataclasses import dataclass
 from functools import lru_cache
 from types import FrameType
 
-from stoker.stock import in_stdlib
+from stoker.patches import in_stdlib
 
 _STOKER = os.path.dirname(os.path.dirname(os.path.abspath(__file__))) + os.sep
 
 
 @dataclass(frozen=True)
-class Place:
+class SourceLine:
     file: str
     line: int
     source: str
 
     @classmethod
-    def at(cls, file: str, line: int) -> "Place":
+    def at(cls, file: str, line: int) -> "SourceLine":
         return cls(file, line, linecache.getline(file, line).strip())
 
     @property
@@ -47,11 +47,11 @@ def users_frames() -> Iterator[FrameType]:
         frame = frame.f_back
 
 
-def place_of(frame: FrameType | None) -> Place | None:
-    return Place.at(frame.f_code.co_filename, frame.f_lineno) if frame else None
+def place_of(frame: FrameType | None) -> SourceLine | None:
+    return SourceLine.at(frame.f_code.co_filename, frame.f_lineno) if frame else None
 
 
-def maker_of_loader() -> Place | None:
+def maker_of_loader() -> SourceLine | None:
     """The line that is constructing a loader, outside any subclass's `__init__`."""
     from torch.utils.data import DataLoader
 
@@ -62,7 +62,7 @@ def maker_of_loader() -> Place | None:
     return None
 
 
-def assignment_of(value: object) -> Place | None:
+def assignment_of(value: object) -> SourceLine | None:
     """The latest line, above the present one, that gave a caller's variable this value."""
     for frame in users_frames():
         names = {name for name, each in frame.f_locals.items() if each is value}
@@ -75,11 +75,11 @@ def assignment_of(value: object) -> Place | None:
             and frame.f_code.co_firstlineno <= node.lineno <= frame.f_lineno
         ]
         if lines:
-            return Place.at(frame.f_code.co_filename, max(lines))
+            return SourceLine.at(frame.f_code.co_filename, max(lines))
     return None
 
 
-def only_call_of(name: str, file: str) -> Place | None:
+def only_call_of(name: str, file: str) -> SourceLine | None:
     """The line of a file that calls `name`, unless there are several to choose from."""
     lines = {
         node.lineno
@@ -87,7 +87,7 @@ def only_call_of(name: str, file: str) -> Place | None:
         if isinstance(node, ast.Call)
         and name in (getattr(node.func, "id", None), getattr(node.func, "attr", None))
     }
-    return Place.at(file, lines.pop()) if len(lines) == 1 else None
+    return SourceLine.at(file, lines.pop()) if len(lines) == 1 else None
 
 
 def _nodes(file: str) -> Iterator[ast.AST]:

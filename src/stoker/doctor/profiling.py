@@ -5,7 +5,7 @@ from typing import Any
 
 from torch.utils import data
 
-from stoker.doctor.examine import Effort, examine
+from stoker.doctor.examine import TrialOptions, examine
 from stoker.doctor.measure.copies import as_itself, generators_kept
 from stoker.doctor.measure.watch import Watch
 from stoker.doctor.places import assignment_of
@@ -46,7 +46,7 @@ def profile(
         raise ValueError(
             f"batches should be at least 2 and seconds above 0, but got {batches} and {seconds}"
         )
-    effort = Effort(trial_seconds, sweep, latency)
+    options = TrialOptions(trial_seconds, sweep, latency)
     if "base_dataloader" in vars(loader):
         raise TypeError(
             "profile cannot copy Accelerate's loader. Pass the one from before prepare(), or run "
@@ -75,7 +75,7 @@ def profile(
                 twin.close()
     for watched in watch.watched.values():
         watched.loader = loader
-    report = examine(watch, f"a loader of {type(loader.dataset).__name__}", effort)
+    report = examine(watch, f"a loader of {type(loader.dataset).__name__}", options)
     if report is None:
         raise ValueError("the loader gave no batch, so there is nothing to profile")
     return report

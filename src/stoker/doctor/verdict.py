@@ -2,8 +2,8 @@
 
 from collections import Counter
 
-from stoker.doctor.display.words import duration
 from stoker.doctor.measurements import Breakdown, Finding, Loop, Stage
+from stoker.units import duration
 
 # Below this share of waiting, even a loader that cost nothing would gain little.
 MODEL_BOUND = 0.1

@@ -17,7 +17,7 @@ from stoker.loader import Auto, DataLoader
 from stoker.order.generators import Generators, seed_opencv
 from stoker.order.seeds import OPENCV
 from stoker.state.compare import difference
-from stoker.state.draws import lanes_in
+from stoker.state.draws import rng_ids_in
 from stoker.state.walk import walk
 
 _END = object()
@@ -101,7 +101,7 @@ class _Trial:
         self._dataset_generators = walk(**roots).generators
         found = walk(**roots, sampler=loader._index_sampler, generator=loader.generator)
         self._generators = Generators(found.generators)
-        self._uses_opencv = OPENCV in lanes_in(walk(**roots))
+        self._uses_opencv = OPENCV in rng_ids_in(walk(**roots))
 
     def stoker(self, plain: bool = False, **changes: Any) -> DataLoader[Any]:
         twin = copy.copy(self._loader)

@@ -29,7 +29,7 @@ _FORKED_WITHOUT_EXEC = 0x40
 _team = threading.local()
 
 
-class Spreader:
+class KernelRunner:
     """Runs batch after batch, with as many threads as the measured cost repays."""
 
     def __init__(self, bytes_a_sample: int, most_threads: int) -> None:

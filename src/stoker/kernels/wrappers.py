@@ -20,9 +20,9 @@ if TYPE_CHECKING:
     # The builder's process imports this module, and has no need of torch.
     from torch import Tensor
 
-    from stoker.kernels.threads import Spreader
+    from stoker.kernels.threads import KernelRunner
 
-# A kernel's call, for a `Spreader`. Whoever made it keeps its arguments alive until then.
+# A kernel's call, for a `KernelRunner`. Whoever made it keeps its arguments alive until then.
 Call = tuple[int, ...]
 # In an array of this many one-byte rows at address 0, an index is an address.
 ALL_MEMORY = (1 << 63) - 1
@@ -109,7 +109,7 @@ def image_step(kernel: str, *fields: int) -> Call:
     return (photo_kernels.addresses.get(kernel, 0), len(fields) + 2, *fields)
 
 
-def render_images(programs: Sequence[list[int]], spreader: "Spreader | None") -> bytearray:
+def render_images(programs: Sequence[list[int]], runner: "KernelRunner | None") -> bytearray:
     """Run each image's steps. The result has a byte for each image, which is 1 if it failed."""
     failed = bytearray(count := len(programs))
     if programs:
@@ -117,10 +117,10 @@ def render_images(programs: Sequence[list[int]], spreader: "Spreader | None") ->
         starts = array("q", accumulate(map(len, programs), initial=0))
         places = (fields.buffer_info()[0], starts.buffer_info()[0], address_of(failed))
         arguments = (*places, photo_kernels.addresses["own"], 0, 0, 0, 0, 0)
-        if spreader is None:
+        if runner is None:
             status = photo_kernels.render(*arguments, 0, count)
         else:
-            status = spreader.run([photo_kernels.addresses["render"], count, *arguments], count)
+            status = runner.run([photo_kernels.addresses["render"], count, *arguments], count)
         if status:
             raise MemoryError("no memory for the image kernel's scratch space")
     return failed

@@ -36,7 +36,7 @@ class Block(NamedTuple):
     size: int
 
 
-class Mapping:
+class SharedMapping:
     """The memory itself. It can be pickled while a process is being started."""
 
     def __init__(self, size: int, handle: Any = None) -> None:
@@ -57,7 +57,7 @@ class Mapping:
 
     def __reduce__(self) -> tuple[Any, ...]:
         windows = sys.platform == "win32"
-        return Mapping, (self.size, self.handle if windows else reduction.DupFd(self.handle))
+        return SharedMapping, (self.size, self.handle if windows else reduction.DupFd(self.handle))
 
     def aligned(self) -> memoryview:
         """The same bytes, at an address that allows large pages."""
@@ -208,13 +208,13 @@ if hasattr(os, "register_at_fork"):
     )
 
 
-def _largest_mapping() -> Mapping:
+def _largest_mapping() -> SharedMapping:
     memory = psutil.virtual_memory().total
     # Only Linux is sure to charge nothing for pages that are not used.
     size = (8 * memory if sys.platform == "linux" else memory // 8) // _GRAIN * _GRAIN
     while True:
         try:
-            return Mapping(size)
+            return SharedMapping(size)
         except (OSError, OverflowError):
             size = size // 16 // _GRAIN * _GRAIN
             if size < 16 * _GRAIN:

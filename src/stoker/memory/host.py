@@ -7,7 +7,7 @@ from contextlib import suppress
 
 from xxhash import xxh3_64_hexdigest
 
-from stoker.memory.arena import Mapping, nameless_file
+from stoker.memory.arena import SharedMapping, nameless_file
 from stoker.memory.ranks import is_spawned_rank, ranks_on_host
 
 # What tells one job from another under torchrun, Lightning, Slurm and MPI.
@@ -21,7 +21,7 @@ def share_within(group: str) -> None:
     _group[:] = [group]
 
 
-def job_mapping(size: int, purpose: str) -> Mapping | None:
+def job_mapping(size: int, purpose: str) -> SharedMapping | None:
     """The mapping that another rank has for `purpose`, or a new one that they will find.
 
     None if this process is the only rank, or the ranks cannot meet.
@@ -46,7 +46,7 @@ def job_mapping(size: int, purpose: str) -> Mapping | None:
         notice.seek(0)
         notice.truncate()
         print(*holders, f"/proc/{os.getpid()}/fd/{descriptor}", file=notice, flush=True)
-        return Mapping(size, descriptor)
+        return SharedMapping(size, descriptor)
     return None
 
 

@@ -41,7 +41,7 @@ class Allocator:
         yield
 
 
-def stand_in_dtype(dtype: torch.dtype) -> np.dtype[Any]:
+def numpy_dtype_for(dtype: torch.dtype) -> np.dtype[Any]:
     """The NumPy dtype for `dtype`, or for bfloat16 and its like an integer of that width."""
     found = NUMPY_DTYPES.get(dtype)
     return np.dtype(f"i{dtype.itemsize}") if found is None else found
@@ -91,7 +91,7 @@ class Buffers(Allocator):
         size = prod(shape) * dtype.itemsize
         if size < MIN_LEASE_BYTES:
             return partial(torch.empty_like, torch.empty(shape, dtype=dtype, device="cpu"))
-        block_size, stand_in = size_class(size), stand_in_dtype(dtype)
+        block_size, stand_in = size_class(size), numpy_dtype_for(dtype)
         wrap = torch.from_numpy if dtype in NUMPY_DTYPES else partial(as_tensor, dtype=dtype)
 
         def lease() -> torch.Tensor:

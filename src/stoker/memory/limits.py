@@ -20,7 +20,7 @@ _QUOTA_SECONDS, _MEMORY_SECONDS = 5.0, 0.25
 _NO_LIMIT = 1 << 60
 
 
-class Memory(NamedTuple):
+class MemoryLimit(NamedTuple):
     """The host's memory, or a container's, in bytes."""
 
     total: int
@@ -42,11 +42,11 @@ def available_bytes(root: Path = _ROOT) -> int:
     return _available(root, int(monotonic() / _MEMORY_SECONDS)) // ranks_on_host()
 
 
-def memories(root: Path = _ROOT) -> list[Memory]:
+def memories(root: Path = _ROOT) -> list[MemoryLimit]:
     """The host, and each cgroup around this process that has a limit, as they are now."""
     host = psutil.virtual_memory()
     shared = _counts(root / "proc/meminfo").get("Shmem:", 0) * 1024
-    found = [Memory(host.total, host.available, min(shared, host.total - host.available))]
+    found = [MemoryLimit(host.total, host.available, min(shared, host.total - host.available))]
     for group in _cgroups(root, "memory"):
         limit = _numbers(group / "memory.max") or _numbers(group / "memory.limit_in_bytes")
         if limit and limit[0] < _NO_LIMIT:
@@ -58,7 +58,7 @@ def memories(root: Path = _ROOT) -> list[Memory]:
                 for name in ("shmem", "active_file", "inactive_file")
             )
             held = max(sum(used) - active - inactive, 0)
-            found.append(Memory(limit[0], max(limit[0] - held, 0), shared))
+            found.append(MemoryLimit(limit[0], max(limit[0] - held, 0), shared))
     return found
 
 

@@ -13,9 +13,9 @@ import torch
 
 from stoker.adapters.cpython import global_random, python_memory
 from stoker.adapters.numpy import bit_generator_of, global_random_state, numpy_memory
-from stoker.order.seeds import NUMPY, OPENCV, PYTHON, TORCH, SeedTable, lane_of
+from stoker.order.seeds import NUMPY, OPENCV, PYTHON, TORCH, SeedTable, rng_id_of
 
-KINDS = (torch.Generator, np.random.RandomState, np.random.BitGenerator, random.Random)
+GENERATOR_TYPES = (torch.Generator, np.random.RandomState, np.random.BitGenerator, random.Random)
 GLOBALS: tuple[Any, ...] = (torch.default_generator, global_random_state(), global_random())
 
 Restore = Callable[[], object]
@@ -35,14 +35,20 @@ class Generators:
     def __init__(
         self,
         held: Mapping[str, Any],
-        lanes: Collection[int] = (TORCH, NUMPY, PYTHON),
+        rng_ids: Collection[int] = (TORCH, NUMPY, PYTHON),
         twins: Mapping[str, str] | None = None,
     ) -> None:
         """A held generator among `twins` takes the seed of the path that it has there."""
-        self.lanes = sorted(lanes)
-        self._all = [*(GLOBALS[lane] for lane in self.lanes if lane != OPENCV), *held.values()]
-        self._rows = (*self.lanes, *(lane_of((twins or {}).get(path, path)) for path in held))
-        self.seeders = [*map(_GLOBAL_SEEDERS.__getitem__, self.lanes), *map(_seeder, held.values())]
+        self.rng_ids = sorted(rng_ids)
+        self._all = [
+            *(GLOBALS[rng_id] for rng_id in self.rng_ids if rng_id != OPENCV),
+            *held.values(),
+        ]
+        self._rows = (*self.rng_ids, *(rng_id_of((twins or {}).get(path, path)) for path in held))
+        self.seeders = [
+            *map(_GLOBAL_SEEDERS.__getitem__, self.rng_ids),
+            *map(_seeder, held.values()),
+        ]
         self._tables: dict[int, SeedTable] = {}
         self._saved: list[Restore] = []
 
@@ -63,7 +69,7 @@ class Generators:
     def snapshot(self) -> Restore:
         """Return a function that puts every generator back in its present state."""
         restores = list(map(save, self._all))
-        if OPENCV in self.lanes:
+        if OPENCV in self.rng_ids:
             restores.append(_branch_opencv())
         return lambda: [restore() for restore in restores]
 

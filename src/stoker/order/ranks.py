@@ -14,7 +14,7 @@ _begun: Counter[str] = Counter()
 
 
 @dataclass(frozen=True)
-class RankShare:
+class Shard:
     """Of each step's positions, rank `r` takes every `ranks`-th, from the `r`-th."""
 
     rank: int = 0
@@ -34,7 +34,7 @@ class RankShare:
         return -(-len(own) // batch_size)
 
 
-ALL = RankShare()
+ALL = Shard()
 
 
 def world() -> tuple[int, int]:
@@ -45,7 +45,7 @@ def world() -> tuple[int, int]:
     return 0, 1
 
 
-def share_for(mode: str) -> RankShare:
+def shard_for(mode: str) -> Shard:
     rank, ranks = world()
     launched = os.environ.get("WORLD_SIZE", "1")
     if ranks == 1 and launched.isdecimal() and int(launched) > 1:
@@ -53,7 +53,7 @@ def share_for(mode: str) -> RankShare:
             f"shard={mode!r} cannot tell this rank's share: WORLD_SIZE is {launched}, but there is "
             "no process group. Call torch.distributed.init_process_group() before using the loader."
         )
-    return RankShare(rank, ranks, mode == "exact")
+    return Shard(rank, ranks, mode == "exact")
 
 
 class SeedAgreement:

@@ -13,12 +13,12 @@ from torch.utils import data
 
 from stoker.order.generators import Generators
 from stoker.order.progress import Progress
-from stoker.order.ranks import ALL, RankShare, world
+from stoker.order.ranks import ALL, Shard, world
 from stoker.order.seeds import SAMPLER, mix
 from stoker.order.sharding import ShardedTasks, as_batches, in_turn
 from stoker.order.snapshots import SamplerSnapshot, SamplerSources, chain_of, epochs_of
 from stoker.order.tasks import ArrayCursor, Cursor, SamplerCursor, Task
-from stoker.stock import patch_on
+from stoker.patches import patch_on
 
 _DRAWING = (data.RandomSampler, data.SubsetRandomSampler, data.WeightedRandomSampler)
 _STOCK = (*_DRAWING, data.SequentialSampler, data.DistributedSampler)
@@ -36,19 +36,19 @@ class Sampling:
     persistent: bool
     prefetch: int  # how many tasks torch's loader would pull at `iter()`; 0 without workers
     readers: int  # of a stream; 0 for a Dataset with indices
-    share: RankShare | None
+    shard: Shard | None
     torch_rng: bool = False
     drawing_workers: int | None = 0  # how many have generators of their own, as torch's do
 
     @property
     def seeded(self) -> bool:
         """Whether the order comes from the epoch's seed, and not from the global generators."""
-        return self.seed is not None or self.share is not None
+        return self.seed is not None or self.shard is not None
 
     @cached_property
     def inner(self) -> Any:
-        """See `stock_inner`."""
-        return stock_inner(self.sampler, self.batched)
+        """See `torch_sampler_in`."""
+        return torch_sampler_in(self.sampler, self.batched)
 
     @property
     def batch_size(self) -> int | None:
@@ -63,9 +63,9 @@ class Sampling:
         return self.batched and getattr(self.sampler, "drop_last", False) is True
 
     def sharded_length(self) -> int:
-        share, size = self.share or ALL, self.batch_size
+        shard, size = self.shard or ALL, self.batch_size
         count = len(self.sampler.sampler if self.batched and size else self.sampler)
-        return share.batches(count, size or 1, self.drop_last)
+        return shard.batches(count, size or 1, self.drop_last)
 
     def sources(self) -> SamplerSources:
         is_stock = self.inner is not None
@@ -81,8 +81,8 @@ class Sampling:
         return {
             "order": type(inner).__name__,
             "batch_size": self.batch_size,
-            "sharded": self.share is not None,
-            "even": bool(self.share and self.share.ranks > 1 and not self.share.exact),
+            "sharded": self.shard is not None,
+            "even": bool(self.shard and self.shard.ranks > 1 and not self.shard.exact),
             "ranked": told_rank is not None,
             "rank": rank if told_rank is None else told_rank,
             "ranks": _attribute(self.sampler, "num_replicas", "num_processes") or ranks,
@@ -95,7 +95,7 @@ def _batches_as_torch(sampler: Any) -> bool:
     return type(sampler) is data.BatchSampler and not patch_on(sampler)
 
 
-def stock_inner(sampler: Any, batched: bool) -> Any:
+def torch_sampler_in(sampler: Any, batched: bool) -> Any:
     """The sampler of single indices, if it and its batching are torch's own; else None."""
     if batched:
         if not _batches_as_torch(sampler):
@@ -131,18 +131,18 @@ def open_cursor(
         private = torch.Generator().manual_seed(mix(progress.seed, SAMPLER))
         sampler = with_inner(sampler, batched, generator=private)
         inner = sampler.sampler if batched else sampler
-    share, size, beyond = sampling.share or ALL, sampling.batch_size, progress.resumed["beyond"]
+    shard, size, beyond = sampling.shard or ALL, sampling.batch_size, progress.resumed["beyond"]
     resumes = bool(start or beyond or (begun is None and progress.resumed.get("outset")))
     shuffles = type(inner) is data.RandomSampler
     one_draw = (
         shuffles and not inner.replacement and 0 < inner.num_samples <= len(inner.data_source)
     )
     # Ranks have agreed on one size for the epoch, and batches that came out of turn have theirs.
-    followed = sampling.sampler if batched and size and share.ranks == 1 and not beyond else None
+    followed = sampling.sampler if batched and size and shard.ranks == 1 and not beyond else None
     with snapshot.rewound() if resumes else nullcontext():
         if size and not beyond and (one_draw or type(inner) is data.SequentialSampler):
             array = ArrayCursor(
-                inner, size, sampling.drop_last, key, snapshot.note, share, followed
+                inner, size, sampling.drop_last, key, snapshot.note, shard, followed
             )
             return array, array.begin(start) if resumes else None
         if begun is None:
@@ -150,21 +150,21 @@ def open_cursor(
             begun = (
                 _seeded(sampler, progress.seed, snapshot) if unknown else snapshot.follow(sampler)
             )
-        batches, deal = (
+        batches, sharded = (
             as_batches(begun, batched),
-            ShardedTasks(key, share, start, sampling.drop_last),
+            ShardedTasks(key, shard, start, sampling.drop_last),
         )
-        if not (resumes or sampling.share):
+        if not (resumes or sampling.shard):
             tasks = in_turn(batches, key)
         else:
-            tasks = deal.samples(batches, size) if size else deal.batches(batches)
+            tasks = sharded.samples(batches, size) if size else sharded.batches(batches)
     # This one goes on drawing from the user's generator, so reading ahead would show.
     visible = shuffles and inner.generator is not None and not sampling.seeded
     tasks = _not_yet_handed(tasks, progress) if beyond else tasks
     reads_ahead = inner is not None and not visible
     # Where each batch comes straight from the BatchSampler when it is due, it has the right size.
-    recuts = (reads_ahead or resumes or sampling.share) and not sampling.drop_last
-    return SamplerCursor(tasks, reads_ahead, followed if recuts else None), deal.passed
+    recuts = (reads_ahead or resumes or sampling.shard) and not sampling.drop_last
+    return SamplerCursor(tasks, reads_ahead, followed if recuts else None), sharded.passed
 
 
 def own_rank(sampler: Any) -> int | None:

@@ -109,7 +109,7 @@ class Schedule:
         progress.carried = self._carried
         if agreement:
             progress.on_complete = partial(agreement.complete, number)
-        key = mix(seed, 0 if sampling.share else progress.layout["rank"])
+        key = mix(seed, 0 if sampling.shard else progress.layout["rank"])
         cursor, passed = open_cursor(sampling, progress, key, early)
         if place and place["mark"] not in ("", mark_of(passed)):
             warnings.warn(
@@ -188,7 +188,7 @@ class Schedule:
         }
 
     def load(self, state: Mapping[str, Any], sampling: Sampling) -> None:
-        if state["rank"] == world()[0] or sampling.share:
+        if state["rank"] == world()[0] or sampling.shard:
             held = SamplerSources(sampling.sampler, 0, sampling.generator)
             held.restore(state["held"], told_epochs=False)
             self.persistent_seed, self._carried = state["persistent_seed"], state["carried"]
@@ -232,7 +232,7 @@ class Schedule:
             return None, epoch_seed(self.persistent_seed, number), self.persistent_seed
         # torch calls iter() before it draws the seed, and with workers once more after it.
         early = None
-        if sampling.inner is None and not sampling.share:
+        if sampling.inner is None and not sampling.shard:
             early = snapshot.follow(sampling.sampler)
         seed = base_seed = draw_seed(sampling.generator)
         if agreement:
@@ -245,11 +245,11 @@ class Schedule:
         return None if sampling.prefetch else early, seed, base_seed
 
     def _agree(self, sampling: Sampling) -> SeedAgreement | None:
-        if self.alone or not sampling.share or sampling.share.ranks == 1:
+        if self.alone or not sampling.shard or sampling.shard.ranks == 1:
             return None
         identity = checkpoints.identity_of(sampling.dataset)
         if self._agreement is None:
-            self._agreement = SeedAgreement(f"{identity['class']}/{sampling.share.exact}")
+            self._agreement = SeedAgreement(f"{identity['class']}/{sampling.shard.exact}")
         size = sampling.batch_size
         self._agreement.require(
             f"loader/{self.next_epoch}",

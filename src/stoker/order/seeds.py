@@ -1,6 +1,6 @@
 """Every seed as a function of the epoch's seed and a position.
 
-This file defines the random stream that users see. It must never change; `tests/test_seeds.py`
+This file defines the random stream that users see. It must never change; `test_seeds.py`
 pins it.
 """
 
@@ -10,7 +10,7 @@ from collections.abc import Sequence
 import numpy as np
 from numpy.typing import NDArray
 
-# A lane is one generator's column of seeds.
+# Each generator has an id, and so seeds of its own. These are the ids of the global ones.
 TORCH, NUMPY, PYTHON, OPENCV = 0, 1, 2, 3
 
 # What is being seeded.
@@ -36,24 +36,26 @@ def epoch_seed(seed: int, epoch: int) -> int:
     return mix(seed, epoch) >> 1
 
 
-def lane_of(path: str) -> int:
-    """The lane of a generator that the Dataset holds at `path`."""
+def rng_id_of(path: str) -> int:
+    """The id of a generator that the Dataset holds at `path`."""
     return 1 << 32 | zlib.crc32(path.encode(errors="replace"))
 
 
 class SeedTable:
-    """The 32-bit seeds of some lanes, by position. Within an epoch no lane repeats a seed."""
+    """The 32-bit seeds of some generators, by position. Within an epoch none gets a seed twice."""
 
-    def __init__(self, key: int, purpose: int, lanes: Sequence[int]) -> None:
+    def __init__(self, key: int, purpose: int, rng_ids: Sequence[int]) -> None:
         self.key = key
-        keys = np.array([[mix(key, purpose, lane)] for lane in lanes], np.uint64).reshape(-1, 1)
+        keys = np.array([[mix(key, purpose, rng_id)] for rng_id in rng_ids], np.uint64).reshape(
+            -1, 1
+        )
         self._low = keys.astype(np.uint32)
         self._high = (keys >> np.uint64(32)).astype(np.uint32)
         self._positions = range(0)
         self._block = self._low
 
     def at(self, positions: range) -> NDArray[np.uint32]:
-        """One row a lane, one column a position."""
+        """One row for each generator, and one column for each position."""
         start, step, count = positions.start, positions.step, len(positions)
         known = self._positions
         if step != known.step or start not in known or start + (count - 1) * step not in known:

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Iterator
 from itertools import chain, cycle, islice
 from typing import Any
 
-from stoker.order.ranks import RankShare
+from stoker.order.ranks import Shard
 from stoker.order.tasks import GlobalBatch, Task, last_of
 
 
@@ -29,20 +29,20 @@ def in_turn(batches: Iterable[Any], key: int) -> Iterator[Task]:
 class ShardedTasks:
     """Passes over what comes before `start` when it is made, and is then an iterable of tasks."""
 
-    def __init__(self, key: int, share: RankShare, start: int, drop_last: bool) -> None:
+    def __init__(self, key: int, shard: Shard, start: int, drop_last: bool) -> None:
         self.passed: Any = None  # the last index before `start`
-        self._key, self._share, self._start, self._drop_last = key, share, start, drop_last
+        self._key, self._shard, self._start, self._drop_last = key, shard, start, drop_last
 
     def samples(self, batches: Iterator[Any], batch_size: int) -> Iterator[Task]:
         indices: Iterator[Any] = chain.from_iterable(batches)
-        head = list(islice(indices, self._share.ranks))
+        head = list(islice(indices, self._shard.ranks))
         indices = chain(head, indices)
         self.passed = last_of(islice(indices, self._start))
         return self._by_sample(indices, head, batch_size)
 
     def batches(self, batches: Iterator[Any]) -> Iterator[Task]:
         """For a batch sampler of the user's own, whose batches stay whole."""
-        head = list(islice(batches, self._share.ranks))
+        head = list(islice(batches, self._shard.ranks))
         batches, position = chain(head, batches), 0
         while position < self._start and (indices := next(batches, None)) is not None:
             position += len(indices)
@@ -50,25 +50,25 @@ class ShardedTasks:
         return self._by_batch(batches, head)
 
     def _by_sample(self, indices: Iterator[Any], head: list[Any], size: int) -> Iterator[Task]:
-        share, start = self._share, self._start
-        while block := list(islice(indices, size * share.ranks)):
-            stop = share.end(start, start + len(block), size, self._drop_last)
+        shard, start = self._shard, self._start
+        while block := list(islice(indices, size * shard.ranks)):
+            stop = shard.end(start, start + len(block), size, self._drop_last)
             step = GlobalBatch(start, stop, block[-1])
             block += islice(cycle(head), max(stop - start - len(block), 0))
-            if positions := range(start + share.rank, stop, share.ranks):
-                yield Task(block[share.rank :: share.ranks], positions, self._key, step=step)
+            if positions := range(start + shard.rank, stop, shard.ranks):
+                yield Task(block[shard.rank :: shard.ranks], positions, self._key, step=step)
             start = stop
 
     def _by_batch(self, batches: Iterator[Any], head: list[Any]) -> Iterator[Task]:
-        share, start = self._share, self._start
-        while block := list(islice(batches, share.ranks)):
-            missing, last = share.ranks - len(block), last_of(block[-1])
+        shard, start = self._shard, self._start
+        while block := list(islice(batches, shard.ranks)):
+            missing, last = shard.ranks - len(block), last_of(block[-1])
             if missing and self._drop_last:
                 return
-            if not share.exact:
+            if not shard.exact:
                 block += islice(cycle(head), missing)
             step = GlobalBatch(start, start + sum(map(len, block)), last)
-            if share.rank < len(block):
-                first, own = start + sum(map(len, block[: share.rank])), block[share.rank]
+            if shard.rank < len(block):
+                first, own = start + sum(map(len, block[: shard.rank])), block[shard.rank]
                 yield Task(own, range(first, first + len(own)), self._key, step=step)
             start = step.stop

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from stoker.order.generators import GLOBALS, KINDS, assign, save, state_of
+from stoker.order.generators import GENERATOR_TYPES, GLOBALS, assign, save, state_of
 from stoker.order.plain_data import flatten, revive
 
 GLOBAL_NAMES = ("torch", "numpy", "random")
@@ -42,7 +42,7 @@ class SamplerSources:
         for depth, each in enumerate(self._chain):
             for name, value in getattr(each, "__dict__", {}).items():
                 value = value.bit_generator if isinstance(value, np.random.Generator) else value
-                if isinstance(value, KINDS) and value is not generator:
+                if isinstance(value, GENERATOR_TYPES) and value is not generator:
                     is_global = any(value is own for own in GLOBALS)
                     (self.globals if is_global else self._held)[f"{depth}.{name}"] = value
 

@@ -101,7 +101,7 @@ class Stream:
             self._sent = False
 
 
-class Places:
+class StreamPlaces:
     """The places of a stream's workers, as of the batches that have been handed over."""
 
     def __init__(self, count: int, resumed: dict[str, Any] | None) -> None:

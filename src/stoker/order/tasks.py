@@ -9,7 +9,7 @@ from typing import Any, NamedTuple, Protocol
 import numpy as np
 import torch
 
-from stoker.order.ranks import ALL, RankShare
+from stoker.order.ranks import ALL, Shard
 
 
 class GlobalBatch(NamedTuple):
@@ -182,13 +182,13 @@ class ArrayCursor(_Reader):
         drop_last: bool,
         key: int,
         before_drawing: Callable[[], None],
-        share: RankShare = ALL,
+        shard: Shard = ALL,
         batch_sampler: Any = None,
     ) -> None:
         super().__init__(True, batch_sampler)
         self._sampler, self._before_drawing = sampler, before_drawing
         self._batch_size, self._drop_last = batch_size, drop_last
-        self._key, self._share = key, share
+        self._key, self._shard = key, shard
         self._order: np.ndarray[Any, Any] | None = None
         self._position = self._stop = 0
         self._count = -1
@@ -217,7 +217,7 @@ class ArrayCursor(_Reader):
             if generator is None:
                 generator = torch.Generator().manual_seed(draw_seed(None))
             else:
-                self._draws_again = count == size and self._share is ALL
+                self._draws_again = count == size and self._shard is ALL
             order = torch.randperm(size, generator=generator, device=generator.device)
             self._order = order.numpy(force=True)
         self._count, self._position = count, start
@@ -226,8 +226,8 @@ class ArrayCursor(_Reader):
 
     def _find_end(self) -> None:
         start, size = self._position, self._batch_size
-        self._stop = self._share.end(start, self._count, size, self._drop_last) if size else start
-        self._ended = start + self._share.rank >= self._stop
+        self._stop = self._shard.end(start, self._count, size, self._drop_last) if size else start
+        self._ended = start + self._shard.rank >= self._stop
 
     def _resize(self, batch_size: int) -> None:
         super()._resize(batch_size)
@@ -238,16 +238,16 @@ class ArrayCursor(_Reader):
 
     def _read(self) -> Task:
         start = self._position
-        if self._share.ranks > 1:
-            return self._read_share(start)
+        if self._shard.ranks > 1:
+            return self._read_shard(start)
         stop = self._position = min(start + self._batch_size, self._stop)
         self._ended = stop == self._stop
         order = self._order
         indices = np.arange(start, stop, dtype=np.int64) if order is None else order[start:stop]
         return Task(indices, range(start, stop), self._key, True)
 
-    def _read_share(self, start: int) -> Task:
-        rank, ranks = self._share.rank, self._share.ranks
+    def _read_shard(self, start: int) -> Task:
+        rank, ranks = self._shard.rank, self._shard.ranks
         stop = self._position = min(start + self._batch_size * ranks, self._stop)
         self._ended = stop + rank >= self._stop
         indices = np.arange(start + rank, stop, ranks, dtype=np.int64)

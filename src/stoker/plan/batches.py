@@ -13,7 +13,7 @@ from stoker.compiler.dataset_plan import TEXT, DatasetPlan, Fill, assemble, colu
 from stoker.compiler.datasets.rows import index_type_of, int_array
 from stoker.errors import FallBack, Unsupported
 from stoker.kernels.native import address_of
-from stoker.kernels.threads import Spreader
+from stoker.kernels.threads import KernelRunner
 from stoker.memory.leases import Allocator
 from stoker.ops.image.lookup import Coded, LookupTable
 from stoker.order.seeds import SAMPLE, TORCH, SeedTable
@@ -64,7 +64,7 @@ class BatchWriter:
         self._flat = flat and not (any(self._texts) or self._tables)
         self._allocator = allocator
         sample_bytes = sum(prod(shape) * dtype.itemsize for shape, dtype in self._columns)
-        self._spreader = Spreader(sample_bytes, threads)
+        self._runner = KernelRunner(sample_bytes, threads)
         self._seeds = _NO_SEEDS
         self._size = 0
         self._makers: list[Callable[[], Any]] = []
@@ -85,7 +85,7 @@ class BatchWriter:
         words = first_words(self._table(task), task.positions, root.words) if root.words else None
         fill = Fill(indices, None, size, [], context)
         root.fill(fill, outs, 0 if words is None else address_of(words))
-        if fill.calls and self._spreader.run(fill.calls, size):
+        if fill.calls and self._runner.run(fill.calls, size):
             raise FallBack
         if self._flat:
             return outs[:]

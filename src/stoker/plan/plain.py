@@ -14,11 +14,11 @@ from stoker.cache.scope import Scope, current
 from stoker.errors import add_note
 from stoker.order.seeds import COLLATE, GETITEMS
 from stoker.order.tasks import Task
+from stoker.patches import patch_on
 from stoker.plan import errors
 from stoker.plan.errors import Skipped
 from stoker.plan.seeding import Seeding
 from stoker.ranges import stage
-from stoker.stock import patch_on
 
 _UNSEEDED = nullcontext()
 

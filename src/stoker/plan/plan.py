@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch.utils.data import default_collate, default_convert
 
-from stoker import stock
+from stoker import patches
 from stoker.adapters.torch import dispatch_modes, function_modes, modes_test, module_test
 from stoker.compiler.collate import Collator, added_types, why_not_stock
 from stoker.compiler.dataset_plan import DatasetPlan, Runtime, columns_of, guard_for
@@ -104,7 +104,7 @@ class Plan:
 
     def _read_facts(self) -> tuple[Any, ...]:
         failure = self._spot_check.failure
-        return self.state.version, stock.revision(), library_settings(), failure
+        return self.state.version, patches.revision(), library_settings(), failure
 
     def _is_outdated(self) -> bool:
         if self._is_put_off:
@@ -219,11 +219,11 @@ class Plan:
         return self.state.reach
 
     @property
-    def lanes(self) -> frozenset[int]:
+    def rng_ids(self) -> frozenset[int]:
         """The global generators that a sample can draw from."""
         if not (self.root.unknown or self.root.users):
             return frozenset({TORCH} if self.root.random else ())
-        return self.state.sample_lanes | (EVERY_GLOBAL if not self.work.compile else frozenset())
+        return self.state.sample_rng_ids | (EVERY_GLOBAL if not self.work.compile else frozenset())
 
     @property
     def held(self) -> dict[str, Any]:
@@ -249,11 +249,11 @@ class Plan:
             return PlainPath(work, collate)
         state, notices, for_collate = self.state, self._spot_check.notices, None
         for_samples = Seeding(
-            self.lanes, self.held, self.twins, notices, state.generators_of_sample, work.compile
+            self.rng_ids, self.held, self.twins, notices, state.generators_of_sample, work.compile
         )
         for_samples.on_stray_draw = partial(warn_of_repeat, state, notices)
         if not self._collates_plainly:
-            for_collate = Seeding(state.lanes | EVERY_GLOBAL, self._held, self.twins)
+            for_collate = Seeding(state.rng_ids | EVERY_GLOBAL, self._held, self.twins)
         return PlainPath(work, collate, for_samples, for_collate)
 
     def run(self, task: Task) -> Any:
@@ -383,8 +383,8 @@ class Plan:
         if (count := threading.active_count()) != seeding.threads_seen:
             seeding.threads_seen = count
             seedings = [seeding, *filter(None, [self.plain.for_collate])]
-            lanes = frozenset().union(*(each.lanes for each in seedings))
-            shared = shared_with_threads(lanes, self._spot_check.notices)
+            rng_ids = frozenset().union(*(each.rng_ids for each in seedings))
+            shared = shared_with_threads(rng_ids, self._spot_check.notices)
             for each in seedings:
                 each.share(*shared)
 
@@ -422,7 +422,7 @@ class Plan:
     def _reference(self) -> PlainPath:
         work = replace(self.work, skip_errors=False, cache_client=None)
         collate = None if self._finish else Collator(Buffers())
-        return PlainPath(work, collate, Seeding(self.lanes))
+        return PlainPath(work, collate, Seeding(self.rng_ids))
 
     def steps(self, fuses: bool) -> list[Step]:
         failure = self._failure and f"the kernels could not be built ({self._failure})"

@@ -10,7 +10,7 @@ from typing import Any
 from stoker.notices import Notices, reseeded_message
 from stoker.order.generators import GLOBALS, access_to
 from stoker.order.seeds import NUMPY, PYTHON
-from stoker.state.draws import lanes_in_other_threads
+from stoker.state.draws import rng_ids_in_other_threads
 
 NAMES = {NUMPY: "NumPy's global generator", PYTHON: "the generator of `random`"}
 # While the calling thread sleeps this long, only another can move a generator.
@@ -19,9 +19,12 @@ _WATCH_SECONDS = 0.02
 _seen: dict[int, tuple[Any, int]] = {}
 
 
-def digests_of(held: dict[str, Any], lanes: Collection[int] = NAMES) -> dict[str, int]:
+def digests_of(held: dict[str, Any], rng_ids: Collection[int] = NAMES) -> dict[str, int]:
     """Of generators' states, to compare between processes."""
-    named = {**{name: GLOBALS[lane] for lane, name in NAMES.items() if lane in lanes}, **held}
+    named = {
+        **{name: GLOBALS[rng_id] for rng_id, name in NAMES.items() if rng_id in rng_ids},
+        **held,
+    }
     states = {name: pickle.dumps(access_to(each).read()) for name, each in named.items()}
     return {name: zlib.crc32(state) for name, state in states.items()}
 
@@ -36,14 +39,14 @@ class Reseeding:
         self._last: dict[str, tuple[Any, Any]] = {}
         self._seed: int | None = None
 
-    def begin_epoch(self, seed: int, lanes: frozenset[int], held: dict[str, Any]) -> None:
+    def begin_epoch(self, seed: int, rng_ids: frozenset[int], held: dict[str, Any]) -> None:
         now: dict[str, tuple[Any, Any]] = {}
-        for lane, name in NAMES.items():
-            state = access_to(GLOBALS[lane]).read()
-            before, changes = _seen.get(lane, (state, 0))
-            _seen[lane] = (state, changes + (state != before))
-            if lane in lanes:
-                now[name] = _seen[lane]
+        for rng_id, name in NAMES.items():
+            state = access_to(GLOBALS[rng_id]).read()
+            before, changes = _seen.get(rng_id, (state, 0))
+            _seen[rng_id] = (state, changes + (state != before))
+            if rng_id in rng_ids:
+                now[name] = _seen[rng_id]
         now.update((path, (access_to(each).read(), each)) for path, each in held.items())
         for name, (state, life) in now.items() if seed != self._seed else ():
             if name in self._last and self._last[name][0] == state and self._last[name][1] != life:
@@ -52,20 +55,20 @@ class Reseeding:
 
 
 def shared_with_threads(
-    lanes: frozenset[int], notices: Notices
+    rng_ids: frozenset[int], notices: Notices
 ) -> tuple[frozenset[int], frozenset[int]]:
     """The global generators that another thread's code names, and those that it is seen to move.
 
-    It warns if any of them is among the `lanes` that are seeded.
+    It warns if any of them is among the `rng_ids` that are seeded.
     """
-    named, name = lanes_in_other_threads() if threading.active_count() > 1 else (frozenset(), "")
-    if not named & lanes:
+    named, name = rng_ids_in_other_threads() if threading.active_count() > 1 else (frozenset(), "")
+    if not named & rng_ids:
         return named, frozenset()
-    readers = {lane: access_to(GLOBALS[lane]).read for lane in named}
-    before = {lane: read() for lane, read in readers.items()}
+    readers = {rng_id: access_to(GLOBALS[rng_id]).read for rng_id in named}
+    before = {rng_id: read() for rng_id, read in readers.items()}
     if "thread" not in notices.given or notices.saw_thread_draw:
         time.sleep(_WATCH_SECONDS)
-    moved = frozenset(lane for lane, read in readers.items() if read() != before[lane])
+    moved = frozenset(rng_id for rng_id, read in readers.items() if read() != before[rng_id])
     notices.saw_thread_draw |= bool(moved)
     effect = (
         "draws from a global random generator, so samples now draw from it unseeded, as in torch, "

@@ -56,7 +56,7 @@ class Seeding:
 
     def __init__(
         self,
-        lanes: Collection[int] = (),
+        rng_ids: Collection[int] = (),
         held: Mapping[str, Any] | None = None,
         twins: Mapping[str, str] | None = None,
         notices: Notices | None = None,
@@ -73,27 +73,27 @@ class Seeding:
         self.threads_seen = 1
         self.on_stray_draw: Callable[[], object] = lambda: None
         self._unwatched = self._left_alone = frozenset[int]()
-        self._use(lanes)
+        self._use(rng_ids)
 
-    def _use(self, lanes: Collection[int]) -> None:
-        self.lanes = frozenset(lanes)
-        seeded = self.lanes - self._left_alone
+    def _use(self, rng_ids: Collection[int]) -> None:
+        self.rng_ids = frozenset(rng_ids)
+        seeded = self.rng_ids - self._left_alone
         self._generators = Generators({} if self._held_by else self._held, seeded, self._twins)
         self.is_idle = not (seeded or self._held)
-        self.unseeded = sorted(EVERY_GLOBAL - self.lanes - self._unwatched)
-        self._readers = [access_to(GLOBALS[lane]).read for lane in self.unseeded]
+        self.unseeded = sorted(EVERY_GLOBAL - self.rng_ids - self._unwatched)
+        self._readers = [access_to(GLOBALS[rng_id]).read for rng_id in self.unseeded]
         self._numpy_bits = bit_generator_of(GLOBALS[NUMPY])
 
     def share(self, named: frozenset[int], moved: frozenset[int]) -> None:
-        """A draw from a lane that another thread names is no sign of a sample's. Seeding a lane
+        """A draw from a generator that another thread names is no sign of a sample's. Seeding one
         that it moves would make its draws repeat.
         """
         self._unwatched, self._left_alone = named, moved
-        self._use(self.lanes)
+        self._use(self.rng_ids)
 
     def widen(self) -> None:
         """From now on, seed every global generator."""
-        self._use(self.lanes | EVERY_GLOBAL)
+        self._use(self.rng_ids | EVERY_GLOBAL)
 
     def __enter__(self) -> None:
         self._saved.append([] if self.is_idle else [self._generators.snapshot()])
@@ -105,15 +105,15 @@ class Seeding:
     def mark(self) -> list[Any]:
         """The states of the global generators that are not seeded."""
         if bit_generator_of(GLOBALS[NUMPY]) is not self._numpy_bits:
-            self._use(self.lanes)
+            self._use(self.rng_ids)
         return [read() for read in self._readers]
 
     def undo_stray_draws(self, mark: list[Any]) -> bool:
         """If something drew from a generator that was not seeded, put it back, and widen."""
         if self.mark() == mark:
             return False
-        for lane, state in zip(self.unseeded, mark, strict=True):
-            access_to(GLOBALS[lane]).write(state)
+        for rng_id, state in zip(self.unseeded, mark, strict=True):
+            access_to(GLOBALS[rng_id]).write(state)
         self.widen()
         self.on_stray_draw()
         return True
@@ -165,14 +165,14 @@ class Seeding:
 
 def _in_turn(generators: Generators, key: int, positions: range, quick: bool) -> Iterator[None]:
     """A kernel works out many twisters' states at once. NumPy and Python take 7 µs for one."""
-    lanes = generators.lanes
-    if NUMPY in lanes or PYTHON in lanes:
+    rng_ids = generators.rng_ids
+    if NUMPY in rng_ids or PYTHON in rng_ids:
         _seeded[0] += len(positions)
         quick = quick and len(positions) >= _FEWEST
         quick = quick and (kernels.loaded or (_seeded[0] > _WORTH_LOADING and kernels.ready()))
         if quick and not seeding_test.failure and (memory := _memory_of(GLOBALS[NUMPY])):
             return _copying(generators, generators.table(key, SAMPLE).at(positions), memory)
-    elif lanes == [TORCH]:
+    elif rng_ids == [TORCH]:
         seeds = generators.table(key, SAMPLE).at(positions)
         if len(seeds) == 1:
             return map(GLOBALS[TORCH].manual_seed, seeds[0].tolist())
@@ -180,15 +180,15 @@ def _in_turn(generators: Generators, key: int, positions: range, quick: bool) ->
 
 
 def _copying(generators: Generators, table: Any, memory: Any) -> Iterator[None]:
-    (numpy, spare), for_python, lanes = memory, GLOBALS[PYTHON], generators.lanes
+    (numpy, spare), for_python, rng_ids = memory, GLOBALS[PYTHON], generators.rng_ids
     python: Any = _global_python_memory()
-    copied = [lanes.index(lane) for lane in (NUMPY, PYTHON) if lane in lanes]
+    copied = [rng_ids.index(rng_id) for rng_id in (NUMPY, PYTHON) if rng_id in rng_ids]
     rows = [row for row in range(len(table)) if row not in copied]
     seeders = [generators.seeders[row] for row in rows]
     for first in range(0, table.shape[1], _CHUNK):
         part = table[:, first : first + _CHUNK]
-        numpy_states = NUMPY in lanes and twister_states(part[copied[0]], for_python=False)
-        python_states = PYTHON in lanes and twister_states(part[copied[-1]], for_python=True)
+        numpy_states = NUMPY in rng_ids and twister_states(part[copied[0]], for_python=False)
+        python_states = PYTHON in rng_ids and twister_states(part[copied[-1]], for_python=True)
         others, at = list(zip(seeders, part[rows].tolist(), strict=True)), 0
         for number in range(part.shape[1]):
             for seed_one, seeds in others:

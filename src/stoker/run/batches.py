@@ -10,7 +10,7 @@ from typing import Any
 
 from stoker.kernels.intraop import OneThread
 from stoker.order.schedule import Epoch
-from stoker.order.streams import Places
+from stoker.order.streams import StreamPlaces
 from stoker.order.tasks import Cursor, Task
 from stoker.plan.errors import Skipped
 from stoker.plan.plain import Nothing, Work
@@ -49,13 +49,13 @@ class Batches:
         self._limit: AbstractContextManager[None] | None = None
         self._direct: Callable[[Task], Any] | None = None
         self._peeked: tuple[Task | None, Any] | Exception | None = None
-        self._places: Places | None = None
+        self._places: StreamPlaces | None = None
         self._draws = epoch.worker_draws
         if options.stream:
             if self._progress.carried:
                 message = "The stream's saved state is not used: it was read without workers."
                 warnings.warn(message, RuntimeWarning, stacklevel=2)
-            self._places = Places(options.workers or 1, self._progress.resumed.get("streams"))
+            self._places = StreamPlaces(options.workers or 1, self._progress.resumed.get("streams"))
             self._progress.streams = self._places.state
         self._started = self._guessed = self._complete = self._lost = False
         self._workers = self._disagreements = self._restarts = 0
@@ -160,7 +160,7 @@ class Batches:
         self._plan = plan = resources.plan(self._work, thrifty=True)
         self._started, resources.tuned = True, None
         if not (options.torch_rng or options.stream):
-            resources.reseeding.begin_epoch(self._progress.seed, plan.lanes, plan.held)
+            resources.reseeding.begin_epoch(self._progress.seed, plan.rng_ids, plan.held)
         if not options.stream and (resident := resources.resident(plan)):
             resources.keep(None)
             self._direct = resident

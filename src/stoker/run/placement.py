@@ -34,7 +34,7 @@ def place(plan: Plan, options: Options, quiet: bool = False) -> Placement:
         )
     if options.draws_in_workers:
         return Placement(options.workers, f'num_workers={options.workers}, with rng="torch"')
-    if options.torch_rng and options.auto and (plan.root.random or OPENCV in plan.lanes):
+    if options.torch_rng and options.auto and (plan.root.random or OPENCV in plan.rng_ids):
         return Placement(0, TORCH_DRAWS_HERE)
     if not (options.custom_init or options.ray) and plan.drafts:
         return Placement(options.workers, f"num_workers={options.workers}", drafts=True)

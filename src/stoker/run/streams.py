@@ -8,7 +8,7 @@ from typing import Any
 
 from stoker.order.progress import Progress
 from stoker.order.snapshots import SamplerSnapshot, SamplerSources
-from stoker.order.streams import Places, Stream
+from stoker.order.streams import Stream, StreamPlaces
 from stoker.plan.plain import Work
 from stoker.run.options import Options
 from stoker.run.stats import Stats
@@ -22,7 +22,7 @@ class InlineStream:
         self._progress, self._may_restart = progress, progress.carried is not None
         size = self._size if work.batched else None
         self._open = partial(Stream, work.dataset, size, work.collate_fn, options.drop_last)
-        self._begin(Places(1, progress.resumed.get("streams")).readers[0] or progress.carried)
+        self._begin(StreamPlaces(1, progress.resumed.get("streams")).readers[0] or progress.carried)
 
     def next(self) -> Any:
         may_restart, self._may_restart = self._may_restart, False
@@ -55,7 +55,7 @@ class DataPipeSource:
     """One of torch's own iterators, which resumes by a replay."""
 
     def __init__(self, begin: Callable[[], Iterator[Any]], progress: Progress) -> None:
-        place = Places(1, progress.resumed.get("streams")).readers[0]
+        place = StreamPlaces(1, progress.resumed.get("streams")).readers[0]
         saved = place and place["saved"]
         snapshot = SamplerSnapshot(SamplerSources(None, shared=3), saved and saved["generators"])
         snapshot.note()

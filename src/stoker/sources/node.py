@@ -11,7 +11,7 @@ from stoker.compiler.datasets.rows import Numbers, Rows
 from stoker.compiler.sample.chains import chains_in
 from stoker.compiler.steps import AS_IS, CACHED, COMPILED, Step
 from stoker.errors import FallBack, Unsupported
-from stoker.kernels.threads import Spreader
+from stoker.kernels.threads import KernelRunner
 from stoker.kernels.wrappers import Call, Gather, Selection
 from stoker.ops.image.rules import flatten, is_known, library_change, name_of, rule_for
 
@@ -120,5 +120,5 @@ def copy_pieces(
 
 def run_now(fill: Fill, call: Call, count: int, size: int) -> None:
     """Not left to `fill.calls`, as pieces that no cache holds live only as long as the caller."""
-    if Spreader(size, fill.context.threads).run([*call], count):
+    if KernelRunner(size, fill.context.threads).run([*call], count):
         raise FallBack

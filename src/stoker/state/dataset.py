@@ -7,7 +7,7 @@ from typing import Any
 
 from torch.utils.data import ConcatDataset, Subset, default_collate, default_convert
 
-from stoker.state.draws import lanes_in
+from stoker.state.draws import rng_ids_in
 from stoker.state.reach import Reach
 from stoker.state.snapshot import Snapshot
 from stoker.state.walk import walk
@@ -48,13 +48,13 @@ class DatasetState:
         return self.reach if self._collate_fn is None else walk(dataset=self.dataset)
 
     @cached_property
-    def sample_lanes(self) -> frozenset[int]:
-        return lanes_in(self.sample_reach)
+    def sample_rng_ids(self) -> frozenset[int]:
+        return rng_ids_in(self.sample_reach)
 
     @cached_property
-    def lanes(self) -> frozenset[int]:
+    def rng_ids(self) -> frozenset[int]:
         """Those of the samples and of `collate_fn`."""
-        return lanes_in(self.reach)
+        return rng_ids_in(self.reach)
 
     @cached_property
     def sample_generators(self) -> list[str]:
@@ -81,7 +81,7 @@ class DatasetState:
         self.snapshot = Snapshot(self.reach, arrays=False)
         self._paths = {id(each): path for path, each in self.reach.generators.items()}
         self._by_part: dict[int, list[str]] = {}
-        for name in ("sample_reach", "sample_lanes", "lanes", "sample_generators"):
+        for name in ("sample_reach", "sample_rng_ids", "rng_ids", "sample_generators"):
             vars(self).pop(name, None)
 
 

@@ -30,8 +30,8 @@ OPENCV_DRAWS = frozenset({"randn", "randu", "randShuffle", "kmeans", "grabCut"})
 _in_code: "WeakKeyDictionary[CodeType, set[int]]" = WeakKeyDictionary()
 
 
-def lanes_in(reach: Reach) -> frozenset[int]:
-    """The lanes of the global generators that the code can draw from."""
+def rng_ids_in(reach: Reach) -> frozenset[int]:
+    """The ids of the global generators that the code can draw from."""
     if entries := first_entries(reach):
         inside = walk(entries=entries)
         reach = Reach(
@@ -39,34 +39,34 @@ def lanes_in(reach: Reach) -> frozenset[int]:
             names=reach.names | inside.names,
             modules=reach.modules | inside.modules,
         )
-    unknown, lanes = reach.packages - _KNOWN, _named_lanes(reach)
+    unknown, rng_ids = reach.packages - _KNOWN, _named_rng_ids(reach)
     if unknown or reach.names & _RUNS_ANY_CODE:
-        lanes |= EVERY_GLOBAL
+        rng_ids |= EVERY_GLOBAL
     # OpenCV's state cannot be put back, so it is left alone unless there is a way to it.
     is_named = "cv2" in reach.modules and reach.names & OPENCV_DRAWS
     if (is_named and ("cv2" in sys.modules or find_spec("cv2"))) or any(
         map(_draws_in_opencv, unknown)
     ):
-        lanes.add(OPENCV)
-    return frozenset(lanes)
+        rng_ids.add(OPENCV)
+    return frozenset(rng_ids)
 
 
-def lanes_in_other_threads() -> tuple[frozenset[int], str]:
+def rng_ids_in_other_threads() -> tuple[frozenset[int], str]:
     """Those that the user's code on other threads draws from by name, and one such thread."""
-    frames, lanes, name = sys._current_frames(), set[int](), ""
+    frames, rng_ids, name = sys._current_frames(), set[int](), ""
     for thread in threading.enumerate():
         is_own = thread is threading.current_thread() or thread.name.startswith("stoker")
         frame = None if is_own else frames.get(thread.ident or 0)
         while frame:
             if frame.f_code not in _in_code:
-                _in_code[frame.f_code] = _lanes_in_code(frame.f_code, frame.f_globals)
+                _in_code[frame.f_code] = _rng_ids_in_code(frame.f_code, frame.f_globals)
             if _in_code[frame.f_code]:
-                lanes, name = lanes | _in_code[frame.f_code], thread.name
+                rng_ids, name = rng_ids | _in_code[frame.f_code], thread.name
             frame = frame.f_back
-    return frozenset(lanes), name
+    return frozenset(rng_ids), name
 
 
-def _lanes_in_code(code: CodeType, namespace: dict[str, Any]) -> set[int]:
+def _rng_ids_in_code(code: CodeType, namespace: dict[str, Any]) -> set[int]:
     # A script's top level names all that the script ever does.
     if code.co_name == "<module>" or not is_users(namespace.get("__name__"), code.co_filename, ""):
         return set()
@@ -74,21 +74,21 @@ def _lanes_in_code(code: CodeType, namespace: dict[str, Any]) -> set[int]:
     named = (namespace.get(name) for name in names.globals)
     reach = walk(named=[each for each in named if isinstance(each, ModuleType) or isroutine(each)])
     reach.names |= names.all
-    return _named_lanes(reach)
+    return _named_rng_ids(reach)
 
 
-def _named_lanes(reach: Reach) -> set[int]:
+def _named_rng_ids(reach: Reach) -> set[int]:
     modules, packages, names = reach.modules, reach.packages, reach.names
-    lanes = {lane for lane, each in enumerate(GLOBALS) if each in reach.global_generators}
+    rng_ids = {rng_id for rng_id, each in enumerate(GLOBALS) if each in reach.global_generators}
     if "random" in packages or any(map(_imports_random, packages & sys.stdlib_module_names)):
-        lanes.add(PYTHON)
+        rng_ids.add(PYTHON)
     in_numpy = "random" in names or any(name.startswith("numpy.random") for name in modules)
     if ("numpy" in packages and in_numpy) or ("pandas" in packages and "sample" in names):
-        lanes.add(NUMPY)
+        rng_ids.add(NUMPY)
     in_torch = {name for name in modules if package_of(name) == "torch"}
     if in_torch.difference(_QUIET_IN_TORCH) or (in_torch and any(map(_draws_in_torch, names))):
-        lanes.add(TORCH)
-    return lanes
+        rng_ids.add(TORCH)
+    return rng_ids
 
 
 @cache

@@ -21,7 +21,7 @@ from typing import Any, TypeVar
 import numpy as np
 import torch
 
-from stoker.order.generators import KINDS
+from stoker.order.generators import GENERATOR_TYPES
 from stoker.state.code import names_in, package_of
 
 T = TypeVar("T")
@@ -170,7 +170,7 @@ def monai_scratch_names(cls: type) -> set[str]:
 def class_generators(cls: type) -> list[tuple[type, str]]:
     """Where its classes keep a generator for all instances that have none, as MONAI's do."""
     members = ((base, *member) for base in cls.__mro__ for member in vars(base).items())
-    kinds = (*KINDS, np.random.Generator)
+    kinds = (*GENERATOR_TYPES, np.random.Generator)
     return [(base, name) for base, name, value in members if issubclass(type(value), kinds)]
 
 

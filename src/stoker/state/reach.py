@@ -28,7 +28,7 @@ def hazard_of(path: str, cls: type) -> Hazard | None:
     return None
 
 
-class Slot(NamedTuple):
+class Variable(NamedTuple):
     """A name in a module, a class or an instance."""
 
     path: str
@@ -61,7 +61,7 @@ class Reach:
     # The state.
     holders: list[tuple[str, Any]] = field(default_factory=list)  # short containers
     namespaces: list[tuple[str, Any]] = field(default_factory=list)  # objects' attributes
-    slots: list[Slot] = field(default_factory=list)
+    variables: list[Variable] = field(default_factory=list)
     fields: list[tuple[str, Callable[[], Any]]] = field(default_factory=list)  # each with a getter
     arrays: list[tuple[str, Any]] = field(default_factory=list)
     frames: list[tuple[str, Any]] = field(default_factory=list)

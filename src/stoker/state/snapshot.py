@@ -45,7 +45,9 @@ class Snapshot:
         self._reach = reach
         self._views = [(path, attributes.values()) for path, attributes in reach.namespaces]
         self._views += [(path, view) for path, each in reach.holders for view in views_of(each)]
-        self._getters = [(s.path, partial(s.namespace.get, s.name, ABSENT)) for s in reach.slots]
+        self._getters = [
+            (s.path, partial(s.namespace.get, s.name, ABSENT)) for s in reach.variables
+        ]
         self._getters += [(path, _or_absent(read)) for path, read in reach.fields]
         self._sized: list[Any] = [view for _, view in self._views]
         self._sized += [views_of(container)[0] for _, container in reach.bulk]

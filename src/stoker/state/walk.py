@@ -24,7 +24,7 @@ from torch.utils.data import ConcatDataset, Dataset
 
 from stoker.adapters.pandas import blocks_test, frame_arrays
 from stoker.adapters.torch import FORWARD_HOOKS
-from stoker.order.generators import GLOBALS, KINDS
+from stoker.order.generators import GENERATOR_TYPES, GLOBALS
 from stoker.state.code import Author, Names, author_of, names_in, package_of
 from stoker.state.handles import handle_for, is_standard_output
 from stoker.state.kinds import (
@@ -40,7 +40,7 @@ from stoker.state.kinds import (
     scratch_names,
     slot_names,
 )
-from stoker.state.reach import Hazard, Reach, Slot, hazard_of
+from stoker.state.reach import Hazard, Reach, Variable, hazard_of
 
 # A container with more entries than this is data, and is not walked entry by entry.
 BULK = 256
@@ -125,13 +125,13 @@ class _Walk:
         self._queue = deque((path, value, "") for path, value in roots)
         self._part = ""
         self._seen: dict[int, Any] = {}
-        self._seen_slots: set[tuple[int, str]] = set()
+        self._seen_variables: set[tuple[int, str]] = set()
         self._follows_code, self._own_package = home is not None, package_of(home)
         self._owners: dict[int, _Owner] = {}
         self._taken_classes: set[tuple[int, bool]] = set()
         self._part_lists: set[int] = set()
         # These come last, so that a generator which is reached in another way keeps that path.
-        self._last: deque[Slot] = deque()
+        self._last: deque[Variable] = deque()
 
     def run(self) -> Reach:
         while self._queue and not self.was_cut_off:
@@ -144,11 +144,11 @@ class _Walk:
                     new &= vars(owner).keys()
                 for name in sorted(new):
                     if not name.startswith("__"):
-                        self._slot(f"{owner.__name__}.{name}", vars(owner), name, owner)
+                        self._variable(f"{owner.__name__}.{name}", vars(owner), name, owner)
                     elif name in vars(owner):
                         self._watch_members(owner, {name})
             while not self._queue and self._last:
-                self._slot(*self._last.popleft())
+                self._variable(*self._last.popleft())
         owners = (owner.value for owner in self._owners.values())
         self._found.classes = [owner for owner in owners if isinstance(owner, type)]
         return self._found
@@ -186,7 +186,7 @@ class _Walk:
             self._module(value)
         elif issubclass(cls, type):
             self._class(value, constructed=True)
-        elif issubclass(cls, KINDS):
+        elif issubclass(cls, GENERATOR_TYPES):
             self._generator(path, value)
         elif issubclass(cls, (torch.Tensor, np.ndarray, bytearray)):
             self._array(path, value)
@@ -271,12 +271,12 @@ class _Walk:
         self._seen[id(attributes)] = attributes
         for base, name in class_generators(cls) if self._follows_code else ():
             if name not in attributes:
-                self._last.append(Slot(f"{base.__name__}.{name}", vars(base), name, base))
+                self._last.append(Variable(f"{base.__name__}.{name}", vars(base), name, base))
         if issubclass(cls, ConcatDataset):
             self._part_lists.add(id(attributes.get("datasets")))
         if scratch := scratch_names(cls) or monai_scratch_names(cls):
             for name in [name for name in attributes if name not in scratch]:
-                self._slot(f"{path}.{name}", attributes, name)
+                self._variable(f"{path}.{name}", attributes, name)
             return
         self._found.namespaces.append((path, attributes))
         ignored = _MODULE_BOOKKEEPING if issubclass(cls, torch.nn.Module) else ()
@@ -343,7 +343,7 @@ class _Walk:
         owner = module if module is not None and vars(module) is namespace else None
         for name in names.globals:
             if author is Author.USER or name in namespace or name in names.stored:
-                self._slot(name, namespace, name, owner)
+                self._variable(name, namespace, name, owner)
         for name in names.imports:
             if name in sys.modules:
                 self._add(name, sys.modules[name])
@@ -359,12 +359,12 @@ class _Walk:
         for name in sorted(names.relative_imports):
             with suppress(ImportError):
                 absolute = resolve_name(name, namespace.get("__package__"))
-                self._last.append(Slot(absolute, sys.modules, absolute))
+                self._last.append(Variable(absolute, sys.modules, absolute))
         for module in map(namespace.get, sorted(names.searched)):
             if type(module) is types.ModuleType and self._author_of(module) is Author.USER:
                 members = sorted(name for name in vars(module) if not name.startswith("__"))
                 self._last += (
-                    Slot(f"{module.__name__}.{name}", vars(module), name, module)
+                    Variable(f"{module.__name__}.{name}", vars(module), name, module)
                     for name in members
                 )
 
@@ -433,7 +433,7 @@ class _Walk:
                 if name in _CONSTRUCTORS and not constructed:
                     continue
                 if is_whole or self._is_called_unnamed(cls, name):
-                    self._slot(f"{cls.__name__}.{name}", vars(cls), name, cls)
+                    self._variable(f"{cls.__name__}.{name}", vars(cls), name, cls)
 
     def _watch_members(self, owner: Any, names: set[str]) -> None:
         """They are not followed, but a patch may replace one, or add one that is missing."""
@@ -447,11 +447,11 @@ class _Walk:
         bases = (base for base in cls.__mro__ if self._author_of(base) is Author.LIBRARY)
         return any(name in vars(base) for base in bases)
 
-    def _slot(self, path: str, namespace: Any, name: str, owner: Any = None) -> None:
+    def _variable(self, path: str, namespace: Any, name: str, owner: Any = None) -> None:
         key = (id(owner if isinstance(owner, type) else namespace), name)
-        if key not in self._seen_slots:
-            self._seen_slots.add(key)
-            self._found.slots.append(Slot(path, namespace, name, owner))
+        if key not in self._seen_variables:
+            self._seen_variables.add(key)
+            self._found.variables.append(Variable(path, namespace, name, owner))
             if name in namespace:
                 self._add(path, namespace[name])
 

@@ -16,7 +16,7 @@ from stoker.errors import Unsupported
 from stoker.kernels.gil import quick_switches
 from stoker.kernels.libjpeg import decoder_calls
 from stoker.kernels.native import address_of
-from stoker.kernels.threads import Spreader
+from stoker.kernels.threads import KernelRunner
 from stoker.kernels.wrappers import read_files
 from stoker.ops.image.pipeline import Pipeline
 from stoker.ops.image.program import MODES, ImageProgram, render
@@ -84,7 +84,7 @@ class ImageFiles:
                 programs.append(finish(file.number, *self._from_entry(entry)))
             else:
                 missing.append(file)
-        if any(render(programs, spreader_for(threads))):
+        if any(render(programs, runner_for(threads))):
             raise Unsupported("a kernel refused an image")
         failed: list[int] = []
         for natively in (True, False):
@@ -146,13 +146,13 @@ class ImageFiles:
     ) -> list[File]:
         """Returns the files that a kernel refused."""
         wanted = {}
-        spoilt = cache_client.spoilt if cache_client else set()
+        undecodable = cache_client.undecodable if cache_client else set()
         for file, source, data in sources if cache_client else ():
             done, best = self._pipeline.smallest(source)
             with suppress(Unsupported):
                 info = pack(best.info) if self._with_info else None
                 meta = IMAGE_META.pack(best.height, best.width, best.channels, done > 0, done)
-                if file.key and not (info and info.size) and not (data and file.key in spoilt):
+                if file.key and not (info and info.size) and not (data and file.key in undecodable):
                     size = best.height * best.width * best.channels
                     wanted[file.number] = (meta + (info.meta if info else b""), size)
         entries = dict(
@@ -166,14 +166,14 @@ class ImageFiles:
             finish(source.file.number, *self._begin(source, entries.get(source.file.number)))
             for source in sources
         ]
-        failures = render(programs, spreader_for(threads))
+        failures = render(programs, runner_for(threads))
         good = [source.file for source, bad in zip(sources, failures, strict=True) if not bad]
         if cache_client:
             cache_client.commit(
                 [(f.key, e) for f in good if f.key and (e := entries.get(f.number))]
             )
         refused = [source.file for source, bad in zip(sources, failures, strict=True) if bad]
-        spoilt.update(file.key for file in refused if file.key)
+        undecodable.update(file.key for file in refused if file.key)
         return refused
 
     def _begin(self, source: _Source, entry: Entry | None) -> tuple[ImageProgram, int]:
@@ -194,9 +194,9 @@ def program_of(image: Any) -> ImageProgram:
     return program.read_dense(address_of(pixels), planar=False)
 
 
-def spreader_for(threads: int) -> Spreader | None:
+def runner_for(threads: int) -> KernelRunner | None:
     # Any image is worth a thread.
-    return Spreader(1 << 20, threads) if threads > 1 else None
+    return KernelRunner(1 << 20, threads) if threads > 1 else None
 
 
 def is_jpeg_name(name: bytes) -> bool:

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from stoker.cache.keys import stamp_of
-from stoker.compiler.batch.image_files import ImageFiles, Reader, is_jpeg_name, spreader_for
+from stoker.compiler.batch.image_files import ImageFiles, Reader, is_jpeg_name, runner_for
 from stoker.compiler.dataset_plan import Column, DatasetPlan, Fill, Indices, InPlace
 from stoker.compiler.datasets.rows import View
 from stoker.errors import FallBack, Unsupported
@@ -201,7 +201,7 @@ class _RenderedStack(_Rendered, StackImages):
             program = ImageProgram(stack.height, stack.width, stack.channels)
             program.read(stack.view.address + index % length * step, *steps)
             programs.append(finish(number, program, 0))
-        if any(render(programs, spreader_for(fill.context.threads))):
+        if any(render(programs, runner_for(fill.context.threads))):
             raise FallBack
 
 

@@ -15,7 +15,7 @@ from stoker.compiler.datasets.vision import Folder, InMemory, is_pillow_loader
 from stoker.compiler.datasets.wrappers import ConcatPlan, StackPlan, SubsetPlan
 from stoker.compiler.frontend.objects import class_attribute
 from stoker.errors import Unsupported
-from stoker.stock import patch_on
+from stoker.patches import patch_on
 
 _TORCH, _VISION = "torch.utils.data.dataset", "torchvision.datasets"
 # What the library's `__getitem__` methods read. A subclass that defines one has code of its own.

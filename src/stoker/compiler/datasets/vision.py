@@ -24,7 +24,7 @@ from stoker.compiler.steps import AS_IS, CACHED, COMPILED, Step
 from stoker.errors import FallBack, Unsupported
 from stoker.ops.image.lookup import LookupTable
 from stoker.ops.image.rules import flatten, is_known, library_change, rule_for
-from stoker.stock import patch_in
+from stoker.patches import patch_in
 
 
 class _Labelled(DatasetPlan):

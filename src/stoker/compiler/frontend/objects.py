@@ -108,7 +108,7 @@ class Lookups:
                 *found.frames,
             )
         }
-        slots = {(id(slot.namespace), slot.name) for slot in found.slots}
+        slots = {(id(slot.namespace), slot.name) for slot in found.variables}
         for namespace, name, _, owner in self.taken:
             # Only the user's code assigns to a global, a class's attribute or a closure's variable.
             is_shared_name = owner is not None or "__name__" in namespace

@@ -6,9 +6,9 @@ from collections.abc import Iterable, Iterator, Sequence
 from stoker.compiler.steps import printable
 from stoker.doctor.display import words
 from stoker.doctor.display.timeline import timeline
-from stoker.doctor.display.words import duration
 from stoker.doctor.measurements import Breakdown, Diagnosis
-from stoker.doctor.places import Place
+from stoker.doctor.places import SourceLine
+from stoker.units import duration
 
 # Every rule is under one class, as a notebook shows this beside its own styles.
 _STYLE = """
@@ -132,7 +132,7 @@ def _heading(title: str, **key: str) -> str:
     return f'<h2><span class="key">{"".join(swatches)}</span>{_safe(title)}</h2>'
 
 
-def _line(place: Place | None) -> str:
+def _line(place: SourceLine | None) -> str:
     return f'<p class="dim">{_safe(place)} <code>{_safe(place.source)}</code></p>' if place else ""
 
 

@@ -12,9 +12,9 @@ from rich.text import Text
 
 from stoker.compiler.steps import printable
 from stoker.doctor.display import words
-from stoker.doctor.display.words import duration
 from stoker.doctor.measurements import Breakdown, Diagnosis
-from stoker.doctor.places import Place
+from stoker.doctor.places import SourceLine
+from stoker.units import duration
 
 _BAR = 10
 
@@ -89,7 +89,7 @@ def _text(value: object, style: str = "") -> Text:
     return Text(printable(str(value)), style)
 
 
-def _item(text: str, place: Place | None, result: str = "") -> Text:
+def _item(text: str, place: SourceLine | None, result: str = "") -> Text:
     lines = [_text(text), *([_text(result, "green")] if result else [])]
     if place:
         lines.append(_text(f"{place}  {place.source}", "dim"))

@@ -3,8 +3,8 @@
 from collections.abc import Iterator, Sequence
 from math import ceil
 
-from stoker.doctor.display.words import duration
 from stoker.doctor.measurements import Tick
+from stoker.units import duration
 
 _LEFT, _TOP, _WIDTH, _HEIGHT = 62, 22, 810, 150
 _MOST_COLUMNS = 400

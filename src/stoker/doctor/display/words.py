@@ -3,18 +3,10 @@
 from collections.abc import Mapping
 from typing import Any
 
-from stoker.cache.cache import spell_bytes
 from stoker.doctor.measurements import Advice, Breakdown, Diagnosis, Loop
+from stoker.units import duration, spell_bytes
 
 _STARTS_SHOWN = 6
-
-
-def duration(seconds: float) -> str:
-    if seconds >= 120:
-        return f"{seconds / 3600:.1f} h" if seconds >= 7200 else f"{seconds / 60:.1f} min"
-    if seconds >= 0.9995:
-        return f"{seconds:.3g} s"
-    return f"{seconds * 1e3:.3g} ms" if seconds >= 0.9995e-3 else f"{seconds * 1e6:.3g} µs"
 
 
 def setting(library: str, arguments: Mapping[str, Any]) -> str:

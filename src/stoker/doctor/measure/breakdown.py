@@ -19,7 +19,7 @@ from stoker.doctor.measure.meter import Meter
 from stoker.doctor.measure.sizes import bytes_in
 from stoker.doctor.measure.stages import Label, Spent, StageTimer
 from stoker.doctor.measurements import Breakdown, SlowSample, Stage
-from stoker.doctor.places import Place, is_users_file, only_call_of
+from stoker.doctor.places import SourceLine, is_users_file, only_call_of
 from stoker.kernels.intraop import OneThread
 from stoker.loader import DataLoader
 from stoker.plan.plain import takes_batches
@@ -65,7 +65,7 @@ class _Reader:
         return len(keys[0]) if self._in_bulk else len(keys)
 
 
-def break_down(loader: Any, place: Place | None, seconds: float) -> Breakdown | None:
+def break_down(loader: Any, place: SourceLine | None, seconds: float) -> Breakdown | None:
     """Untraced batches give the totals, and traced samples how to share them out."""
     reader = _Reader(as_torch(loader))
     fetching, collating, finishing, transfers = [], [], [], []
@@ -137,7 +137,7 @@ def _mean(costs: list[Cost]) -> Cost:
     return Cost(*np.mean(costs[1:] or costs, axis=0).tolist())
 
 
-def _shared_out(total: Cost, spent: dict[Label, Spent], loader: Place | None) -> list[Stage]:
+def _shared_out(total: Cost, spent: dict[Label, Spent], loader: SourceLine | None) -> list[Stage]:
     busy = total.busy / (sum(each.busy for each in spent.values()) or 1)
     traced_blocked = sum(each.blocked for each in spent.values())
     reading = Label("reading", "Reading")
@@ -166,11 +166,11 @@ def _batch_transform(loader: Any) -> Callable[[Any], Any] | None:
     return extras.batch_transform if extras and getattr(extras, "device", None) is None else None
 
 
-def _home(function: Any) -> Place | None:
+def _home(function: Any) -> SourceLine | None:
     code = getattr(function, "__code__", None)
     if code is None or not is_users_file(code.co_filename):
         return None
-    return Place.at(code.co_filename, code.co_firstlineno)
+    return SourceLine.at(code.co_filename, code.co_firstlineno)
 
 
 def _file_of(dataset: Any, index: Any) -> str | None:

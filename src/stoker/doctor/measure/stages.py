@@ -13,7 +13,7 @@ from typing import Any, NamedTuple, TypeVar
 import torch
 
 from stoker.doctor.measure.meter import Meter
-from stoker.doctor.places import Place, is_users_file
+from stoker.doctor.places import SourceLine, is_users_file
 
 T = TypeVar("T")
 
@@ -50,7 +50,7 @@ class Spent:
     blocked: float = 0.0
     events: int = 0
     visits: int = 0
-    place: Place | None = None
+    place: SourceLine | None = None
 
 
 class StageTimer:
@@ -162,12 +162,14 @@ def _only_calls_others(transform: object) -> bool:
     return isinstance(getattr(transform, "transforms", None), (list, tuple, torch.nn.ModuleList))
 
 
-def _place(frame: FrameType | None, entering: bool) -> Place | None:
+def _place(frame: FrameType | None, entering: bool) -> SourceLine | None:
     """The user's function itself, or else the user's line that led here."""
     while frame and frame.f_code is not StageTimer.run.__code__:
         code = frame.f_code
         if _role(code.co_filename, frame.f_globals.get("__name__")) == "user":
-            return Place.at(code.co_filename, code.co_firstlineno if entering else frame.f_lineno)
+            return SourceLine.at(
+                code.co_filename, code.co_firstlineno if entering else frame.f_lineno
+            )
         frame, entering = frame.f_back, False
     return None
 

@@ -18,7 +18,7 @@ from stoker.doctor.measure.copies import (
     iterating,
     wait_for_kernels,
 )
-from stoker.doctor.measure.stand_ins import StandInStep, delayed
+from stoker.doctor.measure.simulated import SimulatedStep, delayed
 from stoker.doctor.measurements import Loop, Trial
 from stoker.loader import DataLoader
 from stoker.memory.limits import available_bytes, ranks_on_host
@@ -49,12 +49,12 @@ class _Pass:
         return self.ends[-1] + (batches - len(self.ends)) * self.period
 
 
-class Bench:
+class TrialRunner:
     """`seconds` is about how long one pass of a trial may take."""
 
     def __init__(self, loader: Any, loop: Loop, transfer_seconds: float, seconds: float) -> None:
         self._loader, self._batches, self._seconds = loader, loop.span, seconds
-        self._step = StandInStep(loop, transfer_seconds)
+        self._step = SimulatedStep(loop, transfer_seconds)
         self._done: dict[str, Trial] = {}
         self._others: set[int] = set()  # children that are not this trial's workers
         self._worker_bytes = 0

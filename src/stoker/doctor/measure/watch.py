@@ -15,7 +15,7 @@ from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from stoker.doctor.measure import gpu
 from stoker.doctor.measure.sizes import bytes_in
-from stoker.doctor.places import Place, maker_of_loader, place_of, users_frames
+from stoker.doctor.places import SourceLine, maker_of_loader, place_of, users_frames
 from stoker.order.checkpoints import length_of
 
 OPEN, BATCH, END = range(3)
@@ -33,7 +33,7 @@ class Watched:
     """A loader, or a series of them that one line makes anew for each epoch."""
 
     loader: Any
-    place: Place | None
+    place: SourceLine | None
     batches: int = 0
     trains: bool = False
     sampler_epochs: list[Any] = field(default_factory=list)
@@ -62,7 +62,7 @@ class Watch:
         # Each call to a loader: its epoch, its kind, when it began and ended, and CUDA's marks.
         self.calls: list[tuple[WatchedEpoch, int, float, float, Any, Any]] = []
         self.watched: dict[Any, Watched] = {}
-        self.data_parallel: list[Place | None] = []
+        self.data_parallel: list[SourceLine | None] = []
         self.skip, self.when_full = skip, when_full
         self.sprinter: Watched | None = None
         self.sprint = 0  # how many batches of it are left
@@ -72,7 +72,7 @@ class Watch:
         self.full = self.closed = False
         self.busy = threading.local()  # inside a loader, whose own use of loaders is part of it
         self._seconds, self._process = seconds, os.getpid()
-        self._places: dict[int, Place | None] = {}  # by the id of a loader or of its Dataset
+        self._places: dict[int, SourceLine | None] = {}  # by the id of a loader or of its Dataset
         self._patches = ExitStack()
 
     def watch_model(self) -> None:
@@ -101,7 +101,9 @@ class Watch:
         self._patch(base, "__iter__", self._watching)
         self._patch(base, "__init__", noting_place)
 
-    def iterate(self, loader: Any, place: Place | None, start: Callable[[], Any]) -> Iterator[Any]:
+    def iterate(
+        self, loader: Any, place: SourceLine | None, start: Callable[[], Any]
+    ) -> Iterator[Any]:
         # One helper may make both the training and the validation loader, for different loops.
         loop = place_of(next(users_frames(), None))
         key = (place, loop, type(loader.dataset), loader.batch_size, length_of(loader.dataset))

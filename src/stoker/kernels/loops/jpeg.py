@@ -31,7 +31,7 @@ from stoker.kernels.loops.intrinsics import call, helper, pointer, set_jump
     _STRUCT_BYTES,
 ) = range(len(JPEG_CALLS) + 3)
 
-# Places in the scratch buffer, which starts with the decoder's struct.
+# StreamPlaces in the scratch buffer, which starts with the decoder's struct.
 _ERRORS, _JUMP, _TABLE, _EDGES, _ROWS, _SCRATCH_BYTES = 1024, 1536, 2560, 2568, 2576, 4096
 # The struct's 32-bit fields, and its source's place among the 64-bit ones.
 _WIDTH, _HEIGHT, _OUT_COLOURS, _OUT_ROW, _SOURCE = 12, 13, 16, 42, 5

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from stoker.stock import patch_in
+from stoker.patches import patch_in
 
 _MODULES = ("Image", "ImageFile", "ImageOps", "ImageEnhance", "JpegImagePlugin")
 _CLASSES = (("Image", "Image"), ("ImageFile", "ImageFile"), ("JpegImagePlugin", "JpegImageFile"))

@@ -9,7 +9,7 @@ from typing import Any
 
 from stoker.errors import Unsupported
 from stoker.kernels import layout
-from stoker.kernels.threads import Spreader
+from stoker.kernels.threads import KernelRunner
 from stoker.kernels.wrappers import Call, image_step, render_images
 from stoker.ops.image.draws import Draws, single
 from stoker.ops.image.pillow import pass_order
@@ -153,6 +153,6 @@ class ImageProgram:
             self.info = image.info
 
 
-def render(programs: Sequence[ImageProgram], spreader: Spreader | None) -> bytearray:
+def render(programs: Sequence[ImageProgram], runner: KernelRunner | None) -> bytearray:
     """Run the programs. The result has a byte for each, which is 1 if it failed."""
-    return render_images([program.fields for program in programs], spreader)
+    return render_images([program.fields for program in programs], runner)

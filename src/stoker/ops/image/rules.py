@@ -18,7 +18,7 @@ from stoker.adapters.torch import CALL_HOOKS, SUBMODULES, global_hook_count
 from stoker.adapters.torchvision import v2_change
 from stoker.errors import Unsupported
 from stoker.ops.image.pillow import pillow_change
-from stoker.stock import patch_in, patch_on
+from stoker.patches import patch_in, patch_on
 
 V1, V2 = "torchvision.transforms", "torchvision.transforms.v2"
 BOTH = (V1, V2)

@@ -8,12 +8,13 @@ from typing import Any
 
 import torch
 
-from stoker.cache.cache import Cache, spell_bytes
+from stoker.cache.cache import Cache
 from stoker.errors import FallBack, Unsupported
 from stoker.order.tasks import Task
 from stoker.plan.plan import Plan
 from stoker.run.device.resident import ResidentData
 from stoker.state.snapshot import ENTRIES_AN_EPOCH, Snapshot
+from stoker.units import spell_bytes
 
 
 class DeviceCache:

@@ -6,7 +6,6 @@ from typing import Any
 import numpy as np
 import torch
 
-from stoker.cache.cache import spell_bytes
 from stoker.compiler.batch.context import first_words
 from stoker.compiler.dataset_plan import (
     TEXT,
@@ -27,6 +26,7 @@ from stoker.order.tasks import Task
 from stoker.plan.batches import BatchWriter, indices_of
 from stoker.plan.plain import Work
 from stoker.run.device.coordinates import coordinates
+from stoker.units import spell_bytes
 
 _CHUNK_BYTES, _MAX_CHUNK = 64 << 20, 1 << 16
 # The model needs room too.

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from stoker import stock
+from stoker import patches
 from stoker.adapters.torch import collate
 from stoker.state.code import package_of
 from stoker.state.kinds import ATOMS, Kind, kind_of
@@ -34,10 +34,15 @@ class Environment:
         if pillow and any(not f.__module__.startswith("PIL.") for f, _ in pillow.OPEN.values()):
             settings += [(pillow, name) for name in _PILLOW_REGISTRY]
         # What lies in `__main__` or in a local scope is pickled by value, and needs none of this.
-        slots = [(s.owner, s.name) for s in found.slots if s.owner and is_imported(s.owner)]
+        slots = [(s.owner, s.name) for s in found.variables if s.owner and is_imported(s.owner)]
         self._values = [
             (owner, name, vars(owner)[name])
-            for owner, name in (*settings, *slots, *_library_settings(found), *stock.patches_seen())
+            for owner, name in (
+                *settings,
+                *slots,
+                *_library_settings(found),
+                *patches.patches_seen(),
+            )
             if name in vars(owner) and not _is_definition(owner, name)
         ]
 

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from stoker.compiler.spot_check import SpotCheck
 from stoker.errors import add_note
-from stoker.memory.arena import Block, Mapping
+from stoker.memory.arena import Block, SharedMapping
 from stoker.order.tasks import Task
 from stoker.plan.errors import Skipped
 from stoker.plan.plain import Work
@@ -17,7 +17,7 @@ from stoker.run.executors.jobs import Mode, Status
 from stoker.run.executors.processes.descriptors import Opened
 from stoker.run.executors.transport import Packer, Parcel
 from stoker.run.timing import Cost
-from stoker.state.stand_ins import StandIns
+from stoker.state.proxies import ContainerProxies
 
 # Sent to a worker that hangs, it prints its stack to its connection.
 STACK_SIGNAL = getattr(signal, "SIGURG", None)
@@ -45,7 +45,7 @@ class Setup:
     """All that a worker is told at its start."""
 
     work: Work
-    mapping: Mapping
+    mapping: SharedMapping
     board: Block  # one int64 for each worker: the position that it is loading
     count: int
     base_seed: int
@@ -56,7 +56,7 @@ class Setup:
     spot_check: SpotCheck  # so that a worker does not repeat its first checks
     classes: list[type] = field(default_factory=list)
     foreign: dict[int, Opened] = field(default_factory=dict)  # inherited descriptors to let go of
-    stand_ins: StandIns | None = None
+    proxies: ContainerProxies | None = None
     ambient: Environment | None = None
 
 

@@ -24,7 +24,7 @@ from stoker.run.executors.ray.connection import own_store_bytes
 from stoker.run.executors.ray.executor import Actors
 from stoker.run.executors.threads import Drafters, Threads
 from stoker.run.options import Options
-from stoker.state.stand_ins import StandIns
+from stoker.state.proxies import ContainerProxies
 
 # The share of the available memory that batches in flight may take.
 _MEMORY_SHARE = 4
@@ -167,7 +167,7 @@ def _processes(
     )
     if forks(options):
         setup.classes = found.classes
-        setup.stand_ins = StandIns(found, watching=auto, packing=not options.stream)
+        setup.proxies = ContainerProxies(found, watching=auto, packing=not options.stream)
         shared = next((hazard for hazard in found.hazards if hazard.shares_offset), None)
         if shared and not options.custom_init and (count > 1 or not options.persistent):
             warnings.warn(

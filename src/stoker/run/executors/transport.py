@@ -16,8 +16,8 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from stoker.memory.arena import Block, Mapping
-from stoker.memory.leases import ALIGNMENT, MIN_LEASE_BYTES, Allocator, as_tensor, stand_in_dtype
+from stoker.memory.arena import Block, SharedMapping
+from stoker.memory.leases import ALIGNMENT, MIN_LEASE_BYTES, Allocator, as_tensor, numpy_dtype_for
 from stoker.memory.pages import extent
 
 # Longer pickles go through shared memory, so that a worker never waits on a full pipe.
@@ -49,7 +49,7 @@ class Unsendable(pickle.PicklingError):
 class Space(Allocator):
     """A worker's allocator over the block of its current task."""
 
-    def __init__(self, mapping: Mapping) -> None:
+    def __init__(self, mapping: SharedMapping) -> None:
         self._mapping = mapping
         self._mapped: dict[int, int] = {}
         self.open(None)
@@ -65,7 +65,7 @@ class Space(Allocator):
         start = self.reserve(size) if size >= MIN_LEASE_BYTES and self._fits(size) else None
         if start is None:
             return torch.empty(shape, dtype=dtype, device="cpu")
-        return as_tensor(np.ndarray(shape, stand_in_dtype(dtype), self.bytes, start), dtype)
+        return as_tensor(np.ndarray(shape, numpy_dtype_for(dtype), self.bytes, start), dtype)
 
     @contextmanager
     def scratch(self) -> Iterator[None]:
@@ -177,7 +177,7 @@ class Packer(cloudpickle.Pickler):  # type: ignore[misc]
 
 def unpack(
     parcel: Parcel,
-    mapping: Mapping,
+    mapping: SharedMapping,
     classes: Sequence[type],
     fetch: Callable[[slice], NDArray[np.uint8]],
 ) -> Any:
@@ -218,7 +218,7 @@ def _tensor(
 ) -> torch.Tensor:
     dtype = getattr(torch, dtype_name.removeprefix("torch."))
     steps = [stride * dtype.itemsize for stride in strides]
-    tensor = as_tensor(np.ndarray(shape, stand_in_dtype(dtype), memory, 0, steps), dtype)
+    tensor = as_tensor(np.ndarray(shape, numpy_dtype_for(dtype), memory, 0, steps), dtype)
     tensor = tensor.as_subclass(subclass) if subclass else tensor
     if attributes:
         vars(tensor).update(attributes)

@@ -44,8 +44,8 @@ from stoker.run.executors.transport import Packer, Parcel, Space, unpack
 from stoker.run.timing import Stopwatch
 from stoker.state.dataset import DatasetState
 from stoker.state.protection import Protection, shares_memory
+from stoker.state.proxies import ContainerProxies
 from stoker.state.snapshot import Snapshot
-from stoker.state.stand_ins import StandIns
 from stoker.state.walk import walk
 
 # How much of the long containers that have no stand-in is compared after each task.
@@ -95,7 +95,7 @@ class _Worker:
         self._lookouts = [DescriptorWatch(setup.foreign).change] if setup.foreign else []
         limit_threads(forked=setup.ambient is None)
         self._seed(setup.base_seed)
-        self._stand_ins = setup.stand_ins
+        self._proxies = setup.proxies
         work = setup.work
         self._state = state = DatasetState.of(work.dataset, work.collate_fn)
         for _, value, handle in state.reach.handles if setup.ambient is None else ():
@@ -111,7 +111,7 @@ class _Worker:
         if not setup.stream:
             self._make_plan(work)
             if setup.init and not work.torch_rng:
-                after = digests_of(self._plan.held, self._plan.lanes)
+                after = digests_of(self._plan.held, self._plan.rng_ids)
                 self._reseeded = dict(after.items() - before.items())
         self._stopwatch = Stopwatch()
 
@@ -132,16 +132,16 @@ class _Worker:
         plan = self._plan = Plan(work, self._setup.spot_check, self._space, threads=1)
         plan.follows_changes = False
         found = plan.reach
-        if self._setup.auto and self._stand_ins is None:
-            self._stand_ins = StandIns(found, watching=True, packing=False)
+        if self._setup.auto and self._proxies is None:
+            self._proxies = ContainerProxies(found, watching=True, packing=False)
         # Nothing else here draws, so there is no state to put back.
         plan.plain.forgo_isolation()
-        if self._stand_ins:
-            self._stand_ins.install(found)
-        if self._setup.auto and self._stand_ins:
+        if self._proxies:
+            self._proxies.install(found)
+        if self._setup.auto and self._proxies:
             snapshot = Snapshot(found).read_contents(_ENTRIES_A_TASK)
-            ledger = self._stand_ins.ledger
-            self._lookouts += [snapshot.change, snapshot.content_change, ledger.change]
+            write_log = self._proxies.write_log
+            self._lookouts += [snapshot.change, snapshot.content_change, write_log.change]
             self._protection = Protection(found, snapshot)
             _exit_quietly_on_a_fault()
             if not self._protection.apply():
@@ -156,8 +156,8 @@ class _Worker:
     def answer(self, order: Order) -> Reply:
         self._space.open(order.block)
         self._board[0] = -1
-        if order.unprotected and self._protection and self._stand_ins:
-            self._stand_ins.ledger.protects = False
+        if order.unprotected and self._protection and self._proxies:
+            self._proxies.write_log.protects = False
             self._protection.lift()
             # The last try faulted. If this one does not, the fault was a write.
             self._change = "one of its arrays"
@@ -201,7 +201,7 @@ class _Worker:
     def _restore_draws(self, states: dict[str, Any]) -> None:
         lost = torch_draws.restore(states, self._state.reach.generators)
         lost = [f"{path}, which a sample has made" for path in lost]
-        lost += ["OpenCV's generator"] * (OPENCV in self._state.lanes)
+        lost += ["OpenCV's generator"] * (OPENCV in self._state.rng_ids)
         if lost:
             self._setup.spot_check.notices.give(
                 "lost", torch_draws.inexact(f"a worker's {lost[0]}")

@@ -347,7 +347,7 @@ class Processes:
         )
         try:
             if self._setup.ambient is None:
-                self._setup = replace(self._setup, stand_ins=None, ambient=self._ambient())
+                self._setup = replace(self._setup, proxies=None, ambient=self._ambient())
             self._start(child.number)
         except Exception as error:
             # Perhaps only a fork can carry this Dataset, and the next one may not hang.

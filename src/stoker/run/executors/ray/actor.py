@@ -17,7 +17,7 @@ from stoker.cache.store import mapping_size
 from stoker.compiler.spot_check import SpotCheck
 from stoker.kernels.native import Build
 from stoker.memory import host
-from stoker.memory.arena import Block, Mapping
+from stoker.memory.arena import Block, SharedMapping
 from stoker.run.executors.ray.bundle import Bundle
 from stoker.run.executors.ray.connection import library
 from stoker.run.executors.ray.messages import (
@@ -45,7 +45,7 @@ class Actor:
         host.share_within(f"Ray node {node}")
         self._compiles = compiles
         self._spot_check = SpotCheck()
-        mapping = Mapping(mapping_size(None))
+        mapping = SharedMapping(mapping_size(None))
         self._space = Space(mapping)
         self._space.open(Block(0, mapping.size))
         # By the number of the loader's pool.

@@ -18,7 +18,7 @@ _WORK = bytes(8192)
 _LEAST_SLEEP = 2e-4
 
 
-class StandInStep:
+class SimulatedStep:
     """Takes as long as the measured step and as much of the cores, so workers compete with it."""
 
     def __init__(self, loop: Loop, transfer_seconds: float) -> None:

@@ -21,7 +21,7 @@ _PACK_FROM = 50_000
 Reader = Callable[[int], Any]
 
 
-class Ledger:
+class WriteLog:
     """What the stand-ins have seen since the last task."""
 
     def __init__(self) -> None:
@@ -66,20 +66,20 @@ def _parts_of(entry: Any) -> list[Any]:
 
 
 def _noting(base: type, names: str) -> type:
-    """A subclass whose writing methods tell the ledger, and end the use of a packed copy."""
+    """A subclass whose writing methods tell the write_log, and end the use of a packed copy."""
 
     def noted(method: Callable[..., Any]) -> Callable[..., Any]:
         def write(self: Any, *arguments: Any, **options: Any) -> Any:
             self.reader = None
-            if self.ledger:
-                self.ledger.written = self.path
+            if self.write_log:
+                self.write_log.written = self.path
             return method(self, *arguments, **options)
 
         return write
 
     members: dict[str, Any] = {name: noted(getattr(base, name)) for name in names.split()}
     members["__reduce_ex__"] = lambda self, _: (base, (base(self),))
-    return type(base.__name__, (base,), {**members, "path": "", "ledger": None, "reader": None})
+    return type(base.__name__, (base,), {**members, "path": "", "write_log": None, "reader": None})
 
 
 _WRITES = "__setitem__ __delitem__ clear pop"
@@ -94,8 +94,8 @@ class _List(_NotingList):  # type: ignore[misc]
         if self.reader and type(index) is int and 0 <= index < len(self):
             return self.reader(index)
         entry: Any = list.__getitem__(self, index)
-        if self.ledger and type(entry) not in ATOMS:
-            self.ledger.hand_out(self.path, entry)
+        if self.write_log and type(entry) not in ATOMS:
+            self.write_log.hand_out(self.path, entry)
         return entry
 
 
@@ -103,7 +103,7 @@ class _Dict(_NotingDict):  # type: ignore[misc]
     def __getitem__(self, key: Any) -> Any:
         entry: Any = dict.__getitem__(self, key)
         if type(entry) not in ATOMS:
-            self.ledger.hand_out(self.path, entry)
+            self.write_log.hand_out(self.path, entry)
         return entry
 
     def get(self, key: Any, default: Any = None) -> Any:
@@ -114,11 +114,11 @@ class _Dict(_NotingDict):  # type: ignore[misc]
         return self[key]
 
 
-class StandIns:
+class ContainerProxies:
     """Made before a fork, so that the workers share it; installed after."""
 
     def __init__(self, found: Reach, watching: bool, packing: bool) -> None:
-        self.ledger = Ledger()
+        self.write_log = WriteLog()
         self._originals = found.bulk  # freeing one would write to every entry
         self._twins: dict[int, Any] = {}
         # Code that asks for an exact type would notice a subclass.
@@ -130,8 +130,8 @@ class StandIns:
             if reader or (watching and type(container) in (list, dict)):
                 twin = self._twins[id(container)] = (_List if is_list else _Dict)(container)
                 twin.path, twin.reader = path, reader
-                self.ledger.lengths.append((twin, len(twin)))
-                twin.ledger = self.ledger if watching else None
+                self.write_log.lengths.append((twin, len(twin)))
+                twin.write_log = self.write_log if watching else None
 
     def install(self, found: Reach) -> None:
         """Put each stand-in wherever its original is held. `found` is the worker's own walk."""
@@ -151,7 +151,7 @@ def _places(found: Reach) -> Iterator[tuple[Any, Any, Any]]:
         if type(holder) in (dict, list):
             pairs = holder.items() if type(holder) is dict else enumerate(holder)
             yield from ((holder, key, value) for key, value in pairs)
-    for _, namespace, name, owner in found.slots:
+    for _, namespace, name, owner in found.variables:
         yield (owner if isinstance(owner, type) else namespace), name, namespace.get(name)
 
 
