@@ -156,11 +156,6 @@ DOCUMENTED |= {"_value_"}
 # Stoker's loader is a subclass of torch's, and stands in for its iterator.
 OF_THE_BASE_CLASS = {"_auto_collation", "_dataset_kind", "_get_iterator", "_index_sampler"}
 OF_THE_BASE_CLASS |= {"_IterableDataset_len_called", "_iterator", "_reset", "_shutdown_workers"}
-NOT_YET_ADAPTED = {
-    "torch.utils._pytree",
-    "torch.utils.data._utils.pin_memory.pin_memory",
-    "_DatasetKind",
-}
 
 
 def test_no_other_module_uses_a_private_name_of_another_library():
@@ -186,7 +181,5 @@ def test_no_other_module_uses_a_private_name_of_another_library():
     assert not {
         f"{path.relative_to(root)}: {name}"
         for path, name in used
-        if re.search(r"(^|\.)_[A-Za-z]", name)
-        and name not in allowed
-        and not name.startswith(tuple(NOT_YET_ADAPTED))
+        if re.search(r"(^|\.)_[A-Za-z]", name) and name not in allowed
     }

@@ -12,6 +12,6 @@ def classes_test() -> bool:
 
 
 def forget_classes() -> None:
-    """Or it would update an earlier copy of a class, and leave deleted names in it."""
+    """cloudpickle would otherwise update its earlier copy of a class, which keeps deleted names."""
     classes_test.require()
     cloudpickle.cloudpickle._DYNAMIC_CLASS_TRACKER_BY_ID.clear()

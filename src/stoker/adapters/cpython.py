@@ -2,6 +2,7 @@
 
 import ctypes
 import logging
+import multiprocessing
 import os
 import random
 import struct
@@ -14,15 +15,18 @@ from importlib import import_module
 from multiprocessing.reduction import ForkingPickler
 from typing import Any
 
-from stoker.adapters.selftest import self_test
+from stoker.adapters.selftest import Private, self_test
 
 TWISTER_WORDS = 624
 # A Mersenne Twister's words and its cursor.
 STATE_BYTES = 4 * (TWISTER_WORDS + 1)
+# One type for all sizes, as ctypes keeps a type for each size that it is asked for.
+_EVERYTHING = ctypes.c_ubyte * (1 << 46)
 
 
-def memory_at(address: int, size: int) -> memoryview:
-    return memoryview((ctypes.c_ubyte * size).from_address(address)).cast("B")
+def bytes_at(address: int, size: int) -> memoryview:
+    """This makes no copy, so the caller must keep the memory alive."""
+    return memoryview(_EVERYTHING.from_address(address)).cast("B")[:size]
 
 
 def offset_in(instance: object, content: bytes) -> int:
@@ -30,16 +34,6 @@ def offset_in(instance: object, content: bytes) -> int:
     if sys.implementation.name != "cpython":
         raise NotImplementedError("an object's id is not its address")
     return ctypes.string_at(id(instance), type(instance).__basicsize__).index(content)
-
-
-@self_test("Python", "the global random generator")
-def global_random_test() -> bool:
-    return isinstance(vars(random)["_inst"], random.Random)
-
-
-def global_random() -> Any:
-    global_random_test.require()
-    return vars(random)["_inst"]
 
 
 @cache
@@ -59,20 +53,20 @@ def python_memory(generator: random.Random) -> memoryview | None:
     """
     if twister_test.failure:
         return None
-    return memory_at(id(generator) + _twister_offset(), STATE_BYTES)
+    return bytes_at(id(generator) + _twister_offset(), STATE_BYTES)
 
 
 @self_test("Python", "a list's memory")
 def list_test() -> bool:
     # The length comes just before the pointer to the entries, and the room for them just after.
     entries = [None] * 77
-    pointer = struct.unpack_from("nP", memory_at(id(entries) + object.__basicsize__, 16))[1]
+    pointer = struct.unpack_from("nP", bytes_at(id(entries) + object.__basicsize__, 16))[1]
     is_found = offset_in(entries, struct.pack("nPn", 77, pointer, 77)) == object.__basicsize__
     return is_found and _entries_in_memory(entries) == _entries_by_id(entries)
 
 
 def entry_addresses(entries: list[Any]) -> bytes:
-    """It avoids touching the entries, which would copy every page that a fork shares."""
+    """The `id` of each entry. Touching the entries would copy every page that a fork shares."""
     return _entries_by_id(entries) if list_test.failure else _entries_in_memory(entries)
 
 
@@ -127,21 +121,29 @@ def preload_test() -> bool:
 
 
 def add_to_fork_server(modules: list[str]) -> None:
-    """The public function would replace the program's own list. Without it, workers import."""
+    """The public function would replace the program's own list. This only saves time."""
     if not preload_test.failure:
         server = import_module("multiprocessing.forkserver")._forkserver
         server.set_forkserver_preload(list(dict.fromkeys([*server._preload_modules, *modules])))
 
 
-@self_test("Python", "POSIX shared memory")
-def shared_memory_test() -> bool:
-    return {"shm_open", "shm_unlink"} <= vars(import_module("_posixshmem")).keys()
+_shm_open = Private("Python", "_posixshmem:shm_open")
+_shm_unlink = Private("Python", "_posixshmem:shm_unlink")
 
 
 def unlinked_shared_memory() -> int:
     """A descriptor, for systems without `memfd_create`."""
-    shared_memory_test.require()
-    posix, name = import_module("_posixshmem"), f"/stoker-{uuid.uuid4().hex[:16]}"
-    descriptor = posix.shm_open(name, os.O_CREAT | os.O_EXCL | os.O_RDWR, mode=0o600)
-    posix.shm_unlink(name)
+    name = f"/stoker-{uuid.uuid4().hex[:16]}"
+    descriptor = _shm_open(name, os.O_CREAT | os.O_EXCL | os.O_RDWR, 0o600)
+    _shm_unlink(name)
     return int(descriptor)
+
+
+@self_test("Python", "a process's target")
+def target_test() -> bool:
+    return "_target" in multiprocessing.Process.run.__code__.co_names
+
+
+def process_target() -> Any:
+    """The function that `multiprocessing` started this process with; None if it is not known."""
+    return None if target_test.failure else vars(multiprocessing.current_process()).get("_target")

@@ -43,6 +43,6 @@ def _shuffles(stream: Any) -> bool:
 
 
 def forget_loaded_place(stream: Any) -> None:
-    """Or the stream would begin every later epoch at that place too."""
+    """A stream would otherwise begin every later epoch where `load_state_dict` put it."""
     if getattr(stream, "_starting_state_dict", None):
         stream._starting_state_dict = None

@@ -28,5 +28,5 @@ def is_fit_loop(loop: Any) -> bool:
 
 
 def fetched_batches(fit_loop: Any) -> list[Any]:
-    """Those that it has taken from the loader, and not yet trained on."""
+    """The batches that the loop has taken from the loader, and not yet trained on."""
     return getattr(getattr(fit_loop, "_data_fetcher", None), "batches", [])

@@ -6,22 +6,12 @@ from typing import Any
 
 import numpy as np
 
-from stoker.adapters.cpython import STATE_BYTES, memory_at, offset_in
+from stoker.adapters.cpython import STATE_BYTES, bytes_at, offset_in
 from stoker.adapters.selftest import self_test
 
-# The flag and the value of a normal that has been drawn and not given out.
+# Normals are drawn in pairs. This is the second of a pair, after a flag that says it is unused.
 _SPARE = struct.Struct("id")
 NO_SPARE = bytes(_SPARE.size)
-
-
-@self_test("numpy", "the global random generator")
-def global_random_test() -> bool:
-    return np.random.mtrand._rand._bit_generator is vars(np.random)["get_bit_generator"]()
-
-
-def global_random_state() -> Any:
-    global_random_test.require()
-    return np.random.mtrand._rand
 
 
 def bit_generator_of(generator: Any) -> Any:
@@ -40,7 +30,8 @@ def _spare_offset() -> int:
 def twister_test() -> bool:
     bits = np.random.MT19937(1)
     expected = np.append(bits.state["state"]["key"], bits.state["state"]["pos"]).astype(np.uint32)
-    return _spare_offset() > 0 and _words(bits) == expected.tobytes()
+    is_found = bit_generator_of(np.random.RandomState(bits)) is bits and _spare_offset() > 0
+    return is_found and _words(bits) == expected.tobytes()
 
 
 @lru_cache(maxsize=4096)
@@ -51,8 +42,8 @@ def numpy_memory(generator: Any, bits: Any) -> tuple[memoryview, memoryview] | N
     """
     if type(bits) is not np.random.MT19937 or twister_test.failure:
         return None
-    return _words(bits), memory_at(id(generator) + _spare_offset(), _SPARE.size)
+    return _words(bits), bytes_at(id(generator) + _spare_offset(), _SPARE.size)
 
 
 def _words(bits: Any) -> memoryview:
-    return memory_at(bits.ctypes.state_address, STATE_BYTES)
+    return bytes_at(bits.ctypes.state_address, STATE_BYTES)

@@ -55,7 +55,7 @@ def replay_load(image: Any, pixels: Any, changes: dict[str, Any]) -> Any:
 
 
 def libjpeg() -> tuple[str, int, int] | None:
-    """Its file, its version and the size of its struct; None if the kernel does not know it."""
+    """The library's file, version and struct size; None if the `jpeg` kernel cannot use it."""
     from PIL import _imaging, features  # type: ignore[attr-defined]
 
     turbo, version = features.version("libjpeg_turbo") or "0", features.version("jpg")

@@ -4,6 +4,8 @@ import platform
 import sys
 from collections.abc import Callable
 from functools import partial
+from pkgutil import resolve_name
+from typing import Any
 
 SELF_TESTS: "list[SelfTest]" = []
 
@@ -45,10 +47,24 @@ class SelfTest:
         return f"{self.library} {version} failed Stoker's self-test of {self.subject} ({detail})"
 
 
+class Private(SelfTest):
+    """A private name that only has to be there, given as "module:name". Call it, or `get` it."""
+
+    def __init__(self, library: str, path: str) -> None:
+        super().__init__(library, path, lambda: resolve_name(path) is not None)
+
+    def get(self) -> Any:
+        self.require()
+        return resolve_name(self.subject)
+
+    def __call__(self, *arguments: Any) -> Any:
+        return self.get()(*arguments)
+
+
 def self_test(library: str, subject: str) -> Callable[[Callable[[], object]], SelfTest]:
     return partial(SelfTest, library, subject)
 
 
 def failures() -> list[str]:
-    """Those of the tests that this process has needed so far."""
+    """The failures among the tests that this process has needed so far."""
     return [each.failure for each in SELF_TESTS if each.has_run and each.failure]

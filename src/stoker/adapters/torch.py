@@ -11,13 +11,18 @@ from torch.autograd import profiler
 from torch.nn.modules import module as modules
 from torch.utils import data
 
-from stoker.adapters.selftest import self_test
+from stoker.adapters.selftest import Private, self_test
 
 # The attributes in which a `Module` keeps its members, and what can change its call.
 SUBMODULES = "_modules"
 MEMBERS = ("_parameters", "_buffers", SUBMODULES)
 FORWARD_HOOKS = ("_forward_hooks", "_forward_pre_hooks")
 CALL_HOOKS = (*FORWARD_HOOKS, "_compiled_call_impl")
+
+default_store = Private("torch", "torch.distributed.distributed_c10d:_get_default_store")
+pin_memory = Private("torch", "torch.utils.data._utils.pin_memory:pin_memory")
+tree_leaves = Private("torch", "torch.utils._pytree:tree_leaves")
+tree_map_only = Private("torch", "torch.utils._pytree:tree_map_only")
 
 write_count: Callable[[torch.Tensor], int] = attrgetter("_version")
 
@@ -79,11 +84,7 @@ def global_hook_count() -> int:
 
 # Every batch asks this too. Without the flag the answer is always yes, which only costs time.
 may_be_profiling: Callable[[], bool] = partial(getattr, profiler, "_is_profiler_enabled", True)
-
-
-@self_test("torch", "its profiler's flag")
-def profiler_test() -> bool:
-    return isinstance(profiler._is_profiler_enabled, bool)
+profiler_test = Private("torch", "torch.autograd.profiler:_is_profiler_enabled")
 
 
 @self_test("torch", "a worker's seed and information")
@@ -107,23 +108,15 @@ def worker_numpy_seed(base_seed: int, worker: int) -> Any:
     return data._utils.worker._generate_state(base_seed, worker)
 
 
-@self_test("torch", "its fetcher for streams")
+@self_test("torch", "its fetcher")
 def fetcher_test() -> bool:
     fetcher = data._DatasetKind.create_fetcher(data._DatasetKind.Iterable, "abc", True, list, False)
     return [*fetcher.fetch([None, None]), *fetcher.dataset_iter] == ["a", "b", "c"]
 
 
-def stream_fetcher(dataset: Any, batched: bool, collate_fn: Any, drop_last: bool) -> Any:
+def fetcher_for(dataset: Any, batched: bool, collate_fn: Any, drop_last: bool) -> Any:
+    """What torch's loader turns one batch's indices into a batch with."""
     fetcher_test.require()
     kinds = data._DatasetKind
-    return kinds.create_fetcher(kinds.Iterable, dataset, batched, collate_fn, drop_last)
-
-
-@self_test("torch", "the process group's store")
-def store_test() -> bool:
-    return callable(torch.distributed.distributed_c10d._get_default_store)
-
-
-def default_store() -> Any:
-    store_test.require()
-    return torch.distributed.distributed_c10d._get_default_store()
+    kind = kinds.Iterable if isinstance(dataset, data.IterableDataset) else kinds.Map
+    return kinds.create_fetcher(kind, dataset, batched, collate_fn, drop_last)

@@ -1,4 +1,4 @@
-"""`stoker.Cache`, and the cache client: one loader's way into a cache's memory and directory."""
+"""`stoker.Cache`, and the client through which one loader uses a cache's memory and directory."""
 
 import ctypes
 import os
@@ -13,12 +13,10 @@ from pathlib import Path
 from time import monotonic
 from typing import Any
 
-import numpy as np
-
 from stoker.cache.codec import pack, unpack
 from stoker.cache.disk import Disk
 from stoker.cache.keys import Key
-from stoker.cache.store import Entry, Store, mapping_size
+from stoker.cache.store import Entry, Store, empty_entry, mapping_size
 from stoker.errors import Unsupported
 from stoker.home import remember_directory
 from stoker.memory.host import job_mapping
@@ -28,7 +26,7 @@ from stoker.units import spell_bytes
 _SIZE = re.compile(r"(\d+(?:\.\d+)?) ?(?:([kmgt])(i?)b?|b)?", re.IGNORECASE)
 _SECONDS_BETWEEN_CHECKS = 0.5
 
-_auto: "weakref.WeakValueDictionary[None, _Room]" = weakref.WeakValueDictionary()
+_auto: "weakref.WeakValueDictionary[None, _StoreHandle]" = weakref.WeakValueDictionary()
 _renewing = threading.RLock()
 
 
@@ -51,7 +49,7 @@ class Cache:
     ) -> None:
         self.memory, self.on_device = memory, bool(on_device)
         self.directory = None if directory is None else Path(directory).expanduser().absolute()
-        self.limit = None if memory == "auto" else _bytes(memory)
+        self.limit = None if memory == "auto" else _parse_size(memory)
         if self.directory and self.directory.exists() and not self.directory.is_dir():
             raise NotADirectoryError(f"the cache's directory {str(self.directory)!r} is a file")
 
@@ -60,17 +58,17 @@ class Cache:
         return f"Cache(memory={self.memory!r}{directory}{', on_device=True' * self.on_device})"
 
     def __getstate__(self) -> dict[str, Any]:
-        return {name: value for name, value in vars(self).items() if name != "_room"}
+        return {name: value for name, value in vars(self).items() if name != "_handle"}
 
     @cached_property
-    def _room(self) -> "_Room":
+    def _handle(self) -> "_StoreHandle":
         if self.limit is not None:
-            return _Room(self.limit)
-        room = _auto[None] = _auto.get(None) or _Room(None)
-        return room
+            return _StoreHandle(self.limit)
+        handle = _auto[None] = _auto.get(None) or _StoreHandle(None)
+        return handle
 
 
-class _Room:
+class _StoreHandle:
     """A store that is opened on first use, and may be replaced by an empty one."""
 
     def __init__(self, limit: int | None) -> None:
@@ -88,7 +86,7 @@ class _Room:
         return vars(self).get("store")
 
     @property
-    def trouble(self) -> str | None:
+    def problem(self) -> str | None:
         if (store := self.opened) and store.is_starved:
             return "too little memory is free, or shared memory already fills half of this host"
         return self._failure
@@ -98,15 +96,15 @@ class _Room:
         self.store = self._open()
 
     def check(self) -> None:
-        """Let go of a store that is in the way. It is freed once its last entry is dropped."""
+        """Replace a store that was retired, or whose memory the machine needs."""
         if (now := monotonic()) < self._check_at or not (store := self.opened):
             return
         self._check_at = now + _SECONDS_BETWEEN_CHECKS
         if os.getpid() != self.owner:
-            # A store of a worker's own would serve nobody else, so it goes without.
+            # A new store in a worker would serve no other process, so the worker has none.
             if store.is_retired:
                 self.store = None
-        elif store.is_retired or store.is_in_the_way():
+        elif store.is_retired or store.should_give_back():
             with _renewing:
                 if store is self.opened:
                     store.retire()
@@ -114,10 +112,10 @@ class _Room:
                     self.renew()
 
     def warn_if_starved(self) -> None:
-        if not self._warned and (trouble := self.trouble) and os.getpid() == self.owner:
+        if not self._warned and (problem := self.problem) and os.getpid() == self.owner:
             self._warned = True
             warnings.warn(
-                f"Stoker's cache cannot start, as {trouble}. Batches are not affected, but files "
+                f"Stoker's cache cannot start, as {problem}. Batches are not affected, but files "
                 'are decoded in every epoch. Pass a size such as cache="8GB", or cache=False.',
                 RuntimeWarning,
                 stacklevel=2,
@@ -137,9 +135,9 @@ class _Room:
 
 
 def _before_fork() -> None:
-    """Under torch's loader only workers use the cache, so nothing else would check it."""
-    if room := _auto.get(None):
-        room.check()
+    """Under torch's loader only workers use the cache, and they cannot replace its store."""
+    if handle := _auto.get(None):
+        handle.check()
 
 
 def _after_fork() -> None:
@@ -151,7 +149,7 @@ with suppress(AttributeError):
     os.register_at_fork(before=_before_fork, after_in_child=_after_fork)
 
 
-def _bytes(size: Any) -> int:
+def _parse_size(size: Any) -> int:
     if type(size) in (int, float, bool) and size is not True and 0 <= size < 1 << 62:
         return int(size)
     if isinstance(size, str) and (match := _SIZE.fullmatch(size.strip())):
@@ -165,42 +163,41 @@ def _bytes(size: Any) -> int:
 
 
 class CacheClient:
-    """It opens nothing until it is used."""
+    """One loader's way into a cache, with its counts. It opens nothing until it is used."""
 
     def __init__(self, cache: Cache) -> None:
         self.cache = cache
         self.hits = self.misses = 0
-        self.undecodable: set[Key] = (
-            set()
-        )  # room was taken for these, and then their decoding failed
-        self._room = cache._room
-        self._traffic: tuple[int | None, int, int] = (None, 0, 0)
+        self.undecodable: set[Key] = set()  # these failed in space that was reserved for them
+        self._handle = cache._handle
+        self._at_epoch_start: tuple[int | None, int, int] = (None, 0, 0)
 
     def __getstate__(self) -> dict[str, Any]:
-        """For a worker that is being started."""
+        """It is opened first, so that a spawned worker shares the store."""
         self.open()
         return vars(self)
 
     @property
     def store(self) -> Store | None:
-        return self._room.store
+        return self._handle.store
 
     @property
     def renewals(self) -> int:
-        return self._room.renewals
+        return self._handle.renewals
 
     def begin_epoch(self) -> None:
-        """A full store that has served nobody for an epoch holds only what is out of use."""
-        self._room.owner = os.getpid()
-        self._room.check()
-        store, (serial, hits, refusals) = self._room.opened, self._traffic
-        now = store.traffic if store else (0, 0)
-        self._traffic = (self.renewals if store and store.count else None, now[0], now[1])
-        # An epoch's hits may all have been looked up ahead, during the epoch before.
-        unserved = now[0] == hits and self.misses and not self.hits
-        if serial == self.renewals and unserved and now[1] > refusals:
-            self._room.renew()
-            self._traffic = (None, 0, 0)
+        """Empty a store that was full and had no hit for a whole epoch: nothing in it is in use."""
+        handle = self._handle
+        handle.owner = os.getpid()
+        handle.check()
+        store, (renewals, old_hits, old_refusals) = handle.opened, self._at_epoch_start
+        hits, refusals = store.traffic if store else (0, 0)
+        self._at_epoch_start = (self.renewals if store and store.count else None, hits, refusals)
+        # This client's own counts matter too, as its hits may all have been looked up ahead.
+        is_unused = hits == old_hits and self.misses and not self.hits
+        if renewals == self.renewals and is_unused and refusals > old_refusals:
+            handle.renew()
+            self._at_epoch_start = (None, 0, 0)
         self.take_counts()
 
     @cached_property
@@ -211,15 +208,15 @@ class CacheClient:
         return Disk(self.cache.directory)
 
     def open(self) -> None:
-        """Before threads or workers start, so that they all get the same store."""
+        """Call it before threads or workers start, so that they all get the same store."""
         _ = self.store, self.disk
 
     def count(self, hits: int, misses: int) -> None:
         self.hits += hits
         self.misses += misses
-        self._room.check()
+        self._handle.check()
         if misses:
-            self._room.warn_if_starved()
+            self._handle.warn_if_starved()
 
     def take_counts(self) -> tuple[int, int]:
         counts, self.hits, self.misses = (self.hits, self.misses), 0, 0
@@ -227,14 +224,14 @@ class CacheClient:
 
     @property
     def bytes_used(self) -> int:
-        store = self._room.opened
+        store = self._handle.opened
         return store.used if store else 0
 
     def find(self, key: Key | None) -> Entry | None:
         if key is None:
             return None
         # Another thread may replace the store at any moment.
-        store = self._room.store
+        store = self._handle.store
         entry = store.find(key.digest) if store else None
         if entry or not (self.disk and key.durable):
             return entry
@@ -259,7 +256,10 @@ class CacheClient:
         if wanted and (store := self.store):
             entries = store.reserve(wanted)
         if self.disk and not self.disk.failure:
-            return [entry or _loose(*each) for entry, each in zip(entries, wanted, strict=True)]
+            # What does not fit in memory may still go to disk.
+            return [
+                each or empty_entry(*asked) for each, asked in zip(entries, wanted, strict=True)
+            ]
         return entries
 
     def commit(self, filled: Sequence[tuple[Key, Entry]]) -> None:
@@ -275,15 +275,13 @@ class CacheClient:
         if store:
             used, budget = spell_bytes(store.used), spell_bytes(store.budget())
             parts.append(f"{store.count:,} entries in memory, {used} of {budget}")
-        if self._room.given_back:
-            parts.append(f"gave back {spell_bytes(self._room.given_back)} when memory ran short")
-        if trouble := self._room.trouble:
-            parts.append(f"cannot start, as {trouble}")
-        if self.cache.directory:
-            failure = (
-                f" (not growing: {self.disk.failure})" if self.disk and self.disk.failure else ""
-            )
-            parts.append(f"on disk in {str(self.cache.directory)!r}{failure}")
+        if self._handle.given_back:
+            parts.append(f"gave back {spell_bytes(self._handle.given_back)} when memory ran short")
+        if problem := self._handle.problem:
+            parts.append(f"cannot start, as {problem}")
+        if self.disk:
+            failure = f" (not growing: {self.disk.failure})" if self.disk.failure else ""
+            parts.append(f"on disk in {str(self.disk.directory)!r}{failure}")
         return f"Cache: {'; '.join(parts) or 'no memory'}."
 
 
@@ -301,8 +299,3 @@ def find_or_compute(
         with suppress(Unsupported):
             client.keep(key, pack(value))
     return value, False
-
-
-def _loose(meta: bytes, size: int) -> Entry:
-    data = np.empty(size, np.uint8)
-    return Entry(meta, data.ctypes.data, size, data)

@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from stoker.cache.store import Entry
+from stoker.cache.store import Entry, empty_entry
 from stoker.errors import Unsupported
 from stoker.memory.pages import bytes_at, extent
 from stoker.state.kinds import is_image
@@ -23,17 +23,17 @@ _SEQUENCES = {"tuple": tuple, "list": list, "Size": torch.Size}
 
 def pack(value: Any) -> Entry:
     """An entry that is in no cache yet. It may share memory with `value`."""
-    packer = _Packer()
-    meta = json.dumps(packer.node(value), separators=(",", ":")).encode()
-    if len(packer.pieces) == 1:
-        return Entry(meta, packer.pieces[0][1], packer.size, packer)
-    data = np.empty(packer.size, np.uint8)
-    for offset, address, size, _ in packer.pieces:
-        ctypes.memmove(data.ctypes.data + offset, address, size)
-    return Entry(meta, data.ctypes.data, packer.size, data)
+    encoder = _Encoder()
+    meta = json.dumps(encoder.node(value), separators=(",", ":")).encode()
+    if len(encoder.pieces) == 1:
+        return Entry(meta, encoder.pieces[0][1], encoder.size, encoder)
+    entry = empty_entry(meta, encoder.size)
+    for offset, address, size, _ in encoder.pieces:
+        ctypes.memmove(entry.address + offset, address, size)
+    return entry
 
 
-class _Packer:
+class _Encoder:
     """Describes a value in JSON, and collects the pieces of memory that hold its elements."""
 
     def __init__(self) -> None:
@@ -109,6 +109,7 @@ def parse(meta: bytes) -> Any:
 
 
 def build(node: Any, data: memoryview) -> Any:
+    """The value that a parsed `meta` describes, made from copies of the bytes in `data`."""
     if type(node) is not list:
         return node
     tag, *parts = node

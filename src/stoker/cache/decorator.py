@@ -24,7 +24,7 @@ from stoker.state.draws import OPENCV_DRAWS
 P = ParamSpec("P")
 T = TypeVar("T")
 
-# These make a generator of their own, whose draws no snapshot would show.
+# These make a new generator, so comparing the known ones would not show their draws.
 _FRESH_RANDOMNESS = {"default_rng", "RandomState", "Random", "SystemRandom", "urandom", "uuid4"}
 _READERS = {
     *("open", "load", "read", "imread", "dcmread", "read_file", "read_image", "decode_image"),
@@ -35,7 +35,7 @@ _READERS = {
 _WITHOUT_OWN_DRAWS = {"numpy", "torch", "torchvision", "PIL", "cv2", "pydicom", "pandas", "scipy"}
 _TRIES = 3
 
-# How often each function has given one result twice.
+# How often each function has been run twice to see if it is random.
 _repeated: Counter[bytes] = Counter()
 
 
@@ -108,6 +108,8 @@ def call_cached(function: Any, arguments: tuple[Any, ...], options: dict[str, An
 
 
 def _pure_result(function: Any, arguments: Any, options: Any, identity: Identity, name: str) -> Any:
+    """Call the function, and raise if it drew random numbers."""
+
     def states() -> bytes:
         found = map(state_of, identity.generators)
         return pickle.dumps(

@@ -17,7 +17,7 @@ import warnings
 from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 from xxhash import xxh3_64
@@ -76,7 +76,7 @@ class Disk:
                 file.writelines((header, data, entry.meta))
             unfinished.replace(path)
         except FileNotFoundError:
-            pass  # `stoker cache --clear` is at work
+            pass  # `stoker cache --clear` has just removed the folder
         except OSError as error:
             self.failure = error.strerror or str(error)
             warnings.warn(
@@ -95,8 +95,8 @@ class Disk:
         return self.directory.joinpath(_FOLDER, computation.digest.hex(), text[:2], text[2:])
 
 
-class Group(NamedTuple):
-    """The entries that one computation has made."""
+class DiskUsage(NamedTuple):
+    """The entries that one computation has in a directory."""
 
     folder: Path
     about: str
@@ -104,11 +104,11 @@ class Group(NamedTuple):
     size: int
 
 
-def groups_in(directory: Path) -> Iterator[Group]:
-    """Those of every format version. Nothing that Stoker did not write is among them."""
+def usage_in(directory: Path) -> Iterator[DiskUsage]:
+    """It covers every format version, and nothing that Stoker did not write."""
     for folder in sorted(directory.glob("stoker-samples-[0-9]*/*")):
         if _HEX.fullmatch(folder.name) and folder.is_dir() and not folder.is_symlink():
-            files: list[Any] = []
+            files: list[tuple[str, int]] = []
             about = "an unknown computation"
             with suppress(OSError):
                 about = (folder / "about.txt").read_text(errors="replace")
@@ -116,10 +116,10 @@ def groups_in(directory: Path) -> Iterator[Group]:
                 with suppress(OSError):
                     files.append((path.suffix, path.stat().st_size))
             entries = sum(not suffix for suffix, _ in files)
-            yield Group(folder, about, entries, sum(size for _, size in files))
+            yield DiskUsage(folder, about, entries, sum(size for _, size in files))
 
 
-def remove(group: Group) -> None:
-    shutil.rmtree(group.folder, ignore_errors=True)
+def remove(usage: DiskUsage) -> None:
+    shutil.rmtree(usage.folder, ignore_errors=True)
     with suppress(OSError):
-        group.folder.parent.rmdir()
+        usage.folder.parent.rmdir()

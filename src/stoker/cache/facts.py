@@ -17,7 +17,7 @@ from stoker.state.walk import BULK
 
 
 def imported(name: str) -> Any:
-    """The function would import it anyway, and its code is a part of the function's."""
+    """The module that a function imports inside its body, whose code counts as the function's."""
     with suppress(ImportError, ValueError):
         return importlib.import_module(name)
     return name

@@ -8,7 +8,6 @@ import sys
 import types
 from collections.abc import Sequence
 from contextlib import suppress
-from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
@@ -21,7 +20,7 @@ from stoker.cache.keys import folder_stamp, stamp_of
 from stoker.errors import Unsupported
 from stoker.order.generators import GENERATOR_TYPES, GLOBALS
 from stoker.state.code import is_users, names_in, only_reads_attributes
-from stoker.state.kinds import ATOMS, LRU_CACHE, Kind, is_image, kind_of, scratch_names
+from stoker.state.kinds import ATOMS, LRU_CACHE, WRAPPERS, Kind, is_image, kind_of, scratch_names
 from stoker.state.snapshot import same_objects
 
 _MAX_DEPTH = 40
@@ -29,10 +28,14 @@ _MAX_PATH = 4096
 # Code that uses these can read any attribute.
 _DYNAMIC = {"getattr", "vars", "__dict__", "__getattribute__", "attrgetter"}
 _TEXTUAL = (range, slice, enum.Enum, np.dtype, np.generic, torch.dtype, torch.device, type(...))
+_PARTS = {**WRAPPERS, LRU_CACHE: ("__wrapped__",)}
 
 
 class Identity:
-    """`memo` keeps the digests of large state, for as long as its owner knows it is current."""
+    """A hash of a function and of all that it can read. `call` adds one call's arguments to it.
+
+    `memo` keeps the digests of large objects. Its owner drops it when they may have changed.
+    """
 
     def __init__(self, function: Any, memo: dict[Any, Any]) -> None:
         self.generators: list[Any] = list(GLOBALS)
@@ -43,46 +46,42 @@ class Identity:
         self._memo, self._hash = memo, xxh3_128()
         self._seen: dict[int, tuple[int, Any]] = {}
         self.receiver: Any = None  # `self`, where the function is a method
-        self._is_method = getattr(getattr(function, "__code__", None), "co_varnames", ())[:1] == (
-            "self",
-        )
+        parameters = getattr(getattr(function, "__code__", None), "co_varnames", ())
+        self._is_method = parameters[:1] == ("self",)
         self._paths: list[str] | None = None  # the strings in the arguments
-        # That Dataset, classes and modules count only by the attributes that code names.
+        # The receiver, classes and modules, with the attributes that are hashed so far. Only those
+        # that some code names count.
         self._owners: list[tuple[Any, set[str]]] = []
         self._called: set[type] = set()  # classes whose special methods any code may call
-        self._state(function, 0)
-        self._follow_names()
+        self._add_value(function, 0)
+        self._add_named_attributes()
         self.code = self._hash.digest()
 
     def call(self, arguments: Sequence[Any], options: dict[str, Any]) -> bytes:
         paths = self._paths = []
-        self._say(len(arguments), *options)
+        self._add(len(arguments), *options)
         self.receiver = arguments[0] if self._is_method and arguments else None
         for value in (*arguments, *options.values()):
             # An argument may be a buffer that is filled anew for each call.
-            (self._contents if isinstance(value, (np.ndarray, torch.Tensor)) else self._state)(
-                value, 0
-            )
+            is_array = isinstance(value, (np.ndarray, torch.Tensor))
+            (self._add_contents if is_array else self._add_value)(value, 0)
         self._paths = None
-        self._follow_names()
-        self._stamp(paths)
+        self._add_named_attributes()
+        self._add_stamps(paths)
         if self.names & {"environ", "getenv"}:
-            self._say(sorted(os.environ.items()))
+            self._add(sorted(os.environ.items()))
         return self._hash.digest()
 
-    def _say(self, *facts: Any) -> None:
+    def _add(self, *facts: Any) -> None:
         self._hash.update(ascii(facts).encode())
 
-    def _stamp(self, texts: list[str]) -> None:
+    def _add_stamps(self, texts: list[str]) -> None:
         stamps = {text: stamp_of(text) for text in texts}
         folders = [text for text in texts if stamps[text].size < 0 and os.path.isdir(text)]
-        # `load(root, name)` reads one thing in the folder.
-        inner = [
-            (f, os.path.join(f, text)) for f in folders for text in texts if text not in folders
-        ]
-        inner = [
-            (folder, path) for folder, path in inner if path != folder and os.path.exists(path)
-        ]
+        # `load(root, name)` reads one thing in the folder, so only that is stamped.
+        names = [text for text in texts if text not in folders]
+        joined = ((folder, os.path.join(folder, name)) for folder in folders for name in names)
+        inner = [(f, path) for f, path in joined if path != f and os.path.exists(path)]
         whole = [text for text in texts if text not in dict(inner)]
         for path in (*whole, *(path for _, path in inner)):
             stamp = stamps.get(path) or stamp_of(path)
@@ -94,69 +93,65 @@ class Identity:
                 self.stamps.append(self._memo[path])
             else:
                 continue
-            self._say(os.path.abspath(path))
+            self._add(os.path.abspath(path))
 
-    def _follow_names(self) -> None:
+    def _add_named_attributes(self) -> None:
+        """Repeats until no more is found, as an attribute may be a function that names others."""
         count = -1
         while count != (count := len(self.names) + len(self._owners) + len(self._called)):
             for number, (owner, done) in enumerate(self._owners):
                 attributes = attributes_of(owner)
                 names = attributes.keys() & {*self.names, "__getattr__", "__len__"}
                 if isinstance(owner, type) and owner in self._called:
-                    names |= {
-                        name for name in attributes if name.startswith("__") or name == "forward"
-                    }
+                    names |= {n for n in attributes if n.startswith("__") or n == "forward"}
                 if isinstance(owner, type) and owner.__name__ not in self.names:
                     names -= {"__init__", "__post_init__"}
                 for name in sorted((attributes.keys() if self.names & _DYNAMIC else names) - done):
                     done.add(name)
-                    self._say(number, name)
-                    self._state(attributes[name], 0)
+                    self._add(number, name)
+                    self._add_value(attributes[name], 0)
 
-    def _state(self, value: Any, depth: int) -> None:
+    def _add_value(self, value: Any, depth: int) -> None:
         cls = type(value)
         if cls is str or hasattr(cls, "__fspath__"):
             text = os.fspath(value)
             if self._paths is not None and 0 < len(text) < _MAX_PATH:
                 self._paths.append(os.fsdecode(text))
             if cls is str or kind_of(cls) is not Kind.PYTHON:
-                return self._say(cls.__name__, text)
+                return self._add(cls.__name__, text)
         if cls in ATOMS or isinstance(value, _TEXTUAL):
-            if (
-                isinstance(value, (bytes, np.str_))
-                and self._paths is not None
-                and len(value) < _MAX_PATH
-            ):
+            is_text = isinstance(value, (bytes, np.str_))
+            if is_text and self._paths is not None and len(value) < _MAX_PATH:
                 self._paths.append(os.fsdecode(value))
             exact = value.tobytes() if isinstance(value, np.generic) else value
-            return self._say(cls.__name__, exact)
+            return self._add(cls.__name__, exact)
         if id(value) in self._seen and cls is not tuple:
-            return self._say("again", self._seen[id(value)][0])
+            return self._add("again", self._seen[id(value)][0])
         if depth > _MAX_DEPTH:
             raise Unsupported("its arguments or state are nested too deeply")
         if cls is not tuple:
             self._seen[id(value)] = (len(self._seen), value)
         if self._paths is not None or not is_large(value):
-            return self._contents(value, depth + 1)
+            return self._add_contents(value, depth + 1)
         if id(value) not in self._memo:
-            self._memo[id(value)] = (value, _Large(value, self._package))
+            self._memo[id(value)] = (value, _LargeDigest(value, self._package))
         large = self._memo[id(value)][1]
         self.generators += large.generators
-        return self._say(large.code)
+        return self._add(large.code)
 
-    def _contents(self, value: Any, depth: int) -> None:
+    def _add_contents(self, value: Any, depth: int) -> None:
         cls = type(value)
         parts: list[Any] = []
-        self._say(cls.__qualname__)
+        self._add(cls.__qualname__)
         if isinstance(value, (np.ndarray, torch.Tensor)):
             parts = self._array(value)
         elif isinstance(value, (tuple, list, dict, set, frozenset)):
-            self._say(len(value))
+            self._add(len(value))
             parts = list(value.items() if isinstance(value, dict) else value)
             if isinstance(value, (set, frozenset)):
                 parts.sort(key=ascii)
             if self._paths is None and ATOMS.issuperset(map(type, parts)):
-                return self._say(parts)
+                return self._add(parts)
         elif isinstance(value, (*GENERATOR_TYPES, np.random.Generator)):
             self.generators.append(getattr(value, "bit_generator", value))
         elif kind_of(cls) is Kind.FRAME and hasattr(value, "to_frame"):
@@ -169,18 +164,14 @@ class Identity:
         else:
             parts = self._code_or_object(value)
         for part in parts:
-            self._state(part, depth)
+            self._add_value(part, depth)
 
     def _array(self, value: Any) -> list[Any]:
-        self._say(value.dtype, value.shape)
+        self._add(value.dtype, value.shape)
         if isinstance(value, torch.Tensor):
             value = value.detach().cpu().resolve_conj().contiguous().reshape(-1)
             value = value.view(torch.uint8).numpy() if value.numel() else np.empty(0)
-        elif (
-            value.dtype.kind in "OSU"
-            or value.dtype.hasobject
-            or isinstance(value, np.ma.MaskedArray)
-        ):
+        elif value.dtype.kind in "SU" or value.dtype.hasobject or np.ma.isMaskedArray(value):
             return [value.tolist()]
         self._hash.update(np.ascontiguousarray(value).reshape(-1).view(np.uint8).data)
         return []
@@ -193,7 +184,7 @@ class Identity:
             return [getattr(value, name) for name in _PARTS[cls]]
         if isinstance(value, (type, types.ModuleType)):
             home = value.__module__ if isinstance(value, type) else value.__name__
-            self._say(getattr(value, "__qualname__", home), *library_of(home))
+            self._add(getattr(value, "__qualname__", home), *library_of(home))
             if not self._is_users(home):
                 self.libraries.add(home)
                 return []
@@ -205,12 +196,11 @@ class Identity:
             return [value.pattern, value.flags]
         if kind_of(cls) is Kind.INERT or cls is types.BuiltinFunctionType:
             owner = getattr(value, "__self__", None)
-            self._say(getattr(value, "__qualname__", None) or ascii(value))
+            self._add(getattr(value, "__qualname__", None) or ascii(value))
             return [owner] if cls is types.BuiltinFunctionType else []
         if kind_of(cls) is not Kind.PYTHON:
-            raise Unsupported(
-                f"a {cls.__module__}.{cls.__qualname__} cannot be part of a cache key"
-            )
+            name = f"{cls.__module__}.{cls.__qualname__}"
+            raise Unsupported(f"a {name} cannot be part of a cache key")
         is_dataset = isinstance(value, Dataset) or all(
             hasattr(cls, name) for name in ("__getitem__", "__len__")
         )
@@ -230,17 +220,16 @@ class Identity:
         home = namespace.get("__name__")
         if not is_users(home, code.co_filename, self._package):
             self.libraries.add(str(home))
-            self._say(code.co_name, function.__qualname__, *library_of(home))
+            self._add(code.co_name, function.__qualname__, *library_of(home))
             return [part for part in parts if type(part) in (*ATOMS, types.FunctionType)]
         names = names_in(code)
         self.names.update(names.all)
-        is_receivers = (
-            self._is_method and code.co_varnames[:1] == ("self",) and code.co_name[:2] != "__"
-        )
+        takes_self = self._is_method and code.co_varnames[:1] == ("self",)
+        is_receivers = takes_self and code.co_name[:2] != "__"
         if is_receivers and (not only_reads_attributes(code) or "super" in names.globals):
             # It hands `self` to other code, which may read any of it.
             self.names.add("__dict__")
-        self._say(code_digest(code))
+        self._add(code_digest(code))
         attributes = {name: each for name, each in vars(function).items() if name[:2] != "__"}
         parts += [function.__defaults__, function.__kwdefaults__, attributes]
         return [*parts, *map(namespace.get, names.globals), *map(imported, names.imports)]
@@ -250,19 +239,8 @@ class Identity:
         return found is not None and is_users(module, vars(found).get("__file__"), self._package)
 
 
-_PARTS: dict[type, tuple[str, ...]] = {
-    types.MethodType: ("__func__", "__self__"),
-    partial: ("func", "args", "keywords"),
-    property: ("fget",),
-    cached_property: ("func",),
-    staticmethod: ("__func__",),
-    classmethod: ("__func__",),
-    LRU_CACHE: ("__wrapped__",),
-}
-
-
 def identity_of(function: Any, memo: dict[Any, Any]) -> Identity:
-    """One that reads only numbers, strings and libraries is walked again only if they change."""
+    """It is remembered for a function that reads only numbers, strings and libraries."""
     if type(function) is not types.FunctionType or function.__closure__ or function.__kwdefaults__:
         return Identity(function, memo)
     code, read = function.__code__, [*(function.__defaults__ or ()), *vars(function).values()]
@@ -274,16 +252,12 @@ def identity_of(function: Any, memo: dict[Any, Any]) -> Identity:
             return identity
         known = memo[function] = ([code, *read], identity)
     twin: Identity = object.__new__(Identity)
-    vars(twin).update(
-        {
-            n: v.copy() if n != "_memo" and hasattr(v, "copy") else v
-            for n, v in vars(known[1]).items()
-        }
-    )
+    for name, value in vars(known[1]).items():
+        setattr(twin, name, value.copy() if name != "_memo" and hasattr(value, "copy") else value)
     return twin
 
 
-class _Large:
+class _LargeDigest:
     """Plain data is hashed by marshal, which is fifty times as fast as a walk."""
 
     def __init__(self, value: Any, package: str) -> None:
@@ -297,6 +271,6 @@ class _Large:
                 return
         identity = Identity(None, {})
         identity._package = package
-        identity._contents(value, 0)
-        identity._follow_names()
+        identity._add_contents(value, 0)
+        identity._add_named_attributes()
         self.code, self.generators = identity._hash.digest(), identity.generators[len(GLOBALS) :]

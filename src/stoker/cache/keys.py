@@ -19,19 +19,19 @@ from stoker.kernels.wrappers import stat_files
 PATHS = frozenset({str, bytes, type(pathlib.Path())})
 
 _STAMP = struct.Struct("<4q")
-# A second write within one tick of the file system's clock would leave the stamp as it is.
+# In nanoseconds: of a usual file system's clock, and of one that keeps whole seconds.
 _TICK, _COARSE_TICK = 20_000_000, 2_000_000_000
-# By then, what was last written through a map has been flushed, so the next write sets the times.
+# After this long, writes through a map have been flushed, so the next one sets the times.
 _FLUSHED = 600 * 1_000_000_000
-# Nothing edits these in place, or locks them.
-_MEDIA = (
+# Programs do not edit such files in place, or lock them.
+_MEDIA_SUFFIXES = (
     *(b".jpg", b".jpeg", b".png", b".webp", b".gif", b".dcm"),
     *(b".mp4", b".mkv", b".webm", b".avi", b".mov"),
 )
-_NEVER_LOCKED = (*_MEDIA, b".npy", b".npz", b".pt", b".bmp", b".tif", b".tiff")
+_NEVER_LOCKED = (*_MEDIA_SUFFIXES, b".npy", b".npz", b".pt", b".bmp", b".tif", b".tiff")
 _MAX_HASHED_BYTES = 16 << 20
 
-# Hashes of recent stamps that had no writer. A later writer gives the file another stamp.
+# The hashes of stamps whose files had no writer. A later writer would change the stamp.
 _without_writer: set[int] = set()
 _MAX_REMEMBERED = 1 << 18
 
@@ -117,15 +117,19 @@ def folder_stamp(path: str) -> bytes | None:
     return digest.digest()
 
 
-def _stamp(path: bytes, fields: Any, now: int) -> Stamp:
-    size, _, written, changed = fields
+def is_settled(now: int, written: int, changed: int) -> bool:
+    """Whether another write would change these times. Within one tick of the clock it may not."""
     tick = _TICK if written % 1_000_000_000 or changed % 1_000_000_000 else _COARSE_TICK
+    return abs(now - changed) > tick and abs(now - written) > tick
+
+
+def _stamp(path: bytes, fields: tuple[int, ...], now: int) -> Stamp:
+    size, _, written, changed = fields
     # Files that the system makes up, as in /proc, claim to be empty.
-    settled = size and abs(now - changed) > tick and abs(now - written) > tick
-    if not settled or abs(written) >= 1 << 63:
+    if not (size and is_settled(now, written, changed)) or abs(written) >= 1 << 63:
         return Stamp(size, None)
     value, system = _STAMP.pack(*fields), file_system(path.rpartition(b"/")[0])
-    if system in IN_MEMORY and not path.lower().endswith(_MEDIA):
+    if system in IN_MEMORY and not path.lower().endswith(_MEDIA_SUFFIXES):
         contents = _contents_stamp(path, system, fields)
         return Stamp(size, None if contents is None else value + contents)
     if now - changed < _FLUSHED and hash(value) not in _without_writer:
@@ -137,8 +141,8 @@ def _stamp(path: bytes, fields: Any, now: int) -> Stamp:
     return Stamp(size, value)
 
 
-def _contents_stamp(path: bytes, system: int, fields: Any) -> bytes | None:
-    """In tmpfs a map can come, write and go unseen, so only the contents tell."""
+def _contents_stamp(path: bytes, system: int, fields: tuple[int, ...]) -> bytes | None:
+    """In tmpfs a write through a map may leave no trace, so a small file is hashed."""
     size, inode, _, changed = fields
     may_open, hashed = _may_open(path, inode), size <= _MAX_HASHED_BYTES
     if (hashed and not may_open) or has_writer(path, system, inode, changed, may_open):

@@ -47,7 +47,7 @@ def has_writer(path: bytes, system: int, inode: int, changed: int, may_open: boo
 
 
 def is_open_here(inode: int) -> bool:
-    """Closing any descriptor of a file ends this process's locks on it, such as SQLite's."""
+    """If so it must not be opened again: closing it would end this process's locks, as SQLite's."""
     with suppress(OSError):
         for name in os.listdir("/proc/self/fd"):
             with suppress(OSError):
@@ -58,7 +58,7 @@ def is_open_here(inode: int) -> bool:
 
 
 def _refuses_lease(path: bytes) -> bool | None:
-    """A read lease is refused while any process can write. Only the file's owner may ask."""
+    """Linux refuses a read lease while any process can write. None if it cannot be asked."""
     # PyDLL keeps the GIL: the calls are brief, and taking it back from a busy thread is not.
     libc = _libc(ctypes.PyDLL)
     descriptor = libc.open(path, os.O_RDONLY | os.O_CLOEXEC | os.O_NONBLOCK)
@@ -84,7 +84,7 @@ class _Maps:
 
     def include(self, inode: int, changed: int) -> bool:
         (when, inodes), now = self._seen, time.time_ns()
-        # A map that is newer than the list has changed the file's times, if it has written at all.
+        # Read the list again if the file changed since, as a newer map may have written to it.
         if changed > when - _CLOCK_LAG or (inode in inodes and now > when + 1_000_000_000):
             inodes = _writable_inodes(os.getpid()) | _writable_inodes(os.getppid())
             self._seen = (now, inodes)

@@ -14,7 +14,7 @@ _DECODERS = ("cv2", "torchvision", "pydicom")
 
 class Scope(NamedTuple):
     cache_client: CacheClient | None  # None: nothing is cached
-    memo: dict[int, Any]  # lasts for one epoch
+    memo: dict[int, Any]  # `Identity`'s digests of large objects, for one epoch
 
 
 class _Current(threading.local):

@@ -28,27 +28,39 @@ from stoker.memory.pages import LARGE_PAGE, make_large
 
 # Before each entry's data: the next entry of its bucket, its key, and the two lengths.
 _ENTRY = struct.Struct("<q16sqq24x")
+# The header's int64 fields. `_ALLOWED` is how far `_END` may go before memory is checked again.
 _END, _ALLOWED, _COUNT, _HITS, _REFUSALS, _RETIRED, _STARVED, _FIELDS = 0, 1, 2, 3, 4, 5, 6, 8
-_BYTES_A_BUCKET, _MAX_BUCKETS = 16 * 1024, 1 << 20
+_BUCKET_BYTES, _MAX_BUCKETS = 16 * 1024, 1 << 20
 _GROWTH_BETWEEN_CHECKS = 64 << 20
 _SECONDS_BETWEEN_CHECKS = 1.0
-# Of the memory that would be available without this store. A size that was asked for may go higher.
+# How much of the available memory an "auto" store may take, and one with a size.
 _AUTO_SHARE, _MOST_SHARE = 0.25, 0.9
-# Of the host or the container: all default caches together; too little left; too small to matter.
-# The first is a little under half, as jobs that grow at once each overshoot by a step.
+# Parts of all memory, of the host or the container. All "auto" stores together stay under the
+# first, which is below half as each may overshoot by a step. With less than the second free, a
+# store is given back. A budget under the third is too small to be of use.
 _ALL_JOBS_SHARE, _SHORT_SHARE, _STARVED_SHARE = 0.48, 0.1, 0.01
 
 _stores: "weakref.WeakSet[Store]" = weakref.WeakSet()
 
 
 class Entry(NamedTuple):
+    """One cached value: `size` raw bytes at `address`, which `meta` describes."""
+
     meta: bytes
     address: int
     size: int
     owner: Any  # keeps the memory at `address` alive
 
 
+def empty_entry(meta: bytes, size: int) -> Entry:
+    """One that lies in private memory, and in no store."""
+    data = np.empty(size, np.uint8)
+    return Entry(meta, data.ctypes.data, size, data)
+
+
 class Store:
+    """A hash table in one shared mapping: a header, the buckets, and then the entries."""
+
     def __init__(
         self,
         limit: int | None,
@@ -64,7 +76,7 @@ class Store:
         self.mapping = mapping or SharedMapping(mapping_size(limit))
         self._memory = self.mapping.aligned()
         self._base = np.frombuffer(self._memory, np.uint8).ctypes.data
-        self._buckets = min(self.mapping.size // _BYTES_A_BUCKET // 8 * 8 + 8, _MAX_BUCKETS)
+        self._buckets = min(self.mapping.size // _BUCKET_BYTES // 8 * 8 + 8, _MAX_BUCKETS)
         self._start = 8 * (_FIELDS + self._buckets)
         self._words = self._memory[: self._start].cast("q")
         self._threads = threading.Lock()
@@ -93,7 +105,7 @@ class Store:
 
     @property
     def is_starved(self) -> bool:
-        """Whether it is a default cache that found next to no memory when it last tried to grow."""
+        """Whether it is an "auto" store that found next to no memory when it last tried to grow."""
         return bool(self._words[_STARVED])
 
     @property
@@ -104,8 +116,8 @@ class Store:
         """Ask every process to let go of it. Entries stay valid while they are held."""
         self._words[_RETIRED] = 1
 
-    def is_in_the_way(self) -> bool:
-        """Whether it is a default cache that holds more than the little memory that is left."""
+    def should_give_back(self) -> bool:
+        """Whether it is an "auto" store that holds more than the little memory that is left."""
         used = self.used
         return (self.limit is None and used > self._start) and any(
             memory.available < min(used, memory.total * _SHORT_SHARE) for memory in memories()
@@ -151,10 +163,10 @@ class Store:
                 self._words[_END] = end
                 entries.append(Entry(meta, self._base + at + _ENTRY.size, size, self))
             after = self.used
-        # A large page belongs to the call that reaches its start, and must fit in the budget.
+        # Ask for each large page that starts in the new space, if all of it is within the budget.
         stop = min(after + LARGE_PAGE - 1, self._words[_ALLOWED]) // LARGE_PAGE
         for page in range(max(-(-before // LARGE_PAGE), 1), stop):
-            # A try that fails may have made the system search its memory at length.
+            # Failures are slow, as the system searches its memory, so only a few are allowed.
             if self._large_tries > 0 and not make_large(self._base + page * LARGE_PAGE):
                 self._large_tries -= 1
         return entries
@@ -181,7 +193,7 @@ class Store:
             return False
         found = memories()
         budget = self._last_budget = self.budget(found)
-        # Other jobs see only what has been written, so a default cache grows in small steps.
+        # Other jobs see only what has been written, so an "auto" store grows in small steps.
         step = min(_GROWTH_BETWEEN_CHECKS, budget // 64 if self.limit is None else budget)
         self._words[_ALLOWED] = min(budget, end + step)
         little = min(memory.total for memory in found) * _STARVED_SHARE
@@ -192,7 +204,7 @@ class Store:
 
     @contextmanager
     def _locked(self) -> Iterator[None]:
-        """The system lets go of a file's lock when its holder is killed."""
+        """It is a file lock, as the system releases that when its holder is killed."""
         with self._threads:
             if sys.platform == "linux":
                 import fcntl

@@ -5,7 +5,7 @@ from pathlib import Path
 from rich.console import Console
 from rich.table import Table
 
-from stoker.cache.disk import groups_in, remove
+from stoker.cache.disk import remove, usage_in
 from stoker.compiler.steps import printable
 from stoker.home import remembered_directories
 from stoker.units import spell_bytes
@@ -16,11 +16,11 @@ def run(directory: Path | None, clear: bool) -> None:
     total = entries = 0
     for each in [directory] if directory else remembered_directories():
         table = Table("Steps", "Entries", "Size")
-        for group in groups_in(each):
-            table.add_row(printable(group.about), f"{group.entries:,}", spell_bytes(group.size))
-            total, entries = total + group.size, entries + group.entries
+        for usage in usage_in(each):
+            table.add_row(printable(usage.about), f"{usage.entries:,}", spell_bytes(usage.size))
+            total, entries = total + usage.size, entries + usage.entries
             if clear:
-                remove(group)
+                remove(usage)
         if table.rows:
             console.print(printable(str(each)), soft_wrap=True)
             console.print(table)

@@ -9,9 +9,7 @@ from typing import Any, get_args, get_origin, get_type_hints
 
 from stoker.doctor.display.page import fragment, page
 from stoker.doctor.display.summary import plain_text, summary
-from stoker.doctor.measurements import Diagnosis, Gpu
-
-__all__ = ["Gpu", "Profile"]
+from stoker.doctor.measurements import Diagnosis
 
 FORMAT = 1
 

@@ -10,6 +10,7 @@ from typing import Any
 
 from torch.utils import data
 
+from stoker.adapters.torch import fetcher_for
 from stoker.cache.scope import Scope, current
 from stoker.compiler.steps import printable
 from stoker.doctor.measure.copies import wait_for_kernels
@@ -204,13 +205,7 @@ class _Trial:
             return True
         with self._generators:
             order = list(islice(self.torch()._index_sampler, limit))
-            fetcher = data._DatasetKind.create_fetcher(
-                data._DatasetKind.Map,
-                loader.dataset,
-                loader._auto_collation,
-                loader.collate_fn,
-                False,
-            )
+            fetcher = fetcher_for(loader.dataset, loader._auto_collation, loader.collate_fn, False)
             before = generators.states()
             for indices in order:
                 fetcher.fetch(indices)

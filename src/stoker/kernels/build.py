@@ -1,4 +1,4 @@
-"""The compiler's process: `python -m stoker.kernels.build FOLDER GROUP` writes object code.
+"""The builder's process: `python -m stoker.kernels.build FOLDER GROUP` writes object code.
 
 Numba holds the GIL for seconds while it compiles, and takes half a second to load even a cached
 function. Machine code that stands alone loads in a tenth of that, and without Numba.
@@ -40,7 +40,7 @@ def object_code(name: str, arity: int) -> bytes:
 
 
 def _end_with_parent() -> None:
-    os.read(0, 1)
+    os.read(0, 1)  # returns when the parent's end of the pipe closes
     os._exit(1)
 
 

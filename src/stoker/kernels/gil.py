@@ -1,7 +1,7 @@
-"""Gets the GIL back soon for a thread that gives it up often.
+"""Shortens Python's switch interval for a thread that releases the GIL often.
 
-Pillow gives it up about forty times for one PNG. While the step runs Python, the thread then waits
-a whole switch interval each time, which is 5 ms by default.
+Pillow releases it about forty times for one PNG. While the training step runs Python, the thread
+waits a whole switch interval each time, which is 5 ms by default.
 """
 
 import os

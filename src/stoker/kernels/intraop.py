@@ -29,6 +29,8 @@ _active = threading.local()
 
 
 class OneThread:
+    """A context in which torch, OpenMP and the BLAS libraries each use one thread."""
+
     def __init__(self) -> None:
         self._swaps = _swaps(len(sys.modules))
 
@@ -56,7 +58,7 @@ def all_threads() -> Iterator[None]:
 
 
 def stay_on_one_thread() -> None:
-    """For a worker, which never goes back."""
+    """Like `OneThread`, but for good, as in a worker."""
     torch.get_num_threads()
     for swap in _swaps(len(sys.modules)):
         swap(1)
@@ -77,7 +79,7 @@ def forget_limits() -> None:
 
 @lru_cache(maxsize=1)
 def _swaps(modules_loaded: int) -> list[Swap]:
-    """Any import may bring another thread pool, but only by loading a native library."""
+    """They are searched for again only after an import that has loaded a native library."""
     with suppress(OSError):
         if size := re.search(rb"VmLib:\s*([1-9]\d*)", Path("/proc/self/status").read_bytes()):
             return _find_swaps(size[1])
@@ -86,7 +88,7 @@ def _swaps(modules_loaded: int) -> list[Swap]:
 
 @lru_cache(maxsize=1)
 def _find_swaps(libraries_loaded: object) -> list[Swap]:
-    """The search takes milliseconds.
+    """A `Swap` for each native thread pool. The search takes milliseconds.
 
     `torch.set_num_threads` is the last resort: it also drops oneDNN's cache and turns off MKL's
     dynamic threading, and so could change the model's speed and its results.

@@ -2,25 +2,27 @@
 
 import sys
 
-# Arguments are addresses or int64. A kernel that threads share has these, then `start` and `stop`.
+# Arguments are addresses or int64s. A kernel that threads can share takes this many, and then the
+# `start` and `stop` of its samples.
 ARGUMENTS = 9
-ARITY = {"gather": ARGUMENTS + 2, "draws": 6, "pixels": ARGUMENTS + 2, "team": 1, "mt19937": 4}
+ARITY = {"gather": ARGUMENTS + 2, "draws": 6, "pixels": ARGUMENTS + 2, "dispatch": 1, "mt19937": 4}
 
-# `team` reads these int64 fields, then for each call: the kernel, its items, and its arguments.
-TEAM_CALLS, TEAM_PARTS, TEAM_NEXT, TEAM_STATUS, TEAM_FIELDS = range(5)
+# `dispatch` reads a job: these int64 fields, then for each call the kernel's address, its number of
+# samples, and its arguments.
+JOB_CALLS, JOB_PARTS, JOB_NEXT, JOB_STATUS, JOB_FIELDS = range(5)
 CALL_FIELDS = 2 + ARGUMENTS
 
-# The words that `draws` can replay before the Mersenne Twister needs its whole state.
+# How many random words `draws` can give without the whole state of the Mersenne Twister.
 MAX_WORDS = 227
 TWISTER_WORDS = 624
 
 # `pixels` reads a header of int64 fields, then MOVE_FIELDS of them for each move.
 (
     COUNT,
-    STEP_IMAGE,
-    STEP_CHANNEL,
-    STEP_Y,
-    STEP_X,
+    STRIDE_IMAGE,
+    STRIDE_C,
+    STRIDE_Y,
+    STRIDE_X,
     CHANNELS,
     HEIGHT,
     WIDTH,
@@ -48,8 +50,8 @@ PAD_SYMMETRIC = 6
 # The formula's float32 constants for each channel: scale (high, low), mean, std, 1 / std.
 FORMULA_FIELDS = 5
 
-# An image's program is a row of operations: a kernel's address, the row's length in fields, and
-# the kernel's own fields. Each kernel takes the addresses of the view and of those fields, and
+# An image's program is a list of steps. A step is a kernel's address, the step's length in fields,
+# and the kernel's own fields. Each kernel takes the addresses of the view and of those fields, and
 # returns 0 if it worked. The names here are "module.function".
 PHOTO_ARITY = {
     "render.render": ARGUMENTS + 2,

@@ -27,6 +27,8 @@ _PASSED, _SIDE, _LIMIT_SECONDS = b"passed", 64, 60
 
 
 class JpegBinding(Build):
+    """The verdict on one libjpeg file, which the builder's process reaches by trying it."""
+
     def __init__(self, path: str, version: int, struct_bytes: int) -> None:
         self._path, self._abi, file = path, (version, struct_bytes), os.stat(path)
         identity = repr((path, *self._abi, file.st_size, file.st_mtime_ns))
@@ -46,7 +48,7 @@ class JpegBinding(Build):
             raise RuntimeError(codes[self._name].decode())
 
     def write_verdict(self, folder: Path) -> None:
-        """For the builder's process."""
+        """The builder's process calls this. It forks, so that a crash ends only the child."""
         if store.read(folder, self._name) is not None:
             return
         child = multiprocessing.get_context("fork").Process(target=self._test, args=(folder,))
@@ -102,7 +104,7 @@ def libjpeg_test() -> bool:
 
 
 def decoder_calls() -> bytes:
-    """Empty until the test has passed. It starts the test, and never waits for it."""
+    """The `jpeg` kernel's table, or b"" until the test has passed. It never waits for the test."""
     found = binding()
     has_verdict = found and (found.ready() or found.failure)
     if found and has_verdict and not libjpeg_test.failure and photo_kernels.loaded:

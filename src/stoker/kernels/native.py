@@ -21,7 +21,7 @@ _RECHECK_SECONDS = 0.05
 
 
 class Build:
-    """Files in the store. Those that are missing are made by the builder's process."""
+    """Some files in the kernel store. A process of `build.py` makes those that are missing."""
 
     may_compile = True
 
@@ -30,7 +30,7 @@ class Build:
         self._names, self._arguments = names, arguments
         self.loaded = False
         self.failure: str | None = None
-        self._compiler: tuple[subprocess.Popen[bytes], IO[bytes]] | None = None
+        self._builder: tuple[subprocess.Popen[bytes], IO[bytes]] | None = None
         self._checked = -_RECHECK_SECONDS
         self._lock = threading.Lock()
         if hasattr(os, "register_at_fork"):
@@ -50,8 +50,8 @@ class Build:
 
     def wait(self) -> bool:
         """Block until they are ready or have failed."""
-        if not self.ready() and self._compiler:
-            self._compiler[0].wait()
+        if not self.ready() and self._builder:
+            self._builder[0].wait()
         self._checked = -_RECHECK_SECONDS
         return self.ready()
 
@@ -60,23 +60,23 @@ class Build:
         return self._checked > 0
 
     def _advance(self) -> None:
-        if self.loaded or (self._compiler and self._compiler[0].poll() is None):
+        if self.loaded or (self._builder and self._builder[0].poll() is None):
             return
         codes = {name: store.read(store.folder(), name) for name in self._names}
-        log = self._end_compiler()
+        log = self._end_builder()
         if None not in codes.values():
             self.load(codes)
             self.loaded = True
         elif log is not None:
             raise RuntimeError(f"the compiler stopped: {log}")
         elif self.may_compile:
-            self._start_compiler()
+            self._start_builder()
 
     def load(self, codes: dict[str, Any]) -> None:
         """Take in the files' contents, by name."""
         raise NotImplementedError
 
-    def _start_compiler(self) -> None:
+    def _start_builder(self) -> None:
         # The user's Numba settings, such as NUMBA_DISABLE_JIT, are meant for the user's code.
         environment = {k: v for k, v in os.environ.items() if not k.startswith("NUMBA_")}
         home = str(Path(__file__).parents[2])
@@ -91,27 +91,27 @@ class Build:
             env=environment,
             start_new_session=True,
         )
-        self._compiler = (process, log)
-        atexit.register(self._end_compiler)
+        self._builder = (process, log)
+        atexit.register(self._end_builder)
 
-    def _end_compiler(self) -> str | None:
-        """Stop the compiler if one was started, and return its last line."""
-        if self._compiler is None:
+    def _end_builder(self) -> str | None:
+        """Stop the builder if one was started, and return its last line."""
+        if self._builder is None:
             return None
-        (process, log), self._compiler = self._compiler, None
+        (process, log), self._builder = self._builder, None
         with process, log:
             process.kill()
             log.seek(0)
             return log.read().decode(errors="replace").strip().rpartition("\n")[2]
 
     def _after_fork(self) -> None:
-        self._compiler, self._lock = None, threading.Lock()
+        self._builder, self._lock = None, threading.Lock()
 
 
 class Kernels(Build):
     """C functions of addresses and int64s, which release the GIL. `wrappers` calls them."""
 
-    team: Callable[..., int]
+    dispatch: Callable[..., int]
     gather: Callable[..., int]
     draws: Callable[..., int]
     mt19937: Callable[..., int]

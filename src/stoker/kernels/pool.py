@@ -1,4 +1,4 @@
-"""Threads that only help, for a process that may have reached its limit on threads."""
+"""Threads that are optional, as a process may have reached its limit on threads."""
 
 import os
 import threading
@@ -14,7 +14,7 @@ _RETRY_SECONDS = 10.0
 
 
 class HelperPool(ThreadPoolExecutor):
-    """Makes a call on the calling thread if no other can be started."""
+    """A thread pool that runs a call on the calling thread if no other can be started."""
 
     _retry_at = 0.0
 

@@ -16,50 +16,49 @@ from typing import Any
 
 import torch
 
-from stoker.kernels.layout import CALL_FIELDS, TEAM_PARTS, TEAM_STATUS
+from stoker.kernels.layout import CALL_FIELDS, JOB_PARTS, JOB_STATUS
 from stoker.kernels.native import kernels
 from stoker.kernels.pool import HelperPool, has_room_for_threads
 
-# The least work that repays one more thread.
-_TEAM_SECONDS, _POOL_SECONDS = 20e-6, 200e-6
+# The least work for which one more thread is worth its start, with OpenMP and with the pool.
+_OPENMP_SECONDS, _POOL_SECONDS = 20e-6, 200e-6
 _MAX_THREADS = 16
 _FORKED_WITHOUT_EXEC = 0x40
 
-# OpenMP keeps a team for each thread that starts one.
-_team = threading.local()
+# Each calling thread gets OpenMP threads of its own, so each checks that there is room for them.
+_checked = threading.local()
 
 
 class KernelRunner:
-    """Runs batch after batch, with as many threads as the measured cost repays."""
+    """Makes kernel calls on as many threads as their measured cost is worth."""
 
-    def __init__(self, bytes_a_sample: int, most_threads: int) -> None:
-        self._seconds_a_sample = bytes_a_sample / 10e9
+    def __init__(self, sample_bytes: int, most_threads: int) -> None:
+        self._sample_seconds = sample_bytes / 10e9
         self._most = min(most_threads, _MAX_THREADS)
 
     def run(self, calls: list[int], samples: int) -> int:
         """Make the calls, each `CALL_FIELDS` numbers. Returns 0 if every one of them did."""
-        order = array("q", [len(calls) // CALL_FIELDS, 1, 0, 0, *calls])
-        address, began = order.buffer_info()[0], perf_counter()
-        seconds, threads = samples * self._seconds_a_sample, 1
-        if seconds < 2 * _TEAM_SECONDS or self._most == 1:
-            kernels.team(address)
-        elif (start_team := _openmp(os.getpid())) and (size := _team_size()) > 1:
-            threads = order[TEAM_PARTS] = min(int(seconds / _TEAM_SECONDS), self._most, size)
-            # Always the whole team: OpenMP ends the threads that a smaller one leaves out.
-            start_team(kernels.addresses["team"], address, size, 0)
+        job = array("q", [len(calls) // CALL_FIELDS, 1, 0, 0, *calls])
+        address, began = job.buffer_info()[0], perf_counter()
+        seconds, threads = samples * self._sample_seconds, 1
+        if seconds < 2 * _OPENMP_SECONDS or self._most == 1:
+            kernels.dispatch(address)
+        elif (start_parallel := _openmp(os.getpid())) and (size := _openmp_threads()) > 1:
+            threads = job[JOB_PARTS] = min(int(seconds / _OPENMP_SECONDS), self._most, size)
+            # Always ask for all threads: OpenMP would end those that a smaller request leaves out.
+            start_parallel(kernels.addresses["dispatch"], address, size, 0)
         else:
-            threads = order[TEAM_PARTS] = min(int(seconds / _POOL_SECONDS) or 1, self._most)
+            threads = job[JOB_PARTS] = min(int(seconds / _POOL_SECONDS) or 1, self._most)
             _run_on_pool(address, threads)
-        # Capped, so that one page fault or context switch does not change the choice.
-        took = (perf_counter() - began) * threads
-        self._seconds_a_sample += ((took if took < 3 * seconds else 3 * seconds) - seconds) / (
-            4 * samples
-        )
-        return order[TEAM_STATUS]
+        # A running mean. The cap keeps one page fault or context switch from changing the choice.
+        took = min((perf_counter() - began) * threads, 3 * seconds)
+        self._sample_seconds += (took - seconds) / (4 * samples)
+        return job[JOB_STATUS]
 
 
 @cache
 def _openmp(process: int) -> Any:
+    """The `GOMP_parallel` that torch uses; None in a forked process, or if it is not found."""
     try:
         flags = int(Path(f"/proc/{process}/stat").read_text().rpartition(")")[2].split()[6])
         start = ctypes.CDLL(str(Path(torch.__file__).parent / "lib/libtorch_cpu.so")).GOMP_parallel
@@ -69,12 +68,12 @@ def _openmp(process: int) -> Any:
     return None if flags & _FORKED_WITHOUT_EXEC else start
 
 
-def _team_size() -> int:
-    """1 if there is no room for torch's team: OpenMP ends the process if it is refused a thread."""
+def _openmp_threads() -> int:
+    """torch's count, or 1 if the system may refuse them, which OpenMP answers by exiting."""
     size = torch.get_num_threads()
-    if size > getattr(_team, "tried", 1):
-        _team.tried, _team.fits = size, has_room_for_threads(size - 1)
-    return size if size > 1 and _team.fits else 1
+    if size > getattr(_checked, "tried", 1):
+        _checked.tried, _checked.fits = size, has_room_for_threads(size - 1)
+    return size if size > 1 and _checked.fits else 1
 
 
 @cache
@@ -82,12 +81,12 @@ def _pool(process: int) -> HelperPool:
     return HelperPool(_MAX_THREADS - 1, "stoker-kernel")
 
 
-def _run_on_pool(order: int, threads: int) -> None:
+def _run_on_pool(job: int, threads: int) -> None:
     helpers: list[Future[int]] = []
     try:
         for _ in range(threads - 1):
-            helpers.append(_pool(os.getpid()).submit(kernels.team, order))
-        kernels.team(order)
+            helpers.append(_pool(os.getpid()).submit(kernels.dispatch, job))
+        kernels.dispatch(job)
     finally:
         running = [helper for helper in helpers if not helper.cancel()]
         try:

@@ -39,12 +39,12 @@ class Selection:
 
 
 class Gather:
-    """Copies rows out of `count` that lie `step` bytes apart, from `address` on."""
+    """Copies rows out of `count` that lie `stride` bytes apart, from `address` on."""
 
-    def __init__(self, address: int, count: int, step: int, offsets: bytes, size: int) -> None:
+    def __init__(self, address: int, count: int, stride: int, offsets: bytes, size: int) -> None:
         """A row is a piece of `size` bytes at each of the int64 `offsets`."""
         self._offsets = offsets
-        self._source = (address, count, step, address_of(offsets), len(offsets) // 8, size)
+        self._source = (address, count, stride, address_of(offsets), len(offsets) // 8, size)
 
     @staticmethod
     def by_address(size: int) -> "Gather":
@@ -127,7 +127,7 @@ def render_images(programs: Sequence[list[int]], runner: "KernelRunner | None") 
 
 
 def stat_files(paths: Sequence[bytes]) -> bytearray | None:
-    """Four int64s a file: its size or -1, its number, and its times of writing and of change."""
+    """Four int64s a file: its size or -1, its inode, and its times of writing and of change."""
     if (joined := _joined(paths)) is None:
         return None
     fields = bytearray(32 * len(paths))
@@ -149,7 +149,7 @@ def read_files(paths: Sequence[bytes], sizes: Sequence[int]) -> list[memoryview 
 
 
 def _joined(paths: Sequence[bytes]) -> bytes | None:
-    """None if the kernels cannot take them."""
+    """The paths as C strings, one after another; None if the kernels cannot take them."""
     if "stamps" not in photo_kernels.addresses or not paths or not _file_calls():
         return None
     joined = b"\0".join(paths)

@@ -9,11 +9,11 @@ from typing import Any
 import numpy as np
 import torch
 
+from stoker.adapters.cpython import bytes_at as bytes_at
+
 LARGE_PAGE = 2 << 20
 _FIXED, _POPULATE, _COLLAPSE = 0x10, 23, 25
 CAN_PROTECT = os.name == "posix"
-# One type for all sizes, as ctypes keeps a type for each size that it is asked for.
-_EVERYTHING = ctypes.c_ubyte * (1 << 46)
 
 if CAN_PROTECT:
     _mprotect = ctypes.CDLL(None).mprotect
@@ -79,8 +79,3 @@ def _map_at(address: int, size: int, flags: int, descriptor: int) -> bool:
     function = ctypes.CDLL(None).mmap
     function.restype = ctypes.c_void_p
     return bool(function(*where, access, flags | _FIXED, descriptor, ctypes.c_long(0)) == address)
-
-
-def bytes_at(address: int, size: int) -> memoryview:
-    """No copy: the caller keeps the memory alive."""
-    return memoryview(_EVERYTHING.from_address(address)).cast("B")[:size]

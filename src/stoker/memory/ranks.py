@@ -1,6 +1,5 @@
 """How many ranks of this job run on this host, and which cores they have between them."""
 
-import multiprocessing
 import os
 import re
 import sys
@@ -9,6 +8,8 @@ from functools import lru_cache
 from time import monotonic
 
 import psutil
+
+from stoker.adapters.cpython import process_target
 
 # Set by Open MPI, MPICH and Slurm, which give each rank its own cores if they bind at all.
 _COUNTS = ("OMPI_COMM_WORLD_LOCAL_SIZE", "MPI_LOCALNRANKS", "SLURM_NTASKS_PER_NODE")
@@ -32,8 +33,7 @@ def ranks_on_host() -> int:
 
 def is_spawned_rank() -> bool:
     """Whether `torch.multiprocessing.spawn` or `start_processes` started this process."""
-    target = getattr(multiprocessing.current_process(), "_target", None)
-    return getattr(target, "__module__", None) == "torch.multiprocessing.spawn"
+    return getattr(process_target(), "__module__", None) == "torch.multiprocessing.spawn"
 
 
 def cores_of_all_ranks(own: set[int], ranks: int) -> int:

@@ -23,7 +23,7 @@ def length_of(dataset: Any) -> int | None:
     return None
 
 
-def identity_of(dataset: Any) -> dict[str, Any]:
+def describe(dataset: Any) -> dict[str, Any]:
     return {"class": type(dataset).__name__, "length": length_of(dataset)}
 
 
@@ -43,7 +43,7 @@ def check_format(state: Any) -> None:
 
 
 def check_origin(state: Mapping[str, Any], dataset: Any, seed: int | None) -> None:
-    theirs, ours = state["dataset"], identity_of(dataset)
+    theirs, ours = state["dataset"], describe(dataset)
     if theirs != ours:
         raise ValueError(
             f"This checkpoint is from another Dataset: {_spelled(theirs)}, where the loader has "

@@ -6,17 +6,21 @@ import random
 from collections.abc import Callable, Collection, Mapping, Sequence
 from functools import cache, lru_cache, partial
 from importlib import import_module
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 import torch
 
-from stoker.adapters.cpython import global_random, python_memory
-from stoker.adapters.numpy import bit_generator_of, global_random_state, numpy_memory
+from stoker.adapters.cpython import python_memory
+from stoker.adapters.numpy import bit_generator_of, numpy_memory
 from stoker.order.seeds import NUMPY, OPENCV, PYTHON, TORCH, SeedTable, rng_id_of
 
 GENERATOR_TYPES = (torch.Generator, np.random.RandomState, np.random.BitGenerator, random.Random)
-GLOBALS: tuple[Any, ...] = (torch.default_generator, global_random_state(), global_random())
+# By their ids in `seeds`. The functions of `np.random` and `random` are methods of these.
+GLOBALS: tuple[Any, ...] = (
+    torch.default_generator,
+    *(cast(Any, method).__self__ for method in (np.random.get_state, random.getstate)),
+)
 
 Restore = Callable[[], object]
 

@@ -175,7 +175,7 @@ class Schedule:
             carried = carried_over(progress.streams())
         return {
             "format": checkpoints.FORMAT,
-            "dataset": checkpoints.identity_of(sampling.dataset),
+            "dataset": checkpoints.describe(sampling.dataset),
             "seed": sampling.seed,
             "epoch": epoch,
             "persistent_seed": self.persistent_seed,
@@ -247,7 +247,7 @@ class Schedule:
     def _agree(self, sampling: Sampling) -> SeedAgreement | None:
         if self.alone or not sampling.shard or sampling.shard.ranks == 1:
             return None
-        identity = checkpoints.identity_of(sampling.dataset)
+        identity = checkpoints.describe(sampling.dataset)
         if self._agreement is None:
             self._agreement = SeedAgreement(f"{identity['class']}/{sampling.shard.exact}")
         size = sampling.batch_size

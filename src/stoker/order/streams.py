@@ -6,7 +6,7 @@ from time import perf_counter, thread_time
 from typing import Any
 
 from stoker.adapters.datasets import forget_loaded_place, may_have_shuffle_buffer
-from stoker.adapters.torch import stream_fetcher
+from stoker.adapters.torch import fetcher_for
 from stoker.order.plain_data import flatten, is_stateful, revive
 from stoker.order.snapshots import SamplerSnapshot, SamplerSources
 
@@ -40,7 +40,7 @@ class Stream:
         if place and in_worker:
             self._sources.restore(snapshot.state or {})
         with snapshot.rewound() if place and not in_worker else nullcontext():
-            self.fetcher = stream_fetcher(dataset, batch_size is not None, collate, drop_last)
+            self.fetcher = fetcher_for(dataset, batch_size is not None, collate, drop_last)
             if "iterator" in own:
                 self.fetcher.dataset_iter.load_state_dict(own["iterator"])
             if place:

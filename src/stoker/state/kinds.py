@@ -15,7 +15,7 @@ import sys
 import types
 import uuid
 from collections.abc import Callable
-from functools import lru_cache
+from functools import cached_property, lru_cache, partial
 from typing import Any, TypeVar
 
 import numpy as np
@@ -83,6 +83,15 @@ _SCRATCH = {
     "http": {"_now"},
 }
 _DRAWING_METHODS = ("randomize", "__call__")
+# The attributes in which these wrappers keep what they call.
+WRAPPERS: dict[type, tuple[str, ...]] = {
+    types.MethodType: ("__self__", "__func__"),
+    partial: ("func", "args", "keywords"),
+    property: ("fget",),
+    cached_property: ("func",),
+    staticmethod: ("__func__",),
+    classmethod: ("__func__",),
+}
 LRU_CACHE = type(lru_cache(lambda: None))
 # What a name that is not bound is read as.
 ABSENT: Any = object()

@@ -31,6 +31,7 @@ from stoker.state.kinds import (
     ATOMS,
     CONTAINERS,
     LRU_CACHE,
+    WRAPPERS,
     Kind,
     class_generators,
     container_base,
@@ -46,14 +47,8 @@ from stoker.state.reach import Hazard, Reach, Variable, hazard_of
 BULK = 256
 _MAX_OBJECTS, _FUNCTIONS_IN_A_PROJECT = 200_000, 200
 _LINKS: dict[type, tuple[str, ...]] = {
-    types.MethodType: ("__self__", "__func__"),
-    types.BuiltinFunctionType: ("__self__",),
-    types.MethodWrapperType: ("__self__",),
-    functools.partial: ("func", "args", "keywords"),
-    property: ("fget",),
-    functools.cached_property: ("func",),
-    staticmethod: ("__func__",),
-    classmethod: ("__func__",),
+    **WRAPPERS,
+    **dict.fromkeys((types.BuiltinFunctionType, types.MethodWrapperType), ("__self__",)),
     np.random.Generator: ("bit_generator",),
 }
 _CODE = (type, types.ModuleType, types.FunctionType, types.BuiltinFunctionType, property)

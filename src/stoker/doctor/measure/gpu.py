@@ -5,9 +5,9 @@ from time import perf_counter
 from typing import Any
 
 import torch
-from torch.utils._pytree import tree_map_only
 
-from stoker.doctor.report import Gpu
+from stoker.adapters.torch import tree_map_only
+from stoker.doctor.measurements import Gpu
 
 in_use = torch.cuda.is_initialized
 

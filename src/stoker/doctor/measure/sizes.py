@@ -4,7 +4,8 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch.utils._pytree import tree_leaves
+
+from stoker.adapters.torch import tree_leaves
 
 
 def bytes_in(batch: Any) -> int:

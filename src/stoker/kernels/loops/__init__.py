@@ -1,1 +1,1 @@
-"""The Numba sources. Only the compiler's process imports them."""
+"""The Numba sources. Only the builder's process imports them."""

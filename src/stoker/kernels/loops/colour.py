@@ -27,7 +27,7 @@ def grey(view_at: int, fields_at: int) -> int:
             red, green, blue = v.row_of(view, 0, y), v.row_of(view, 1, y), v.row_of(view, 2, y)
             for x in range(view[v.WIDTH]):
                 red[x] = _luma(red[x], green[x], blue[x])
-    view[v.CHANNELS], view[v.STEP_CHANNEL] = pointer(fields_at, np.int64)[0], 0
+    view[v.CHANNELS], view[v.STRIDE_C] = pointer(fields_at, np.int64)[0], 0
     return 0
 
 

@@ -11,8 +11,8 @@ from stoker.kernels.layout import FILE_CALLS
 from stoker.kernels.loops.intrinsics import allocate, call, helper, pointer, release
 
 _STATX, _OPEN, _READ, _CLOSE = range(len(FILE_CALLS))
-_HERE, _CLOSE_ON_EXEC = -100, 0o2000000
-_TYPE_TIMES_NUMBER_SIZE = 0x3C1
+_AT_FDCWD, _CLOSE_ON_EXEC = -100, 0o2000000
+_STATX_MASK = 0x3C1  # the type, times, inode and size
 
 
 @helper
@@ -23,14 +23,14 @@ def _next_path(path: int) -> Any:
 
 
 def stamps(table_at: int, path: int, count: int, out_at: int) -> int:
-    """Write each file's size, number, and times of writing and of change. The size may be -1."""
+    """Write each file's size, inode, and times of writing and of change. The size may be -1."""
     table, out, answer = pointer(table_at, np.int64), pointer(out_at, np.int64), allocate(256)
     wide, narrow = pointer(answer, np.int64), pointer(answer, np.uint32)
     for item in range(0, 4 * count, 4):
         out[item] = -1
-        arguments = (_HERE, path, 0, _TYPE_TIMES_NUMBER_SIZE, answer)
+        arguments = (_AT_FDCWD, path, 0, _STATX_MASK, answer)
         if answer and not np.int32(call(table[_STATX], arguments)):
-            complete = narrow[0] & _TYPE_TIMES_NUMBER_SIZE == _TYPE_TIMES_NUMBER_SIZE
+            complete = narrow[0] & _STATX_MASK == _STATX_MASK
             if complete and narrow[7] & 0o170000 == 0o100000:
                 out[item], out[item + 1] = wide[5], wide[4] & 0x7FFFFFFFFFFFFFFF
                 out[item + 2] = wide[14] * 1_000_000_000 + narrow[30]
@@ -41,7 +41,7 @@ def stamps(table_at: int, path: int, count: int, out_at: int) -> int:
 
 
 def contents(table_at: int, path: int, count: int, sizes_at: int, out: int) -> int:
-    """Each file gets its size and one byte more. A size that proves wrong becomes -1."""
+    """Read each file into its size plus one byte, to see if it grew. A wrong size becomes -1."""
     table, sizes = pointer(table_at, np.int64), pointer(sizes_at, np.int64)
     for item in range(count):
         size, done, more = sizes[item], 0, 1

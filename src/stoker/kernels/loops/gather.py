@@ -18,17 +18,17 @@ def wrapped(index: int, count: int) -> int:
 
 @helper
 def _copy_rows(task: Any, size: int, start: int, stop: int) -> Any:
-    source, count, step, offsets, pieces, indices, rows_at, out = task
+    source, count, stride, offsets, pieces, indices, rows_at, out = task
     rows = pointer(rows_at, np.int64)
     for item in range(start, stop):
         if item + _AHEAD < stop:
-            later = source + wrapped(indices[item + _AHEAD], count) * step
+            later = source + wrapped(indices[item + _AHEAD], count) * stride
             for offset in range(0, min(size, _PREFETCH_BYTES), 64):
                 prefetch(later + offset)
         index = wrapped(indices[item], count)
         if not 0 <= index < count:
             return 1
-        row = source + index * step
+        row = source + index * stride
         target = out + (rows[item] if rows_at else item) * pieces * size
         copy(target, row, size)
         for piece in range(1, pieces):
@@ -39,7 +39,7 @@ def _copy_rows(task: Any, size: int, start: int, stop: int) -> Any:
 def gather(
     source: int,
     count: int,
-    step: int,
+    stride: int,
     offsets_at: int,
     pieces: int,
     size: int,
@@ -51,7 +51,7 @@ def gather(
 ) -> Any:
     """A row is `pieces` runs of `size` bytes. Returns 1 if an index is out of range."""
     offsets, indices = pointer(offsets_at, np.int64), pointer(indices_at, np.int64)
-    task = (source, count, step, offsets, pieces, indices, rows_at, out)
+    task = (source, count, stride, offsets, pieces, indices, rows_at, out)
     # A constant size turns each copy into one load and one store.
     if size == 8:
         return _copy_rows(task, 8, start, stop)

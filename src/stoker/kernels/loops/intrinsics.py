@@ -123,7 +123,7 @@ def set_jump(_: Any, buffer: Any) -> Any:
     return types.int32(types.int64), emit
 
 
-def _spread(builder: Any, value: Any) -> Any:
+def _broadcast(builder: Any, value: Any) -> Any:
     single = builder.insert_element(ir.Constant(_FLOATS, None), value, _I32(0))
     return _shuffle(builder, single, single, [0] * LANES)
 
@@ -134,20 +134,20 @@ def store_vector(_: Any, target: Any, value: Any) -> Any:
 
     def emit(_: Any, builder: Any, __: Any, arguments: Any) -> None:
         target = _pointer(builder, arguments[0], _FLOATS)
-        builder.store(_spread(builder, arguments[1]), target, align=4)
+        builder.store(_broadcast(builder, arguments[1]), target, align=4)
 
     return types.void(types.int64, types.float32), emit
 
 
-def vector_converter(step: int) -> Any:
-    """An intrinsic that turns 8 bytes, `step` apart, into 8 normalised floats.
+def vector_converter(stride: int) -> Any:
+    """An intrinsic that turns 8 bytes, `stride` apart, into 8 normalised floats.
 
     Both divisions are done by multiplying and correcting with a fused multiply-add. That nearly
     always rounds as a division does, and the caller checks it on all 256 inputs.
     """
-    span = (LANES - 1) * abs(step) + 1
+    span = (LANES - 1) * abs(stride) + 1
     width = min(span, 16)
-    offsets = [lane * abs(step) for lane in range(LANES)][:: 1 if step > 0 else -1]
+    offsets = [lane * abs(stride) for lane in range(LANES)][:: 1 if stride > 0 else -1]
     # Two overlapping loads cover the span without reading past its end.
     picks = [offset if offset < width else offset + 2 * width - span for offset in offsets]
 
@@ -157,14 +157,14 @@ def vector_converter(step: int) -> Any:
             target, source, constants = arguments
 
             def load(offset: int) -> Any:
-                address = builder.add(source, _I64(offset + (0 if step > 0 else 1 - span)))
+                address = builder.add(source, _I64(offset + (0 if stride > 0 else 1 - span)))
                 return builder.load(_pointer(builder, address, ir.VectorType(_I8, width)), align=1)
 
             def fma(*factors: Any) -> Any:
                 return _call(builder, f"llvm.fma.v{LANES}f32", _FLOATS, *factors)
 
             fields = (builder.extract_value(constants, n) for n in range(FORMULA_FIELDS))
-            high, low, mean, std, inverse = (_spread(builder, field) for field in fields)
+            high, low, mean, std, inverse = (_broadcast(builder, field) for field in fields)
             value = builder.uitofp(_shuffle(builder, load(0), load(span - width), picks), _FLOATS)
             value = builder.fsub(fma(value, high, builder.fmul(value, low)), mean)
             quotient = builder.fmul(value, inverse)

@@ -36,12 +36,13 @@ _ERRORS, _JUMP, _TABLE, _EDGES, _ROWS, _SCRATCH_BYTES = 1024, 1536, 2560, 2568, 
 # The struct's 32-bit fields, and its source's place among the 64-bit ones.
 _WIDTH, _HEIGHT, _OUT_COLOURS, _OUT_ROW, _SOURCE = 12, 13, 16, 42, 5
 _RGB, _ROWS_A_CALL = 2, 16
-# Smoothing the colours looks at neighbours, so the edges of a part differ from the whole's.
+# Chroma upsampling reads neighbours, so a crop is decoded with a margin of this many pixels.
 _MARGIN = 8
 _PAGE, _POPULATE = 4096, 23
 
 
 def escape(decoder: int) -> Any:
+    """libjpeg's handler for errors and warnings. It jumps back into `jpeg`."""
     table = pointer(pointer(decoder + _TABLE, np.int64)[0], np.int64)
     return call(table[_LONG_JUMP], (decoder + _JUMP, 1))
 
@@ -83,13 +84,13 @@ def _decode(view: Any, fields: Any, decoder: int, table: Any) -> Any:
         call(table[_CROP], (decoder, decoder + _EDGES, decoder + _EDGES + 4))
         if first:
             call(table[_SKIP_ROWS], (decoder, first))
-    step = 3 * np.int64(edges[1])
+    stride = 3 * np.int64(edges[1])
     view[v.BUFFER] = v.BORROWED if target else 0
     if target:
         # New pages of the cache cost far less in one call than fault by fault.
-        call(table[_ADVISE], (target // _PAGE * _PAGE, step * height + target % _PAGE, _POPULATE))
+        call(table[_ADVISE], (target // _PAGE * _PAGE, stride * height + target % _PAGE, _POPULATE))
     else:
-        target = v.reserve(view, 0, step * (stop - first))
+        target = v.reserve(view, 0, stride * (stop - first))
     if not target or state[_OUT_ROW] != first:
         return 1
     row_list = pointer(decoder + _ROWS, np.int64)
@@ -97,13 +98,13 @@ def _decode(view: Any, fields: Any, decoder: int, table: Any) -> Any:
         row = np.int64(state[_OUT_ROW])
         count = min(stop - row, _ROWS_A_CALL)
         for number in range(count):
-            row_list[number] = target + (row - first + number) * step
+            row_list[number] = target + (row - first + number) * stride
         if not np.int32(call(table[_READ_ROWS], (decoder, decoder + _ROWS, count))):
             return 1
     if not in_part:
         call(table[_FINISH], (decoder,))
     view[v.ADDRESS], view[v.CHANNELS] = target, 3
-    view[v.STEP_CHANNEL], view[v.STEP_Y], view[v.STEP_X] = 1, step, 3
+    view[v.STRIDE_C], view[v.STRIDE_Y], view[v.STRIDE_X] = 1, stride, 3
     v.narrow(view, top - first, left - np.int64(edges[0]), rows, columns)
     return 0
 

@@ -9,12 +9,12 @@ from stoker.kernels.loops.intrinsics import allocate, helper, pointer, release
 
 # Seeding is a serial chain, so this many samples advance side by side in vector registers.
 _LANES = 32
-# Python starts from this seed's state, and then stirs the real seed in.
+# Python starts from this seed's state, and then mixes the real seed in.
 _PYTHON_START = 19650218
 
 
 @helper
-def _spread(chain: Any, state: Any) -> None:
+def _seed_as_numpy(chain: Any, state: Any) -> None:
     for word in range(_WORDS):
         for lane in range(_LANES):
             value = state[word * _LANES + lane] = chain[lane]
@@ -22,7 +22,7 @@ def _spread(chain: Any, state: Any) -> None:
 
 
 @helper
-def _stir(chain: Any, seeds: Any, start: Any, state: Any) -> None:
+def _seed_as_python(chain: Any, seeds: Any, start: Any, state: Any) -> None:
     for lane in range(_LANES):
         chain[lane] = start[0]
     for word in range(1, _WORDS):
@@ -64,9 +64,9 @@ def mt19937(seeds_at: int, count: int, for_python: int, out_at: int) -> int:
         for lane in range(_LANES):
             chain[lane] = own[lane] = seeds[first + min(lane, used - 1)]
         if for_python:
-            _stir(chain, own, start, state)
+            _seed_as_python(chain, own, start, state)
         else:
-            _spread(chain, state)
+            _seed_as_numpy(chain, state)
         for lane in range(used):
             row = (first + lane) * (_WORDS + 1)
             out[row + (0 if for_python else _WORDS)] = _WORDS

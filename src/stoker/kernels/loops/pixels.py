@@ -68,22 +68,22 @@ def _find_runs(xs: Any, width: int, runs: Any) -> int:
     return count
 
 
-def _row_converter(step: int) -> Any:
-    convert = vector_converter(step)
+def _row_converter(stride: int) -> Any:
+    convert = vector_converter(stride)
 
     @helper
     def convert_rows(
         target: int, source: int, length: int, ys: Any, header: Any, constants: Any
     ) -> None:
-        step_y, out_y, last = header[at.STEP_Y], header[at.OUT_Y], length - LANES
+        stride_y, out_y, last = header[at.STRIDE_Y], header[at.OUT_Y], length - LANES
         for y in range(header[at.HEIGHT]):
             if ys[y] >= 0:
-                row, out = source + ys[y] * step_y, target + y * out_y
+                row, out = source + ys[y] * stride_y, target + y * out_y
                 x = 0
                 while x < last:
-                    convert(out + 4 * x, row + step * x, constants)
+                    convert(out + 4 * x, row + stride * x, constants)
                     x += LANES
-                convert(out + 4 * last, row + step * last, constants)
+                convert(out + 4 * last, row + stride * last, constants)
 
     return convert_rows
 
@@ -95,7 +95,7 @@ _planar, _planar_flipped, _packed, _packed_flipped = map(_row_converter, (1, -1,
 def _look_up(
     target: int,
     source: int,
-    step: int,
+    stride: int,
     length: int,
     fill: int,
     only_padding: bool,
@@ -105,16 +105,16 @@ def _look_up(
     size: int,
 ) -> None:
     """Write one run of every row from the table, whose entries past 255 are the fills."""
-    step_y, out_y, out_x = header[at.STEP_Y], header[at.OUT_Y], header[at.OUT_X]
+    stride_y, out_y, out_x = header[at.STRIDE_Y], header[at.OUT_Y], header[at.OUT_X]
     for y in range(header[at.HEIGHT]):
         out, outermost = target + y * out_y, min(ys[y], fill)
         if outermost < 0:
             for x in range(length):
                 copy(out + x * out_x, table + (255 - outermost) * size, size)
         elif not only_padding:
-            row = pointer(source + ys[y] * step_y, np.uint8)
+            row = pointer(source + ys[y] * stride_y, np.uint8)
             for x in range(length):
-                copy(out + x * out_x, table + row[x * step] * size, size)
+                copy(out + x * out_x, table + row[x * stride] * size, size)
 
 
 @helper
@@ -145,15 +145,15 @@ def _write_run(
 ) -> None:
     x, length, first, direction = run
     target += x * header[at.OUT_X]
-    source, step = plane + first * header[at.STEP_X], direction * header[at.STEP_X]
+    source, stride = plane + first * header[at.STRIDE_X], direction * header[at.STRIDE_X]
     done = header[at.USE_FORMULA] != 0 and length >= LANES
-    if done and step == 1:
+    if done and stride == 1:
         _planar(target, source, length, ys, header, constants)
-    elif done and step == -1:
+    elif done and stride == -1:
         _planar_flipped(target, source, length, ys, header, constants)
-    elif done and step == 3:
+    elif done and stride == 3:
         _packed(target, source, length, ys, header, constants)
-    elif done and step == -3:
+    elif done and stride == -3:
         _packed_flipped(target, source, length, ys, header, constants)
     else:
         done = False
@@ -161,13 +161,13 @@ def _write_run(
         return
     size = header[at.ITEM_BYTES]
     if size == 4:
-        _look_up(target, source, step, length, first, done, ys, header, table, 4)
+        _look_up(target, source, stride, length, first, done, ys, header, table, 4)
     elif size == 1:
-        _look_up(target, source, step, length, first, done, ys, header, table, 1)
+        _look_up(target, source, stride, length, first, done, ys, header, table, 1)
     elif size == 2:
-        _look_up(target, source, step, length, first, done, ys, header, table, 2)
+        _look_up(target, source, stride, length, first, done, ys, header, table, 2)
     else:
-        _look_up(target, source, step, length, first, done, ys, header, table, 8)
+        _look_up(target, source, stride, length, first, done, ys, header, table, 8)
 
 
 def pixels(
@@ -187,7 +187,7 @@ def pixels(
     header, formula = pointer(header_at, np.int64), pointer(formula_at, np.float32)
     indices, rows = pointer(indices_at, np.int64), pointer(rows_at, np.int64)
     channels, height, width = header[at.CHANNELS], header[at.HEIGHT], header[at.WIDTH]
-    count, step, size = header[at.COUNT], header[at.STEP_IMAGE], header[at.ITEM_BYTES]
+    count, stride, size = header[at.COUNT], header[at.STRIDE_IMAGE], header[at.ITEM_BYTES]
     mapped = width if header[at.MOVES] else 1
     scratch = allocate(8 * (height + 5 * mapped))
     if not scratch:
@@ -204,8 +204,8 @@ def pixels(
             status = 1
             break
         if item + _AHEAD < stop:
-            later = source + wrapped(indices[item + _AHEAD], count) * step
-            for offset in range(0, min(step, _PREFETCH_BYTES), 64):
+            later = source + wrapped(indices[item + _AHEAD], count) * stride
+            for offset in range(0, min(stride, _PREFETCH_BYTES), 64):
                 prefetch(later + offset)
         row = rows[item] if rows_at else item
         words = pointer(words_at + 4 * row, np.uint32)
@@ -214,7 +214,7 @@ def pixels(
             _locate(at.X, width, header, words, batch, xs)
             run_count = _find_runs(xs, width, runs)
         for channel in range(channels):
-            plane = source + index * step + channel * header[at.STEP_CHANNEL]
+            plane = source + index * stride + channel * header[at.STRIDE_C]
             target = out + row * channels * height * width * size + channel * header[at.OUT_CHANNEL]
             entries = table + channel * header[at.TABLE_WIDTH] * size
             k = channel * at.FORMULA_FIELDS

@@ -60,8 +60,8 @@ def crop(view_at: int, fields_at: int) -> int:
 def flip(view_at: int, fields_at: int) -> int:
     """Fields: the axis."""
     view, axis = pointer(view_at, np.int64), pointer(fields_at, np.int64)[0]
-    view[v.ADDRESS] += (view[v.HEIGHT + axis] - 1) * view[v.STEP_Y + axis]
-    view[v.STEP_Y + axis] = -view[v.STEP_Y + axis]
+    view[v.ADDRESS] += (view[v.HEIGHT + axis] - 1) * view[v.STRIDE_Y + axis]
+    view[v.STRIDE_Y + axis] = -view[v.STRIDE_Y + axis]
     return 0
 
 
@@ -73,7 +73,7 @@ def convert(view_at: int, fields_at: int) -> Any:
         return 1
     copy(header_at, fields[1], 8 * at.HEADER_FIELDS)
     header = pointer(header_at, np.int64)
-    address, header[at.STEP_CHANNEL], header[at.STEP_Y], header[at.STEP_X] = v.layout_of(view)
+    address, header[at.STRIDE_C], header[at.STRIDE_Y], header[at.STRIDE_X] = v.layout_of(view)
     header[at.HEADER_FIELDS] = 0
     index_at = header_at + 8 * at.HEADER_FIELDS
     arguments = (header_at, fields[2], fields[3], address, index_at, 0, 0, 1, fields[4], 0, 1)

@@ -43,7 +43,7 @@ def _find_weights(
 ) -> Any:
     """Returns the first input that is needed, which the records count from, and how many are.
 
-    All outputs get the same number of inputs, some with no weight, so that no branch is in doubt.
+    All outputs get the same number of inputs, some with no weight, to keep branches predictable.
     """
     if old == new:
         return first, count
@@ -72,73 +72,77 @@ def _find_weights(
 
 
 @helper
-def _sum(target: int, source: int, step: int, weights: int, taps: int) -> None:
+def _sum(target: int, source: int, stride: int, weights: int, taps: int) -> None:
     # A constant count is unrolled.
     if taps == 2:
-        weigh(target, source, step, weights, 2)
+        weigh(target, source, stride, weights, 2)
     elif taps == 3:
-        weigh(target, source, step, weights, 3)
+        weigh(target, source, stride, weights, 3)
     elif taps == 4:
-        weigh(target, source, step, weights, 4)
+        weigh(target, source, stride, weights, 4)
     else:
-        weigh(target, source, step, weights, taps)
+        weigh(target, source, stride, weights, taps)
 
 
 @helper
 def _row_bytes(view: Any) -> Any:
     """How many planes there are, where a row's lowest byte lies, and the bytes up to its last."""
-    across, between = (view[v.WIDTH] - 1) * view[v.STEP_X], 0
+    across, between = (view[v.WIDTH] - 1) * view[v.STRIDE_X], 0
     planes = view[v.CHANNELS]
-    if abs(view[v.STEP_X]) > 1:
-        planes, between = 1, (planes - 1) * view[v.STEP_CHANNEL]
+    if abs(view[v.STRIDE_X]) > 1:
+        planes, between = 1, (planes - 1) * view[v.STRIDE_C]
     return planes, min(across, 0) + min(between, 0), abs(across) + abs(between) + 1
 
 
 @helper
 def _along_y(view: Any, records_at: int, size: int, height: int) -> Any:
-    source, step_channel, step_y, step_x = v.layout_of(view)
+    source, stride_c, stride_y, stride_x = v.layout_of(view)
     planes, lowest, span = _row_bytes(view)
     width, records = view[v.WIDTH], pointer(records_at, np.int32)
     target = v.renew(view, height, span, planes)
     last, taps = max(span - STRIP, 0), records[1]
     for plane in range(planes if target else 0):
         for y in range(height):
-            row = source + lowest + plane * step_channel + records[y * size] * step_y
-            out = target + plane * view[v.STEP_CHANNEL] + y * view[v.STEP_Y]
+            row = source + lowest + plane * stride_c + records[y * size] * stride_y
+            out = target + plane * view[v.STRIDE_C] + y * view[v.STRIDE_Y]
             weights = records_at + 4 * (y * size + 2)
             for x in range(0, span, STRIP):
-                _sum(out + min(x, last), row + min(x, last), step_y, weights, taps)
-    view[v.ADDRESS], view[v.WIDTH], view[v.STEP_X] = target - lowest, width, step_x
+                _sum(out + min(x, last), row + min(x, last), stride_y, weights, taps)
+    view[v.ADDRESS], view[v.WIDTH], view[v.STRIDE_X] = target - lowest, width, stride_x
     if planes < view[v.CHANNELS]:
-        view[v.STEP_CHANNEL] = step_channel
+        view[v.STRIDE_C] = stride_c
     return target
 
 
 @helper
 def _along_x(view: Any, records_at: int, size: int, width: int, scratch: int) -> Any:
-    source, step_channel, step_y, step_x = v.layout_of(view)
+    source, stride_c, stride_y, stride_x = v.layout_of(view)
     planes, lowest, span = _row_bytes(view)
     height, records = view[v.HEIGHT], pointer(records_at, np.int32)
     target = v.renew(view, height, width, view[v.CHANNELS])
-    out_y, columns, sums = view[v.STEP_Y], scratch, scratch + STRIP * (span + HALF)
+    out_y, columns, sums = view[v.STRIDE_Y], scratch, scratch + STRIP * (span + HALF)
     taps, channels = records[1], view[v.CHANNELS]
     for strip in range(0, height if target else 0, STRIP):
         y = min(strip, max(height - STRIP, 0))
         for channel in range(channels):
             if channel < planes:
-                row = source + lowest + channel * step_channel + y * step_y
+                row = source + lowest + channel * stride_c + y * stride_y
                 for block in range(0, span, HALF):
                     x = min(block, max(span - HALF, 0))
-                    transpose((columns + STRIP * x, STRIP, HALF), (row + x, step_y, HALF * step_y))
-            origin = columns + STRIP * ((channel * step_channel if planes == 1 else 0) - lowest)
-            # The next strip's rows are on their way while this one is summed.
+                    transpose(
+                        (columns + STRIP * x, STRIP, HALF), (row + x, stride_y, HALF * stride_y)
+                    )
+            origin = columns + STRIP * ((channel * stride_c if planes == 1 else 0) - lowest)
+            # Prefetch the next strip's rows while this one is summed.
             for later in range(y + STRIP, min(y + 2 * STRIP, height) if channel < planes else 0):
                 for x in range(0, span, 64):
-                    prefetch(source + lowest + channel * step_channel + later * step_y + x)
+                    prefetch(source + lowest + channel * stride_c + later * stride_y + x)
             for x in range(width):
-                first = origin + STRIP * step_x * records[x * size]
-                _sum(sums + STRIP * x, first, STRIP * step_x, records_at + 4 * (x * size + 2), taps)
-            out = target + channel * view[v.STEP_CHANNEL] + y * out_y
+                first = origin + STRIP * stride_x * records[x * size]
+                _sum(
+                    sums + STRIP * x, first, STRIP * stride_x, records_at + 4 * (x * size + 2), taps
+                )
+            out = target + channel * view[v.STRIDE_C] + y * out_y
             for x in range(0, width, HALF):
                 transpose((out + x, out_y, HALF * out_y), (sums + STRIP * x, STRIP, HALF))
     return target
@@ -159,8 +163,8 @@ def resize(view_at: int, fields_at: int) -> Any:
     top, rows = _find_weights(ys, kind, old_height, fields[0], fields[4], height, scratch)
     left, columns = _find_weights(xs, kind, old_width, fields[1], fields[5], width, scratch)
     v.narrow(view, top, left, rows, columns)
-    step_x = abs(view[v.STEP_X])
-    usable = step_x == 1 or (step_x <= 4 and step_x != 0 and abs(view[v.STEP_CHANNEL]) == 1)
+    stride_x = abs(view[v.STRIDE_X])
+    usable = stride_x == 1 or (stride_x <= 4 and stride_x != 0 and abs(view[v.STRIDE_C]) == 1)
     # Only the program's own buffers may be read a little past a small image's edges.
     if (not usable or rows < STRIP or columns < STRIP) and call(view[v.OWN], (view_at, 0)):
         return 1
@@ -174,13 +178,13 @@ def resize(view_at: int, fields_at: int) -> Any:
 
 
 @helper
-def _nearest_places(places: Any, old: int, new: int, first: int, count: int, step: int) -> Any:
+def _nearest_places(places: Any, old: int, new: int, first: int, count: int, stride: int) -> Any:
     """Pillow adds the scale up step by step, so its rounding errors count. True if all fit."""
     scale = old / new
     place = scale * 0.5
     for number in range(first + count):
         if number >= first:
-            places[number - first] = int(place) * step
+            places[number - first] = int(place) * stride
         if int(place) >= old:
             return False
         place += scale
@@ -189,20 +193,20 @@ def _nearest_places(places: Any, old: int, new: int, first: int, count: int, ste
 
 def nearest(view_at: int, fields_at: int) -> Any:
     view, fields = pointer(view_at, np.int64), pointer(fields_at, np.int64)
-    source, step_channel, step_y, step_x = v.layout_of(view)
+    source, stride_c, stride_y, stride_x = v.layout_of(view)
     height, width = fields[6], fields[7]
     scratch = v.reserve(view, v.SCRATCH, 8 * (height + width))
     ys, xs = pointer(scratch, np.int64), pointer(scratch + 8 * height, np.int64)
     if not (
         scratch
-        and _nearest_places(ys, view[v.HEIGHT], fields[0], fields[4], height, step_y)
-        and _nearest_places(xs, view[v.WIDTH], fields[1], fields[5], width, step_x)
+        and _nearest_places(ys, view[v.HEIGHT], fields[0], fields[4], height, stride_y)
+        and _nearest_places(xs, view[v.WIDTH], fields[1], fields[5], width, stride_x)
         and v.renew(view, height, width, view[v.CHANNELS])
     ):
         return 1
     for y in range(height):
         for channel in range(view[v.CHANNELS]):
-            row = pointer(source + channel * step_channel + ys[y], np.uint8)
+            row = pointer(source + channel * stride_c + ys[y], np.uint8)
             out = v.row_of(view, channel, y)
             for x in range(width):
                 out[x] = row[xs[x]]

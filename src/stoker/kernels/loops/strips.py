@@ -14,8 +14,8 @@ _I8, _I32, _I64 = ir.IntType(8), ir.IntType(32), ir.IntType(64)
 _BYTES, _HALF_BYTES, _SUMS = (ir.VectorType(*each) for each in ((_I8, 32), (_I8, 16), (_I32, 32)))
 
 
-def _at(builder: Any, kind: Any, base: Any, step: Any, times: Any) -> Any:
-    return builder.inttoptr(builder.add(base, builder.mul(step, times)), kind.as_pointer())
+def _at(builder: Any, kind: Any, base: Any, stride: Any, times: Any) -> Any:
+    return builder.inttoptr(builder.add(base, builder.mul(stride, times)), kind.as_pointer())
 
 
 def _pick(builder: Any, first: Any, second: Any, picks: Any) -> Any:
@@ -25,13 +25,13 @@ def _pick(builder: Any, first: Any, second: Any, picks: Any) -> Any:
 
 @intrinsic
 def transpose(_: Any, target: Any, source: Any) -> Any:
-    """Turn two 16-by-16 blocks. Each side is (address, row step, step to the second block)."""
+    """Turn two 16-by-16 blocks. Each side is (address, row stride, stride to the second block)."""
 
     def emit(_: Any, builder: Any, __: Any, arguments: Any) -> None:
         def halves(side: Any, row: int) -> list[Any]:
-            base, step, apart = cgutils.unpack_tuple(builder, side, 3)
+            base, stride, apart = cgutils.unpack_tuple(builder, side, 3)
             starts = (base, builder.add(base, apart))
-            return [_at(builder, _HALF_BYTES, start, step, _I64(row)) for start in starts]
+            return [_at(builder, _HALF_BYTES, start, stride, _I64(row)) for start in starts]
 
         rows = []
         for number in range(HALF):
@@ -53,15 +53,15 @@ def transpose(_: Any, target: Any, source: Any) -> Any:
 
 
 @intrinsic
-def weigh(_: Any, target: Any, source: Any, step: Any, weights: Any, taps: Any) -> Any:
-    """Write the rounded, clipped sum of `taps` strips, `step` apart, times int32 weights."""
+def weigh(_: Any, target: Any, source: Any, stride: Any, weights: Any, taps: Any) -> Any:
+    """Write the rounded, clipped sum of `taps` strips, `stride` apart, times int32 weights."""
 
     def emit(_: Any, builder: Any, __: Any, arguments: Any) -> None:
-        target, source, step, weights, taps = arguments
+        target, source, stride, weights, taps = arguments
         total = cgutils.alloca_once(builder, _SUMS)
         builder.store(_SUMS([1 << PRECISION - 1] * STRIP), total)
         with cgutils.for_range(builder, taps) as loop:
-            strip = builder.load(_at(builder, _BYTES, source, step, loop.index), align=1)
+            strip = builder.load(_at(builder, _BYTES, source, stride, loop.index), align=1)
             weight = builder.load(_at(builder, _I32, weights, _I64(4), loop.index))
             weight = builder.insert_element(_SUMS(None), weight, _I32(0))
             weight = _pick(builder, weight, weight, [0] * STRIP)

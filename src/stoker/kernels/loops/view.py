@@ -10,8 +10,9 @@ import numpy as np
 from stoker.kernels.loops.intrinsics import allocate, call, helper, pointer, release
 from stoker.kernels.loops.strips import STRIP
 
-ADDRESS, HEIGHT, WIDTH, CHANNELS, STEP_CHANNEL, STEP_Y, STEP_X, BUFFER, OWN, BUFFERS = range(10)
-# `BUFFER` is 0 or 1, or says that the pixels belong to someone else. The third is for scratch.
+ADDRESS, HEIGHT, WIDTH, CHANNELS, STRIDE_C, STRIDE_Y, STRIDE_X, BUFFER, OWN, BUFFERS = range(10)
+# `BUFFER` says which buffer holds the pixels: 0, 1, or `BORROWED` for memory that must not be
+# written. `OWN` is the address of the `own` kernel, and `BUFFERS` three addresses and sizes.
 BORROWED, SCRATCH = -1, 2
 FIELDS = BUFFERS + 6
 
@@ -30,31 +31,31 @@ def reserve(view: Any, buffer: int, size: int) -> Any:
 
 @helper
 def renew(view: Any, height: int, width: int, planes: int) -> Any:
-    """Make the view one of new planes, with room for whole strips in both directions."""
+    """Point the view at new, empty planes, with room for whole strips in both directions."""
     view[BUFFER] = 1 if view[BUFFER] == 0 else 0
-    view[STEP_Y] = (width + STRIP - 1) // STRIP * STRIP
-    view[STEP_CHANNEL] = view[STEP_Y] * max(height, STRIP)
-    view[HEIGHT], view[WIDTH], view[STEP_X] = height, width, 1
-    view[ADDRESS] = reserve(view, view[BUFFER], planes * view[STEP_CHANNEL] + STRIP)
+    view[STRIDE_Y] = (width + STRIP - 1) // STRIP * STRIP
+    view[STRIDE_C] = view[STRIDE_Y] * max(height, STRIP)
+    view[HEIGHT], view[WIDTH], view[STRIDE_X] = height, width, 1
+    view[ADDRESS] = reserve(view, view[BUFFER], planes * view[STRIDE_C] + STRIP)
     return view[ADDRESS]
 
 
 @helper
 def narrow(view: Any, top: int, left: int, height: int, width: int) -> None:
-    view[ADDRESS] += top * view[STEP_Y] + left * view[STEP_X]
+    view[ADDRESS] += top * view[STRIDE_Y] + left * view[STRIDE_X]
     view[HEIGHT], view[WIDTH] = height, width
 
 
 @helper
 def layout_of(view: Any) -> Any:
-    return view[ADDRESS], view[STEP_CHANNEL], view[STEP_Y], view[STEP_X]
+    return view[ADDRESS], view[STRIDE_C], view[STRIDE_Y], view[STRIDE_X]
 
 
 @helper
 def make_writable(view_at: int) -> Any:
     """See that the pixels are this program's own, in planes. Returns 0 if they are."""
     view = pointer(view_at, np.int64)
-    if view[BUFFER] == BORROWED or abs(view[STEP_X]) != 1 or view[STEP_CHANNEL] == 0:
+    if view[BUFFER] == BORROWED or abs(view[STRIDE_X]) != 1 or view[STRIDE_C] == 0:
         return call(view[OWN], (view_at, 0))
     return 0
 
@@ -62,5 +63,5 @@ def make_writable(view_at: int) -> Any:
 @helper
 def row_of(view: Any, channel: int, y: int) -> Any:
     """A row of a writable view, from its lowest address: backwards if it is flipped."""
-    start = view[ADDRESS] + channel * view[STEP_CHANNEL] + y * view[STEP_Y]
-    return pointer(start + min((view[WIDTH] - 1) * view[STEP_X], 0), np.uint8)
+    start = view[ADDRESS] + channel * view[STRIDE_C] + y * view[STRIDE_Y]
+    return pointer(start + min((view[WIDTH] - 1) * view[STRIDE_X], 0), np.uint8)

@@ -7,8 +7,8 @@ from functools import partial
 from typing import Any
 
 import torch
-from torch.utils.data._utils.pin_memory import pin_memory
 
+from stoker.adapters.torch import pin_memory
 from stoker.kernels.intraop import keep_this_thread_single
 from stoker.ops.image.lookup import Coded
 from stoker.run.device import devices

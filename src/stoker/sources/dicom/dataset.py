@@ -15,7 +15,7 @@ from stoker.sources.arguments import Path, Size
 from stoker.sources.dicom.headers import pydicom
 from stoker.sources.dicom.plan import Volumes
 from stoker.sources.dicom.study import Study, current, scan
-from stoker.sources.dicom.volume import Settings, Volume
+from stoker.sources.dicom.volume import SliceSettings, Volume
 
 
 class DicomVolumes(Dataset[Any]):
@@ -46,7 +46,7 @@ class DicomVolumes(Dataset[Any]):
         transform: Callable[[torch.Tensor], Any] | None = None,
     ) -> None:
         pydicom()
-        settings = Settings.checked(size, slices, sampling, window)
+        settings = SliceSettings.checked(size, slices, sampling, window)
         self.size, self.slices = settings.size, settings.slices
         self.sampling, self.window = sampling, settings.window
         self.transform = arguments.checked_transform(transform)
@@ -80,14 +80,12 @@ class DicomVolumes(Dataset[Any]):
         sample = volume if self.transform is None else self.transform(volume)
         return sample if self.labels is None else (sample, self.labels[number])
 
-    def _settings(self) -> Settings:
-        return Settings.checked(self.size, self.slices, self.sampling, self.window)
+    def _settings(self) -> SliceSettings:
+        return SliceSettings.checked(self.size, self.slices, self.sampling, self.window)
 
     def _read(self, study: Study) -> torch.Tensor:
-        volume, cache_client = (
-            Volume(current(study), self._settings(), None),
-            scope_now().cache_client,
-        )
+        volume = Volume(current(study), self._settings(), None)
+        cache_client = scope_now().cache_client
         entries = volume.fetch(cache_client)
         if cache_client:
             cache_client.count(not volume.decoded, volume.decoded)

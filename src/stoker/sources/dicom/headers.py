@@ -9,7 +9,7 @@ from typing import Any, BinaryIO, NamedTuple, TypeVar
 
 from stoker.cache.released import Shape
 from stoker.sources.arguments import MAX_PIXELS, library
-from stoker.sources.dicom.raw import Raw, locate
+from stoker.sources.dicom.raw import RawLayout, locate
 
 T = TypeVar("T")
 Vector = tuple[float, ...]
@@ -33,11 +33,11 @@ class Header(NamedTuple):
     orientations: list[Vector | None]
     origin: Vector | None  # the file's own position, whatever its number of frames
     mirrored: frozenset[Any]  # the rescales of its frames, if they are MONOCHROME1
-    raw: Raw
+    raw: RawLayout
 
 
-class Refused(Exception):
-    """Its message holds nothing from the file but sizes and the names of standard things."""
+class UnreadableFile(Exception):
+    """Its message must quote nothing from the file, which may name a patient."""
 
 
 def pydicom() -> Any:
@@ -45,10 +45,11 @@ def pydicom() -> Any:
 
 
 def attempt(path: str, fault: str, read: Callable[[], T]) -> T:
+    """Call `read`. Any failure becomes an error that names the file, but quotes nothing from it."""
     fix = "Copy it again, or move it out of the study."
     try:
         return read()
-    except Refused as error:
+    except UnreadableFile as error:
         cause = str(error)
     except (ImportError, MemoryError):
         raise
@@ -99,7 +100,7 @@ def _read(path: str) -> Header | None:
 def _describe(path: str, data: Any, file: BinaryIO) -> Header:
     rows, columns, frames = int(data.Rows), int(data.Columns), int(data.get("NumberOfFrames") or 1)
     if not (0 < rows * columns <= MAX_PIXELS and 0 < frames <= MAX_FRAMES):
-        raise Refused(
+        raise UnreadableFile(
             f"it claims {frames:,} frames of {rows}x{columns}, and the limits are {MAX_FRAMES:,} "
             f"frames of {MAX_PIXELS:,} pixels. Move it out of the study."
         )
@@ -117,7 +118,7 @@ def _describe(path: str, data: Any, file: BinaryIO) -> Header:
     origin = _vector(data.get("ImagePositionPatient"), 3)
     is_mirrored = data.get("PhotometricInterpretation") == "MONOCHROME1"
     mirrored = frozenset(rescale_of(scale_of(data, n)) for n in range(frames * is_mirrored))
-    raw = locate(file, data, rescale_of(data)) if frames == 1 else Raw()
+    raw = locate(file, data, rescale_of(data)) if frames == 1 else RawLayout()
     places = (positions, orientations, origin)
     return Header(path, series, description, instance, shape, *places, mirrored, raw)
 

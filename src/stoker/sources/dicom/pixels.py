@@ -13,7 +13,14 @@ from stoker.cache.released import planes_computation
 from stoker.home import how_to_install
 from stoker.sources.arguments import Size
 from stoker.sources.dicom import raw
-from stoker.sources.dicom.headers import Refused, attempt, is_palette, pydicom, rescale_of, scale_of
+from stoker.sources.dicom.headers import (
+    UnreadableFile,
+    attempt,
+    is_palette,
+    pydicom,
+    rescale_of,
+    scale_of,
+)
 
 Window = tuple[float, float]
 
@@ -39,7 +46,7 @@ def read_frames(
     size: Size | None,
     window: Window | None,
 ) -> list[NDArray[np.float32]]:
-    """`place` holds the fields of the file's `Raw`."""
+    """`place` holds the fields of the file's `RawLayout`."""
     if (stored := raw.read(path, place)) is not None:
         return [_finish(_linear(stored, *place[-2:].tolist())[None], size, window)] * len(frames)
 
@@ -62,23 +69,23 @@ def _check_decoder(data: Any) -> None:
         decoder = pydicom().pixels.get_decoder(syntax)
     except NotImplementedError:
         name = syntax.name if syntax.keyword else "a private transfer syntax"
-        raise Refused(f"pydicom has no decoder for {name}. Convert it to another.") from None
+        raise UnreadableFile(f"pydicom has no decoder for {name}. Convert it to another.") from None
     if not decoder.is_available:
         # The extra leaves out the JPEG decoders, whose licences or platforms are narrower.
         fix = "Install one." if syntax in uid.JPEGTransferSyntaxes else how_to_install("dicom")
-        raise Refused(
+        raise UnreadableFile(
             f"{syntax.name} needs one of these decoders: "
             f"{'; '.join(decoder.missing_dependencies)}. {fix}"
         )
     only_pillow = syntax in uid.JPEGTransferSyntaxes and decoder.available_plugins == ("pillow",)
     if only_pillow and data.BitsStored > 8:
-        raise Refused(
+        raise UnreadableFile(
             f"{syntax.name} of over 8 bits needs pylibjpeg-libjpeg or python-gdcm. Install one."
         )
 
 
 def _values(data: Any, frame: int) -> NDArray[Any]:
-    """(planes, height, width)."""
+    """A frame in modality units, as (planes, height, width)."""
     tools = pydicom().pixels
     stored: NDArray[Any] = tools.pixel_array(data, index=frame)
     if is_palette(data):

@@ -15,8 +15,8 @@ _NEED_PYDICOM = (
 )
 
 
-class Raw(NamedTuple):
-    """All numbers, so that a series keeps them in one array."""
+class RawLayout(NamedTuple):
+    """Where a slice's pixels lie. All fields are numbers, so that a series keeps one array."""
 
     offset: int = 0  # 0 where pydicom has to decode it
     rows: int = 0
@@ -28,28 +28,28 @@ class Raw(NamedTuple):
     intercept: float = 0.0
 
 
-def locate(file: BinaryIO, data: Any, rescale: tuple[float, float]) -> Raw:
+def locate(file: BinaryIO, data: Any, rescale: tuple[float, float]) -> RawLayout:
     """`file` stands just before its pixels, and `data` is the header of a single frame."""
     syntax, at, head = data.file_meta.get("TransferSyntaxUID"), file.tell(), file.read(12)
     allocated, stored = data.get("BitsAllocated"), data.get("BitsStored")
     kind = (data.get("PhotometricInterpretation"), data.get("SamplesPerPixel"))
     if syntax not in (_IMPLICIT, _EXPLICIT) or kind != ("MONOCHROME2", 1):
-        return Raw()
+        return RawLayout()
     if allocated not in (8, 16) or stored not in range(1, allocated + 1):
-        return Raw()
+        return RawLayout()
     signed, size = data.get("PixelRepresentation"), data.Rows * data.Columns * allocated // 8
     if signed not in (0, 1) or any(name in data for name in _NEED_PYDICOM):
-        return Raw()
+        return RawLayout()
     kinds = (b"",) if syntax == _IMPLICIT else (b"OW\0\0", b"OB\0\0")
     for each in (_PIXEL_DATA + kind + struct.pack("<I", size + size % 2) for kind in kinds):
         if head.startswith(each):
             form = (data.Rows, data.Columns, allocated // 8, signed, allocated - stored)
-            return Raw(at + len(each), *form, *rescale)
-    return Raw()
+            return RawLayout(at + len(each), *form, *rescale)
+    return RawLayout()
 
 
 def read(path: str, numbers: NDArray[np.float64]) -> NDArray[Any] | None:
-    """The stored values, as pydicom gives them. None if it has to."""
+    """The stored values, as pydicom would give them; None if only pydicom can read them."""
     offset, rows, columns, width, signed, spare_bits = map(int, numbers[:6])
     if not offset:
         return None

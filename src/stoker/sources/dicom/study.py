@@ -10,7 +10,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from stoker.cache.keys import stamps_of
+from stoker.cache.keys import is_settled, stamps_of
 from stoker.cache.released import Shape
 from stoker.sources.dicom.headers import PREAMBLE_BYTES, Header, read_header
 from stoker.sources.dicom.order import in_order
@@ -18,14 +18,12 @@ from stoker.sources.dicom.order import in_order
 _FILES_NAMED = 4
 _CODE = re.compile(r"[0-9A-Fa-f]{6,}")
 _DIGITS = re.compile(r"[0-9]+")
-# A second change within one tick of the file system's clock would go unseen.
-_TICK, _COARSE_TICK = 20_000_000, 2_000_000_000
 
 
 class Series(NamedTuple):
     slices: NDArray[np.int32]  # in order: the number of a file, and of a frame in it
     shapes: tuple[tuple[Shape, int], ...]  # each shape that occurs, with a file that has it
-    raws: NDArray[np.float64]  # for each slice, the fields of a `Raw`
+    raws: NDArray[np.float64]  # for each slice, the fields of a `RawLayout`
 
 
 @dataclass(frozen=True, eq=False)
@@ -33,7 +31,7 @@ class Study:
     path: str
     names: tuple[str, ...] | None
     series: tuple[Series, ...]
-    # All that was looked at, as any of it could come to matter.
+    # Every file and folder that the scan saw, as a change to any could change the series.
     files: tuple[bytes, ...]
     stamps: tuple[bytes | None, ...]
     folders: tuple[tuple[str, tuple[int, ...] | None], ...]
@@ -44,7 +42,8 @@ class Study:
         return None not in self.stamps and _stamps(self.files) == self.stamps
 
 
-# Kept apart from the Dataset, which must not change itself in a worker.
+# Newer scans of changed studies. They are kept here, as a Dataset that changed itself would not be
+# allowed in workers.
 _renewed: "weakref.WeakKeyDictionary[Study, Study]" = weakref.WeakKeyDictionary()
 
 
@@ -57,13 +56,13 @@ def current(original: Study) -> Study:
 
 
 def scan(path: str, names: tuple[str, ...] | None) -> Study:
-    finder = _Finder(path)
+    finder = _SeriesFinder(path)
     series = tuple(finder.series(name) for name in names or [None])
     files, stamps = tuple(map(os.fsencode, finder.stamps)), tuple(finder.stamps.values())
     return Study(path, names, series, files, stamps, tuple(finder.folders.items()))
 
 
-class _Finder:
+class _SeriesFinder:
     def __init__(self, path: str) -> None:
         self.stamps: dict[str, bytes | None] = {}
         self.folders: dict[str, tuple[int, ...] | None] = {}
@@ -118,7 +117,7 @@ class _Finder:
         self._headers.update((file, read_header(file)) for file in new)
         headers = [header for file in files if (header := self._headers[file])]
         if len(headers) < len(files):
-            _refuse_stubs([file for file in files if not self._headers[file]], headers)
+            _refuse_emptied_slices([file for file in files if not self._headers[file]], headers)
         return headers
 
     def _walk(self, folder: str) -> list[str]:
@@ -135,13 +134,13 @@ class _Finder:
         return files
 
 
-def _refuse_stubs(strays: list[str], headers: list[Header]) -> None:
-    """A slice that has lost all its content, and has no suffix, is known only by its name."""
+def _refuse_emptied_slices(strays: list[str], headers: list[Header]) -> None:
+    """A slice that has lost its content is no DICOM file, so only its name shows it is missing."""
     patterns = {_DIGITS.sub("0", header.path) for header in headers}
-    bare = {os.path.dirname(header.path) for header in headers if _is_bare(header.path)}
+    bare = {os.path.dirname(header.path) for header in headers if _has_no_suffix(header.path)}
     for path in strays:
         name = os.path.basename(path)
-        is_code = _is_bare(path) and os.path.dirname(path) in bare and _CODE.fullmatch(name)
+        is_code = _has_no_suffix(path) and os.path.dirname(path) in bare and _CODE.fullmatch(name)
         if (is_code or _DIGITS.sub("0", path) in patterns) and _is_blank(path):
             raise ValueError(
                 f"{path!r} is named like the slices beside it, but is empty or cut short. "
@@ -149,7 +148,7 @@ def _refuse_stubs(strays: list[str], headers: list[Header]) -> None:
             )
 
 
-def _is_bare(path: str) -> bool:
+def _has_no_suffix(path: str) -> bool:
     return "." not in os.path.basename(path)
 
 
@@ -171,5 +170,5 @@ def _folder_stamp(folder: str) -> tuple[int, ...] | None:
     except OSError:
         return None
     changed = found.st_ctime_ns
-    settled = abs(time.time_ns() - changed) > (_TICK if changed % 1_000_000_000 else _COARSE_TICK)
+    settled = is_settled(time.time_ns(), changed, changed)
     return (found.st_ino, found.st_mtime_ns, changed) if settled else None

@@ -22,35 +22,37 @@ _SAMPLINGS = ("uniform", "center", "random")
 
 
 @dataclass(frozen=True)
-class Settings:
+class SliceSettings:
     size: Size | None
     slices: int | None
     sampling: str
     window: Window | None
 
     @staticmethod
-    def checked(size: Any, slices: Any, sampling: Any, window: Any) -> "Settings":
+    def checked(size: Any, slices: Any, sampling: Any, window: Any) -> "SliceSettings":
         if sampling not in _SAMPLINGS:
             raise ValueError(f"sampling should be one of {_SAMPLINGS}, but got {sampling!r:.80}")
         count = None if slices is None else arguments.checked_count(slices, "slices")
-        return Settings(arguments.checked_size(size), count, sampling, _checked_window(window))
+        return SliceSettings(arguments.checked_size(size), count, sampling, _checked_window(window))
 
     @property
     def random(self) -> bool:
         return self.sampling == "random" and self.slices is not None
 
     def shape_of(self, study: Study) -> Shape:
-        """Of the whole sample."""
+        """The shape of a study's whole sample."""
         planes, sizes = 0, {}
         for series in study.series:
             depths = {shape[0]: file for shape, file in series.shapes}
             if len(depths) > 1:
                 fix = "Move one kind out of the series."
-                raise ValueError(f"{_two(study, depths)} mix colour and grey. {fix}")
+                raise ValueError(f"{_two_files(study, depths)} mix colour and grey. {fix}")
             planes += min(depths) * (self.slices or len(series.slices))
             sizes.update({self.size or shape[1:]: file for shape, file in series.shapes})
         if len(sizes) > 1:
-            raise ValueError(f"{_two(study, sizes)} differ in size. Pass size=(height, width).")
+            raise ValueError(
+                f"{_two_files(study, sizes)} differ in size. Pass size=(height, width)."
+            )
         return (planes, *min(sizes))
 
     def choose(self, count: int, generator: torch.Generator | None) -> Any:
@@ -67,9 +69,11 @@ class Settings:
 
 
 class Volume:
-    """One sample. `generator` is None for torch's global one."""
+    """One sample's slices, drawn with `generator`, or with torch's global one if that is None."""
 
-    def __init__(self, study: Study, settings: Settings, generator: torch.Generator | None) -> None:
+    def __init__(
+        self, study: Study, settings: SliceSettings, generator: torch.Generator | None
+    ) -> None:
         self.shape = settings.shape_of(study)
         self.keys: list[Key | None] = []
         self.starts: list[int] = []  # each slice's first plane; the rest is padding
@@ -114,7 +118,7 @@ class Volume:
         return entries
 
 
-def _two(study: Study, files: dict[Any, int]) -> str:
+def _two_files(study: Study, files: dict[Any, int]) -> str:
     return " and ".join(repr(os.fsdecode(study.files[file])) for file in [*files.values()][:2])
 
 

@@ -15,7 +15,7 @@ from stoker.compiler.datasets.recognise import register
 from stoker.memory.limits import cores
 from stoker.sources import arguments
 from stoker.sources.arguments import Path, Size
-from stoker.sources.video.frames import Cut, Request, fetch, in_parallel
+from stoker.sources.video.frames import ClipLayout, FrameRequest, fetch, in_parallel
 from stoker.sources.video.index import Video, index
 from stoker.sources.video.plan import Frames
 from stoker.sources.video.streams import pyav
@@ -58,7 +58,7 @@ class VideoFrames(Dataset[Any]):
         files = [file for path in arguments.checked_paths(paths, "paths") for file in _files(path)]
         self.labels = arguments.checked_labels(labels, len(files), "videos")
         self._videos = tuple(in_parallel(index, files, cores()))
-        counts = [self._cut().samples_in(len(video)) for video in self._videos]
+        counts = [self._layout().samples_in(len(video)) for video in self._videos]
         if 0 in counts:
             short = f"shorter than clip_length={clip_length}, such as {files[counts.index(0)]!r}"
             if not any(counts):
@@ -98,12 +98,12 @@ class VideoFrames(Dataset[Any]):
         sample = frames if self.transform is None else self.transform(frames)
         return sample if self.labels is None else (sample, self.labels[owner])
 
-    def _cut(self) -> Cut:
-        return Cut(arguments.checked_size(self.size), self._clip_length or 1, self._stride)
+    def _layout(self) -> ClipLayout:
+        return ClipLayout(arguments.checked_size(self.size), self._clip_length or 1, self._stride)
 
     def _read(self, video: Video, sample: int) -> torch.Tensor:
-        path, cut, cache_client = video.path, self._cut(), scope_now().cache_client
-        request, numbers = Request(video, cut), cut.frames_of(sample)
+        path, layout, cache_client = video.path, self._layout(), scope_now().cache_client
+        request, numbers = FrameRequest(video, layout), layout.frames_of(sample)
         request.want(numbers)
         fetch([request], cache_client)
         if request.error:

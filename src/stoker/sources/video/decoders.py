@@ -3,6 +3,7 @@
 import os
 import threading
 from collections.abc import Generator, Iterator
+from functools import cache
 from itertools import chain, dropwhile
 from typing import Any
 
@@ -18,7 +19,7 @@ MAX_IDLE = 8
 _NOWHERE = -1
 
 
-class Lost(Exception):
+class WrongFrame(Exception):
     """The decoder did not give the frame that the index has in that place."""
 
 
@@ -28,7 +29,7 @@ class Decoder:
         self._container: Any = None
         self._stream: Any = None
         self._frames: Iterator[Any] = iter(())
-        # One for each use, as a scaler is slow to change its settings.
+        # Two scalers, as one is slow to switch between settings.
         scaler = streams.pyav().video.reformatter.VideoReformatter
         self._scaler, self._checker = scaler(), scaler()
 
@@ -52,22 +53,22 @@ class Decoder:
             if key is not None and key.pts == time:
                 break
         else:
-            raise Lost
+            raise WrongFrame
         # Frames that are shown before their keyframe belong to the group before.
         frames = dropwhile(lambda f: (f.pts or 0) < time, streams.decoded(chain([key], packets)))
         first = next(frames, None)
         if first is None or not first.key_frame:
-            raise Lost
+            raise WrongFrame
         self._frames, self.position = chain([first], frames), int(video.starts[group])
 
     def advance(self) -> Any:
         number, self.position = self.position, _NOWHERE
         frame = next(self._frames, None)
         if frame is None:
-            raise Lost
+            raise WrongFrame
         mark = checksum(frame, self._checker) if self.video.by_pixels else frame.pts
         if mark != self.video.marks[number] or (frame.is_corrupt and not self.video.by_pixels):
-            raise Lost
+            raise WrongFrame
         self.position = number + 1
         return frame
 
@@ -80,10 +81,11 @@ class Decoder:
         return planes[:, ::rows, ::columns]
 
     def _packets_from(self, group: int) -> Iterator[Any]:
-        # No seek is sure to reach the very start.
+        # A seek may miss the very first frame, so the file is opened again.
         if group == 0 or self._container is None:
             self.close()
-            # Checksums show damage too, and do not take a seek into an open group for it.
+            # Strict decoding would report a seek into an open group as damage. Where there are
+            # checksums, they show damage without it.
             strict = not self.video.by_pixels
             self._container, self._stream = streams.open_stream(self.video.path, strict)
         if group:
@@ -95,8 +97,9 @@ def frames_near(video: Video, number: int) -> Generator[tuple[int, Any, Decoder]
     """The frames of one group in order, from `number` or before it. The caller closes this."""
     group = video.group_of(number)
     start, stop = video.starts[group : group + 2].tolist()
-    decoder = _pool.take(video, range(start, number + 1))
-    # Where to begin: where the decoder is, then ever further back.
+    pool = _pool_of(os.getpid())
+    decoder = pool.take(video, range(start, number + 1))
+    # The groups to start from, tried in turn. None means going on from where the decoder is.
     origins: list[int | None] = [None] if start <= decoder.position <= number else []
     origins += dict.fromkeys((group, max(group - 1, 0), 0))
     try:
@@ -111,20 +114,20 @@ def frames_near(video: Video, number: int) -> Generator[tuple[int, Any, Decoder]
                         start = position + 1
                         yield position, frame, decoder
                 return
-            except Lost:
+            except WrongFrame:
                 decoder.close()
             except streams.pyav().FFmpegError as error:
                 decoder.close()
-                # With a whole group's run-up, the fault is the file's and not the seek's.
+                # After a whole group has decoded well, the fault is in the file, not the seek.
                 run_up = origin == group - 1 and position >= video.starts[group]
                 if origin == 0 or (run_up and not video.by_pixels):
                     raise streams.unreadable(video.path, error) from None
-        raise Lost
+        raise WrongFrame
     finally:
-        _pool.give_back(decoder)
+        pool.give_back(decoder)
 
 
-class _Pool:
+class _DecoderPool:
     def __init__(self) -> None:
         self._idle: list[Decoder] = []  # the longest unused first
         self._lock = threading.Lock()
@@ -148,14 +151,7 @@ class _Pool:
         decoder.close()
 
 
-_pool = _Pool()
-
-
-def _after_fork() -> None:
-    # The parent's decoders share their place in the file with it.
-    global _pool
-    _pool = _Pool()
-
-
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_after_fork)
+@cache
+def _pool_of(process: int) -> _DecoderPool:
+    """A forked child must not use its parent's decoders, which share their file offsets."""
+    return _DecoderPool()

@@ -1,13 +1,16 @@
-"""Gets frames from the cache, and decodes each group that is missing once."""
+"""Gets frames from the cache, and decodes the missing ones a group at a time.
+
+A group (of pictures) is a keyframe and the frames that follow it, up to the next keyframe.
+"""
 
 import os
 import threading
 import weakref
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, MutableMapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from dataclasses import dataclass, field
-from functools import lru_cache, partial
+from functools import cache, lru_cache, partial
 from typing import Any, TypeVar
 
 from stoker.cache.cache import CacheClient
@@ -15,7 +18,7 @@ from stoker.cache.keys import Computation, Key
 from stoker.cache.released import pack_planes, planes_computation
 from stoker.cache.store import Entry
 from stoker.sources.arguments import Size
-from stoker.sources.video.decoders import Lost, frames_near
+from stoker.sources.video.decoders import WrongFrame, frames_near
 from stoker.sources.video.index import Video, current
 from stoker.sources.video.streams import pyav, unreadable
 
@@ -25,8 +28,8 @@ _MAX_THREADS = 16
 
 
 @dataclass(frozen=True)
-class Cut:
-    """How a video is cut into samples."""
+class ClipLayout:
+    """Which frames of a video make each sample, and the size that they are scaled to."""
 
     size: Size | None
     length: int
@@ -43,11 +46,11 @@ class Cut:
 
 
 @dataclass(eq=False)
-class Request:
+class FrameRequest:
     """Some frames of one video."""
 
     original: Video
-    cut: Cut
+    layout: ClipLayout
     keys: dict[int, Key | None] = field(default_factory=dict)
     found: dict[int, Entry] = field(default_factory=dict)
     decoded: set[int] = field(default_factory=set)  # those that were not in the cache
@@ -55,7 +58,7 @@ class Request:
 
     def __post_init__(self) -> None:
         self.video = current(self.original)
-        self._computation = frame_computation(self.cut.size)
+        self._computation = frame_computation(self.layout.size)
         self._path = os.fsencode(self.video.path)
 
     def want(self, numbers: Iterable[int]) -> None:
@@ -73,16 +76,15 @@ def frame_computation(size: Size | None) -> Computation:
     return planes_computation(f"PyAV {av.__version__} frames{resized}", av.library_versions)
 
 
-def fetch(requests: Iterable[Request], cache_client: CacheClient | None, threads: int = 1) -> None:
+def fetch(
+    requests: Iterable[FrameRequest], cache_client: CacheClient | None, threads: int = 1
+) -> None:
     """Fill in each request's `found`, and its `error` if a frame is left out."""
-    jobs = [
-        partial(_fetch_group, request, group, numbers, cache_client)
-        for request in requests
-        for group, numbers in _by_group(
-            request.video, _not_cached(request, request.keys, cache_client)
-        )
-    ]
-    # Batches that miss the same groups share them out: one that is taken is left until last.
+    jobs = []
+    for request in requests:
+        groups = _by_group(request.video, _not_cached(request, request.keys, cache_client))
+        jobs += [partial(_fetch_group, request, *each, cache_client) for each in groups.items()]
+    # Two batches may miss the same groups. Each skips those that the other is decoding at first.
     done = in_parallel(lambda job: job(wait=False), jobs, threads)
     for job, is_done in zip(jobs, done, strict=True):
         if not is_done:
@@ -100,7 +102,7 @@ def in_parallel(function: Callable[[Any], T], items: list[Any], threads: int) ->
 
 
 def _not_cached(
-    request: Request, numbers: Iterable[int], cache_client: CacheClient | None
+    request: FrameRequest, numbers: Iterable[int], cache_client: CacheClient | None
 ) -> list[int]:
     missing = []
     for number in numbers:
@@ -111,58 +113,64 @@ def _not_cached(
     return missing
 
 
-def _by_group(video: Video, numbers: list[int]) -> Iterator[tuple[int, list[int]]]:
+def _by_group(video: Video, numbers: list[int]) -> dict[int, list[int]]:
     groups: dict[int, list[int]] = {}
     for number in sorted(numbers):
         groups.setdefault(video.group_of(number), []).append(number)
-    return iter(groups.items())
+    return groups
 
 
 def _fetch_group(
-    request: Request, group: int, numbers: list[int], cache_client: CacheClient | None, wait: bool
+    request: FrameRequest,
+    group: int,
+    numbers: list[int],
+    cache_client: CacheClient | None,
+    wait: bool,
 ) -> bool:
-    turn = _turns.of((request.video.path, group)) if cache_client else threading.Lock()
-    if not turn.acquire(wait):
+    lock = _lock_for(request.video.path, group) if cache_client else threading.Lock()
+    if not lock.acquire(wait):
         return False
     try:
         # Grouped anew, as the video may have been indexed again meanwhile.
-        for _, some in _by_group(request.video, _not_cached(request, numbers, cache_client)):
+        for some in _by_group(request.video, _not_cached(request, numbers, cache_client)).values():
             _decode(request, some, cache_client)
     except (ValueError, OSError) as error:
-        # Damage after the last frame that is wanted is no concern of this request.
+        # Damage after the last frame that is wanted is not an error for this request.
         if not request.found.keys() >= set(numbers):
             request.error = request.error or error
     finally:
-        turn.release()
+        lock.release()
     return True
 
 
-def _decode(request: Request, numbers: list[int], cache_client: CacheClient | None) -> None:
+def _decode(request: FrameRequest, numbers: list[int], cache_client: CacheClient | None) -> None:
     try:
-        _run_through(request, numbers, cache_client)
-    except Lost:
+        _decode_group(request, numbers, cache_client)
+    except WrongFrame:
         if not (numbers := [number for number in numbers if number not in request.found]):
             return
         if request.video.by_pixels:
             raise unreadable(request.video.path, "it does not decode the same way twice") from None
-        # The packets have misled, so the frames themselves are indexed.
+        # The index that was made from packets is wrong, so one is made by decoding every frame.
         request.video = current(request.original, by_pixels=True)
-        for _, some in _by_group(request.video, numbers):
+        for some in _by_group(request.video, numbers).values():
             _decode(request, some, cache_client)
 
 
-def _run_through(request: Request, numbers: list[int], cache_client: CacheClient | None) -> None:
+def _decode_group(
+    request: FrameRequest, numbers: list[int], cache_client: CacheClient | None
+) -> None:
     """Decode up to the last of `numbers`, and on to the group's end while the cache has room."""
-    video, cut, wanted = request.video, request.cut, set(numbers)
+    video, layout, wanted = request.video, request.layout, set(numbers)
     room = cache_client is not None and video.stamp is not None
     with closing(frames_near(video, numbers[0])) as frames:
         for number, frame, decoder in frames:
             key, entry = request.key(number), None
-            keeps = room and cut.uses(number, len(video))
+            keeps = room and layout.uses(number, len(video))
             if keeps and cache_client:
                 entry = cache_client.find(key)
             if entry is None and (keeps or number in wanted):
-                entry = pack_planes(decoder.planes(frame, cut.size))
+                entry = pack_planes(decoder.planes(frame, layout.size))
                 kept = cache_client.keep(key, entry) if keeps and cache_client else None
                 entry, room = kept or entry, kept is not None
             if entry and number in wanted:
@@ -172,26 +180,13 @@ def _run_through(request: Request, numbers: list[int], cache_client: CacheClient
                 return
 
 
-class _Turns:
-    """A lock for each group that is being decoded."""
-
-    def __init__(self) -> None:
-        self._locks: weakref.WeakValueDictionary[Any, threading.Lock]
-        self._locks = weakref.WeakValueDictionary()
-        self._making = threading.Lock()
-
-    def of(self, group: Any) -> threading.Lock:
-        with self._making:
-            return self._locks.setdefault(group, threading.Lock())
+def _lock_for(path: str, group: int) -> threading.Lock:
+    """It lasts while a thread holds it. A forked child makes its own."""
+    guard, locks = _locks_of(os.getpid())
+    with guard:
+        return locks.setdefault((path, group), threading.Lock())
 
 
-_turns = _Turns()
-
-
-def _after_fork() -> None:
-    global _turns
-    _turns = _Turns()
-
-
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_after_fork)
+@cache
+def _locks_of(process: int) -> tuple[threading.Lock, MutableMapping[object, threading.Lock]]:
+    return threading.Lock(), weakref.WeakValueDictionary()

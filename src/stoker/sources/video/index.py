@@ -18,16 +18,17 @@ from stoker.sources.arguments import Size
 from stoker.sources.video import streams
 from stoker.sources.video.streams import unreadable
 
-# These store the time at which each packet is shown, and these have one frame in each packet.
+# Containers that store each packet's presentation time, and codecs with one frame in a packet.
 _TIMED_CONTAINERS = {"mp4", "matroska"}
 _PLAIN_CODECS = {"h264", "hevc", "vp9", "av1", "mjpeg", "prores", "ffv1"}
 _UNKNOWN_OR_PROGRESSIVE = (0, 1)
-# The shift and mask that give a unit's type, the types that start afresh, and those of parameters.
+# For NAL units: the shift and mask that give the type, the types that need no earlier frame, and
+# the types that hold parameter sets.
 _UNITS = {"h264": (0, 31, (5,), (7, 8)), "hevc": (1, 63, range(16, 22), (32, 33, 34))}
 
 
 class Turn(NamedTuple):
-    """What makes a frame upright, in this order."""
+    """The transposition and the flips, in this order, that make a frame upright."""
 
     transposed: bool = False
     rows: int = 1  # -1 flips
@@ -36,11 +37,13 @@ class Turn(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Video:
+    """One file's index. Released loaders are pickled with these fields, and with `Turn`."""
+
     path: str
     stamp: bytes | None
     size: Size  # of the first frame, upright
     turn: Turn
-    by_pixels: bool
+    by_pixels: bool  # it was indexed by decoding all frames, not from its packets
     marks: NDArray[np.int64]  # what each frame is known by: its time, or else its checksum
     starts: NDArray[np.int64]  # the first frame of each group, then the number of frames
     times: NDArray[np.int64]  # of each group's keyframe
@@ -52,7 +55,8 @@ class Video:
         return int(self.starts.searchsorted(number, "right")) - 1
 
 
-# Kept apart from the Dataset, which must not change itself in a worker.
+# Newer indexes of changed files. They are kept here, as a Dataset that changed itself would not be
+# allowed in workers.
 _renewed: "weakref.WeakKeyDictionary[Video, Video]" = weakref.WeakKeyDictionary()
 _decoded: "weakref.WeakKeyDictionary[Video, Video]" = weakref.WeakKeyDictionary()
 
@@ -65,7 +69,7 @@ def current(original: Video, by_pixels: bool = False) -> Video:
         video = _renewed[original] = index(video.path, by_pixels)
     elif by_pixels > video.by_pixels:
         decoded = _decoded[video] = _decoded.get(video) or index(video.path, by_pixels)
-        # Only this request fails: the other groups keep their numbers, whatever was read before.
+        # The old index stays, so that other groups keep their frame numbers.
         if len(decoded) != len(video):
             counts = f"{len(decoded)} frames, not the {len(video)} that were indexed"
             raise unreadable(video.path, f"it decodes to {counts}")
@@ -99,7 +103,7 @@ def _from_packets(path: str, stamp: bytes | None) -> Video | None:
             return None
         shown: list[int] = []
         hidden: list[int] = []
-        keys, entrances = [], set()
+        keys, keyframe_kinds = [], set()
 
         def noted() -> Iterator[Any]:
             for packet in streams.packets_of(container, stream):
@@ -109,7 +113,7 @@ def _from_packets(path: str, stamp: bytes | None) -> Video | None:
                     (hidden if packet.is_discard else shown).append(packet.pts)
                 if packet.size and packet.is_keyframe:
                     keys.append(packet.pts)
-                    entrances.add(_entrance(packet, codec))
+                    keyframe_kinds.add(_inspect_keyframe(packet, codec))
                 yield packet
 
         packets = noted()
@@ -117,14 +121,14 @@ def _from_packets(path: str, stamp: bytes | None) -> Video | None:
         for _ in packets:
             pass
         # If only some keyframes bring parameters, a seek's result depends on what came before.
-        seekable = len(entrances) == 1 and entrances.pop()[0]
+        seekable = len(keyframe_kinds) == 1 and keyframe_kinds.pop()[0]
         if first is None or not (shown and seekable) or None in shown + hidden:
             return None
         # PyAV 17 does not tell a stream's field order.
         if first.interlaced_frame:
             return None
         marks = np.unique(np.array(shown, np.int64))
-        # Frames that are reordered although their times are in order have made-up times.
+        # B-frames are stored out of order, so times that are in order cannot be the real ones.
         made_up = codec.has_b_frames and shown == marks.tolist()
         cut = any(marks[0] <= time <= marks[-1] for time in hidden)
         if made_up or cut or len(marks) < len(shown) or first.pts != marks[0]:
@@ -164,7 +168,7 @@ def _has_plain_packets(container: Any, codec: Any) -> bool:
     )
 
 
-def _entrance(packet: Any, codec: Any) -> tuple[bool, bool]:
+def _inspect_keyframe(packet: Any, codec: Any) -> tuple[bool, bool]:
     """Whether a keyframe is sure to need no earlier frame, and whether it brings parameters."""
     name = codec.codec.canonical_name
     if name not in _UNITS:

@@ -19,18 +19,18 @@ from stoker.ops.image.recipe import Recipe
 from stoker.ops.image.rules import RuleKind, name_of, rule_for
 from stoker.sources.arguments import Size
 from stoker.sources.node import SourcePlan, copy_pieces, places, run_now
-from stoker.sources.video.frames import Cut, Request, fetch
+from stoker.sources.video.frames import ClipLayout, FrameRequest, fetch
 
 
 class Frames(SourcePlan):
     def _plan_images(self) -> Column:
         dataset = self.dataset
         try:
-            self._cut: Cut = dataset._cut()
+            self._layout: ClipLayout = dataset._layout()
         except ValueError as error:
             raise Unsupported(str(error)) from None
         self._videos, self._starts = dataset._videos, dataset._starts
-        sizes = {self._cut.size} if self._cut.size else {video.size for video in self._videos}
+        sizes = {self._layout.size} if self._layout.size else {video.size for video in self._videos}
         if len(sizes) > 1:
             raise Unsupported("the videos differ in size")
         if self._change:
@@ -42,19 +42,19 @@ class Frames(SourcePlan):
         return Column("tensor", (*clip, 3, recipe.height, recipe.width), recipe.table.dtype)
 
     def signature(self) -> Hashable:
-        return super().signature(), self._cut, self._recipe.table_key, self._recipe.moves
+        return super().signature(), self._layout, self._recipe.table_key, self._recipe.moves
 
     def _reading_steps(self, why: str | None) -> list[Step]:
         return [Step("decode and resize" if self.dataset.size else "decode", "pure", CACHED)]
 
     def _write(self, fill: Fill, indices: Indices, out: torch.Tensor, words: int) -> Indices:
         owners: Indices = self._starts.searchsorted(indices, "right") - 1
-        clips = list(map(self._cut.frames_of, (indices - self._starts[owners]).tolist()))
-        requests: dict[int, Request] = {}
+        clips = list(map(self._layout.frames_of, (indices - self._starts[owners]).tolist()))
+        requests: dict[int, FrameRequest] = {}
         for owner in set(owners.tolist()):
             # The plain path raises it, in its turn and with its notes.
             with suppress(ValueError, OSError):
-                requests[owner] = Request(self._videos[owner], self._cut)
+                requests[owner] = FrameRequest(self._videos[owner], self._layout)
         samples = list(zip(map(requests.get, owners.tolist()), clips, strict=True))
         for request, clip in samples:
             if request:
@@ -66,7 +66,11 @@ class Frames(SourcePlan):
         return owners
 
     def _copy(
-        self, fill: Fill, samples: list[tuple[Request | None, range]], out: torch.Tensor, words: int
+        self,
+        fill: Fill,
+        samples: list[tuple[FrameRequest | None, range]],
+        out: torch.Tensor,
+        words: int,
     ) -> None:
         meta, size = PLANES_META.pack(3, *self._size), 3 * self._size[0] * self._size[1]
         addresses, read, unread, hits = [], [], [], 0
@@ -81,7 +85,7 @@ class Frames(SourcePlan):
             read.append(number)
             hits += request.decoded.isdisjoint(clip)
         if read:
-            to = places(fill, read, self._cut.length)
+            to = places(fill, read, self._layout.length)
             if self._transforms:
                 self._transform(fill, addresses, to, out, words)
             else:
@@ -91,7 +95,7 @@ class Frames(SourcePlan):
     def _transform(
         self, fill: Fill, addresses: list[int], to: Indices, out: torch.Tensor, words: int
     ) -> None:
-        recipe, (height, width), length = self._recipe, self._size, self._cut.length
+        recipe, (height, width), length = self._recipe, self._size, self._layout.length
         if self.words:
             # All frames of a clip get the same draws.
             drawn = np.frombuffer(bytes_at(words, 4 * self.words * fill.size), np.uint32)

@@ -43,7 +43,7 @@ def open_stream(path: str, strict: bool = True) -> tuple[Any, Any]:
         raise
     # A decoder's threads would not survive a fork.
     codec.thread_count = 1
-    # FFmpeg would paint over damage, with whatever it had decoded before.
+    # By default FFmpeg hides damage, with whatever it had decoded before.
     codec.options = {**limit, "err_detect": "explode"} if strict else limit
     return container, stream
 
