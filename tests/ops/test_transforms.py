@@ -8,6 +8,7 @@ import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from op_examples import RECORDS
 from support import (
     assert_like_plain,
     assert_same,
@@ -28,13 +29,16 @@ from stoker.kernels import layout
 from stoker.kernels.native import kernels, photo_kernels
 from stoker.ops.image.pixels import pixels_kernel
 from stoker.ops.image.recipe import Recipe
-from stoker.ops.image.rules import RULES, RuleKind, rule_for
+from stoker.ops.image.rules import RuleKind, rule_for
 
 SOURCES = [datasets.MNIST, datasets.CIFAR10, datasets.CIFAR100, datasets.SVHN]
-EXAMPLES = [(*key, example) for key, rule in RULES.items() for example in rule.examples]
+RULES = {tuple(op.target.rsplit(".", 1)): op for op in RECORDS if op.image}
+EXAMPLES = [(*key, eval(f"dict({text})")) for key, op in RULES.items() for text in op.examples]
 CONVERTERS = ("ToTensor", "PILToTensor", "ToImage")
 MOVERS = [
-    each for each in EXAMPLES if RULES[each[:2]].stage not in (RuleKind.VALUES, RuleKind.ERASE)
+    each
+    for each in EXAMPLES
+    if RULES[each[:2]].image.stage not in (RuleKind.VALUES, RuleKind.ERASE)
 ]
 
 

@@ -15,8 +15,10 @@ from stoker.cache.cache import find_or_compute
 from stoker.cache.codec import pack, unpack
 from stoker.cache.identity import Identity, identity_of
 from stoker.cache.keys import Computation
-from stoker.cache.scope import decoder_facts, scope_now, shared
+from stoker.cache.scope import scope_now, shared
 from stoker.errors import Unsupported
+from stoker.ops.libraries.pillow import OPEN
+from stoker.ops.table import library_state
 from stoker.order.generators import state_of
 from stoker.state.compare import difference
 from stoker.state.draws import OPENCV_DRAWS
@@ -79,7 +81,8 @@ def call_cached(function: Any, arguments: tuple[Any, ...], options: dict[str, An
         return _pure_result(function, arguments, options, identity, name)
     # It seems to find a file by itself, so a change to that file would go unseen.
     is_blind = not stamps and identity.names & _READERS - {getattr(function, "__name__", "")}
-    stamp = ascii((stamps, decoder_facts("PIL" * ("PIL.Image" in identity.libraries)))).encode()
+    readers = [OPEN] if "PIL.Image" in identity.libraries else []
+    stamp = ascii((stamps, library_state(readers))).encode()
     key = Computation.of(f"{name}()", identity.code).key(b"", stamp, part=call)
     if key and is_blind:
         key = key._replace(durable=False)

@@ -4,6 +4,7 @@ import os
 import reprlib
 import traceback
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -52,9 +53,10 @@ def file_behind(error: BaseException) -> str | None:
     frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
     for frame in reversed(frames):
         for value in list(frame.f_locals.values()):
-            is_path = isinstance(value, (str, os.PathLike)) and len(str(value)) < 4096
-            if is_path and os.path.isfile(value):
-                return str(value)
+            # The error may have left a path object half made.
+            with suppress(Exception):
+                if isinstance(value, (str, os.PathLike)) and os.path.isfile(value):
+                    return str(value)
     return None
 
 

@@ -9,14 +9,16 @@ import numpy as np
 import torch
 from xxhash import xxh3_128_hexdigest
 
-from stoker.compiler.batch.arrays import BatchStep, batch_step, dtype_of
 from stoker.compiler.batch.origins import Origin, origin_of
 from stoker.compiler.batch.values import Values
+from stoker.compiler.batching import BatchStep, batch_steps, dtype_of
 from stoker.compiler.collate import TORCH_DTYPES, stacks_contiguously
 from stoker.compiler.dataset_plan import TEXT, Column, InPlace
 from stoker.compiler.datasets.rows import scalars_collate
-from stoker.compiler.frontend.dependencies import is_small
-from stoker.compiler.graph import Term
+from stoker.compiler.graph import (
+    Node,
+)
+from stoker.compiler.guards import is_small
 from stoker.errors import FallBack, Unsupported
 from stoker.kernels.wrappers import Call, Pixels, Selection
 from stoker.memory.leases import NUMPY_DTYPES
@@ -24,6 +26,7 @@ from stoker.memory.pages import bytes_at
 from stoker.ops.image.lookup import LookupTable
 from stoker.ops.image.pixels import pixels_kernel
 from stoker.ops.image.recipe import Recipe
+from stoker.ops.op import BatchRule
 
 # Steps run on this much at a time, so that what they make stays in the processor's cache.
 _CHUNK_BYTES = 1 << 19
@@ -32,7 +35,7 @@ _MAX_CHANNELS = 16
 
 class ColumnWriter:
     outline: Column
-    needs: list[Term]  # the terms that are evaluated for each sample
+    needs: list[Node]  # the nodes that are evaluated for each sample
     origin: Origin | None = None
 
     def write(self, values: Values, out: Any, words: int) -> None:
@@ -66,19 +69,19 @@ def column_of(example: Any) -> Column:
     return Column(type(example).__name__, shape, TORCH_DTYPES.get(dtype, dtype))
 
 
-def steps_before(term: Term) -> tuple[Term, list[BatchStep]]:
-    """Go back from `term` for as long as whole batches can take the steps."""
+def steps_before(node: Node) -> tuple[Node, list[BatchStep]]:
+    """Go back from `node` for as long as whole batches can take the steps."""
     steps: list[BatchStep] = []
-    while (more := batch_step(term)) is not None:
-        term, steps = term.varying[0], [*more, *steps]
-    return term, steps
+    while (more := batch_steps(node)) is not None:
+        node, steps = node.varying[0], [*more, *steps]
+    return node, steps
 
 
-def writer_for(term: Term, index: Term) -> ColumnWriter:
-    if type(term.example) in (str, np.str_):
-        return _Texts(term)
-    outline = column_of(term.example)
-    source, steps = steps_before(term)
+def writer_for(node: Node, index: Node) -> ColumnWriter:
+    if type(node.example) in (str, np.str_):
+        return _Texts(node)
+    outline = column_of(node.example)
+    source, steps = steps_before(node)
     origin = origin_of(source, index)
     # Writing the batch copies it anyway, from either library.
     while steps and steps[-1].kind == "same":
@@ -124,8 +127,8 @@ def _put(out: torch.Tensor, rows: Any, stack: Any) -> None:
 
 
 class _Texts(ColumnWriter):
-    def __init__(self, term: Term) -> None:
-        self.outline, self.needs = TEXT, [term]
+    def __init__(self, node: Node) -> None:
+        self.outline, self.needs = TEXT, [node]
 
     def write(self, values: Values, out: Any, words: int) -> None:
         texts, rows = values.of(self.needs[0]), values.fill.rows
@@ -140,7 +143,7 @@ class _Texts(ColumnWriter):
 class _Stacked(ColumnWriter):
     """Each sample's value is found in Python. The steps after that take the whole batch."""
 
-    def __init__(self, source: Term, steps: list[BatchStep], outline: Column) -> None:
+    def __init__(self, source: Node, steps: list[BatchStep], outline: Column) -> None:
         self.outline, self.needs, self._steps = outline, [source], steps
         self._only_stacks = isinstance(source.example, torch.Tensor) and not steps
 
@@ -206,7 +209,7 @@ class _LookedUp(_Gathered):
     """Bytes go through the `pixels` kernel, whose table is the user's steps run on all 256."""
 
     def __init__(
-        self, origin: Origin, view: Any, source: Term, steps: list[BatchStep], outline: Column
+        self, origin: Origin, view: Any, source: Node, steps: list[BatchStep], outline: Column
     ) -> None:
         self.outline, self.needs, self.origin = outline, origin.needs, origin
         # The table is a copy of the operands, which the guard watches only if they are small.
@@ -263,10 +266,13 @@ def _is_per_channel(operand: Any) -> bool:
 
 def _hint(steps: list[BatchStep], channels: int) -> tuple[Any, Any]:
     """A guess at a mean and a deviation. The kernel uses it only if it gives the table."""
-    hint = [0.0, 1.0]
-    for name, value in (step.constant for step in steps):
-        if name and np.size(value.tolist() if hasattr(value, "tolist") else value) in (1, channels):
-            flat = np.array(value.tolist() if hasattr(value, "tolist") else value).reshape(-1)
-            if name == "sub" or (name in ("div", "truediv") and not np.isscalar(hint[0])):
-                hint[name != "sub"] = flat  # type: ignore[call-overload]
-    return hint[0], hint[1]
+    mean: Any = 0.0
+    deviation: Any = 1.0
+    for step in (step for step in steps if step.rule):
+        value = step.operands[0]
+        flat = np.array(value.tolist() if hasattr(value, "tolist") else value).reshape(-1)
+        if flat.size in (1, channels) and step.rule is BatchRule.SUBTRACT:
+            mean = flat
+        elif flat.size in (1, channels) and step.rule is BatchRule.DIVIDE and not np.isscalar(mean):
+            deviation = flat
+    return mean, deviation

@@ -9,7 +9,6 @@ from stoker.cache.cache import CacheClient
 from stoker.cache.codec import build, pack, parse
 from stoker.cache.keys import Computation, Key, stamps_of
 from stoker.cache.released import IMAGE_META
-from stoker.cache.scope import decoder_facts
 from stoker.cache.store import Entry
 from stoker.compiler.batch import jpeg
 from stoker.errors import Unsupported
@@ -21,6 +20,8 @@ from stoker.kernels.wrappers import read_files
 from stoker.ops.image.pipeline import Pipeline
 from stoker.ops.image.program import MODES, ImageProgram, render
 from stoker.ops.image.rules import name_of
+from stoker.ops.libraries.torchvision import PIL_LOADER
+from stoker.ops.table import library_state
 
 # How much is read, and how much decoded, for one call of the kernels.
 _READ_BYTES, _DECODED_BYTES = 16 << 20, 64 << 20
@@ -64,7 +65,7 @@ class ImageFiles:
         names = [name_of(step.transform) for step in pipeline.steps[: pipeline.pure]]
         about = ", ".join([own.about if own else f"Pillow as {mode}", *names])
         # Entries on users' disks are found by these facts: see `cache/released.py`.
-        facts = (decoder_facts("PIL torchvision"), mode, reader.converts, with_info)
+        facts = (library_state([PIL_LOADER]), mode, reader.converts, with_info)
         self.computation = Computation.of(about, *facts, pipeline.prefix, own)
 
     def look_at(self, paths: Sequence[Any]) -> list[File]:

@@ -10,26 +10,31 @@ import torch
 
 from stoker.cache.codec import pack, parse
 from stoker.cache.keys import PATHS, stamps_of
-from stoker.compiler import graph as t
-from stoker.compiler.batch.arrays import dtype_of
+from stoker.compiler import primitives
 from stoker.compiler.batch.values import Values
+from stoker.compiler.batching import dtype_of
+from stoker.compiler.cached_read import CachedRead
 from stoker.compiler.datasets.rows import View, array_over, pieces_of
-from stoker.compiler.graph import Term, example_of, is_constant
-from stoker.compiler.passes.cached_reads import Prefix
+from stoker.compiler.graph import (
+    Node,
+    example_of,
+    is_constant,
+)
 from stoker.errors import FallBack, Unsupported
 from stoker.kernels.wrappers import ALL_MEMORY, Gather
 from stoker.memory.leases import NUMPY_DTYPES
+from stoker.ops.libraries.python import GETITEM, SLICE
 
 _INTEGERS = (int, np.int64, np.int32)
 
 
 class Origin:
     view: Any  # a NumPy array with a sample in each row, for its strides
-    needs: list[Term]  # what is evaluated for each sample
+    needs: list[Node]  # what is evaluated for each sample
     on_disk = False
 
-    def __init__(self, term: Term) -> None:
-        self._of_tensors = isinstance(term.example, torch.Tensor)
+    def __init__(self, node: Node) -> None:
+        self._of_tensors = isinstance(node.example, torch.Tensor)
 
     def gather(self, indices: Any) -> Any:
         """A stack of the samples themselves."""
@@ -57,14 +62,14 @@ class Origin:
         return None
 
 
-def origin_of(term: Term, index: Term) -> Origin | None:
-    if dtype_of(term.example) is None:
+def origin_of(node: Node, index: Node) -> Origin | None:
+    if dtype_of(node.example) is None:
         return None
     try:
-        if type(term.op) is Prefix:
-            return _Entries(term)
-        if term.name == "getitem" and is_constant(term.args[0]) and not term.constant:
-            return _InArray(term, index)
+        if node.op is primitives.CACHED_READ:
+            return _Entries(node)
+        if node.op is GETITEM and is_constant(node.args[0]) and not node.constant:
+            return _InArray(node, index)
     except Unsupported:
         pass
     return None
@@ -73,31 +78,31 @@ def origin_of(term: Term, index: Term) -> Origin | None:
 class _InArray(Origin):
     """`data[i]` or `data[a:b]`, perhaps with fixed indices for the other axes."""
 
-    def __init__(self, term: Term, index: Term) -> None:
-        super().__init__(term)
-        data, key = example_of(term.args[0]), term.args[1]
+    def __init__(self, node: Node, index: Node) -> None:
+        super().__init__(node)
+        data, key = example_of(node.args[0]), node.args[1]
         found = self._data = View(data)
         if found.dtype not in NUMPY_DTYPES:
             raise Unsupported("NumPy has no such type")
-        key, *rest = key.args if key.op is t.make_tuple else (key,)
+        key, *rest = key.args if key.op is primitives.TUPLE else (key,)
         fixed = tuple(map(example_of, rest))
-        if type(key) is not Term or not all(map(is_constant, rest)):
+        if type(key) is not Node or not all(map(is_constant, rest)):
             raise Unsupported("only the first index may vary")
         if not {int, slice, type(None), type(...)}.issuperset(map(type, fixed)):
             raise Unsupported("only plain indexing is followed")
         whole = found.as_array(found.shape, found.steps)[(slice(None), *fixed)]
         self._start, self._stop, self.on_disk = key, None, found.on_disk
-        if key.name == "builtins.slice" and len(key.args) == 3:
+        if key.op is SLICE and len(key.args) == 3:
             whole = self._windows(whole, *key.args)
         elif type(key.example) not in _INTEGERS and key is not index:
             raise Unsupported("the index is not an integer")
         self.view, self.needs = whole, [self._start, *filter(None, [self._stop])]
-        if whole.shape[1:] != np.shape(term.example) or 0 in whole.shape:
+        if whole.shape[1:] != np.shape(node.example) or 0 in whole.shape:
             raise Unsupported("the example is cut short")
 
     def _windows(self, whole: Any, start: Any, stop: Any, step: Any) -> Any:
         ends = (start, stop)
-        if not all(type(end) is Term and type(end.example) in _INTEGERS for end in ends):
+        if not all(type(end) is Node and type(end.example) in _INTEGERS for end in ends):
             raise Unsupported("a window must have two ends that move")
         self._start, self._stop, self._length = start, stop, int(stop.example - start.example)
         if not (
@@ -120,11 +125,11 @@ class _InArray(Origin):
 class _Entries(Origin):
     """The indices are addresses."""
 
-    def __init__(self, term: Term) -> None:
-        super().__init__(term)
-        self._prefix: Prefix = term.op  # type: ignore[assignment]
-        self._path, example = term.args[0], term.example
-        if type(self._path) is not Term or type(example) not in (np.ndarray, torch.Tensor):
+    def __init__(self, node: Node) -> None:
+        super().__init__(node)
+        self._read: CachedRead = node.function  # type: ignore[assignment]
+        self._path, example = node.args[0], node.example
+        if type(self._path) is not Node or type(example) not in (np.ndarray, torch.Tensor):
             raise Unsupported("it is not an array from a file that varies")
         entry = pack(example)
         self._meta = entry.meta
@@ -141,22 +146,22 @@ class _Entries(Origin):
         return view.ctypes.data - self._base, ALL_MEMORY, 1
 
     def signature(self) -> Hashable:
-        return self._prefix.computation, self._meta
+        return self._read.computation, self._meta
 
     def locate(self, values: Values, receipt: Any = None) -> Any:
-        paths, fill, prefix = values.of(self._path), values.fill, self._prefix
+        paths, fill, read = values.of(self._path), values.fill, self._read
         if not PATHS.issuperset(map(type, paths)):
             raise FallBack
         context, cache_client = fill.context, fill.context.cache_client
         names = list(map(os.fsencode, paths))
-        keys = list(map(prefix.computation.key, names, [each.value for each in stamps_of(names)]))
+        keys = list(map(read.computation.key, names, [each.value for each in stamps_of(names)]))
         if receipt and context.has(*receipt, keys):
             return None
         entries: list[Any] = [cache_client and cache_client.find(key) for key in keys]
         context.note(fill, sum(map(bool, entries)), [])
         for number, entry in enumerate(entries):
             if not entry:
-                value = prefix.compute(paths[number])
+                value = read.compute(paths[number])
                 entries[number] = pack(value)
                 if cache_client and value is not None:
                     cache_client.keep(keys[number], entries[number])

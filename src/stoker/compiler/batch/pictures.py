@@ -1,5 +1,6 @@
 """Writes a field that is a PIL image put through torchvision's transforms."""
 
+import sys
 from collections.abc import Hashable
 from typing import Any
 
@@ -8,18 +9,23 @@ import torch
 
 from stoker.cache.keys import PATHS
 from stoker.compiler.batch.columns import ColumnWriter, laid_out, steps_before
+from stoker.compiler.batch.image_files import Reader
 from stoker.compiler.batch.images import FileImages, Stack, StackImages, stack_column
 from stoker.compiler.batch.origins import origin_of
 from stoker.compiler.batch.values import Values
+from stoker.compiler.cached_read import CachedRead
 from stoker.compiler.dataset_plan import DatasetPlan, Fill, InPlace
 from stoker.compiler.frontend.trace import Trace
-from stoker.compiler.graph import Term
-from stoker.compiler.passes.cached_reads import reader_for
+from stoker.compiler.graph import (
+    Graph,
+    Node,
+)
 from stoker.errors import FallBack, Unsupported
 from stoker.ops.image.lookup import LookupTable
 from stoker.ops.image.program import CHANNELS
-
-_FROM_ARRAY = ("PIL.Image.fromarray", "torchvision.utils._Image_fromarray", "ToPILImage")
+from stoker.ops.libraries.pillow import CONVERT, OPEN
+from stoker.ops.op import Effect
+from stoker.state.kinds import is_image
 
 
 class Picture(ColumnWriter):
@@ -32,12 +38,27 @@ class Picture(ColumnWriter):
         return self.node.tables()[0]
 
 
-def picture_for(run: Term, trace: Trace) -> Picture:
-    (transforms, image), index = run.args, trace.index
-    if reader := reader_for(image):
+def reader_for(image: Node, graph: Graph) -> Reader | None:
+    """How `ImageFiles` can stand in for a read, whose image goes only to one run of transforms."""
+    if image.effect is not Effect.READ or len(graph.users[image]) != 1:
+        return None
+    channels = CHANNELS.get(image.example.mode) if is_image(image.example) else None
+    read = image.function
+    if channels and image.op is OPEN:
+        return Reader(sys.modules["PIL.Image"].open, channels, converts=False)
+    if channels and type(read) is CachedRead:
+        return Reader(
+            read.compute, channels, True, None if read.is_rgb_loader else read.computation
+        )
+    return None
+
+
+def picture_for(run: Node, trace: Trace) -> Picture:
+    (transforms, image), index = run.args, trace.graph.index
+    if reader := reader_for(image, trace.graph):
         length = trace.length() or int(index.example) + 1
         return _FromFiles(image.args[0], index, length, reader, transforms)
-    if image.name == ".convert" and len(image.args) == 2 and not image.options:
+    if image.op is CONVERT and len(image.args) == 2 and not image.options:
         before = image.args[0].example
         if before.mode == image.example.mode:
             image = image.args[0]
@@ -45,14 +66,14 @@ def picture_for(run: Term, trace: Trace) -> Picture:
             from torchvision.transforms import Grayscale
 
             image, transforms = image.args[0], (Grayscale(3), *transforms)
-    if image.name in _FROM_ARRAY and len(image.varying) == 1 and image.example.mode in CHANNELS:
+    if image.op.from_array and len(image.varying) == 1 and image.example.mode in CHANNELS:
         return _FromArrays(image, index, transforms)
     raise Unsupported("the image is not straight from a file or an array of bytes")
 
 
 class _FromFiles(Picture):
-    def __init__(self, path: Any, index: Term, length: int, reader: Any, transforms: Any) -> None:
-        if type(path) is not Term:
+    def __init__(self, path: Any, index: Node, length: int, reader: Any, transforms: Any) -> None:
+        if type(path) is not Node:
             raise Unsupported("every sample reads the same file")
 
         def paths(indices: list[int]) -> list[Any]:
@@ -73,7 +94,7 @@ class _FromFiles(Picture):
 
 
 class _FromArrays(Picture):
-    def __init__(self, image: Term, index: Term, transforms: Any) -> None:
+    def __init__(self, image: Node, index: Node, transforms: Any) -> None:
         array = image.varying[0].example
         self._axes = (
             "hw" if array.ndim == 2 else "chw" if isinstance(array, torch.Tensor) else "hwc"

@@ -1,4 +1,4 @@
-"""A batch's values of any pure term, one Python object a sample."""
+"""A batch's values of any pure node, one Python object a sample."""
 
 import marshal
 from itertools import repeat
@@ -8,52 +8,61 @@ from typing import Any
 import numpy as np
 import torch
 
-from stoker.compiler.batch.arrays import dtype_of
-from stoker.compiler.batch.blocks import Position, Row, Text
+from stoker.compiler import primitives
+from stoker.compiler.batching import dtype_of
 from stoker.compiler.collate import array_form, tensor_form
 from stoker.compiler.dataset_plan import Fill
 from stoker.compiler.datasets.rows import int_array
-from stoker.compiler.graph import Effect, Term, unpack
+from stoker.compiler.graph import (
+    Node,
+    Scope,
+)
+from stoker.compiler.passes.pandas_blocks import Position, Row, Text
 from stoker.errors import FallBack
-from stoker.ops.library import PLAIN_TYPES
+from stoker.ops.values import (
+    PLAIN_TYPES,
+)
 
 # How marshal writes an int and a float: a tag, then the number.
 _MARSHALLED = {int: (b"i", "<i4"), float: (b"g", "<f8")}
-_READS = Effect.READS
 _class_and_dtype = attrgetter("__class__", "dtype")
 
 
 class Values:
     __slots__ = ("_index", "_known", "fill")
 
-    def __init__(self, index: Term, fill: Fill) -> None:
+    def __init__(self, index: Node, fill: Fill) -> None:
         self.fill, self._index = fill, index
-        self._known: dict[Term, list[Any]] = {}
+        self._known: dict[Node, list[Any]] = {}
 
-    def of(self, term: Term) -> list[Any]:
-        if (values := self._known.get(term)) is None:
-            values = self._known[term] = self._compute(term)
+    def of(self, node: Node) -> list[Any]:
+        if (values := self._known.get(node)) is None:
+            values = self._known[node] = self._compute(node)
         return values
 
-    def integers(self, term: Term) -> Any:
-        if term is self._index:
+    def integers(self, node: Node) -> Any:
+        if node is self._index:
             return self.fill.indices
-        if type(term.op) is Position and term.op.counts and _is_integer(key := term.args[0]):
+        if (
+            type(node.function) is Position
+            and node.function.counts
+            and _is_integer(key := node.args[0])
+        ):
             labels = self.integers(key)
             if labels.min() < 0:
                 raise FallBack
             return labels
-        return int_array(self.of(term))
+        return int_array(self.of(node))
 
-    def stack(self, term: Term) -> Any:
+    def stack(self, node: Node) -> Any:
         """They must all be like the example."""
-        if term is self._index and type(term.example) in (int, np.int64):
+        if node is self._index and type(node.example) in (int, np.int64):
             return self.fill.indices
-        if type(term.op) is Row:
-            return term.op.take(self.integers(term.args[0]))
-        values, example = self.of(term), term.example
+        if type(node.function) is Row:
+            return node.function.take(self.integers(node.args[0]))
+        values, example = self.of(node), node.example
         if isinstance(example, torch.Tensor):
-            return self.stack_tensors(term)
+            return self.stack_tensors(node)
         if type(example) is list:
             return _stack_lists(values, example)
         form = array_form if isinstance(example, np.ndarray) else type
@@ -61,9 +70,9 @@ class Values:
             raise FallBack
         return np.array(values, dtype_of(example))
 
-    def stack_tensors(self, term: Term, out: torch.Tensor | None = None) -> torch.Tensor:
+    def stack_tensors(self, node: Node, out: torch.Tensor | None = None) -> torch.Tensor:
         """Stacking into `out` raises for another shape, device or layout, or for gradients."""
-        values, example = self.of(term), term.example
+        values, example = self.of(node), node.example
         form = tensor_form if out is None else _class_and_dtype
         if set(map(form, values)) != {form(example)} or values[0].shape != example.shape:
             raise FallBack
@@ -71,53 +80,55 @@ class Values:
             raise FallBack
         return torch.stack(values, out=out)
 
-    def _compute(self, term: Term) -> list[Any]:
+    def _compute(self, node: Node) -> list[Any]:
         fill = self.fill
-        if term is self._index:
-            kind = type(term.example)
+        if node is self._index:
+            kind = type(node.example)
             if kind is int:
                 return fill.indices.tolist()  # type: ignore[no-any-return]
             is_tensor = kind is torch.Tensor
             return list(torch.tensor(fill.indices) if is_tensor else fill.indices.astype(kind))
-        if term.constant:
-            return [term.example] * fill.count
-        if term.effect is _READS:
-            paths = self._column(term.args[0])
-            loaded = [term.op.load(path, fill.context.cache_client) for path in paths]  # type: ignore[attr-defined]
+        if node.constant:
+            return [node.example] * fill.count
+        if node.op is primitives.CACHED_READ:
+            paths = self._column(node.args[0])
+            loaded = [node.function.load(path, fill.context.cache_client) for path in paths]  # type: ignore[attr-defined]
             fill.context.note(fill, sum(hit for _, hit in loaded), [])
             return [value for value, _ in loaded]
-        op = term.op
-        if type(op) is Row:
-            return list(self.stack(term))
-        if term.per_batch:
-            values = [term.call(lambda each: self.of(each)[0])] * fill.count
-        elif term.options:
-            count, names = len(term.args), list(term.options)
-            rows = zip(*map(self._column, (*term.args, *term.options.values())), strict=True)
+        function = node.function
+        if type(function) is Row:
+            return list(self.stack(node))
+        if node.scope is Scope.BATCH:
+            values = [node.evaluate(lambda each: self.of(each)[0])] * fill.count
+        elif node.options:
+            count, names = len(node.args), list(node.options)
+            rows = zip(*map(self._column, node.operands), strict=True)
             values = [
-                op(*row[:count], **dict(zip(names, row[count:], strict=True))) for row in rows
+                function(*row[:count], **dict(zip(names, row[count:], strict=True))) for row in rows
             ]
-        elif op is unpack and _are_tuples(parts := self.of(term.args[0]), term.args[1]):
+        elif node.op is primitives.UNPACK and _are_tuples(
+            parts := self.of(node.args[0]), node.args[1]
+        ):
             return parts
-        elif type(op) is Text:
-            values = op.take(self.integers(term.args[0]))
+        elif type(function) is Text:
+            values = function.take(self.integers(node.args[0]))
         else:
-            values = list(map(op, *map(self._column, term.args)))
+            values = list(map(function, *map(self._column, node.args)))
         # An entry of the user's list may be of a class whose operators are the user's code.
-        if not term.fixed and set(map(type, values)) - PLAIN_TYPES - {type(term.example)}:
+        if not node.fixed and set(map(type, values)) - PLAIN_TYPES - {type(node.example)}:
             raise FallBack
         return values
 
     def _column(self, value: Any) -> Any:
-        return self.of(value) if type(value) is Term else repeat(value, self.fill.count)
+        return self.of(value) if type(value) is Node else repeat(value, self.fill.count)
 
 
 def _are_tuples(values: list[Any], length: int) -> bool:
     return set(map(type, values)) == {tuple} and set(map(len, values)) == {length}
 
 
-def _is_integer(term: Term) -> bool:
-    return term.fixed and type(term.example) in (int, np.int64)
+def _is_integer(node: Node) -> bool:
+    return node.fixed and type(node.example) in (int, np.int64)
 
 
 def _stack_lists(values: list[Any], example: list[Any]) -> Any:

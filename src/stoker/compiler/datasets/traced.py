@@ -6,10 +6,12 @@ from typing import Any
 
 from torch.utils.data import IterableDataset
 
+from stoker.compiler import primitives
 from stoker.compiler.batch.images import are_small
+from stoker.compiler.batch.pictures import reader_for
 from stoker.compiler.batch.program import BatchProgram
+from stoker.compiler.cached_read import CachedRead
 from stoker.compiler.dataset_plan import (
-    ABSENT,
     DatasetPlan,
     Fill,
     Indices,
@@ -19,9 +21,13 @@ from stoker.compiler.dataset_plan import (
 )
 from stoker.compiler.frontend.objects import class_attribute, is_readable
 from stoker.compiler.frontend.trace import Trace, trace
-from stoker.compiler.graph import Effect, Method, NoPlan, Term, example_of, invoke
-from stoker.compiler.passes import pandas_lookups
-from stoker.compiler.passes.cached_reads import Prefix, cache_prefixes, reader_for
+from stoker.compiler.frontend.tracer import CannotTrace
+from stoker.compiler.graph import (
+    Graph,
+    Node,
+    example_of,
+)
+from stoker.compiler.passes.pipeline import optimise
 from stoker.compiler.sample.chains import transform_steps
 from stoker.compiler.sample.program import SampleProgram
 from stoker.compiler.sample.substitute import Substitutes
@@ -29,12 +35,18 @@ from stoker.compiler.steps import AS_IS, CACHED, COMPILED, FUSED, Step
 from stoker.errors import Unsupported
 from stoker.ops.image.lookup import LookupTable
 from stoker.ops.image.program import CHANNELS
-from stoker.ops.image.rules import name_of, rule_for
+from stoker.ops.image.rules import name_of
+from stoker.ops.op import Decoding, Effect, Op
+from stoker.ops.values import (
+    Family,
+    family_of,
+)
 from stoker.state.kinds import is_image
 from stoker.state.snapshot import Snapshot
 from stoker.state.walk import walk
 
 _MAX_HELD_PLANS = 4
+_MOSTLY_PYTHON = (Decoding.RAW, Decoding.LAZY_DICOM)
 FAULT = "planning failed"
 
 
@@ -53,18 +65,18 @@ class TracedDataset(DatasetPlan):
             self._plan()
         except Exception as error:
             # The plain path has no need of a plan, so no fault in making one may stop it.
-            self.why = str(error) if isinstance(error, NoPlan) else f"{FAULT}: {error!r:.200}"
+            self.why = str(error) if isinstance(error, CannotTrace) else f"{FAULT}: {error!r:.200}"
             self._trace, self._whole, self.outline = None, None, None
             self.unknown, self.caches, self._gains = True, False, False
 
     def _plan(self) -> None:
-        found = self._trace = self._traced(rows_too=True)
-        self.taken = list({(id(each.namespace), each.name): each for each in found.taken}.values())
-        reads = [term for term in found.terms if term.effect is Effect.READS]
-        self.caches = bool(reads)
-        self._gains |= self.caches or any(term.name == "run" for term in found.terms)
+        found = self._trace = self._traced(with_rows=True)
+        graph = found.graph
+        self.taken = list(found.guards.bindings.values())
+        self.caches = bool(graph.reads)
+        self._gains |= self.caches or any(n.op is primitives.TRANSFORMS for n in graph.nodes)
         if found.first_unknown:
-            self.why = f"{found.first_unknown} `{found.first_unknown.text}` is not known to be pure"
+            self.why = f"{found.first_unknown} is not known to be pure"
             return
         try:
             whole = self._whole = BatchProgram(found)
@@ -72,29 +84,27 @@ class TracedDataset(DatasetPlan):
             self.why = str(reason)
             return
         self.outline, self.unknown, self.expensive = whole.outline, False, True
-        self.random = any(term.effect is Effect.DRAWS for term in found.terms)
+        self.random = any(node.effect is Effect.DRAW for node in graph.nodes)
         self.words = sum(node.words for node in whole.pictures)
         for name in ("renders", "draws_alone", "gil_bound", "on_disk"):
             setattr(self, name, any(getattr(node, name) for node in whole.pictures))
         self.on_disk |= any(writer.origin and writer.origin.on_disk for writer in whole.writers)
-        paths = [example_of(term.args[0]) for term in reads if not reader_for(term)]
-        slow_reader = any(
-            "dcmread" in name or "numpy.load" in name for term in reads for name in _names(term)
-        )
-        self.gil_bound |= bool(whole.slow) or slow_reader or bool(paths and are_small(paths))
+        paths = [example_of(node.args[0]) for node in graph.reads if not reader_for(node, graph)]
+        self.gil_bound |= bool(whole.slow) or bool(paths and are_small(paths))
+        self.gil_bound |= any(_reader_of(node).decoding in _MOSTLY_PYTHON for node in graph.reads)
 
-    def _traced(self, rows_too: bool) -> Trace:
+    def _traced(self, with_rows: bool) -> Trace:
         found = trace(self.dataset, self._index_type)
-        self._gains |= pandas_lookups.simplify(found, rows_too and not found.first_unknown)
-        cache_prefixes(found)
-        return found
+        faster = optimise(found, with_rows and not found.first_unknown)
+        self._gains |= _frame_lookups(faster.graph) < _frame_lookups(found.graph)
+        return faster
 
     def depends_on(self) -> list[Any]:
-        return self._trace.depends_on if self._trace else []
+        return list(self._trace.guards.objects.values()) if self._trace else []
 
     def signature(self) -> Hashable:
         assert self._whole and self._trace
-        names = tuple(term.name for term in self._trace.terms)
+        names = tuple(node.op.target for node in self._trace.graph.nodes)
         return (
             type(self.dataset).__name__,
             names,
@@ -115,10 +125,10 @@ class TracedDataset(DatasetPlan):
     def stand_in(self, runtime: Runtime) -> Any:
         substitutes = self._substitutes(runtime)
         if self._trace and self._gains:
-            with suppress(NoPlan):
+            with suppress(CannotTrace):
                 # Its samples reach a collate_fn, which must not be given the plan's own arrays.
-                found = self._trace if self._trace.first_unknown else self._traced(rows_too=False)
-                return SampleProgram(self.dataset, found, runtime, substitutes)
+                found = self._trace if self._trace.first_unknown else self._traced(with_rows=False)
+                return SampleProgram(self.dataset, found.graph, runtime, substitutes)
         getitem = substitutes.getitem_of(self.dataset)
         is_own = getattr(getitem, "__func__", None) in (
             None,
@@ -159,60 +169,58 @@ class TracedDataset(DatasetPlan):
             fused = Step("known transforms", "random", FUSED, "fused only where given a PIL image")
             return steps + [fused] * substitutes.fuses
         own = Step(name, "pure", FUSED if why else COMPILED, why or "")
-        terms = (step for term in self._trace.terms for step in self._steps_of(term, not why))
-        return [own, *dict.fromkeys(terms)]
+        nodes = (step for node in self._trace.graph.nodes for step in self._steps_of(node, not why))
+        return [own, *dict.fromkeys(nodes)]
 
-    def _steps_of(self, term: Term, whole: bool) -> list[Step]:
+    def _steps_of(self, node: Node, whole: bool) -> list[Step]:
         assert self._trace
-        if term.effect is Effect.READS:
-            return [
-                Step(
-                    term.op.computation.about if type(term.op) is Prefix else term.name,
-                    "pure",
-                    CACHED,
-                )
-            ]
-        if term.name == "run":
-            transforms, image = term.args
-            channels = CHANNELS.get(image.example.mode, 3) if is_image(image.example) else 3
-            known = is_image(image.example)
-            return transform_steps(transforms, channels, whole, bool(reader_for(image)), known)
-        if term.name == "transform":
-            kind: Any = "random" if rule_for(term.args[0]).random else "pure"
+        function = node.function
+        if node.effect is Effect.READ:
+            about = function.computation.about if type(function) is CachedRead else node.op.target
+            return [Step(about, "pure", CACHED)]
+        if node.op is primitives.TRANSFORMS:
+            transforms, image = node.args
+            known, from_files = is_image(image.example), bool(reader_for(image, self._trace.graph))
+            channels = CHANNELS.get(image.example.mode, 3) if known else 3
+            return transform_steps(transforms, channels, whole, from_files, known)
+        if node.op.image:
             how, why = (COMPILED, "") if whole else (AS_IS, "it is not given a PIL image")
-            return [Step(name_of(term.args[0]), kind, how, why)]
-        if term.effect is Effect.OPAQUE:
-            return [Step(_label(term), "opaque", AS_IS, self._why_opaque(term))]
-        if whole and self._whole and term in self._whole.slow:
-            return [
-                Step(f"{term.site} `{term.site.text}`", "pure", AS_IS, "it has no whole-batch form")
-            ]
+            return [Step(node.op.name, "random" if node.op.image.random else "pure", how, why)]
+        if node.effect is Effect.UNKNOWN:
+            return [Step(_label(node), "opaque", AS_IS, self._why_unknown(node))]
+        if whole and self._whole and node in self._whole.slow:
+            return [Step(str(node.site), "pure", AS_IS, "it has no whole-batch form")]
         return []
 
-    def _why_opaque(self, term: Term) -> str:
-        called = term.args[0] if term.op is invoke else term.op
-        functions = (
+    def _why_unknown(self, node: Node) -> str:
+        called = node.function
+        bodies = (
             called,
             getattr(called, "__func__", None),
             class_attribute(type(called), "__call__"),
         )
-        helpers = self._trace.helpers.items() if self._trace else ()
-        return next(
-            (why for f, why in helpers if any(f is each for each in functions)), "no rule covers it"
-        )
+        reasons = self._trace.not_inlined.items() if self._trace else ()
+        found = (why for function, why in reasons if any(function is each for each in bodies))
+        return next(found, "no rule covers it")
 
 
-def _label(term: Term) -> str:
-    is_transform = class_attribute(type(term.op), "__call__") is not ABSENT and not hasattr(
-        term.op, "__name__"
+def _label(node: Node) -> str:
+    """A transform goes by its class, and any other call by its line."""
+    function = node.function
+    is_object = (
+        not hasattr(function, "__name__") and type(function).__module__ != primitives.__name__
     )
-    if is_transform and type(term.op) is not Method:
-        return name_of(term.op)
-    return f"{term.site} `{term.site.text}`"
+    return name_of(function) if is_object and callable(function) else str(node.site)
 
 
-def _names(term: Term) -> list[str]:
-    return term.op.names if type(term.op) is Prefix else [term.name]
+def _reader_of(node: Node) -> Op:
+    return node.function.reader if type(node.function) is CachedRead else node.op
+
+
+def _frame_lookups(graph: Graph) -> int:
+    return sum(
+        family_of(example_of(node.args[0])) is Family.PANDAS for node in graph.nodes if node.args
+    )
 
 
 class _Held:

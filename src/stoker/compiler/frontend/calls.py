@@ -6,20 +6,27 @@ import operator
 import sys
 import types
 from collections import UserDict
-from collections.abc import Callable
+from collections.abc import Callable, Container, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 
-from stoker.compiler import graph as t
-from stoker.compiler.dataset_plan import ABSENT
-from stoker.compiler.frontend.dependencies import DICTS
+from stoker.compiler import primitives
 from stoker.compiler.frontend.objects import Getter, bind, is_plain_field, is_readable
-from stoker.compiler.frontend.tracer import Bag, Items, Tracer
-from stoker.compiler.graph import UNKNOWN, Method, Term, example_of
+from stoker.compiler.frontend.tracer import (
+    TRACED,
+    Function,
+    LocalContainer,
+    LocalTuple,
+    Options,
+    Tracer,
+    Value,
+    local_items,
+)
+from stoker.compiler.graph import NO_EXAMPLE, Node, example_of, is_constant
+from stoker.compiler.guards import DICTS, may_copy
 from stoker.errors import Unsupported
-from stoker.ops import library
 from stoker.ops.image.rules import (
     V1,
     altered,
@@ -28,333 +35,306 @@ from stoker.ops.image.rules import (
     identify,
     is_known,
     library_change,
-    rule_for,
+    transform_record,
 )
-from stoker.ops.library import Known, family_of
-from stoker.state.kinds import ATOMS
+from stoker.ops.libraries.python import GETITEM
+from stoker.ops.libraries.torch import IS_TENSOR
+from stoker.ops.op import Access, Effect, Op
+from stoker.ops.table import attribute_record, choose, function_records, method_records
+from stoker.ops.values import Family, family_of
+from stoker.state.kinds import ABSENT, ATOMS
 from stoker.state.settings import SETTINGS
 from stoker.state.walk import BULK
 
-_FRAME_READERS = ("locals", "vars", "globals", "eval", "exec", "dir", "setattr", "delattr", "super")
-_IN_PLACE_METHODS = {"add_": "add", "sub_": "sub", "mul_": "mul", "div_": "truediv", "clamp_": ""}
-_CONVERTERS = ("torch.FloatTensor", "torch.LongTensor", "torch.Tensor")
-_FORM = ("shape", "ndim", "dtype")
+# These see or change variables and attributes behind the trace's back.
+_REFLECTION = (locals, vars, globals, eval, exec, dir, setattr, delattr, super)
+# What the methods for special cases return if theirs is not the case.
+_NO_CASE: Any = object()
+
+Inline = Callable[["Calls", types.FunctionType, Sequence[Value], Options], Value]
 
 
-class Bound(NamedTuple):
-    """A method of a term, a bag or plain data, not yet called."""
+class BoundMethod(NamedTuple):
+    """A method of a node, a local container or plain data, not yet called."""
 
-    value: Any
+    value: Value
     name: str
 
 
-class Parent(NamedTuple):
-    """`super()`."""
-
+class Super(NamedTuple):
     cls: type
-    instance: Any
+    instance: object
 
 
 class Calls(Tracer):
-    def __init__(self, index: int, package: str, left_alone: set[Any]) -> None:
+    def __init__(
+        self, index: object, package: str, not_inlined: Container[object], inline: Inline
+    ) -> None:
         super().__init__(index)
-        self._package, self._left_alone = package, left_alone
-        self.inline: Callable[[Any, Any, dict[str, Any]], Any]
+        self._package, self._not_inlined, self._inline = package, not_inlined, inline
 
-    def attribute(self, value: Any, name: str, called: bool = False) -> Any:
-        value = value.term or value if type(value) is Bag else value
-        if type(value) is Parent:
+    def inline(self, function: Any, args: Sequence[Value], options: Options) -> Value:
+        """Trace the body of one of the user's functions."""
+        return self._inline(self, function, args, options)
+
+    def attribute(self, value: Value, name: str, called: bool = False) -> Value:
+        if type(value) is LocalContainer and value.escaped:
+            value = value.escaped
+        if type(value) is Super:
             held = self.lookups.on_class(type(value.instance), name, after=value.cls)
             return self._found(lambda: bind(held, value.instance, type(value.instance)), name)
-        if called and (type(value) in (Term, Bag, Items) or self._is_data(value)):
-            return Bound(value, name)
-        if type(value) is Term:
-            example = value.example
-            if value.fixed and name in _FORM and library.is_pure_attribute(example, name):
-                return getattr(example, name)
-            exposed = example is UNKNOWN or value.exposed
-            if not exposed and (
-                library.is_pure_attribute(example, name) or is_plain_field(example, name)
-            ):
-                return self.trusted(Known("getattr", aliases=True), getattr, (value, name), {})
-            return self.opaque(getattr, value, name)
-        if type(value) in (Bag, Items):
+        if called and (type(value) in TRACED or self._is_data(value)):
+            return BoundMethod(value, name)
+        if type(value) in (LocalContainer, LocalTuple):
             self.refuse("a method is used without being called")
-        if library.is_pure_attribute(value, name):
-            return self.trusted(Known("getattr", aliases=True), getattr, (value, name), {})
-        return self._found(lambda: self.lookups.attribute(value, name), name)
+        example = example_of(value)
+        op = attribute_record(example, name)
+        if type(value) is Node:
+            if example is NO_EXAMPLE or value in self.aliases.exposed:
+                return self.unknown_call(getattr, (value, name))
+            if op and op.access is Access.SHAPE and value.fixed:
+                return getattr(example, name)
+            if not (op or is_plain_field(example, name)):
+                return self.unknown_call(getattr, (value, name))
+        elif op is None:
+            return self._found(lambda: self.lookups.attribute(value, name), name)
+        return self.record(op or primitives.FIELD, getattr, (value, name))
 
-    def _found(self, look_up: Callable[[], Any], name: str, default: Any = UNKNOWN) -> Any:
+    def _found(self, look_up: Callable[[], object], name: str, default: Value = _NO_CASE) -> Value:
         try:
             found = look_up()
         except Unsupported as reason:
             self.refuse(str(reason))
-        if found is ABSENT and default is UNKNOWN:
+        if found is ABSENT and default is _NO_CASE:
             self.refuse(f"there is no attribute {name!r}")
-        if type(found) is Getter and default is not UNKNOWN:
+        if type(found) is Getter and default is not _NO_CASE:
             self.refuse(f"whether there is an attribute {name!r} depends on code")
         if type(found) is Getter:
             return self.call(found.function, found.arguments, {})
         return default if found is ABSENT else found
 
-    def item(self, value: Any, key: Any) -> Any:
-        key = self.lift(key, escapes=False)
+    def item(self, value: Value, key: Value) -> Value:
+        key = self.lift(key)
         value = self._mapping_inside(value) if type(key) is str else value
-        own = (
-            value
-            if type(value) is Items
-            else value.items
-            if type(value) is Bag and not value.term
-            else None
-        )
-        is_entry = type(value) in (list, tuple, *DICTS) and type(key) in ATOMS
-        if (own is not None or is_entry) and type(key) is not Term:
-            try:
-                found = (value if is_entry else own)[key]  # type: ignore[index]
-            except (LookupError, TypeError) as error:
-                self.refuse(f"it raises {error!r:.80}")
-            if is_entry:
-                self.lookups.containers.append(value)
-                self.depends.entry(value, key)
-            elif not t.may_copy(key):
+        if type(value) in (list, tuple, *DICTS) and type(key) in ATOMS:
+            found = self._entry(value, key)
+            self.lookups.containers.append(value)
+            self.guards.entry(value, key)
+            return found
+        if (items := local_items(value)) is not None and type(key) is not Node:
+            found = self._entry(items, key)
+            if not may_copy(key):
                 self.refuse("an index may change unseen")
-            else:
-                self.depends.content(key)
-            return (
-                found
-                if type(key) is not slice
-                else Bag(found)
-                if type(value) is Bag
-                else Items(found)
-            )
-        if type(value) in (Term, Bag, Items) or family_of(value):
-            is_part = type(value) is Term and value.op is t.unpack
-            term = self.pure(Known("getitem", aliases=True), operator.getitem, value, key)
-            if is_part and type(term) is Term:
-                term.optional = True
-            return term
+            self.guards.content(key)
+            return type(value)(found) if type(key) is slice else found
+        if type(value) in TRACED or family_of(value):
+            return self.known(GETITEM, operator.getitem, (value, key))
         method = self.lookups.on_class(type(value), "__getitem__")
         if self._inlines(method):
             return self.inline(method, (value, key), {})
-        return self.opaque(operator.getitem, value, key)
+        return self.unknown_call(operator.getitem, (value, key))
 
-    def elements(self, value: Any, count: int | None = None) -> list[Any]:
+    def _entry(self, container: Any, key: object) -> Value:
+        try:
+            return container[key]
+        except (LookupError, TypeError) as error:
+            self.refuse(f"it raises {error!r:.80}")
+
+    def elements(self, value: Value, count: int | None = None) -> list[Value]:
         """What iterating gives. `count` is how many an assignment expects."""
-        if type(value) is Bag and not value.term:
-            return list(value.items)
-        if (
-            type(value) is Term
-            and value.constant
-            and not value.exposed
-            and type(value.example) in (list, tuple)
-        ):
+        if (items := local_items(value)) is not None:
+            return list(items)
+        is_sequence = type(value) is Node and type(value.example) in (list, tuple)
+        if is_sequence and value.constant and value not in self.aliases.exposed:
             count = len(value.example)
-            self.depends.form(value.example)
-        if type(value) in (Items, tuple, list, dict, range, str, torch.Size):
+            self.guards.form(value.example)
+        if type(value) in (tuple, list, dict, range, str, torch.Size):
             self.lookups.containers.append(value)
             if len(value) > BULK:
                 self.refuse("a loop is too long to follow")
-            self.depends.entries(value)
+            self.guards.entries(value)
             return list(value)
-        if count is None or type(value) not in (Term, Bag):
+        if count is None or type(value) not in TRACED:
             self.refuse("a loop goes over a per-sample value, or an unknown object")
-        parts = self.pure(Known("unpack", aliases=True), t.unpack, value, count)
+        parts = self.known(primitives.UNPACK, primitives.unpack, (value, count))
         return [self.item(parts, number) for number in range(count)]
 
-    def call(self, function: Any, args: Any, options: dict[str, Any]) -> Any:
+    def call(self, function: Value, args: Sequence[Value], options: Options) -> Value:
         kind = type(function)
-        if kind is Bound:
+        if kind is BoundMethod:
             return self._method(function.value, function.name, args, options)
-        if kind in (Term, Bag, Items):
-            return self.opaque(t.invoke, function, *args, **options)
-        name = getattr(function, "__name__", "") if kind in (type, type(len)) else ""
-        is_builtin = name and function is vars(builtins).get(name) and not options
-        if is_builtin and (result := self._builtin(name, args)) is not UNKNOWN:
+        if kind in TRACED:
+            return self.unknown_call(primitives.invoke, (function, *args), options)
+        is_builtin = kind in (type, type(len)) and vars(builtins).get(function.__name__) is function
+        if is_builtin and not options and (result := self._builtin(function, args)) is not _NO_CASE:
             return result
-        if known := self.functions.get(id(function)):
-            return self._function(known, function, args, options)
+        if records := function_records(function):
+            return self.library_call(records, function, args, options)
         if kind is functools.partial:
             self.lookups.containers.append(function.keywords)
-            self.depends.entries(function.keywords)
-            return self.call(
-                function.func, (*function.args, *args), {**function.keywords, **options}
-            )
+            self.guards.entries(function.keywords)
+            keywords = {**function.keywords, **options}
+            return self.call(function.func, (*function.args, *args), keywords)
         if kind is types.MethodType and self._inlines(function.__func__):
             return self.inline(function.__func__, (function.__self__, *args), options)
         if self._inlines(function):
             return self.inline(function, args, options)
-        if (
-            len(args) == 1
-            and not options
-            and (result := self._transform(function, args[0])) is not UNKNOWN
-        ):
+        is_unary = len(args) == 1 and not options
+        if is_unary and (result := self._transform(function, args[0])) is not _NO_CASE:
             return result
         if isinstance(function, type):
             return self._construct(function, args, options)
         method = self.lookups.on_class(kind, "__call__")
         if self._inlines(method):
             return self.inline(method, (function, *args), options)
-        return self.opaque(function, *args, **options)
+        return self.unknown_call(function, args, options)
 
-    def _inlines(self, function: Any) -> bool:
-        return is_readable(function, self._package) and function not in self._left_alone
+    def library_call(
+        self, records: list[Op], function: Function, args: Sequence[Value], options: Options
+    ) -> Value:
+        """A call that is known if one of `records` covers its arguments."""
+        lifted, named = list(map(self.lift, args)), {n: self.lift(v) for n, v in options.items()}
+        examples = {name: example_of(value) for name, value in named.items()}
+        op = choose(records, list(map(example_of, lifted)), examples)
+        if op is IS_TENSOR and (cls := self._certain_type(args[0])):
+            return issubclass(cls, torch.Tensor)
+        if op and op.effect is Effect.READ:
+            has_path = lifted and family_of(example_of(lifted[0])) in (Family.STR, Family.PATH)
+            others = (*lifted[1:], *named.values())
+            if not (has_path and all(is_constant(each) and may_copy(each) for each in others)):
+                op = None
+            for module, name in SETTINGS:
+                if op and module in sys.modules:
+                    self.guards.entry(vars(sys.modules[module]), name)
+        if op is None:
+            return self.unknown_call(function, args, options)
+        return self.known(op, function, args, options)
 
-    def _builtin(self, name: str, args: Any) -> Any:
-        first = args[0] if args else None
-        if name in ("len", "callable") and len(args) != 1:
-            return UNKNOWN
-        is_own = type(first) is Items or (type(first) is Bag and not first.term)
-        if name in _FRAME_READERS:
-            self.refuse(f"it calls {name}()")
-        if name == "len" and is_own:
-            return len(self.elements(first))
-        if name == "len" and type(first) is Term and first.fixed and np.ndim(first.example):
-            return len(first.example)
-        if name == "len" and type(first) not in (Term, Bag) and not family_of(first):
-            method = self.lookups.on_class(type(first), "__len__")
-            return self.inline(method, (first,), {}) if self._inlines(method) else UNKNOWN
-        if (
-            (name, len(args)) in (("getattr", 2), ("getattr", 3), ("hasattr", 2))
-            and type(first) not in (Term, Bag, Items)
-            and type(args[1]) is str
-        ):
-            if name == "getattr" and len(args) == 2:
-                return self.attribute(first, args[1])
-            default = args[2] if name == "getattr" else ABSENT
-            found = self._found(lambda: self.lookups.attribute(first, args[1]), args[1], default)
-            return found if name == "getattr" else found is not ABSENT
-        if name == "isinstance" and len(args) == 2 and (cls := _certain_type(first)):
-            classes = self.lift(args[1], escapes=False)
+    def _inlines(self, function: object) -> bool:
+        return is_readable(function, self._package) and function not in self._not_inlined
+
+    def _builtin(self, function: Any, args: Sequence[Value]) -> Value:
+        """The built-in functions that are a part of the language, and are followed as syntax is."""
+        if function in _REFLECTION:
+            self.refuse(f"it calls {function.__name__}()")
+        count, first = len(args), args[0] if args else None
+        if function is len and count == 1:
+            return self._length(first)
+        if (function, count) in ((getattr, 2), (getattr, 3), (hasattr, 2)):
+            if type(first) in TRACED or type(name := args[1]) is not str:
+                return _NO_CASE
+            if function is getattr and count == 2:
+                return self.attribute(first, name)
+            default = args[2] if function is getattr else ABSENT
+            found = self._found(lambda: self.lookups.attribute(first, name), name, default)
+            return found if function is getattr else found is not ABSENT
+        if function is isinstance and count == 2 and (cls := self._certain_type(first)):
+            classes = self.lift(args[1])
             listed = classes if type(classes) is tuple else (classes,)
             if all(type(each).__module__ in ("builtins", "abc", "torch._C") for each in listed):
                 return issubclass(cls, classes)
-        if name == "callable" and (cls := _certain_type(first)):
+        if function is callable and count == 1 and (cls := self._certain_type(first)):
             return self.lookups.on_class(cls, "__call__") is not ABSENT
-        if name in ("tuple", "list") and len(args) < 2 and (not args or type(first) is not Term):
+        if function in (tuple, list) and count < 2 and type(first) is not Node:
             items = self.elements(first) if args else []
-            return Items(items) if name == "tuple" else Bag(items)
-        if name in ("zip", "enumerate") and args and (name == "zip" or len(args) == 1):
-            columns = list(map(self.elements, args))
-            rows = zip(*columns, strict=False) if name == "zip" else enumerate(columns[0])
-            return Items(map(Items, rows))
-        return UNKNOWN
+            return LocalTuple(items) if function is tuple else LocalContainer(items)
+        if (function is zip and args) or (function is enumerate and count == 1):
+            columns: list[Any] = list(map(self.elements, args))
+            return LocalTuple(map(LocalTuple, function(*columns)))
+        return _NO_CASE
 
-    def _function(self, known: Known, function: Any, args: Any, options: dict[str, Any]) -> Any:
-        first = example_of(self.lift(args[0], escapes=False)) if args else None
-        usable = known.signature.fits(args, options)
-        if usable and known.name == "torch.is_tensor" and (cls := _certain_type(args[0])):
-            return issubclass(cls, torch.Tensor)
-        if known.reads:
-            settings = [self.lift(each, escapes=False) for each in (*args[1:], *options.values())]
-            usable &= family_of(first) in ("str", "path")
-            usable &= all(t.is_constant(each) and t.may_copy(each) for each in settings)
-            usable &= (
-                "default_loader" not in known.name
-                or sys.modules["torchvision"].get_image_backend() == "PIL"
-            )
-        if known.name in _CONVERTERS:
-            # Given a number, they make that many values and set none.
-            usable &= type(first) in (list, np.ndarray, torch.Tensor)
-        if known.name.startswith(("PIL", "torchvision")):
-            usable &= not library_change()
-        if usable and known.reads:
-            for module, name in SETTINGS:
-                if module in sys.modules:
-                    self.depends.entry(vars(sys.modules[module]), name)
-        if usable:
-            return self.pure(known, function, *args, **options)
-        return self.opaque(function, *args, **options)
+    def _length(self, value: Value) -> Value:
+        if (items := local_items(value)) is not None:
+            return len(items)
+        if self.is_fixed(value) and np.ndim(value.example):
+            return len(value.example)
+        if type(value) in TRACED or family_of(value):
+            return _NO_CASE
+        method = self.lookups.on_class(type(value), "__len__")
+        return self.inline(method, (value,), {}) if self._inlines(method) else _NO_CASE
 
-    def _method(self, value: Any, name: str, args: Any, options: dict[str, Any]) -> Any:
-        is_list = type(value) is Bag and type(value.items) is list
-        if is_list and name == "append" and len(args) == 1 and not options:
-            return value.items.append(args[0])
-        mapping = value.items if type(value) is Bag else self._mapping_inside(value)
-        if type(mapping) in DICTS and name in ("items", "keys", "values") and not (args or options):
-            keys = self.elements(Items(mapping))
-            if type(value) is not Bag:
-                self.lookups.containers.append(mapping)
-                self.depends.entries(mapping)
-            parts = {"keys": keys, "values": mapping.values(), "items": map(Items, mapping.items())}
-            return Items(parts[name])
-        example = example_of(self.lift(value, escapes=False))
-        writes = library.known_method(example, name[:-1]) if name in _IN_PLACE_METHODS else None
-        if (
-            writes
-            and type(example) is torch.Tensor
-            and writes.signature.fits(args, ())
-            and not options
-        ):
-            return self.in_place(_IN_PLACE_METHODS[name], Method(name), value, *args)
-        known = None if example is UNKNOWN else library.known_method(example, name)
-        if known and name in ("to", "type"):
-            kinds = (torch.dtype, type(torch.FloatTensor))
-            known = (
-                known
-                if all(isinstance(each, kinds) for each in (*args, *options.values()))
-                else None
+    def _certain_type(self, value: Value) -> type | None:
+        if type(value) is Node:
+            is_certain = self.is_fixed(value) or (
+                value.constant and value.example is not NO_EXAMPLE
             )
-        # The keywords of `str.format` are the user's own names.
-        formats = name == "format" and type(example) is str
-        if (
-            known
-            and (formats or known.signature.fits(args, options))
-            and not (family_of(example) == "image" and library_change())
-        ):
-            return self.pure(known, Method(name), value, *args, **options)
-        if type(value) not in (Term, Bag, Items) and type(value) in (list, dict, set):
+            return type(value.example) if is_certain else None
+        if type(value) is LocalContainer:
+            return type(value.items)
+        return tuple if type(value) is LocalTuple else type(value)
+
+    def _method(self, value: Value, name: str, args: Sequence[Value], options: Options) -> Value:
+        is_local = type(value) is LocalContainer
+        held = value.items if is_local else self._mapping_inside(value)
+        if is_local and type(held) is list and name == "append" and len(args) == 1 and not options:
+            return held.append(args[0])
+        if type(held) in DICTS and name in ("items", "keys", "values") and not (args or options):
+            if len(held) > BULK:
+                self.refuse("a loop is too long to follow")
+            if not is_local:
+                self.lookups.containers.append(held)
+                self.guards.entries(held)
+            view = getattr(held, name)()
+            return LocalTuple(map(LocalTuple, view) if name == "items" else view)
+        records = method_records(example_of(self.lift(value)), name)
+        result = self.library_call(records, primitives.Method(name), (value, *args), options)
+        is_unknown = type(result) is Node and result.effect is Effect.UNKNOWN
+        if is_unknown and not records and type(value) in (list, dict, set):
             self.refuse(f"it calls {name}() on one of the Dataset's own containers")
-        return self.opaque(Method(name), value, *args, **options)
+        return result
 
-    def _transform(self, transform: Any, value: Any) -> Any:
+    def _transform(self, transform: Any, value: Value) -> Value:
         parts = flatten(transform)
         if len(parts) != 1 or parts[0] is not transform:
-            if type(value) in (Items, Bag) or library_change():
-                return UNKNOWN
+            if type(value) in (LocalTuple, LocalContainer) or library_change():
+                return _NO_CASE
             self.lookups.containers.append(vars(transform).get("transforms"))
-            # Not the chain itself: a step of the user's inside it may change at every sample.
-            for holder in chain_holders(transform):
-                self.depends.entries(holder)
+            self._guard_chain(transform)
             for part in parts:
                 value = self.call(part, (value,), {})
             return value
         version, name = identify(transform)
-        if not name or type(value) is not Term or library_change():
-            return UNKNOWN
-        if is_known(transform):
-            return self.transform(transform, rule_for(transform).random, value)
-        if (version, name) == (V1, "Lambda") and not altered(transform):
-            for holder in chain_holders(transform):
-                self.depends.entries(holder)
+        if not name or type(value) is not Node or library_change() or altered(transform):
+            return _NO_CASE
+        if (version, name) == (V1, "Lambda"):
+            self._guard_chain(transform)
             return self.call(self.lookups.take(vars(transform), "lambd"), (value,), {})
-        if name == "ToPILImage" and not altered(transform) and self.is_plain(value):
-            self.depends.content(transform)
-            return self.trusted(Known("ToPILImage", aliases=True), t.invoke, (transform, value), {})
-        return UNKNOWN
+        op = transform_record(transform)
+        if op and is_known(transform):
+            return self.transform(op, transform, value)
+        if op and not op.image and self.is_plain(value):
+            self.guards.content(transform)
+            return self.record(op, transform, (value,))
+        return _NO_CASE
 
-    def _construct(self, cls: type, args: Any, options: dict[str, Any]) -> Any:
+    def _guard_chain(self, chain: object) -> None:
+        """Guard which steps it has. Not their state, as the user's may change at every sample."""
+        for holder in chain_holders(chain):
+            self.guards.entries(holder)
+
+    def _construct(self, cls: type, args: Sequence[Value], options: Options) -> Value:
         """A torchvision transform that is made inside the function is made once."""
         if cls.__module__.startswith(V1) and not library_change():
-            values = [self.lift(each, escapes=False) for each in (*args, *options.values())]
+            values = list(map(self.lift, (*args, *options.values())))
             named = dict(zip(options, values[len(args) :], strict=True))
             init = getattr(vars(cls).get("__init__"), "__globals__", {}).get("__name__", V1)
-            settled = all(type(each) is not Term and _may_build_on(each) for each in values)
+            settled = all(type(each) is not Node and _may_build_on(each) for each in values)
             if settled and init.startswith(V1):
                 try:
                     made = cls(*values[: len(args)], **named)
                 except Exception as error:
                     self.refuse(f"it raises {error!r:.80}")
                 if all(map(is_known, flatten(made))):
-                    self.depends.content(values)
+                    self.guards.content(values)
                     return made
-        return self.opaque(cls, *args, **options)
+        return self.unknown_call(cls, args, options)
 
-    def _is_data(self, value: Any) -> bool:
+    def _is_data(self, value: object) -> bool:
         if isinstance(value, type) or hasattr(type(value), "_fields"):
             return False
         return family_of(value) is not None or self._mapping_inside(value) is not value
 
-    def _mapping_inside(self, value: Any) -> Any:
+    def _mapping_inside(self, value: Value) -> Value:
         """The dict in a tokenizer's output."""
         cls = type(value)
         is_encoding = cls.__name__ == "BatchEncoding" and cls.__module__.startswith("transformers.")
@@ -364,16 +344,4 @@ class Calls(Tracer):
 def _may_build_on(argument: Any) -> bool:
     """Whether a transform's constructor may be given it just once."""
     parts = argument if type(argument) in (list, tuple) else [argument]
-    return len(parts) <= BULK and all(t.may_copy(p) or identify(p)[1] for p in parts)
-
-
-def _certain_type(value: Any) -> type | None:
-    if type(value) is Term:
-        return (
-            type(value.example)
-            if value.fixed or (value.constant and value.example is not UNKNOWN)
-            else None
-        )
-    return (
-        tuple if type(value) is Items else type(value.items) if type(value) is Bag else type(value)
-    )
+    return len(parts) <= BULK and all(may_copy(part) or identify(part)[1] for part in parts)

@@ -1,112 +1,106 @@
-"""Decides which operations on the Dataset's own data may be done once, while the plan is made."""
+"""Constant folding: which operations on the Dataset's own data may be done once, under guards."""
 
-import sys
-from collections.abc import Iterable
-from functools import cache
 from typing import Any
 
-from stoker.compiler import graph as t
-from stoker.compiler.frontend.dependencies import (
-    ARRAYS,
-    CONTAINERS,
-    DICTS,
-    Dependencies,
-    is_frame,
-    is_small,
-)
-from stoker.compiler.graph import Term, example_of, is_constant
+import numpy as np
+import torch
+
+from stoker.compiler.graph import Node, Scope, example_of, is_constant, is_folded
+from stoker.compiler.guards import ARRAYS, CONTAINERS, DICTS, Guards, is_frame, is_small
+from stoker.compiler.primitives import UNPACK
 from stoker.memory.pages import extent
+from stoker.ops.libraries.python import BOOL, GETITEM
+from stoker.ops.op import ELEMENTWISE_RULES, Access
+from stoker.ops.values import ARRAY_FAMILIES, family_of
 from stoker.state.walk import BULK
 
-_OF_TYPE = ("builtins.isinstance", "torch.is_tensor", "is_", "is_not")
-_OF_FORM = ("builtins.len", ".size", ".dim")
-_FORM_ATTRIBUTES = ("shape", "ndim", "dtype", "size", "index", "columns")
-_INDEXERS = ("iloc", "loc", "at", "iat")
-# They find something in their first argument, which is read anew for each sample.
-_LOOKUPS = ("getitem", "contains", ".get", ".index", ".count")
+_NUMBERS = (int, float, bool)
 
 
-def fold(term: Term, may_alias: bool, depends: Dependencies) -> bool:
-    """Whether a term with constant arguments is a constant. If so, note what that rests on."""
-    given = [*term.args[term.op is t.invoke :], *term.options.values()]
-    borrowed = [example_of(each) for each in given if not _is_derived(each)]
+def fold(node: Node, guards: Guards) -> Scope | None:
+    """Add guards that make a node with constant arguments a constant. None if there are none."""
+    given = node.operands
+    borrowed = [example_of(each) for each in given if not is_folded(each)]
     if not all(map(is_small, borrowed[1:])):
-        return False
-    has_source = bool(given) and not _is_derived(given[0])
-    if has_source and _reads_only_the_outside(term, borrowed[0], may_alias, depends):
-        del borrowed[0]
+        return None
+    if given and not is_folded(given[0]) and _guard_outside(node, borrowed[0], guards):
+        scope, borrowed = Scope.VIEW, borrowed[1:]
     elif all(map(is_small, borrowed[:1])):
-        term.derived = True
+        scope = Scope.FOLDED
+    else:
+        return None
+    for each in borrowed:
+        guards.content(each)
+    return scope
+
+
+def _guard_outside(node: Node, data: Any, guards: Guards) -> bool:
+    """Whether the node only measures `data`, picks an entry or makes a view. If so, guard that."""
+    op = node.op
+    if op.access is Access.TYPE:
+        return True
+    if type(data) not in CONTAINERS:
+        is_array = type(data) in ARRAYS
+        # While pandas sees a view of a column, it copies the column at every write.
+        measures = op.access is Access.SHAPE and not is_frame(node.example)
+        is_view = op.aliases and not op.writes and is_array and _lies_inside(node.example, data)
+        if not (is_view or (measures and (is_array or is_frame(data)))):
+            return False
+        guards.form(data)
+    elif op.access is Access.SHAPE or op is BOOL:
+        guards.form(data)
+    elif op in (GETITEM, UNPACK):
+        if len(data) > BULK:
+            return False
+        guards.entries(data)
+    elif op.access is Access.ENTRY and type(data) in DICTS:
+        guards.entry(data, example_of(node.args[1]))
     else:
         return False
-    for each in borrowed:
-        depends.content(each)
     return True
 
 
-def _reads_only_the_outside(term: Term, data: Any, may_alias: bool, depends: Dependencies) -> bool:
-    """Whether it measures `data`, picks entries from it, or makes a view of it."""
-    name = term.name
-    attribute = term.args[1] if name == "getattr" else None
-    if name in _OF_TYPE or (attribute in _INDEXERS and is_frame(data)):
-        return True
-    if type(data) in CONTAINERS:
-        if name in ("builtins.len", "bool"):
-            depends.form(data)
-            return True
-        if name in ("contains", ".get") and type(data) in DICTS:
-            depends.entry(data, example_of(term.args[1]))
-            return True
-        if name in ("getitem", "unpack") and len(data) <= BULK:
-            depends.entries(data)
-            return True
-        return False
-    measures = name in _OF_FORM or attribute in _FORM_ATTRIBUTES
-    is_array = type(data) in ARRAYS
-    # A frame's column is not kept: while pandas sees a view of one, it copies at every write.
-    if (measures and (is_array or is_frame(data)) and not is_frame(term.example)) or (
-        may_alias and is_array and _lies_inside(term.example, data)
-    ):
-        depends.form(data)
-        return True
-    return False
-
-
-def depend_on_constants(term: Term, depends: Dependencies) -> bool:
-    """For a term that is evaluated anew. Returns whether its constants' forms are all guarded."""
+def guard_constants(node: Node, guards: Guards) -> bool:
+    """For a node that is not folded. Returns whether its constants' shapes are all guarded."""
     guarded = True
-    for number, each in enumerate((*term.args, *term.options.values())):
-        if not is_constant(each) or _is_derived(each) or (term.op is t.invoke and not number):
+    for number, each in enumerate(node.operands):
+        if not is_constant(each) or is_folded(each):
             continue
-        value, is_source = example_of(each), not number and term.name in _LOOKUPS
-        if not is_source and is_small(value):
-            depends.content(value)
+        # What a look-up searches is read anew for each sample.
+        value, is_searched = example_of(each), not number and node.op.access is Access.ENTRY
+        if not is_searched and is_small(value):
+            guards.content(value)
         elif type(value) in ARRAYS:
-            depends.form(value)
+            guards.form(value)
             # A mask's values decide the result's shape.
-            guarded &= is_source or term.name != "getitem"
+            guarded &= is_searched or node.op is not GETITEM
         else:
             guarded = False
     return guarded
 
 
-def release_frames(terms: Iterable[Term]) -> None:
-    """Let go of the views that pandas made for examples, or it would copy at the next write."""
-    if "pandas" in sys.modules:
-        for term in terms:
-            # An indexer's `obj` is its frame.
-            is_indexer = type(term.example).__name__.endswith("Indexer")
-            if not term.constant and is_frame(term.example.obj if is_indexer else term.example):
-                term.example = _no_rows()
-
-
-@cache
-def _no_rows() -> Any:
-    return sys.modules["pandas"].Series([], dtype=float)
-
-
-def _is_derived(value: Any) -> bool:
-    return type(value) is Term and value.derived
+def has_fixed_form(node: Node) -> bool:
+    """Whether the result's type, shape and dtype follow from those of the arguments."""
+    op, varying = node.op, node.varying
+    if not all(each.fixed for each in varying):
+        return False
+    if op is GETITEM:
+        data, key = map(example_of, node.args)
+        is_row = is_constant(node.args[0]) and type(key) is int
+        is_array = isinstance(data, torch.Tensor) or (
+            isinstance(data, np.ndarray) and not data.dtype.hasobject
+        )
+        return is_array and (is_row or is_constant(node.args[1]))
+    if not (op.keeps_form or (op.batch and not op.image)):
+        return False
+    # Elsewhere, an argument after the first is a size or an axis, whose value decides the shape.
+    is_elementwise = op.keeps_form or op.batch in ELEMENTWISE_RULES
+    if not (is_elementwise or all(map(is_constant, node.operands[1:]))):
+        return False
+    of_numbers = all(type(example_of(each)) in _NUMBERS for each in (node, *node.operands))
+    is_numeric = type(node.example) in _NUMBERS or family_of(node.example) in ARRAY_FAMILIES
+    of_arrays = all(family_of(each.example) in ARRAY_FAMILIES for each in varying)
+    return of_numbers or (is_numeric and of_arrays)
 
 
 def _lies_inside(view: Any, data: Any) -> bool:

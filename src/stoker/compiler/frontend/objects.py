@@ -49,13 +49,13 @@ def is_plain_field(value: Any, name: str) -> bool:
 
 class Lookups:
     def __init__(self) -> None:
-        self.taken: list[Binding] = []
-        self.containers: list[Any] = []
+        self.bindings: list[Binding] = []
+        self.containers: list[Any] = []  # those whose entries the plan has copied
         self.instances: dict[int, Any] = {}  # those whose attributes were looked up
 
     def take(self, namespace: Any, name: str, owner: Any = None) -> Any:
         value = namespace.get(name, ABSENT)
-        self.taken.append(Binding(namespace, name, value, owner))
+        self.bindings.append(Binding(namespace, name, value, owner))
         return value
 
     def on_class(self, cls: type, name: str, after: type | None = None) -> Any:
@@ -109,7 +109,7 @@ class Lookups:
             )
         }
         slots = {(id(slot.namespace), slot.name) for slot in found.variables}
-        for namespace, name, _, owner in self.taken:
+        for namespace, name, _, owner in self.bindings:
             # Only the user's code assigns to a global, a class's attribute or a closure's variable.
             is_shared_name = owner is not None or "__name__" in namespace
             if is_shared_name and (name in found.stored or "setattr" in found.names):

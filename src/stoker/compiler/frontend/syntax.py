@@ -6,69 +6,94 @@ import inspect
 import operator
 import sys
 import types
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
-from stoker.compiler import graph as t
+from stoker.compiler import primitives
 from stoker.compiler.frontend.calls import Calls
-from stoker.compiler.frontend.expressions import Expressions, Opened
+from stoker.compiler.frontend.expressions import Expressions, OpenFile
 from stoker.compiler.frontend.source import definition_of
-from stoker.compiler.frontend.tracer import BadExample, Bag, Items
-from stoker.compiler.graph import UNKNOWN, NoPlan, Site, Term, example_of
-from stoker.ops.library import Known, is_immutable
+from stoker.compiler.frontend.tracer import (
+    BadExample,
+    CannotTrace,
+    LocalContainer,
+    LocalTuple,
+    Options,
+    Value,
+    local_items,
+)
+from stoker.compiler.graph import (
+    NO_EXAMPLE,
+    Node,
+    Site,
+    example_of,
+)
+from stoker.ops.libraries.pillow import OPEN
+from stoker.ops.libraries.python import SETITEM
+from stoker.ops.table import function_records
+from stoker.ops.values import (
+    is_immutable,
+)
 
 _MAX_DEPTH, _MAX_STATEMENTS = 12, 4000
 _VARIADIC = inspect.CO_VARARGS | inspect.CO_VARKEYWORDS
 
 
-class LeaveAlone(Exception):
+class CannotInline(Exception):
     """This helper cannot be followed. The trace must start again, and call it as it is."""
 
-    def __init__(self, function: Any, reason: NoPlan) -> None:
+    def __init__(self, function: object, reason: str) -> None:
         self.function, self.reason = function, reason
 
 
-class Walker:
-    def __init__(self, tracer: Calls) -> None:
-        self.tracer = tracer
-        self.depth = self.statements = 0
-        tracer.inline = self.inline
+class Inliner:
+    """Traces the bodies of functions, within limits on their depth and their length."""
 
-    def inline(self, function: types.FunctionType, args: Any, options: dict[str, Any]) -> Any:
-        tracer, caller = self.tracer, self.tracer.site
+    def __init__(self) -> None:
+        self.depth = self.statements = 0
+
+    def __call__(
+        self, tracer: Calls, function: types.FunctionType, args: Sequence[Value], options: Options
+    ) -> Value:
+        caller = tracer.site
         self.depth += 1
         try:
             if self.depth > _MAX_DEPTH:
                 tracer.refuse("its calls go too deep")
             tracer.site = Site(function.__code__.co_filename, function.__code__.co_firstlineno)
-            return _Frame(self, function).run(args, options)
-        except NoPlan as reason:
+            return _Statements(self, tracer, function).run(args, options)
+        except CannotTrace as reason:
             if self.depth == 1 or type(reason) is BadExample:
                 raise
-            raise LeaveAlone(function, reason) from None
+            raise CannotInline(function, str(reason)) from None
         finally:
             self.depth -= 1
             tracer.site = caller if self.depth else tracer.site
 
 
-class _Frame(Expressions):
-    def __init__(self, walker: Walker, function: types.FunctionType) -> None:
-        super().__init__(walker.tracer, function)
-        self._walker = walker
+class _Statements(Expressions):
+    """One call of a function. Each kind of statement has a method `_do_<kind>`."""
 
-    def run(self, args: Any, options: dict[str, Any]) -> Any:
+    def __init__(self, inliner: Inliner, tracer: Calls, function: types.FunctionType) -> None:
+        super().__init__(tracer, function)
+        self._inliner = inliner
+
+    def run(self, args: Sequence[Value], options: Options) -> Value:
         function, refuse = self._function, self._tracer.refuse
         definition = definition_of(function)
         if definition is None:
-            raise NoPlan(
+            raise CannotTrace(
                 f"the source of {function.__qualname__} is missing, or has changed since it was run"
             )
         if function.__code__.co_flags & (inspect.CO_GENERATOR | inspect.CO_COROUTINE):
             refuse("it is a generator")
         # A notebook's autoreload replaces a function's code in place.
-        self._tracer.depends.fact(_code_id, function, keep=function.__code__)
+        self._tracer.guards.fact(_code_id, function, keep=function.__code__)
         self._names = self._bind(args, options)
-        for part, wrap in ((definition.args.vararg, Items), (definition.args.kwarg, Bag)):
+        for part, wrap in (
+            (definition.args.vararg, LocalTuple),
+            (definition.args.kwarg, LocalContainer),
+        ):
             if part:
                 self._names[part.arg] = wrap(self._names[part.arg])
         self._first = args[0] if args else None
@@ -76,13 +101,13 @@ class _Frame(Expressions):
             return self.value(definition.body)
         return next(self._block(definition.body), None)
 
-    def _bind(self, args: Any, options: dict[str, Any]) -> dict[str, Any]:
+    def _bind(self, args: Sequence[Value], options: Options) -> dict[str, Value]:
         function, code = self._function, self._function.__code__
         has_more = code.co_kwonlyargcount or code.co_flags & _VARIADIC
         if len(args) == code.co_argcount and not (options or has_more):
             return dict(zip(code.co_varnames, args, strict=False))
-        self._tracer.depends.fact(_defaults_id, function, keep=function.__defaults__)
-        self._tracer.depends.entries(function.__kwdefaults__)
+        self._tracer.guards.fact(_defaults_id, function, keep=function.__defaults__)
+        self._tracer.guards.entries(function.__kwdefaults__)
         bare = types.FunctionType(code, {}, None, function.__defaults__, function.__closure__)
         bare.__kwdefaults__ = function.__kwdefaults__
         try:
@@ -92,12 +117,12 @@ class _Frame(Expressions):
         bound.apply_defaults()
         return dict(bound.arguments)
 
-    def _block(self, statements: list[ast.stmt]) -> Iterator[Any]:
+    def _block(self, statements: list[ast.stmt]) -> Iterator[Value]:
         """Yields what is returned, if anything is."""
         for node in statements:
-            self._walker.statements += 1
+            self._inliner.statements += 1
             self._tracer.site = Site(self._function.__code__.co_filename, node.lineno)
-            if self._walker.statements > _MAX_STATEMENTS:
+            if self._inliner.statements > _MAX_STATEMENTS:
                 self._tracer.refuse("it takes too many steps")
             yield from self._case("_do", node)(node) or ()
 
@@ -105,19 +130,16 @@ class _Frame(Expressions):
         pass
 
     def _do_expr(self, node: ast.Expr) -> None:
-        call = node.value
-        result = self.value(call)
-        # `x.div_(2)` leaves its result in x.
-        if isinstance(call, ast.Call) and isinstance(call.func, ast.Attribute):
-            target = call.func.value
-            if isinstance(target, ast.Name) and getattr(
-                self._names.get(target.id), "overwritten", False
-            ):
-                self._names[target.id] = (
-                    result if call.func.attr.endswith("_") else self._names[target.id]
-                )
+        result = self.value(node.value)
+        if type(result) is Node and result.op.writes:
+            # `x.div_(2)` leaves its result in x.
+            match node.value:
+                case ast.Call(ast.Attribute(ast.Name(name))) if (
+                    self._names.get(name) is result.args[0]
+                ):
+                    self._names[name] = result
 
-    def _do_return(self, node: ast.Return) -> Iterator[Any]:
+    def _do_return(self, node: ast.Return) -> Iterator[Value]:
         yield node.value and self.value(node.value)
 
     def _do_assign(self, node: ast.Assign) -> None:
@@ -132,37 +154,42 @@ class _Frame(Expressions):
     def _do_augassign(self, node: ast.AugAssign) -> None:
         if not isinstance(node.target, ast.Name):
             self._refuse_write(node.target)
-        old, other, name = self.value(node.target), self.value(node.value), self._operator(node.op)
-        op = getattr(operator, f"i{name.rstrip('_')}")
-        if is_immutable(example_of(old)):
-            self._assign(node.target, self._tracer.pure(Known(name), t.Unchanging(op), old, other))
+        tracer, operands = self._tracer, (self.value(node.target), self.value(node.value))
+        function = self._operator(node.op)
+        in_place = getattr(operator, f"i{function.__name__.rstrip('_')}")
+        if is_immutable(example_of(operands[0])):
+            checked = primitives.OnImmutable(in_place)
+            result = tracer.library_call(function_records(function), checked, operands, {})
         else:
-            self._assign(node.target, self._tracer.in_place(name, op, old, other))
+            result = tracer.call(in_place, operands, {})
+        self._assign(node.target, result)
 
-    def _do_if(self, node: ast.If) -> Iterator[Any]:
+    def _do_if(self, node: ast.If) -> Iterator[Value]:
         raises = [
             bool(part) and isinstance(part[-1], ast.Raise) for part in (node.body, node.orelse)
         ]
         return self._block(node.body if self._truth(node.test, any(raises)) else node.orelse)
 
     def _do_assert(self, node: ast.Assert) -> None:
-        if not sys.flags.optimize and not self._truth(node.test, guarded=True):
+        if not sys.flags.optimize and not self._truth(node.test, may_assume=True):
             self._tracer.refuse("it fails", error=BadExample)
 
     def _do_raise(self, _: ast.Raise) -> None:
         self._tracer.refuse("it raises", error=BadExample)
 
-    def _do_for(self, node: ast.For) -> Iterator[Any]:
+    def _do_for(self, node: ast.For) -> Iterator[Value]:
         source = self.value(node.iter)
         items = self._tracer.elements(source)
         for item in items:
             self._assign(node.target, item)
             yield from self._block(node.body)
-            if type(source) is Bag and list(map(id, source.items)) != list(map(id, items)):
+            if type(source) is LocalContainer and list(map(id, source.items)) != list(
+                map(id, items)
+            ):
                 self._tracer.refuse("a loop changes what it goes over")
         yield from self._block(node.orelse)
 
-    def _do_with(self, node: ast.With) -> Iterator[Any]:
+    def _do_with(self, node: ast.With) -> Iterator[Value]:
         item, call = node.items[0], node.items[0].context_expr
         if len(node.items) != 1 or not isinstance(call, ast.Call):
             self._tracer.refuse("a with block is followed only for an image's file")
@@ -171,20 +198,20 @@ class _Frame(Expressions):
             args = [self.value(each) for each in call.args]
             if args[1:] != ["rb"] or call.keywords:
                 self._tracer.refuse("it opens a file itself")
-            entered = Opened(args[0])
+            entered = OpenFile(args[0])
             images = entered.images
         else:
             images = [entered := self.value(call)]
-            if getattr(entered, "name", None) != "PIL.Image.open":
+            if type(entered) is not Node or entered.op is not OPEN:
                 self._tracer.refuse("a with block is followed only for an image's file")
         if item.optional_vars:
             self._assign(item.optional_vars, entered)
-        returned = next(self._block(node.body), UNKNOWN)
+        returned = next(self._block(node.body), NO_EXAMPLE)
         if not images:
             self._tracer.refuse("it opens a file itself")
-        for image in images:
-            image.overwritten = True
-        yield from () if returned is UNKNOWN else (returned,)
+        # The block closes the file, so its image is of no use afterwards.
+        self._tracer.aliases.overwritten.update(images)
+        yield from () if returned is NO_EXAMPLE else (returned,)
 
     def _do_import(self, node: ast.Import) -> None:
         for alias in node.names:
@@ -200,7 +227,7 @@ class _Frame(Expressions):
     def _module(self, name: str) -> Any:
         return sys.modules.get(name) or self._tracer.refuse(f"{name} has not been imported yet")
 
-    def _assign(self, target: ast.expr, value: Any) -> None:
+    def _assign(self, target: ast.expr, value: Value) -> None:
         tracer = self._tracer
         if isinstance(target, ast.Name):
             self._names[target.id] = value
@@ -212,20 +239,19 @@ class _Frame(Expressions):
                 self._assign(part, item)
         elif isinstance(target, ast.Subscript) and isinstance(target.value, ast.Name):
             holder, key = self.value(target.value), self.value(target.slice)
-            if (
-                type(holder) is Bag
-                and type(holder.items) is dict
-                and not holder.term
-                and is_immutable(key)
-            ):
+            if type(local_items(holder)) is dict and is_immutable(key):
                 holder.items[key] = value
-            elif type(holder) is Bag or not tracer.is_plain(value) or not tracer.is_plain(holder):
-                if type(holder) not in (Bag, Term):
+            elif (
+                type(holder) is LocalContainer
+                or not tracer.is_plain(value)
+                or not tracer.is_plain(holder)
+            ):
+                if type(holder) not in (LocalContainer, Node):
                     self._refuse_write(target)
-                tracer.opaque(operator.setitem, holder, key, value)
+                tracer.unknown_call(operator.setitem, (holder, key, value))
             else:
-                result = tracer.in_place("setitem", operator.setitem, holder, key, value)
-                self._names[target.value.id] = holder if result.example is UNKNOWN else result
+                result = tracer.known(SETITEM, operator.setitem, (holder, key, value))
+                self._names[target.value.id] = holder if result.example is NO_EXAMPLE else result
         else:
             self._refuse_write(target)
 

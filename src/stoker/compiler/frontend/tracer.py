@@ -1,262 +1,221 @@
-"""Turns each operation into a value, if it is the same for every sample, or else into a term."""
+"""Turns each operation into a value, if it is the same for every sample, or else into a node."""
 
-import copy
-import operator
-from collections.abc import Callable
-from typing import Any, NoReturn
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+from typing import Any, NoReturn, final
 
-import numpy as np
-import torch
-
-from stoker.compiler import graph as t
-from stoker.compiler.frontend.dependencies import Dependencies
-from stoker.compiler.frontend.folding import depend_on_constants, fold
+from stoker.compiler import primitives
+from stoker.compiler.frontend.aliases import Aliases
+from stoker.compiler.frontend.folding import fold, guard_constants, has_fixed_form
 from stoker.compiler.frontend.objects import Lookups
-from stoker.compiler.graph import UNKNOWN, Effect, NoPlan, Site, Term, example_of, is_constant
-from stoker.ops.library import Known, family_of, is_immutable, known_functions
+from stoker.compiler.graph import NO_EXAMPLE, Node, Scope, Site, example_of
+from stoker.compiler.guards import Guards
+from stoker.errors import Unsupported
+from stoker.ops.libraries.python import GETITEM
+from stoker.ops.op import Access, Effect, Op
+from stoker.ops.values import ARRAY_FAMILIES, PIXEL_FAMILIES, Family, family_of, is_immutable
 
-_MAX_TERMS = 1500
-# Their result's type, shape and dtype follow from their arguments'.
-_SHAPELY = {
-    *("add", "sub", "mul", "truediv", "torch.tensor", "torch.from_numpy", "numpy.array"),
-    *(".astype", ".float", ".long", ".reshape", ".view", ".permute", ".transpose", ".numpy"),
-    *(".unsqueeze", ".squeeze", ".copy", ".clone"),
-}
-_FORM = ("shape", "ndim", "dtype", "iloc", "loc", "at", "iat")
-_CASTS = {".float", ".double", ".half", ".long", ".int", ".to", ".type", "torch.as_tensor"}
+# What an expression gives: a node, a local container, or a real object of the user's program.
+Value = Any
+Options = Mapping[str, Value]
+Function = Callable[..., Any]
 
-
-class Bag:
-    """A list or dict that the function made. Once unknown code has had it, `term` stands for it."""
-
-    def __init__(self, items: Any) -> None:
-        self.items = items
-        self.term: Term | None = None
+_MAX_NODES = 1500
 
 
-class Items(tuple[Any, ...]):
-    """A tuple that the function made."""
+class CannotTrace(Unsupported):
+    """The message names the user's line, the cause, and what to change."""
 
 
-class BadExample(NoPlan):
+class BadExample(CannotTrace):
     """The index that was tried fails. Another may not."""
 
 
+@final
+class LocalContainer:
+    """A list or dict that the traced function has made. Its items may be nodes."""
+
+    def __init__(self, items: Any) -> None:
+        self.items = items
+        self.escaped: Node | None = None  # stands for it, once unknown code may have changed it
+
+
+@final
+class LocalTuple(tuple[Value, ...]):
+    """A tuple that the traced function has made."""
+
+
+TRACED = (Node, LocalContainer, LocalTuple)
+_BUILDERS: dict[type, tuple[Op, Function]] = {
+    LocalTuple: (primitives.TUPLE, primitives.make_tuple),
+    list: (primitives.LIST, primitives.make_list),
+    dict: (primitives.DICT, primitives.make_dict),
+}
+
+
+def local_items(value: Value) -> Any:
+    """What a local container or tuple holds; None if that is not known."""
+    if type(value) is LocalContainer:
+        return None if value.escaped else value.items
+    return value if type(value) is LocalTuple else None
+
+
 class Tracer:
-    def __init__(self, index: int) -> None:
-        self.lookups, self.functions = Lookups(), known_functions()
-        self.depends = Dependencies()
+    def __init__(self, index: object) -> None:
+        self.lookups, self.guards, self.aliases = Lookups(), Guards(), Aliases()
         self.site = Site("", 0)
-        self.index = Term(int, (), {}, self.site, "index", example=index, fixed=True)
-        self.terms: list[Term] = []
-        self.unknown: list[Any] = []  # the objects that unknown code is, or is given
+        self.index = Node(primitives.INDEX, int, (), self.site, example=index, fixed=True)
+        self.nodes: list[Node] = []
+        self.unknown: list[object] = []  # the objects that unknown code is, or is given
         self.first_unknown: Site | None = None
 
-    def refuse(self, cause: str, advice: str = "", error: type[NoPlan] = NoPlan) -> NoReturn:
-        raise error(f"{self.site} `{self.site.text}`: {cause}" + (f". {advice}" if advice else ""))
+    def refuse(
+        self, cause: str, advice: str = "", error: type[Exception] = CannotTrace
+    ) -> NoReturn:
+        raise error(f"{self.site}: {cause}" + (f". {advice}" if advice else ""))
 
-    def pure(self, known: Known, op: Callable[..., Any], *args: Any, **options: Any) -> Any:
-        """An allow-listed operation. It is opaque if what it is given may hide unknown code."""
+    def known(
+        self, op: Op, function: Function, args: Sequence[Value], options: Options | None = None
+    ) -> Value:
+        """A call that is in the table. It is unknown all the same if an argument may hide code."""
+        options = options or {}
         if not all(map(self.is_plain, (*args, *options.values()))):
-            return self.opaque(op, *args, **options)
-        return self.trusted(known, op, args, options)
-
-    def trusted(self, known: Known, op: Any, args: Any, options: dict[str, Any]) -> Any:
-        term = self._term(known.name, op, args, options, escapes=False)
-        term.effect = Effect.READS if known.reads else Effect.PURE
-        term.constant = not known.reads and not term.varying
-        try:
-            term.example = term.call(example_of)
-        except Exception as error:
-            self.refuse(f"it raises {error!r:.80}", error=NoPlan if term.constant else BadExample)
-        if known.reads and family_of(term.example) not in ("array", "tensor", "image", "dicom"):
-            self.refuse("it does not give an image or an array", error=BadExample)
-        if term.constant:
-            measures = known.name == "builtins.len" or (
-                known.name == "getattr" and args[1] in _FORM
-            )
-            if not measures or type(args[0]) in (list, dict):
-                self.lookups.containers += [
-                    each for each in term.args if type(each) is not Term and not is_immutable(each)
-                ]
-            term.constant = fold(term, known.aliases, self.depends)
-            if term.constant and is_immutable(term.example):
-                return term.example
-        term.owner = self._owner(term) if known.aliases else term
-        if not (term.constant or known.reads):
-            term.per_batch = all(each.per_batch for each in term.varying)
-        is_steady = term.constant or depend_on_constants(term, self.depends)
-        term.fixed = is_steady and not term.per_batch and _is_fixed(term)
-        return self._keep(term)
-
-    def opaque(self, op: Any, /, *args: Any, **options: Any) -> Term:
-        term = self._term("", op, args, options, escapes=True)
-        term.effect, term.owner = Effect.OPAQUE, term
-        self.first_unknown = self.first_unknown or self.site
-        self.unknown.append(op)
-        # It can reach its arguments, what they hold, and the Dataset's data that they lie in.
-        for given in t.needed_for(
-            [term], stop=lambda each: each is not term and not _leads_on(each)
-        ):
-            if given is term or _leads_on(given):
-                values = (*given.args, *given.options.values())
-                self.unknown += [each for each in values if type(each) is not Term]
-            if given is not term and not is_immutable(given.example):
-                for alias in self.terms:
-                    if alias.owner is given.owner and not is_immutable(alias.example):
-                        alias.exposed, alias.fixed = True, False
-                given.exposed, given.fixed = True, False
-        return self._keep(term)
-
-    def transform(self, transform: Any, random: bool, value: Any) -> Term:
-        """One of torchvision's, with a rule."""
-        value = self.lift(value, escapes=False)
-        self.depends.content(transform)
-        drawn = type(value) is Term and value.effect is Effect.DRAWS
-        in_place = vars(transform).get("inplace") and not (type(value) is Term and value.owner)
-        if in_place or not (
-            drawn or (self.is_plain(value) and family_of(example_of(value)) in _PICTURES)
-        ):
-            term = self.opaque(t.invoke, transform, value)
-            self.unknown = [each for each in self.unknown if each is not transform]
-        elif random or drawn or vars(transform).get("inplace"):
-            term = self._keep(self._term("", t.invoke, (transform, value), {}, escapes=False))
-            term.effect, term.owner = Effect.DRAWS, value.owner if type(value) is Term else None
-            if vars(transform).get("inplace"):
-                self._overwrite(value)
-        else:
-            term = self.trusted(Known("", aliases=True), t.invoke, (transform, value), {})
-        term.name = "transform"
-        return term
-
-    def in_place(self, name: str, op: Any, target: Any, *args: Any) -> Any:
-        """`op(target, *args)` writes to `target`, and returns it."""
-        if not all(map(self.is_plain, (target, *args))):
-            if type(target) is not Term:
+            if op.writes and type(args[0]) is not Node:
                 self.refuse("it writes to the Dataset's own data")
-            return self.opaque(op, target, *args)
-        if type(target) is not Term or not target.owner:
+            return self.unknown_call(function, args, options)
+        if op.writes:
+            return self._write(op, function, args)
+        return self.record(op, function, args, options)
+
+    def record(
+        self, op: Op, function: Function, args: Sequence[Value], options: Options | None = None
+    ) -> Value:
+        """Run a pure call or a read on the example. An immutable constant needs no node."""
+        node = self._node(op, function, args, options or {}, escapes=False)
+        is_pure = op.effect is Effect.PURE
+        try:
+            node = replace(node, example=node.evaluate(example_of))
+        except Exception as error:
+            always = is_pure and not node.varying
+            self.refuse(f"it raises {error!r:.80}", error=CannotTrace if always else BadExample)
+        if not (is_pure or _is_decoded(node.example)):
+            self.refuse("it does not give an image or an array", error=BadExample)
+        if is_pure and not node.varying:
+            if op.access not in (Access.SHAPE, Access.TYPE) or type(args[0]) in (list, dict):
+                given = (each for each in node.args if type(each) is not Node)
+                self.lookups.containers += [each for each in given if not is_immutable(each)]
+            if not op.threaded and (scope := fold(node, self.guards)):
+                if is_immutable(node.example):
+                    return node.example
+                return self._add(replace(node, scope=scope, fixed=has_fixed_form(node)))
+        is_guarded = guard_constants(node, self.guards)
+        if is_pure and all(each.scope is Scope.BATCH for each in node.varying):
+            return self._add(replace(node, scope=Scope.BATCH))
+        return self._add(replace(node, fixed=is_guarded and has_fixed_form(node)))
+
+    def unknown_call(
+        self,
+        function: Function,
+        args: Sequence[Value],
+        options: Options | None = None,
+        op: Op = primitives.UNKNOWN_CALL,
+    ) -> Node:
+        node = self._node(op, function, args, options or {}, escapes=True)
+        node = replace(node, effect=Effect.UNKNOWN)
+        self.first_unknown = self.first_unknown or self.site
+        self.unknown += self.aliases.expose(node)
+        if op is primitives.UNKNOWN_CALL:
+            self.unknown.append(function)
+        self._add(node)
+        self.aliases.owners[node] = node
+        return node
+
+    def transform(self, op: Op, transform: Function, value: Node) -> Node:
+        """One of torchvision's transforms that has an image rule."""
+        self.lift(value)
+        self.guards.content(transform)
+        is_drawn, in_place = value.effect is Effect.DRAW, vars(transform).get("inplace")
+        has_pixels = self.is_plain(value) and family_of(value.example) in PIXEL_FAMILIES
+        if not (is_drawn or has_pixels) or (in_place and not self.aliases.owners.get(value)):
+            return self.unknown_call(transform, (value,), op=op)
+        if op.effect is Effect.PURE and not (is_drawn or in_place):
+            return self.record(op, transform, (value,))  # type: ignore[no-any-return]
+        node = self._add(Node(op, transform, (value,), self.site, effect=Effect.DRAW))
+        self.aliases.owners[node] = self.aliases.owners.get(value)
+        if in_place:
+            self.aliases.overwrite(value)
+        return node
+
+    def _write(self, op: Op, function: Function, args: Sequence[Value]) -> Value:
+        target = args[0]
+        if type(target) is not Node or not self.aliases.owners.get(target):
             self.refuse("it writes to the Dataset's own data", "Make a copy first")
-        if family_of(target.example) not in ("array", "tensor"):
+        if family_of(target.example) not in ARRAY_FAMILIES:
             self.refuse(f"it changes a {type(target.example).__name__} in place")
-        result = self.trusted(Known(name), OnCopy(op), (target, *args), {})
-        self._overwrite(target, but=result)
+        result = self.record(op, primitives.OnCopy(function), args)
+        self.aliases.overwrite(target, result)
         return result
 
-    def is_plain(self, value: Any) -> bool:
-        if type(value) is Bag:
-            inner = value.items.values() if type(value.items) is dict else value.items
-            return value.term is None and all(map(self.is_plain, inner))
-        if type(value) is Items:
-            return all(map(self.is_plain, value))
-        if type(value) is not Term:
+    def is_plain(self, value: Value) -> bool:
+        if type(value) is Node:
+            is_known = value.example is not NO_EXAMPLE and value not in self.aliases.exposed
+            return is_known and family_of(value.example) is not None
+        if type(value) not in TRACED:
             return family_of(value) is not None
-        exposed = value.exposed
-        return not exposed and value.example is not UNKNOWN and family_of(value.example) is not None
+        items = local_items(value)
+        return items is not None and all(
+            map(self.is_plain, items.values() if type(items) is dict else items)
+        )
 
-    def lift(self, value: Any, escapes: bool) -> Any:
-        """A term, or a value with no term inside it."""
-        if type(value) is Term and value.overwritten:
+    def is_fixed(self, value: Value) -> bool:
+        """Whether it is a node whose type, shape and dtype are its example's, at this point."""
+        return type(value) is Node and value.fixed and value not in self.aliases.exposed
+
+    def lift(self, value: Value, escapes: bool = False) -> Value:
+        """A node, or a value with no node inside it. If it `escapes`, other code may change it."""
+        if type(value) is Node and value in self.aliases.overwritten:
             self.refuse("it uses memory that was changed in place under another name")
-        if type(value) not in (Bag, Items):
+        if type(value) not in (LocalContainer, LocalTuple):
             return value
-        if type(value) is Bag and value.term:
-            return value.term
-        items = value if type(value) is Items else value.items
-        make: Any = _MAKERS[type(items)]
+        if (items := local_items(value)) is None:
+            return value.escaped
         flat = [part for pair in items.items() for part in pair] if type(items) is dict else items
-        term = self._term("", make, flat, {}, escapes)
-        if not term.inputs and (type(value) is Items or not escapes):
-            return term.call(example_of)
-        term.name, term.constant, term.optional = make.__name__, not term.varying, True
-        term.owner = term if all(each.owner for each in term.inputs) else None
-        if not any(each.example is UNKNOWN for each in term.inputs):
-            term.example = term.call(example_of)
-        if escapes and type(value) is Bag:
-            value.term = term
-        return self._keep(term)
+        node = self._node(*_BUILDERS[type(items)], flat, {}, escapes)
+        if not node.inputs and (type(value) is LocalTuple or not escapes):
+            return node.evaluate(example_of)
+        if all(each.example is not NO_EXAMPLE for each in node.inputs):
+            node = replace(node, example=node.evaluate(example_of))
+        node = replace(node, scope=Scope.SAMPLE if node.varying else Scope.VIEW, optional=True)
+        if escapes and type(value) is LocalContainer:
+            value.escaped = node
+        return self._add(node)
 
-    def check(self, condition: Term) -> bool:
+    def assume(self, condition: Node) -> bool:
         """Go on as the example does. A sample that differs is left to the user's own function."""
-        try:
-            truth = bool(condition.example)
-        except Exception as error:
-            self.refuse(f"it raises {error!r:.80}")
-        if any(term.effect in (Effect.DRAWS, Effect.OPAQUE) for term in self.terms):
+        if any(node.effect >= Effect.DRAW for node in self.nodes):
             self.refuse("a test on a sample comes after a step that is random or unknown")
-        self.trusted(Known("expect"), t.expect, (condition, truth), {})
-        return truth
+        self.record(primitives.EXPECT, primitives.expect, (condition, condition.example))
+        return bool(condition.example)
 
-    def _term(self, name: str, op: Any, args: Any, options: dict[str, Any], escapes: bool) -> Term:
-        lifted = {key: self.lift(value, escapes) for key, value in options.items()}
-        return Term(op, tuple(self.lift(each, escapes) for each in args), lifted, self.site, name)
+    def _node(
+        self, op: Op, function: Function, args: Sequence[Value], options: Options, escapes: bool
+    ) -> Node:
+        named = {name: self.lift(value, escapes) for name, value in options.items()}
+        lifted = tuple(self.lift(each, escapes) for each in args)
+        # Unpacking has checked that each part is there.
+        is_part = op is GETITEM and type(lifted[0]) is Node and lifted[0].op is primitives.UNPACK
+        return Node(op, function, lifted, self.site, named, op.effect, optional=is_part)
 
-    def _keep(self, term: Term) -> Term:
-        if len(self.terms) > _MAX_TERMS:
+    def _add(self, node: Node) -> Node:
+        if len(self.nodes) > _MAX_NODES:
             self.refuse("it takes too many steps")
-        self.terms.append(term)
-        return term
-
-    def _owner(self, term: Term) -> Term | None:
-        sources = [v for v in term.args if not is_immutable(example_of(v)) and v is not term.op]
-        sources = [v for v in sources if type(v) is Term or family_of(v) not in (None, "plain")]
-        source = sources[0] if sources else term
-        if type(source) is not Term:
-            return None
-        if term.name in _CASTS and source.fixed and source.example.dtype != term.example.dtype:
-            same = str(term.example.dtype).endswith(f".{source.example.dtype}")
-            return source.owner if same else term
-        if _is_made(source) and family_of(term.example) not in ("array", "tensor"):
-            return None
-        return (
-            term
-            if source is term or (_is_made(source) and term.name != "getitem")
-            else (None if _is_made(source) else source.owner)
-        )
-
-    def _overwrite(self, target: Term, but: Term | None = None) -> None:
-        holders = [term for term in self.terms if term.owner is target.owner and term is not but]
-        for term in holders:
-            term.overwritten = term.example is not UNKNOWN and not is_immutable(term.example)
-        for term in self.terms:
-            term.overwritten |= _is_made(term) and any(each.overwritten for each in term.inputs)
+        self.nodes.append(node)
+        self.aliases.add(node)
+        return node
 
 
-_MAKERS: dict[type, Any] = {Items: t.make_tuple, list: t.make_list, dict: t.make_dict}
-_PICTURES = ("array", "tensor", "image")
-
-
-class OnCopy:
-    def __init__(self, op: Any) -> None:
-        self.op = op
-
-    def __call__(self, target: Any, *arguments: Any) -> Any:
-        if isinstance(target, np.ndarray) and not target.flags.writeable:
-            raise ValueError("assignment destination is read-only")
-        twin = target.clone() if isinstance(target, torch.Tensor) else copy.copy(target)
-        result = self.op(twin, *arguments)
-        return twin if self.op is operator.setitem else result
-
-
-def _is_made(term: Term) -> bool:
-    return term.op in (t.make_tuple, t.make_list, t.make_dict)
-
-
-def _leads_on(term: Term) -> bool:
-    return _is_made(term) or (term.owner is None and not is_immutable(term.example))
-
-
-def _is_fixed(term: Term) -> bool:
-    varying = term.varying
-    if not all(each.fixed for each in varying):
-        return False
-    if type(term.example) is int and term.name in ("add", "sub", "mul", "floordiv", "mod"):
-        return all(type(example_of(each)) is int for each in term.args)
-    if term.name == "getitem":
-        data, key = map(example_of, term.args)
-        rows = is_constant(term.args[0]) and type(key) is int
-        is_array = isinstance(data, torch.Tensor) or (
-            isinstance(data, np.ndarray) and data.dtype != object
-        )
-        return is_array and (rows or is_constant(term.args[1]))
-    return term.name in _SHAPELY and all(family_of(each.example) in _PICTURES for each in varying)
+def _is_decoded(value: object) -> bool:
+    """Readers give None or a lazy archive for some files, which says nothing of the others."""
+    if type(value) is tuple:
+        return any(map(_is_decoded, value))
+    return family_of(value) in (*PIXEL_FAMILIES, Family.DICOM)

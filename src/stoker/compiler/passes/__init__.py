@@ -1,1 +1,1 @@
-"""Functions that take a graph and return a faster one with the same results."""
+"""Functions that take a graph, and return a faster one with the same results."""

@@ -1,189 +1,101 @@
-"""Finds the pure steps that follow a file's reader, and puts one cached step in their place."""
+"""Puts one cached call in the place of a file's reader and the pure calls that follow it."""
 
-import copy
 import operator
-import os
-import sys
-from typing import Any
+from dataclasses import replace
 
-from stoker.cache.cache import CacheClient, find_or_compute
-from stoker.cache.identity import Identity
-from stoker.cache.keys import Computation, stamp_of
-from stoker.cache.scope import decoder_facts, scope_now
-from stoker.compiler import graph as t
-from stoker.compiler.batch.arrays import batch_step
-from stoker.compiler.batch.image_files import Reader
-from stoker.compiler.frontend.trace import Trace
-from stoker.compiler.graph import Effect, Term
-from stoker.compiler.sample.readers import cached_reader
+from stoker.compiler.batching import batch_steps
+from stoker.compiler.cached_read import CachedRead
+from stoker.compiler.cached_readers import cached_reader
+from stoker.compiler.graph import Graph, Node, example_of, is_constant, is_folded, needed_for
+from stoker.compiler.guards import Guards, may_copy
+from stoker.compiler.primitives import CACHED_READ, TRANSFORMS
 from stoker.errors import Unsupported
-from stoker.ops.image.program import CHANNELS
-from stoker.ops.library import family_of, is_immutable
-from stoker.state.kinds import is_image
+from stoker.ops.libraries.python import GETITEM
+from stoker.ops.op import Effect, Form
+from stoker.ops.values import Family, family_of, is_immutable, nbytes_of
 
-# A step with no whole-batch form is cached too, if it makes the entry at most this much larger.
+# A call with no whole-batch form is cached too, if it makes the entry at most this much larger.
 _GROWTH = 4
-_PILLOW_LOADERS = (
-    "torchvision.datasets.folder.pil_loader",
-    "torchvision.datasets.folder.default_loader",
-)
 
 
-class Prefix:
-    """A pure function of one file. It has its own copy of every constant."""
-
-    def __init__(self, terms: list[Term], outputs: list[Term]) -> None:
-        slots = {term: _Slot(number) for number, term in enumerate(terms, 1)}
-
-        def frozen(value: Any) -> Any:
-            return (
-                slots[value]
-                if type(value) is Term and value in slots
-                else copy.deepcopy(t.example_of(value))
-            )
-
-        self._calls = [
-            (term.op, list(map(frozen, term.args)), {n: frozen(v) for n, v in term.options.items()})
-            for term in terms
-        ]
-        self._calls[0][1][0] = _Slot(0)
-        self._outputs = [slots[term].number for term in outputs]
-        self.names = [term.name.lstrip(".") or type(term.args[0]).__name__ for term in terms]
-        facts = (self._calls, self._outputs, decoder_facts(" ".join(self.names)))
-        about = ", ".join(name for name in self.names if name != "expect")
-        self.computation = Computation.of(about, Identity(facts, {}).code)
-
-    def compute(self, path: Any) -> Any:
-        values = [path]
-        for op, args, options in self._calls:
-            arguments = [values[each.number] if type(each) is _Slot else each for each in args]
-            named = {n: values[v.number] if type(v) is _Slot else v for n, v in options.items()}
-            values.append(op(*arguments, **named))
-        results = [values[number] for number in self._outputs]
-        return results[0] if len(results) == 1 else tuple(results)
-
-    def load(self, path: Any, cache_client: CacheClient | None) -> tuple[Any, bool]:
-        """The value, and whether it came from the cache."""
-        stamp = stamp_of(path).value if cache_client and type(path) is not int else None
-        key = self.computation.key(os.fsencode(path), stamp) if stamp else None
-        return find_or_compute(cache_client, key, lambda: self.compute(path))
-
-    def __call__(self, path: Any) -> Any:
-        cache_client = scope_now().cache_client
-        value, hit = self.load(path, cache_client)
-        if cache_client:
-            cache_client.count(hit, not hit)
-        return value
+def cache_reads(graph: Graph, guards: Guards) -> Graph:
+    # Each rewrite makes new nodes, so the reads are found by their number.
+    for number in range(len(graph.reads)):
+        graph = _cache(graph, graph.reads[number], guards)
+    return graph
 
 
-class _Slot:
-    def __init__(self, number: int) -> None:
-        self.number = number
+def _cache(graph: Graph, reader: Node, guards: Guards) -> Graph:
+    """One large value is kept, at the `cut`. Sizes and other small values are kept beside it."""
+    derived = _derived_from(reader, graph)
+    small = [node for node in derived if is_immutable(node.example)]
+    large = [node for node in derived if node not in small]
 
+    def is_used_outside(node: Node, inside: list[Node]) -> bool:
+        return node is graph.result or any(user not in inside for user in graph.users[node])
 
-def cache_prefixes(trace: Trace) -> None:
-    for reader in [term for term in trace.terms if term.effect is Effect.READS]:
-        _cache(trace, reader)
-        trace.tidy()
+    exits = [node for node in large if is_used_outside(node, derived)]
 
+    def after(cut: Node | None) -> list[Node]:
+        """The large values that would still be computed for each sample."""
+        needed = needed_for(exits, lambda node: node is cut or node not in large)
+        return [node for node in needed if node in large and node is not cut]
 
-def reader_for(term: Term) -> Reader | None:
-    """How `Photos` can stand in for a term that gives an image to one run of transforms."""
-    if term.effect is not Effect.READS or len(term.users) != 1 or not is_image(term.example):
-        return None
-    channels = CHANNELS.get(term.example.mode)
-    if channels and term.name == "PIL.Image.open":
-        return Reader(sys.modules["PIL.Image"].open, channels, converts=False)
-    if not channels or type(term.op) is not Prefix:
-        return None
-    names = term.op.names
-    is_stock = (len(names) == 1 and names[0] in _PILLOW_LOADERS) or getattr(
-        term.op, "to_rgb", False
-    )
-    return Reader(term.op.compute, channels, True, None if is_stock else term.op.computation)
-
-
-def _cache(trace: Trace, reader: Term) -> None:
-    family = [reader]
-    for term in trace.terms[trace.terms.index(reader) + 1 :]:
-        follows = term.effect is Effect.PURE and term.name != "run" and not term.constant
-        if follows and term.varying and set(term.varying) <= set(family) and _may_freeze(term):
-            family.append(term)
-    # Sizes and checks are kept beside the one large value.
-    small = [term for term in family if is_immutable(term.example)]
-    large = [term for term in family if term not in small]
-    exits = [term for term in large if term is trace.result or not set(term.users) <= set(family)]
-    cut = _best_cut([term for term in large if _covers(term, exits, large)])
+    cut = _best_cut([node for node in large if reader not in after(node)])
     if cut is None and exits:
-        reader.op = cached_reader(reader.op) or reader.op
-        return
-    after = [
-        term for term in t.needed_for(exits, lambda x: x is cut or x not in large) if term in large
-    ]
-    after = [term for term in after if term is not cut]
+        function = cached_reader(reader.function) or reader.function
+        return graph.rewrite({reader: replace(reader, function=function)})
+    still_computed = after(cut)
+    replaced = [node for node in derived if node not in still_computed]
     outputs = [cut] if cut and exits else []
-    outputs += [
-        s for s in small if s is trace.result or any(u in after or u not in family for u in s.users)
-    ]
-    inner = [term for term in family if term not in after]
-    inside = set(t.needed_for(inner))
+    outputs += [node for node in small if is_used_outside(node, replaced)]
+    needed = set(needed_for(replaced))
+    inside = [node for node in derived if node in needed]
     try:
-        prefix = Prefix([term for term in family if term in inside], outputs)
+        function = CachedRead(inside, outputs)
     except Unsupported:
-        return
-    is_converted = (
-        len(family) == 2 and reader.name == "PIL.Image.open" and family[1].name == ".convert"
-    )
-    vars(prefix)["to_rgb"] = (
-        is_converted and family[1].args[1:] == ("RGB",) and not family[1].options
-    )
-    for term in inside.intersection(family):
-        for each in filter(t.is_constant, (*term.args, *term.options.values())):
-            if not (type(each) is Term and each.derived):
-                trace.depends.content(t.example_of(each))
-    path, place = reader.args[0], trace.terms.index(reader)
-    whole = outputs[0] if len(outputs) == 1 else Term(prefix, (), {}, reader.site, example=())
-    whole.become("prefix", prefix, path)
-    whole.effect, whole.site = Effect.READS, reader.site
-    for number, output in enumerate(outputs if len(outputs) > 1 else ()):
-        output.become("getitem", operator.getitem, whole, number)
-        output.effect = Effect.PURE
-    kept = [
-        term
-        for term in trace.terms[place:]
-        if term not in inner or (term in outputs and term is not whole)
-    ]
-    trace.terms[place:] = [whole, *kept]
+        return graph
+    for each in (each for node in inside for each in node.operands):
+        if is_constant(each) and not is_folded(each):
+            guards.content(example_of(each))
+
+    example = outputs[0].example if len(outputs) == 1 else ()
+    read = Node(CACHED_READ, function, reader.args[:1], reader.site, {}, Effect.READ, example)
+    new = {reader: read}
+    for number, output in enumerate(outputs):
+        part = Node(GETITEM, operator.getitem, (read, number), output.site, example=output.example)
+        new[output] = read if len(outputs) == 1 else part
+    return graph.rewrite(new, obsolete=[node for node in replaced if node not in new])
 
 
-def _may_freeze(term: Term) -> bool:
-    """Whether a `Prefix` may have a copy of its constants."""
-    args = (vars(term.args[0]), *term.args[1:]) if term.op is t.invoke else term.args
-    return all(map(t.may_copy, filter(t.is_constant, (*args, *term.options.values()))))
+def _derived_from(reader: Node, graph: Graph) -> list[Node]:
+    """The reader, and the nodes that depend on nothing else that varies."""
+    found = [reader]
+    for node in graph.nodes[graph.nodes.index(reader) + 1 :]:
+        is_pure = node.effect is Effect.PURE and node.op is not TRANSFORMS and not node.op.threaded
+        if is_pure and node.varying and set(node.varying) <= set(found) and _may_freeze(node):
+            found.append(node)
+    return found
 
 
-def _covers(cut: Term, exits: list[Term], large: list[Term]) -> bool:
-    """Whether every large value that leaves the family can be made from `cut` and small ones."""
-    return large[0] is cut or large[0] not in t.needed_for(
-        exits, lambda x: x is cut or x not in large
-    )
+def _may_freeze(node: Node) -> bool:
+    """Whether a guard would notice a change to the constants that a `CachedRead` copies."""
+    parameters = [vars(node.function)] if node.op.form is Form.TRANSFORM else []
+    return all(map(may_copy, filter(is_constant, (*parameters, *node.operands))))
 
 
-def _best_cut(candidates: list[Term]) -> Term | None:
-    sized = [(term, size) for term in candidates if (size := _bytes(term.example))]
-    if not sized:
-        return None
-    least, best = min(size for _, size in sized), sized[0][0]
-    for term, size in sized:
-        if size <= least or (
-            size <= _GROWTH * least and not (batch_step(term) or term.name == "transform")
-        ):
-            best = term
+def _best_cut(candidates: list[Node]) -> Node | None:
+    """The last of the smallest, or a later one that saves a slow call for a few more bytes."""
+    sized = [(node, size) for node in candidates if (size := _cached_bytes(node.example))]
+    least, best = min((size for _, size in sized), default=0), None
+    for node, size in sized:
+        is_quick = size > least and (node.op.image or batch_steps(node))
+        if best is None or (size <= _GROWTH * least and not is_quick):
+            best = node
     return best
 
 
-def _bytes(value: Any) -> int:
-    """0 if the cache could not give it back as it is."""
-    if family_of(value) == "image" and type(value).__name__ == "Image":
-        return int(value.height * value.width * len(value.getbands()))
-    return int(value.nbytes) if family_of(value) in ("array", "tensor") else 0
+def _cached_bytes(value: object) -> int:
+    """0 if the cache could not give it back as it is, such as an image that has its file open."""
+    is_file = family_of(value) is Family.IMAGE and type(value).__name__ != "Image"
+    return 0 if is_file else nbytes_of(value)

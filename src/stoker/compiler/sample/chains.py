@@ -12,6 +12,7 @@ from stoker.adapters.torch import SUBMODULES
 from stoker.cache.keys import PATHS
 from stoker.compiler.batch.image_files import ImageFiles, Reader, program_of
 from stoker.compiler.dataset_plan import Runtime
+from stoker.compiler.primitives import apply_in_turn
 from stoker.compiler.spot_check import SpotCheck
 from stoker.compiler.steps import AS_IS, CACHED, COMPILED, FUSED, Step
 from stoker.errors import Unsupported
@@ -250,9 +251,3 @@ def chains_in(transform: Any) -> list[Any]:
     parts = own["transforms"] if "transforms" in own else own[SUBMODULES]
     inner = parts.values() if isinstance(parts, dict) else parts
     return [transform, parts, *(each for part in inner for each in chains_in(part))]
-
-
-def apply_in_turn(transforms: Sequence[Callable[[Any], Any]], value: Any) -> Any:
-    for transform in transforms:
-        value = transform(value)
-    return value

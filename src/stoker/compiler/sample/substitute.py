@@ -16,16 +16,19 @@ from typing import Any
 
 import torch
 
+from stoker.compiler.cached_readers import READER_MODULES, cached_reader
 from stoker.compiler.dataset_plan import Runtime
 from stoker.compiler.frontend.objects import class_attribute, is_readable
 from stoker.compiler.sample.chains import Chain
-from stoker.compiler.sample.readers import cached_reader
 from stoker.ops.image.rules import flatten, identify, is_known, library_change
-from stoker.ops.library import PLAIN_TYPES, known_functions
+from stoker.ops.op import Decoding
+from stoker.ops.table import function_records
+from stoker.ops.values import (
+    PLAIN_TYPES,
+)
 from stoker.state.code import is_users, names_in, only_reads_attributes
 from stoker.state.snapshot import same_objects
 
-_READER_MODULES = ("cv2", "PIL", "PIL.Image", "torchvision", "torchvision.io", "pydicom")
 # Code that uses these could tell a substitute from the real thing, or needs the real globals.
 _REVEALING = {"globals", "type", "id", "vars", "eval", "exec", "locals"}
 # Decoding ahead of time is right only for code that wants the pixels as the file describes them.
@@ -39,7 +42,7 @@ class Substitutes:
     ) -> None:
         """`names` gives those in the code; `inner`, the stand-in of a held Dataset or None."""
         self._package = type(dataset).__module__.partition(".")[0]
-        self._runtime, self._inner, self._functions = runtime, inner, known_functions()
+        self._runtime, self._inner = runtime, inner
         self._names = names
         self._made: dict[Any, tuple[Any, Any]] = {}
         self._cells: dict[int, tuple[types.CellType, types.CellType]] = {}  # each with its copy
@@ -77,15 +80,15 @@ class Substitutes:
         return value if made is original else made
 
     def _make(self, value: Any) -> Any:
-        if reader := cached_reader(value, self._functions):
-            name = self._functions[id(value)].name
-            if name.startswith("pydicom") and not _wants_pixels(self._names()):
+        if reader := cached_reader(value):
+            op = function_records(value)[0]
+            if op.decoding is Decoding.LAZY_DICOM and not _wants_pixels(self._names()):
                 return value
-            self.readers.add(name)
+            self.readers.add(op.target)
             return reader
         if isinstance(value, types.ModuleType):
             users = is_users(value.__name__, vars(value).get("__file__"), self._package)
-            return _View(value, self) if users or value.__name__ in _READER_MODULES else value
+            return _View(value, self) if users or value.__name__ in READER_MODULES else value
         if type(value) is types.FunctionType:
             return self._copy(value, None)
         if type(value) is types.MethodType:

@@ -17,7 +17,9 @@ import torch
 from stoker.adapters.torch import CALL_HOOKS, SUBMODULES, global_hook_count
 from stoker.adapters.torchvision import v2_change
 from stoker.errors import Unsupported
+from stoker.ops import op
 from stoker.ops.image.pillow import pillow_change
+from stoker.ops.op import TABLE, BatchRule, Effect, Form, Op
 from stoker.patches import patch_in, patch_on
 
 V1, V2 = "torchvision.transforms", "torchvision.transforms.v2"
@@ -48,15 +50,11 @@ class RuleKind(enum.Enum):
 
 
 @dataclass(frozen=True)
-class Rule:
+class ImageRule:
     apply: Apply
     stage: RuleKind
     random: bool
-    examples: tuple[dict[str, Any], ...]
     attributes: frozenset[str]  # those that it knows: a transform with any other is not covered
-
-
-RULES: dict[tuple[str, str], Rule] = {}
 
 
 def rule(
@@ -66,20 +64,30 @@ def rule(
     knows: str = "",
     stage: RuleKind = RuleKind.VALUES,
     random: bool = False,
+    batch: BatchRule | None = None,
 ) -> Callable[[Apply], Apply]:
-    """`knows` names the transform's attributes, in either version."""
-    attributes = MODULE_STATE.union(knows.split())
+    """Record a transform. `knows` names its attributes, in either version."""
+    texts = [", ".join(f"{n}={v!r}" for n, v in each.items()) for each in examples or ({},)]
+    effect = Effect.DRAW if random else Effect.PURE
 
     def register(apply: Apply) -> Apply:
+        image = ImageRule(apply, stage, random, MODULE_STATE.union(knows.split()))
         for version in versions:
-            RULES[version, name] = Rule(apply, stage, random, examples or ({},), attributes)
+            op.transform(version, name, *texts, effect=effect, image=image, batch=batch)
         return apply
 
     return register
 
 
-def rule_for(transform: Any) -> Rule:
-    found = RULES.get(identify(transform))
+def transform_record(transform: object) -> Op | None:
+    version, name = identify(transform)
+    records = TABLE.get((Form.TRANSFORM, name), ())
+    return next((each for each in records if each.target == f"{version}.{name}"), None)
+
+
+def rule_for(transform: Any) -> ImageRule:
+    record = transform_record(transform)
+    found = record.image if record else None
     if found is None:
         raise Unsupported("no rule covers it")
     if reason := altered(transform):

@@ -14,6 +14,7 @@ from stoker.errors import Unsupported
 from stoker.kernels.layout import X, Y
 from stoker.ops.image.recipe import Recipe
 from stoker.ops.image.rules import BOTH, V1, V2, RuleKind, rule, spelled, version_of, whole_numbers
+from stoker.ops.op import BatchRule
 
 move = partial(rule, stage=RuleKind.MOVES)
 _PADDING = "padding padding_mode fill _fill"
@@ -29,7 +30,7 @@ def _per_pixel(*parameters: str) -> Callable[[Recipe, Any], Recipe]:
 
 _DTYPES = [{"dtype": getattr(torch, name)} for name in ("float32", "float16", "float64", "int16")]
 
-rule("ToTensor", BOTH)(_per_pixel())
+rule("ToTensor", BOTH, batch=BatchRule.TO_TENSOR)(_per_pixel())
 rule("PILToTensor", BOTH)(_per_pixel())
 rule("ToImage", (V2,))(_per_pixel())
 rule("ToPureTensor", (V2,))(_per_pixel())
@@ -51,6 +52,7 @@ rule(
     {"mean": (0.286,), "std": (0.353,)},
     {"mean": [0.485, 0.456, 0.406], "std": [0.229, 0.224, 0.225], "inplace": True},
     knows="mean std inplace",
+    batch=BatchRule.NORMALIZE,
 )
 def _normalize(recipe: Recipe, transform: Any) -> Recipe:
     recipe = _per_pixel("mean", "std", "inplace")(recipe, transform)

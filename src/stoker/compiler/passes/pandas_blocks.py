@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from stoker.adapters.pandas import Source, arrow_array
-from stoker.compiler.batch.arrays import EXACT_IN_FLOAT64
+from stoker.compiler.batching import EXACT_IN_FLOAT64
 from stoker.errors import FallBack
 from stoker.kernels.wrappers import Gather
 

@@ -1,4 +1,4 @@
-"""Steps on one sample's array that give the same bits when done to a stack of them at once."""
+"""The batching rules: how to do a call on a stack of samples at once, with the same bits."""
 
 import operator
 from collections.abc import Callable
@@ -8,38 +8,29 @@ from typing import Any, Literal, NamedTuple
 import numpy as np
 import torch
 
+from stoker.compiler import primitives
 from stoker.compiler.collate import TORCH_DTYPES
-from stoker.compiler.frontend.dependencies import ARRAYS, is_small
-from stoker.compiler.graph import Effect, Term, example_of, is_constant, may_copy
+from stoker.compiler.graph import (
+    Node,
+    example_of,
+    is_constant,
+)
+from stoker.compiler.guards import ARRAYS, is_small, may_copy
 from stoker.errors import FallBack
 from stoker.memory.leases import NUMPY_DTYPES
-from stoker.ops.image.rules import identify
-from stoker.ops.library import family_of, signatures
+from stoker.ops.op import ELEMENTWISE_RULES, BatchRule, Effect
+from stoker.ops.values import (
+    ARRAY_FAMILIES,
+    Family,
+    family_of,
+)
 from stoker.state.compare import difference
 
-# With the arguments that each rule knows, counting the array itself.
-_CASTS = signatures("""builtins.int/1 builtins.float/1 .item/1 .astype/2:dtype .copy/1 .clone/1
-    .detach/1 .contiguous/1 .numpy/1 .float/1 .double/1 .half/1 .long/1 .int/1 .bool/1 .byte/1
-    .to/2:dtype .type/2:dtype numpy.array/2:dtype,ndmin numpy.asarray/2:dtype
-    numpy.ascontiguousarray/2:dtype numpy.float32/1 numpy.float64/1 numpy.int64/1 numpy.int32/1
-    numpy.uint8/1 torch.tensor/1:dtype torch.as_tensor/2:dtype torch.from_numpy/1
-    torch.FloatTensor/1 torch.LongTensor/1 torch.Tensor/1""")
-_RESHAPES = signatures(""".reshape/n:shape .view/n:size .flatten/3:start_dim,end_dim .ravel/1
-    .squeeze/n:axis,dim .unsqueeze/2:dim numpy.reshape/2:shape,newshape numpy.squeeze/2:axis
-    numpy.expand_dims/2:axis torch.reshape/2:shape torch.flatten/3:start_dim,end_dim
-    torch.squeeze/2:dim torch.unsqueeze/2:dim""")
-_PERMUTES = signatures(""".permute/n:dims .transpose/n:dim0,dim1 .swapaxes/3 .t/1
-    numpy.transpose/2:axes numpy.moveaxis/3:source,destination numpy.swapaxes/3:axis1,axis2
-    torch.permute/2:dims""")
-_ARITHMETIC = signatures("""add/2 sub/2 mul/2 truediv/2 neg/1 .add/2 .sub/2 .mul/2 .div/2 .abs/1
-    numpy.abs/1 .clip/3:min,max .clamp/3:min,max numpy.clip/3:a_min,a_max,min,max
-    torch.clamp/3:min,max gt/2 ge/2 lt/2 le/2 eq/2 ne/2""")
-_RULES = {
-    **_CASTS,
-    **_RESHAPES,
-    **_PERMUTES,
-    **_ARITHMETIC,
-    **signatures("getitem/2 getattr/2 transform/2 make_list/1"),
+_OPERATORS = {
+    BatchRule.ADD: operator.add,
+    BatchRule.SUBTRACT: operator.sub,
+    BatchRule.MULTIPLY: operator.mul,
+    BatchRule.DIVIDE: operator.truediv,
 }
 _DISTINCT_SIZES = (2, 3, 4, 5, 6, 7)
 EXACT_IN_FLOAT64 = 1 << 53
@@ -48,8 +39,9 @@ EXACT_IN_FLOAT64 = 1 << 53
 class BatchStep(NamedTuple):
     kind: Literal["same", "layout", "values"]  # "same" only copies, or changes the library
     apply: Callable[[Any], Any]  # takes and gives a stack: a tensor if the sample is one
-    on_table: Callable[[Any], Any] | None = None  # for a stack whose other axes are broadcast
-    constant: tuple[str, Any] = ("", None)
+    # For a look-up table: a stack of the 256 bytes, whose other axes are broadcast.
+    on_table: Callable[[Any], Any] | None = None
+    rule: BatchRule | None = None  # set if it adds, subtracts, multiplies or divides by one operand
     operands: tuple[Any, ...] = ()  # the arrays and numbers that it reads, each time it is applied
 
 
@@ -69,7 +61,7 @@ def dtype_of(value: Any) -> Any:
     # torch converts such a scalar through Python's float, which changes a NaN's bits.
     if type(value) is np.float16:
         return None
-    is_plain = family_of(value) == "array" and value.dtype in TORCH_DTYPES
+    is_plain = family_of(value) is Family.ARRAY and value.dtype in TORCH_DTYPES
     return value.dtype if is_plain else None
 
 
@@ -79,26 +71,23 @@ def stack_of(value: Any) -> Any:
     return np.array(value, dtype_of(value))[None]
 
 
-def batch_step(term: Term) -> list[BatchStep] | None:
-    """What to do to a stack of the term's one varying input. It is tried on the example first."""
-    rule = _RULES.get(term.name)
-    if not (rule and rule.fits(term.args, term.options)):
+def batch_steps(node: Node) -> list[BatchStep] | None:
+    """What to do to a stack of the node's one varying input. It is tried on the example first."""
+    has_rule = node.op.batch or _wraps(node)
+    if not has_rule or node.effect is not Effect.PURE or len(node.varying) != 1:
         return None
-    if term.effect is not Effect.PURE or len(term.varying) != 1:
-        return None
-    given = (*term.args[term.name == "transform" :], *term.options.values())
-    for each in filter(is_constant, given):
+    for each in filter(is_constant, node.operands):
         if type(example_of(each)) not in ARRAYS and not may_copy(each):
             return None
-    before, after = term.varying[0].example, term.example
+    before, after = node.varying[0].example, node.example
     if (
         dtype_of(before) is None
         or dtype_of(after) is None
-        or (type(after) is list and not _wraps(term))
+        or (type(after) is list and not _wraps(node))
     ):
         return None
     try:
-        steps = _steps(term, before, after)
+        steps = _steps(node, before, after)
         if not steps or (
             all(step.kind == "same" for step in steps) and np.shape(before) == np.shape(after)
         ):
@@ -111,9 +100,9 @@ def batch_step(term: Term) -> list[BatchStep] | None:
     return None if difference(_dense(stack), _dense(stack_of(after))) else steps
 
 
-def _wraps(term: Term) -> bool:
+def _wraps(node: Node) -> bool:
     """Whether it is `[number]`."""
-    return term.name == "make_list" and len(term.args) == 1
+    return node.op is primitives.LIST and len(node.args) == 1
 
 
 def _dense(stack: Any) -> Any:
@@ -123,28 +112,33 @@ def _dense(stack: Any) -> Any:
     return np.array(stack)
 
 
-def _steps(term: Term, before: Any, after: Any) -> list[BatchStep] | None:
-    name, source, shape = term.name, term.varying[0], tuple(np.shape(after))
-    is_array = family_of(before) in ("array", "tensor")
-    if name == "transform":
-        return _transform_steps(term.args[0], before, after)
-    if _wraps(term):
+def _steps(node: Node, before: Any, after: Any) -> list[BatchStep] | None:
+    rule, source, shape = node.op.batch, node.varying[0], tuple(np.shape(after))
+    if _wraps(node):
         return [_reshape(shape)]
-    if name in _CASTS and term.args[0] is source:
-        flat = [_reshape(shape)] if shape != np.shape(before) else []
-        return [_cast(dtype_of(before), dtype_of(after), name == ".astype"), *flat]
-    if not is_array:
+    if rule in ELEMENTWISE_RULES:
+        return _arithmetic(node, before, after) if family_of(before) in ARRAY_FAMILIES else None
+    if not node.args or node.args[0] is not source:
         return None
-    if name in _RESHAPES and term.args[0] is source and before.dtype == after.dtype:
-        return [_reshape(shape)]
-    if name in _PERMUTES or (name, *map(str, term.args[1:2])) == ("getattr", "T"):
-        sizes = _DISTINCT_SIZES[: before.ndim]
-        probe = torch.empty(sizes) if isinstance(before, torch.Tensor) else np.empty(sizes)
-        turned = term.call(lambda each: probe if each is source else each.example)
-        return [_permute([sizes.index(size) for size in turned.shape])]
-    if name == "getitem" and term.args[0] is source:
-        return [_index(example_of(term.args[1]), len(shape))]
-    return _arithmetic(term, before, after) if name in _ARITHMETIC else None
+    if rule in (BatchRule.CONVERT, BatchRule.ASTYPE):
+        cast = _cast(dtype_of(before), dtype_of(after), rule is BatchRule.ASTYPE)
+        return [cast] if shape == np.shape(before) else [cast, _reshape(shape)]
+    match rule if family_of(before) in ARRAY_FAMILIES else None:
+        case BatchRule.RESHAPE if before.dtype == after.dtype:
+            return [_reshape(shape)]
+        case BatchRule.PERMUTE:
+            # The call shows its order of axes on an array whose sizes all differ.
+            sizes = _DISTINCT_SIZES[: before.ndim]
+            probe = torch.empty(sizes) if isinstance(before, torch.Tensor) else np.empty(sizes)
+            turned = node.evaluate(lambda each: probe if each is source else each.example)
+            return [_permute([sizes.index(size) for size in turned.shape])]
+        case BatchRule.INDEX:
+            return [_index(example_of(node.args[1]), len(shape))]
+        case BatchRule.TO_TENSOR if type(before) is np.ndarray:
+            return _to_tensor(before, after)
+        case BatchRule.NORMALIZE if before.ndim == 3 and before.dtype.itemsize >= 4:
+            return _normalize(node.function, before.dtype)
+    return None
 
 
 def _reshape(shape: tuple[int, ...]) -> BatchStep:
@@ -175,7 +169,7 @@ def _uniform(ndim: int) -> Callable[[Any], Any]:
 
 
 def _cast(old: Any, new: Any, by_astype: bool = False) -> BatchStep:
-    """Where the libraries' ways for one number and for many could differ, the batch gives up."""
+    """Where the libraries' ways for one number and for many could differ, the batch falls back."""
     source, target = (NUMPY_DTYPES.get(each, each) for each in (old, new))
     to_tensor, bounds = isinstance(new, torch.dtype), None
     if source != target:
@@ -210,11 +204,9 @@ def _cast(old: Any, new: Any, by_astype: bool = False) -> BatchStep:
     return BatchStep("same" if source == target else "values", apply)
 
 
-def _arithmetic(term: Term, before: Any, after: Any) -> list[BatchStep] | None:
-    source = term.varying[0]
-    others = [
-        example_of(each) for each in (*term.args, *term.options.values()) if each is not source
-    ]
+def _arithmetic(node: Node, before: Any, after: Any) -> list[BatchStep] | None:
+    source = node.varying[0]
+    others = [example_of(each) for each in node.operands if each is not source]
     for other in others:
         # The libraries choose the type of a sum of two single numbers by other rules.
         is_number = type(other) in (int, float, type(None))
@@ -229,7 +221,7 @@ def _arithmetic(term: Term, before: Any, after: Any) -> list[BatchStep] | None:
         return None
     # Of two NaNs, which one a sum or a product keeps depends on the loop that the library picks.
     unguarded = []
-    for other in others if term.name.lstrip(".") in ("add", "mul") else ():
+    for other in others if node.op.batch in (BatchRule.ADD, BatchRule.MULTIPLY) else ():
         if not is_small(other):
             unguarded.append(other)
         elif _has_nan(other):
@@ -238,19 +230,18 @@ def _arithmetic(term: Term, before: Any, after: Any) -> list[BatchStep] | None:
     def apply(stack: Any) -> Any:
         if unguarded and any(map(_has_nan, unguarded)):
             raise FallBack
-        return term.call(lambda each: stack if each is source else each.example)
+        return node.evaluate(lambda each: stack if each is source else each.example)
 
-    op = getattr(term.op, "op", None)
-    if op is not None:
-        # A table must be free to grow, so it is not written in place, and is cast back.
-        def widened(table: Any) -> Any:
-            made = getattr(operator, term.name)(table, *others)
-            return _cast(dtype_of(made), after.dtype).apply(made)
+    rule = node.op.batch
+    if rule not in _OPERATORS or node.args[0] is not source or len(others) != 1:
+        return [BatchStep("values", apply, None, None, tuple(others))]
 
-        return [BatchStep("values", apply, widened, (term.name, others[0]), tuple(others))]
-    is_first = term.args[0] is source and len(others) == 1
-    constant = (term.name.lstrip("."), others[0]) if is_first else ("", None)
-    return [BatchStep("values", apply, None, constant, tuple(others))]
+    def on_table(table: Any) -> Any:
+        """In place it could not grow along the operand's axes, so it is made anew and cast back."""
+        made = _OPERATORS[rule](table, *others)
+        return _cast(dtype_of(made), after.dtype).apply(made)
+
+    return [BatchStep("values", apply, on_table if node.op.writes else None, rule, tuple(others))]
 
 
 def _is_float(dtype: Any) -> bool:
@@ -264,22 +255,21 @@ def _has_nan(values: Any) -> bool:
     return bool(largest != largest)
 
 
-def _transform_steps(transform: Any, before: Any, after: Any) -> list[BatchStep] | None:
-    name = identify(transform)[1]
-    if name == "ToTensor" and type(before) is np.ndarray:
-        layout = _permute([2, 0, 1]) if before.ndim == 3 else _reshape((1, *before.shape))
-        steps = [layout, _cast(before.dtype, after.dtype)]
-        scaled = BatchStep("values", partial(torch.div, other=255))
-        return [*steps, scaled] if before.dtype == np.uint8 else steps
-    if name == "Normalize" and before.ndim == 3 and before.dtype.itemsize >= 4:
-        if not (is_small(transform.mean) and is_small(transform.std)):
-            return None
-        mean, std = (
-            torch.as_tensor(each, dtype=before.dtype).reshape(-1, 1, 1).clone()
-            for each in (transform.mean, transform.std)
-        )
-        return [
-            BatchStep("values", partial(torch.sub, other=mean), None, ("sub", mean), (mean,)),
-            BatchStep("values", partial(torch.div, other=std), None, ("div", std), (std,)),
-        ]
-    return None
+def _to_tensor(before: Any, after: torch.Tensor) -> list[BatchStep]:
+    layout = _permute([2, 0, 1]) if before.ndim == 3 else _reshape((1, *before.shape))
+    steps = [layout, _cast(before.dtype, after.dtype)]
+    scaled = BatchStep("values", partial(torch.div, other=255))
+    return [*steps, scaled] if before.dtype == np.uint8 else steps
+
+
+def _normalize(transform: Any, dtype: torch.dtype) -> list[BatchStep] | None:
+    if not (is_small(transform.mean) and is_small(transform.std)):
+        return None
+    mean, std = (
+        torch.as_tensor(each, dtype=dtype).reshape(-1, 1, 1).clone()
+        for each in (transform.mean, transform.std)
+    )
+    return [
+        BatchStep("values", partial(torch.sub, other=mean), None, BatchRule.SUBTRACT, (mean,)),
+        BatchStep("values", partial(torch.div, other=std), None, BatchRule.DIVIDE, (std,)),
+    ]

@@ -1,9 +1,9 @@
 """Readers that answer from the cache, for functions that are called as they are."""
 
+import enum
 import functools
 import io
 import os
-import sys
 import weakref
 from collections.abc import Callable
 from contextlib import suppress
@@ -13,26 +13,34 @@ from stoker.adapters.pillow import loading_test, record_load, replay_load
 from stoker.adapters.pydicom import pixels_test, set_pixels
 from stoker.cache.cache import CacheClient, find_or_compute
 from stoker.cache.keys import PATHS, Computation, Key, stamp_of
-from stoker.cache.scope import decoder_facts, scope_now
+from stoker.cache.scope import scope_now
 from stoker.ops.image.pillow import pillow_change
-from stoker.ops.library import is_immutable, known_functions
+from stoker.ops.op import TABLE, Decoding, Effect, Op
+from stoker.ops.table import function_records, library_state
+from stoker.ops.values import (
+    is_immutable,
+)
 
 _LAZY_FORMATS = ("JPEG", "PNG")
 
 
-def cached_reader(function: Any, known: Any = None) -> Callable[..., Any] | None:
-    name = getattr((known or known_functions()).get(id(function)), "name", "")
-    through = _READERS.get(name)
-    return through and functools.wraps(function)(functools.partial(through, name, function))
+def cached_reader(function: Any) -> Callable[..., Any] | None:
+    for op in filter(_is_wrapped, function_records(function)):
+        return functools.wraps(function)(functools.partial(_WRAPPERS[op.decoding], op, function))
+    return None
 
 
-def _key(name: str, file: Any, settings: Any) -> tuple[CacheClient, Key] | None:
+def _is_wrapped(op: Op) -> bool:
+    return op.effect is Effect.READ and op.decoding in _WRAPPERS
+
+
+def _key(op: Op, file: Any, settings: object) -> tuple[CacheClient, Key] | None:
     cache_client, path = scope_now().cache_client, file
     if type(file) is io.BufferedReader and not file.closed and file.tell() == 0:
         path, file = file.name, file.fileno()
     if cache_client is None or type(path) not in PATHS:
         return None
-    computation = Computation.of(name, name, settings, decoder_facts(name))
+    computation = Computation.of(op.target, op.target, settings, library_state([op]))
     key = computation.key(os.fsencode(path), stamp_of(file).value)
     return key and (cache_client, key)
 
@@ -43,28 +51,22 @@ def _through_cache(cache_client: CacheClient, key: Key, read: Any) -> tuple[Any,
     return value, hit
 
 
-def _array(name: str, read: Any, /, *arguments: Any, **options: Any) -> Any:
-    settings = (*arguments[1:], *sorted(options.items()))
-    plain = all(
-        is_immutable(each) or type(each).__name__ == "ImageReadMode"
-        for each in (*arguments[1:], *options.values())
-    )
-    place = (
-        _key(name, arguments[0], settings)
-        if plain and arguments and type(arguments[0]) in PATHS
-        else None
-    )
+def _decoded(op: Op, read: Any, /, *arguments: Any, **options: Any) -> Any:
+    place = None
+    others = (*arguments[1:], *options.values())
+    is_plain = all(is_immutable(each) or isinstance(each, enum.Enum) for each in others)
+    if is_plain and arguments and type(arguments[0]) in PATHS and op.accepts(arguments, options):
+        # A reader may refuse a `Path` for a file that it reads by a `str`.
+        settings = (type(arguments[0]).__name__, *arguments[1:], *sorted(options.items()))
+        place = _key(op, arguments[0], settings)
     if place is None:
         return read(*arguments, **options)
-    value, hit = _through_cache(*place, lambda: read(*arguments, **options))
-    if hit and name.startswith("cv2") and type(arguments[0]) is not str:
-        sys.modules["cv2"].haveImageReader(arguments[0])  # raises where a path must be a str
-    return value
+    return _through_cache(*place, lambda: read(*arguments, **options))[0]
 
 
-def _image(name: str, open_image: Any, /, *arguments: Any, **options: Any) -> Any:
+def _image(op: Op, open_image: Any, /, *arguments: Any, **options: Any) -> Any:
     """The file's own image object, whose first `load` may take the pixels from the cache."""
-    place = _key(name, arguments[0], ()) if len(arguments) == 1 and not options else None
+    place = _key(op, arguments[0], ()) if len(arguments) == 1 and not options else None
     image = open_image(*arguments, **options)
     is_stock = type(image).__module__.startswith("PIL.") and image.format in _LAZY_FORMATS
     is_still = is_stock and not getattr(image, "is_animated", False)
@@ -102,9 +104,9 @@ def _load(reference: Any, again: Any, opened: Any, cache_client: CacheClient, ke
     return replay_load(image, *recorded) if hit else image.load()
 
 
-def _dicom(name: str, read: Any, /, *arguments: Any, **options: Any) -> Any:
+def _dicom(op: Op, read: Any, /, *arguments: Any, **options: Any) -> Any:
     is_plain = len(arguments) == 1 and type(arguments[0]) in PATHS and set(options) <= {"force"}
-    place = _key(name, arguments[0], options) if is_plain and not pixels_test.failure else None
+    place = _key(op, arguments[0], options) if is_plain and not pixels_test.failure else None
     if place is None:
         return read(*arguments, **options)
     parsed = []
@@ -152,10 +154,15 @@ def _unread_dicom() -> type:
     return FileDataset
 
 
-_READERS: dict[str, Any] = {
-    **dict.fromkeys(
-        ("cv2.imread", "torchvision.io.read_image", "torchvision.io.decode_image"), _array
-    ),
-    **dict.fromkeys(("pydicom.dcmread", "pydicom.read_file"), _dicom),
-    "PIL.Image.open": _image,
+_WRAPPERS: dict[Decoding, Callable[..., Any]] = {
+    Decoding.VALUE: _decoded,
+    Decoding.LAZY_IMAGE: _image,
+    Decoding.LAZY_DICOM: _dicom,
+}
+# The modules through which code can reach one of these readers.
+READER_MODULES = {
+    op.target.rsplit(".", depth)[0]
+    for records in TABLE.values()
+    for op in filter(_is_wrapped, records)
+    for depth in range(1, op.target.count(".") + 1)
 }

@@ -1,13 +1,13 @@
-"""What a plan has read while it was made, for the guard that is checked before each batch.
+"""The conditions that a traced plan rests on. They are checked before each batch.
 
-The guard compares small arrays and short containers by content, and larger ones only by shape or
+A guard compares small arrays and short containers by content, and larger ones only by shape or
 length. So only the content of small ones may be copied into a plan.
 """
 
 import enum
 import sys
 from collections import OrderedDict
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterable
 from functools import partial
 from operator import attrgetter
 from typing import Any
@@ -16,8 +16,9 @@ import numpy as np
 import torch
 
 from stoker.compiler.dataset_plan import ABSENT, Binding
+from stoker.compiler.graph import example_of, is_folded
 from stoker.memory.pages import extent
-from stoker.ops.library import is_immutable
+from stoker.ops.values import is_immutable
 from stoker.state.snapshot import SMALL_ARRAY_BYTES
 from stoker.state.walk import BULK, identity_fields
 
@@ -48,17 +49,23 @@ def is_small(value: Any, depth: int = 8) -> bool:
     return depth > 0 and all(is_small(each, depth - 1) for each in _entries_of(value))
 
 
+def may_copy(value: object) -> bool:
+    """Whether a plan may keep a constant's content, as a guard would notice a change to it."""
+    return is_folded(value) or is_small(example_of(value))
+
+
 def is_frame(value: Any) -> bool:
     pandas = sys.modules.get("pandas")
     return pandas is not None and isinstance(value, (pandas.DataFrame, pandas.Series))
 
 
-class Dependencies:
-    """`objects` are compared at any depth. `taken` are facts, where that would be too much."""
-
+class Guards:
     def __init__(self) -> None:
-        self.objects: dict[int, Any] = {}
-        self.taken: dict[Hashable, Binding] = {}
+        self.objects: dict[int, Any] = {}  # these are compared at any depth
+        self.bindings: dict[Hashable, Binding] = {}
+
+    def names(self, bindings: Iterable[Binding]) -> None:
+        self.bindings.update({(id(each.namespace), each.name): each for each in bindings})
 
     def content(self, value: Any) -> None:
         """All of a transform, or of a value that `is_small`."""
@@ -88,15 +95,15 @@ class Dependencies:
     def entry(self, container: Any, key: Any) -> None:
         if type(container) in DICTS:
             found = container.get(key, ABSENT)
-            self.taken[id(container), key] = Binding(container, key, found)
+            self.bindings[id(container), key] = Binding(container, key, found)
         elif type(container) is list:
             self.fact(_entry_id, container, key, keep=container[key])
 
     def fact(self, read: Callable[..., Any], *arguments: Any, keep: Any = None) -> None:
         """`read(*arguments)` must stay equal. `keep` holds the objects whose ids it gives."""
         key = (read, *map(id, arguments))
-        if key not in self.taken:
-            self.taken[key] = Binding(_Fact(partial(read, *arguments), keep), "holds", True)
+        if key not in self.bindings:
+            self.bindings[key] = Binding(_Fact(partial(read, *arguments), keep), "holds", True)
 
 
 class _Fact:

@@ -1,0 +1,164 @@
+"""The record of one library operation, and the functions that add records to the table."""
+
+import ast
+import enum
+import sys
+from collections import defaultdict
+from collections.abc import Callable, Collection, Sized
+from dataclasses import dataclass
+from functools import cached_property
+from typing import TYPE_CHECKING, Any
+
+from stoker.ops.values import Family
+
+if TYPE_CHECKING:
+    from stoker.ops.image.rules import ImageRule
+
+
+class Form(enum.Enum):
+    """How an operation is written in the user's code."""
+
+    FUNCTION = enum.auto()
+    METHOD = enum.auto()
+    ATTRIBUTE = enum.auto()
+    TRANSFORM = enum.auto()  # an instance of the target is called; examples are for its constructor
+
+
+class Effect(enum.IntEnum):
+    PURE = enum.auto()  # the result depends on the arguments alone
+    READ = enum.auto()  # it also depends on the file that the first argument names
+    DRAW = enum.auto()  # it draws random numbers
+    UNKNOWN = enum.auto()  # the call is not in the table
+
+
+class BatchRule(enum.Enum):
+    """How to do to a stack of samples what an operation does to one: see `compiler/batching.py`.
+
+    Name one only if the library gives the same bits either way. NumPy's `log` need not, as its
+    vector and scalar loops round differently. Without a rule, the call is made for each sample.
+    """
+
+    CONVERT = enum.auto()  # keeps the values, perhaps in another dtype or another library's array
+    ASTYPE = enum.auto()  # the same, and integers wrap around instead of raising
+    RESHAPE = enum.auto()
+    PERMUTE = enum.auto()
+    INDEX = enum.auto()
+    ELEMENTWISE = enum.auto()
+    ADD = enum.auto()
+    SUBTRACT = enum.auto()
+    MULTIPLY = enum.auto()
+    DIVIDE = enum.auto()
+    TO_TENSOR = enum.auto()
+    NORMALIZE = enum.auto()
+
+
+ELEMENTWISE_RULES = (
+    BatchRule.ELEMENTWISE,
+    *(BatchRule.ADD, BatchRule.SUBTRACT, BatchRule.MULTIPLY, BatchRule.DIVIDE),
+)
+
+
+class Access(enum.Enum):
+    """How much of its first argument an operation looks at, and so how much must be guarded."""
+
+    TYPE = enum.auto()
+    SHAPE = enum.auto()  # the length, shape, dtype or labels
+    ENTRY = enum.auto()  # it looks something up
+    ALL = enum.auto()
+
+
+class Decoding(enum.Enum):
+    """What an operation that reads a file returns."""
+
+    VALUE = enum.auto()  # decoded arrays and numbers
+    RAW = enum.auto()  # an array that is stored as it is, so that caching it alone gains nothing
+    RGB_IMAGE = enum.auto()  # the same as `Image.open(path).convert("RGB")`
+    LAZY_IMAGE = enum.auto()  # a PIL image, which decodes when its pixels are first used
+    LAZY_DICOM = enum.auto()  # a pydicom Dataset, which does too
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Op:
+    """What Stoker knows of a call. One target may have several records, for different arguments.
+
+    Each example is the text of a call's arguments, such as `"floats, axis=0"`, and generates the
+    record's tests. `tests/op_examples.py` has the names that it can use.
+
+    The examples are also the signature: a call with more positional arguments than any of them,
+    or with another keyword, is unknown. A `*` in one allows any number, and a `**` any keyword.
+    """
+
+    target: str
+    examples: tuple[str, ...] = ()
+    form: Form = Form.FUNCTION
+    effect: Effect = Effect.PURE
+    aliases: bool = False  # the result may be, hold or share memory with an argument
+    writes: bool = False  # it changes its first argument in place
+    batch: BatchRule | None = None
+    image: "ImageRule | None" = None  # a transform's form in a fused image program
+    # Elementwise, so the result's shape and dtype follow from the arguments'. `batch` implies it.
+    keeps_form: bool = False
+    access: Access = Access.ALL
+    decoding: Decoding = Decoding.VALUE  # if the effect is READ
+    from_array: bool = False  # it makes a PIL image of an array's bytes
+    # Its last bit may depend on the thread count, so it is not cached or computed ahead of time.
+    threaded: bool = False
+    # A further condition, on the arguments' values for the sample that is traced.
+    when: Callable[..., object] | None = None
+    # Settings that the result depends on, besides the library's version. They go into cache keys.
+    settings: Callable[[], tuple[object, ...]] = tuple
+
+    @property
+    def name(self) -> str:
+        return self.target.rpartition(".")[2]
+
+    @property
+    def package(self) -> str:
+        return self.target.partition(".")[0]
+
+    def accepts(self, args: Sized, keywords: Collection[str]) -> bool:
+        most, known = self._signature
+        return len(args) <= most and (None in known or known.issuperset(keywords))
+
+    @cached_property
+    def _signature(self) -> tuple[int, set[str | None]]:
+        calls: list[Any] = [ast.parse(f"f({each})", mode="eval").body for each in self.examples]
+        is_variadic = any(type(arg) is ast.Starred for call in calls for arg in call.args)
+        most = sys.maxsize if is_variadic else max(len(call.args) for call in calls)
+        return most, {keyword.arg for call in calls for keyword in call.keywords}
+
+    def __repr__(self) -> str:
+        return self.target
+
+
+# By form and name, as a look-up starts from the name that a function, a class or the code gives.
+TABLE: defaultdict[tuple[Form, str], list[Op]] = defaultdict(list)
+
+
+def function(module: str, names: str, *examples: str, **traits: Any) -> list[Op]:
+    """Record each of `names` alike. A name must be the function's own `__name__`, not an alias."""
+    return _record(Form.FUNCTION, module, names, examples, traits)
+
+
+def method(family: Family, names: str, *examples: str, **traits: Any) -> list[Op]:
+    """An example's first argument is the object."""
+    return _record(Form.METHOD, family.value, names, examples, traits)
+
+
+def attribute(family: Family, names: str, *examples: str, **traits: Any) -> list[Op]:
+    return _record(Form.ATTRIBUTE, family.value, names, examples, {"aliases": True, **traits})
+
+
+def transform(module: str, names: str, *examples: str, **traits: Any) -> list[Op]:
+    return _record(Form.TRANSFORM, module, names, examples, {"aliases": True, **traits})
+
+
+def _record(
+    form: Form, owner: str, names: str, examples: tuple[str, ...], traits: dict[str, Any]
+) -> list[Op]:
+    if not examples:
+        raise TypeError(f"{owner}: {names} needs an example, as examples are its only tests")
+    ops = [Op(f"{owner}.{name}", examples, form, **traits) for name in names.split()]
+    for op in ops:
+        TABLE[form, op.name].append(op)
+    return ops

@@ -1,0 +1,78 @@
+"""Finds the record for a function, a method or an attribute. It imports no optional library."""
+
+import pkgutil
+import sys
+import types
+from collections.abc import Iterable, Mapping, Sequence
+from importlib import import_module
+from typing import Any
+
+import numpy as np
+import torch
+
+from stoker.ops import libraries
+from stoker.ops.op import TABLE, Form, Op
+from stoker.ops.values import TYPE_PACKAGES, family_of
+
+for _library in pkgutil.iter_modules(libraries.__path__):
+    import_module(f"{libraries.__name__}.{_library.name}")
+
+_FUNCTION_TYPES = (
+    *(types.FunctionType, types.BuiltinFunctionType, types.MethodDescriptorType, type),
+    *(np.ufunc, type(np.stack)),
+)
+
+
+def function_records(function: Any) -> list[Op]:
+    """None are found for a function that someone has put into a library's module."""
+    if not issubclass(type(function), _FUNCTION_TYPES):
+        return []
+    records = TABLE.get((Form.FUNCTION, function.__name__), ())
+    return [op for op in records if _is_target(function, op)]
+
+
+def _is_target(function: Any, op: Op) -> bool:
+    module = sys.modules.get(op.target.rpartition(".")[0])
+    if module is None or vars(module).get(op.name) is not function:
+        return False
+    return _package_of(function) in (None, module.__name__.partition(".")[0])
+
+
+def method_records(value: object, name: str) -> list[Op]:
+    method = getattr(type(value), name, None)
+    if method is None or _package_of(method) not in (None, *TYPE_PACKAGES):
+        return []
+    return _of_family(Form.METHOD, value, name)
+
+
+def attribute_record(value: object, name: str) -> Op | None:
+    records = _of_family(Form.ATTRIBUTE, value, name) or _of_family(Form.ATTRIBUTE, value, "*")
+    return next((op for op in records if not op.when or op.when(value, name)), None)
+
+
+def _of_family(form: Form, value: object, name: str) -> list[Op]:
+    family = family_of(value)
+    target = family and f"{family.value}.{name}"
+    return [op for op in TABLE.get((form, name), ()) if op.target == target]
+
+
+def _package_of(function: Any) -> str | None:
+    """Where its code was written, which `functools.wraps` does not hide. None for native code."""
+    if type(function) is not types.FunctionType:
+        return None
+    return str(function.__globals__.get("__name__")).partition(".")[0]
+
+
+def choose(records: list[Op], args: Sequence[object], options: Mapping[str, object]) -> Op | None:
+    """The first record that covers a call with these arguments."""
+    fitting = (op for op in records if op.accepts(args, options))
+    return next((op for op in fitting if not op.when or op.when(*args, *options.values())), None)
+
+
+def library_state(ops: Iterable[Op]) -> tuple[str, ...]:
+    """The versions and settings that these operations' results depend on, for a cache key."""
+    ops = list(ops)
+    packages = dict.fromkeys(["numpy", "torch", *(op.package for op in ops)])
+    versions = [getattr(sys.modules.get(name), "__version__", None) for name in packages]
+    settings = [each for read in dict.fromkeys(op.settings for op in ops) for each in read()]
+    return tuple(map(str, [*versions, *settings, torch.get_default_dtype()]))

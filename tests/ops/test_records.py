@@ -1,0 +1,240 @@
+"""Every record of the table is tested by its examples: against its library, and in a loader.
+
+The transforms that have image rules are tested by theirs in `test_transforms.py`.
+"""
+
+import operator
+import pkgutil
+import random
+import shutil
+import sys
+import warnings
+
+import numpy as np
+import pytest
+import torch
+from cells import SIZE, written
+from hard_values import assert_each_batch_like_torch, hard_values
+from op_examples import RECORDS, Names, arguments
+from support import TorchLoader, assert_same, epoch, runs_compiled, settle
+
+from stoker import DataLoader
+from stoker.compiler.frontend.trace import trace
+from stoker.ops.op import Effect, Form, function
+from stoker.ops.table import attribute_record, choose, function_records, method_records
+from stoker.ops.values import ARRAY_FAMILIES, Family, family_of, is_indexer
+from stoker.state.compare import difference
+
+EXAMPLES = [(op, example) for op in RECORDS if not op.image for example in op.examples]
+opened = []
+sys.addaudithook(lambda event, _: event == "open" and opened and opened.append(event))
+pytestmark = pytest.mark.filterwarnings("ignore")
+
+
+def for_examples(wanted=lambda op: True):
+    chosen = [(op, example) for op, example in EXAMPLES if wanted(op)]
+    ids = [f"{op}({example})" for op, example in chosen]
+    return pytest.mark.parametrize(("op", "example"), chosen, ids=ids)
+
+
+def call_of(op, example, seed=0):
+    """The function, arguments and options that an example stands for."""
+    args, options = arguments(example, seed)
+    if op.form is Form.METHOD:
+        return lambda x, *a, **k: getattr(x, op.name)(*a, **k), args, options
+    if op.form is Form.ATTRIBUTE:
+        return getattr, (args[0], args[1] if op.name == "*" else op.name), {}
+    module, _, name = op.target.rpartition(".")
+    target = getattr(pkgutil.resolve_name(module), name)
+    if op.form is Form.TRANSFORM:
+        return target(*args, **options), (Names(seed)["pixels"],), {}
+    return target, args, options
+
+
+def comparable(value):
+    """Arrays, numbers and text in place of objects, so that they can be compared and collated."""
+    family = family_of(value)
+    if family is Family.DICOM:
+        return value.pixel_array
+    if family is Family.IMAGE or (family is Family.PANDAS and not is_indexer(value)):
+        return np.array(value)
+    if isinstance(value, (list, tuple)):
+        return list(map(comparable, value))
+    return value.obj.to_numpy() if is_indexer(value) else value
+
+
+def arrays_in(value):
+    if isinstance(value, (list, tuple)):
+        return [array for each in value for array in arrays_in(each)]
+    if type(value) in (np.ndarray, torch.Tensor) or hasattr(value, "to_numpy"):
+        return [np.asarray(value)]
+    return []
+
+
+def generator_states():
+    return random.getstate(), np.random.get_state()[1:3], torch.get_rng_state()
+
+
+@for_examples(lambda op: op.form is not Form.TRANSFORM)
+def test_the_table_finds_the_record(op, example):
+    target, args, options = call_of(op, example)
+    if op.form is Form.ATTRIBUTE:
+        assert attribute_record(*args) is op
+        return
+    is_method = op.form is Form.METHOD
+    records = method_records(args[0], op.name) if is_method else function_records(target)
+    assert op in records and choose([op], args, options) is op
+    if "**" not in "".join(each for record in records for each in record.examples):
+        assert choose(records, args, {**options, "out": None}) is None
+
+
+@for_examples()
+def test_the_library_does_what_the_record_says(op, example):
+    target, args, options = call_of(op, example)
+    first = comparable(target(*args, **options))
+    target, args, options = call_of(op, example)
+    states = generator_states()
+    opened.append("watching")
+    try:
+        result = target(*args, **options)
+        assert op.effect is Effect.READ or len(opened) == 1, "it opens a file"
+    finally:
+        opened.clear()
+    assert difference(generator_states(), states) is None, "it draws"
+    assert difference(comparable(result), first) is None, "it gives another result each time"
+
+    given = [*args, *options.values()]
+    if op.effect is Effect.PURE and family_of(given[0]) is not Family.DICOM:
+        _, fresh, named = call_of(op, example)
+        pairs = zip(given, [*fresh, *named.values()], strict=True)
+        changed = [difference(comparable(a), comparable(b)) is not None for a, b in pairs]
+        assert changed == [op.writes] + [False] * (len(given) - 1), "it writes, or does not"
+    # The tracer takes a result to lie in the first argument's memory, if in any.
+    for each in arrays_in(given[op.aliases :]):
+        assert not any(np.shares_memory(each, made) for made in arrays_in(result)), "it aliases"
+
+
+def dataset_for(op, example, firsts):
+    """Each sample makes the example's call, with another first argument."""
+    target, args, options = call_of(op, example)
+    rest = [f"self.args[{n}]" for n in range(1, len(args))]
+    rest = ", ".join([*rest, *(f"{name}=self.options[{name!r}]" for name in options)])
+    call = {
+        Form.METHOD: f"x.{op.name}({rest})",
+        Form.ATTRIBUTE: f"x.{args[-1] if args else ''}",
+    }.get(op.form, f"self.target({'x, ' * bool(args)}{rest})")
+    tensors = isinstance(firsts[0], torch.Tensor)
+    own = f"x = x.{'clone' if tensors else 'copy'}()" if op.writes else ""
+    example_result = target(*args, **options)
+    if target is operator.setitem:
+        call, result = "x[self.args[1]] = self.args[2]", "x"
+    else:
+        call, result = f"y = {call}", collatable("y", example_result)
+    body = f"x = self.firsts[i]\n{own}\n{call}\nreturn {result}, i"
+    _, args, options = call_of(op, example)
+    return written(body, firsts=firsts, target=target, args=args, options=options)
+
+
+def collatable(name, value):
+    family = family_of(value)
+    if family is Family.DICOM:
+        return f"{name}.pixel_array"
+    if is_indexer(value):
+        return "i"
+    if family in (Family.IMAGE, Family.PANDAS):
+        return f"np.array({name})"
+    if isinstance(value, (list, tuple)) and value:
+        return collatable(f"{name}[0]", value[0])
+    return name if family in ARRAY_FAMILIES or type(value) in (int, float) else f"str({name})"
+
+
+def first_arguments(op, example):
+    return [(call_of(op, example, seed)[1] or [None])[0] for seed in range(SIZE)]
+
+
+def stacked(firsts):
+    if type(firsts[0]) is torch.Tensor:
+        return torch.stack(firsts)
+    return np.stack(firsts) if family_of(firsts[0]) is Family.ARRAY else None
+
+
+def outcome(loader):
+    try:
+        return [epoch(loader) for _ in range(2)]
+    except Exception as error:
+        return type(error).__name__
+
+
+def assert_like_torch(dataset):
+    want = outcome(TorchLoader(dataset, 5))
+    assert_same(outcome(DataLoader(dataset, 5, num_workers=0, cache="10MB")), want)
+    return want
+
+
+@for_examples()
+def test_a_dataset_that_makes_the_call_is_traced_and_gives_torchs_batches(op, example):
+    firsts = first_arguments(op, example)
+    dataset = dataset_for(op, example, firsts)
+    assert trace(dataset).first_unknown is None
+    assert_like_torch(dataset)
+    if (stack := stacked(firsts)) is not None:
+        assert_like_torch(dataset_for(op, example, stack))
+    # A sample that the call refuses raises the library's own error, if any.
+    firsts[7] = None
+    assert_like_torch(dataset_for(op, example, firsts))
+
+
+@for_examples(lambda op: op.batch or op.keeps_form)
+def test_a_batch_rule_gives_the_same_bits_for_hard_values(op, example):
+    first = first_arguments(op, example)[0]
+    if family_of(first) not in ARRAY_FAMILIES:
+        first = np.array(first)
+    for dtype in ("f2", "f4", "f8", "i8"):
+        column = hard_values(dtype)
+        values = np.broadcast_to(column.reshape(-1, *[1] * first.ndim), (len(column), *first.shape))
+        firsts = torch.tensor(values) if type(first) is torch.Tensor else values.copy()
+        assert_each_batch_like_torch(dataset_for(op, example, firsts), len(column))
+
+
+# pandas' rules serve the pass for frames, which `test_live_data.py` tests.
+BATCHED = [op for op in RECORDS if op.batch and not op.image and op.package != "pandas"]
+
+
+@pytest.mark.parametrize("op", BATCHED, ids=str)
+def test_a_batch_rule_is_used(op):
+    def needs_no_call_for_each_sample(example):
+        firsts = first_arguments(op, example)
+        loader = DataLoader(dataset_for(op, example, stacked(firsts)), 5, num_workers=0)
+        hows = {step.how for step in loader.explain().steps}
+        return hows == {"compiled, whole batch"} and runs_compiled(loader)
+
+    on_arrays = (e for e in op.examples if stacked(first_arguments(op, e)) is not None)
+    assert any(map(needs_no_call_for_each_sample, on_arrays))
+
+
+@for_examples(lambda op: op.effect is Effect.READ)
+def test_a_read_is_cached_until_its_file_changes(op, example):
+    paths = first_arguments(op, example)
+    settle()
+    dataset = dataset_for(op, example, paths)
+    loader = DataLoader(dataset, 4, num_workers=0, cache="10MB")
+    before = [epoch(loader) for _ in range(2)][1]
+    assert loader.stats().cache_hits == SIZE
+    shutil.copyfile(paths[0], paths[5])
+    after = epoch(loader)
+    assert_same(after, epoch(TorchLoader(dataset, 4)))
+    assert difference(after, before)
+
+
+def test_a_record_needs_an_example():
+    with pytest.raises(TypeError, match="needs an example"):
+        function("numpy", "sinc")
+
+
+def test_a_function_that_is_put_in_a_librarys_place_has_no_record(monkeypatch):
+    def log2(values):
+        warnings.warn("patched", stacklevel=1)
+
+    monkeypatch.setattr(np, "log2", log2)
+    monkeypatch.setattr(np, "log", np.random.rand)
+    assert function_records(np.log2) == function_records(np.log) == []
