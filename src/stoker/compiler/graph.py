@@ -149,7 +149,8 @@ class Graph:
             args = [*map(spell, node.args), *(f"{n}={spell(v)}" for n, v in node.options.items())]
             notes = [_describe(node.example, values=False), node.effect.name, node.scope.name]
             notes = [note.lower() for note in notes if note not in ("", "PURE", "SAMPLE")]
-            lines.append(f"{names[node]} = {node.op}({', '.join(args)})  # {', '.join(notes)}")
+            call = f"{names[node]} = {node.op}({', '.join(args)})"
+            lines.append(f"{call}  # {', '.join(notes)}" if notes else call)
         return "\n".join([*lines, f"return {spell(self.result)}"])
 
 
