@@ -1,4 +1,4 @@
-"""Warnings that a loader gives once, wherever their cause is seen."""
+"""Warnings that a loader gives once for each topic, even if a worker saw the cause."""
 
 import warnings
 
@@ -14,7 +14,7 @@ def reseeded_message(what: str) -> str:
 class Notices:
     def __init__(self) -> None:
         self.given: set[str] = set()  # topics
-        self.held_back: list[tuple[str, str]] | None = None  # in a worker, for the loader to give
+        self.held_back: list[tuple[str, str]] | None = None  # in a worker: to be sent to the loader
         self.saw_thread_draw = False
         self._reseeded: tuple[int, dict[str, int]] = (0, {})
 
@@ -32,7 +32,7 @@ class Notices:
         return taken
 
     def compare_reseeded(self, base_seed: int, digests: dict[str, int]) -> None:
-        """Take in the states that `worker_init_fn` has given one worker's generators."""
+        """Warn if `worker_init_fn` gives a generator the same state in two epochs."""
         (last_seed, last), self._reseeded = self._reseeded, (base_seed, digests)
         for name, _ in sorted(digests.items() & last.items()) if base_seed != last_seed else ():
             self.give("reseeded", reseeded_message(f"In worker_init_fn, {name}"))

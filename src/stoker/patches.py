@@ -1,4 +1,4 @@
-"""Tells library code that is as its authors wrote it from code that someone has patched."""
+"""Notices when a library's function or method has been replaced, as by monkey-patching."""
 
 import os
 import sys
@@ -12,10 +12,9 @@ from typing import Any
 _STDLIB = sysconfig.get_path("stdlib") + os.sep
 _TRUSTED = ("torch", "torchvision", "PIL", "stoker", "typing_extensions")
 
-# Checks run at every epoch, so a verdict is kept for as long as the namespace is unchanged.
+# For each class or module: its values, and the names of its patches. Checks run at every epoch, so
+# the answer is kept while the values are the same.
 _verdicts: dict[Any, tuple[list[Any], list[str]]] = {}
-
-
 _revision = [0]
 
 

@@ -1,4 +1,4 @@
-"""Names Stoker's stages in `torch.profiler`."""
+"""Labels Stoker's stages with ranges, which `torch.profiler` shows in its traces."""
 
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any

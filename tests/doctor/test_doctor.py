@@ -38,7 +38,7 @@ from stoker.doctor.examine import TrialOptions, examine
 from stoker.doctor.measure import gpu
 from stoker.doctor.measure.loops import loops_of
 from stoker.doctor.measure.watch import Watch
-from stoker.doctor.places import SourceLine
+from stoker.doctor.source_lines import SourceLine
 
 SAMPLE = Path(__file__).parents[1] / "formats" / "profile-1.json"
 TABLE = data.TensorDataset(torch.randn(48, 3), torch.randn(48, 1))

@@ -26,7 +26,7 @@ _NO_LOADER = (
 
 
 @dataclass(frozen=True)
-class Request:
+class DoctorOptions:
     batches: int
     seconds: float
     skip: int
@@ -37,35 +37,35 @@ class Request:
     html: Path | None
 
 
-class _Enough(SystemExit):
-    """Unwinds the script. `except Exception` lets it pass."""
+class _WatchedEnough(SystemExit):
+    """Ends the script, even through an `except Exception`."""
 
 
-def diagnose(script: Script, request: Request) -> int:
+def diagnose(script: Script, options: DoctorOptions) -> int:
     """Returns the exit code."""
-    visit = _Visit(script, request)
-    after_import("torch", visit.begin)
+    run = _DoctorRun(script, options)
+    after_import("torch", run.begin)
     try:
         script.run_here()
     except NotAScript:
         raise
     except KeyboardInterrupt:
-        if visit.examining:
+        if run.examining:
             raise
         say("Interrupted. Reporting on what was watched; press Ctrl-C again to leave.")
     except SystemExit as exit:
-        if exit.code and visit.code is not None and not isinstance(exit, _Enough):
+        if exit.code and run.code is not None and not isinstance(exit, _WatchedEnough):
             return exit.code if isinstance(exit.code, int) else 1
-        if exit.code and not visit.examining:
+        if exit.code and not run.examining:
             if not isinstance(exit.code, int):
                 print(exit.code, file=sys.stderr)
-            return visit.failed(exit.code if isinstance(exit.code, int) else 1, "exited early")
+            return run.failed(exit.code if isinstance(exit.code, int) else 1, "exited early")
     except BaseException as error:
         _print_scripts_part(error)
-        if visit.code is None:
-            return visit.failed(1, f"raised {type(error).__name__}")
+        if run.code is None:
+            return run.failed(1, f"raised {type(error).__name__}")
         return 1
-    return visit.finish()
+    return run.finish()
 
 
 def show(profile: Profile, json: Path | None, html: Path | None) -> None:
@@ -80,9 +80,9 @@ def say(message: str) -> None:
     print(printable(f"stoker doctor: {message}"), file=sys.stderr, flush=True)
 
 
-class _Visit:
-    def __init__(self, script: Script, request: Request) -> None:
-        self._script, self._request, self._process = script, request, os.getpid()
+class _DoctorRun:
+    def __init__(self, script: Script, options: DoctorOptions) -> None:
+        self._script, self._options, self._process = script, options, os.getpid()
         self._watch: Watch | None = None
         # Read now, as Lightning sets these itself for processes that are not watched.
         self._rank, self._ranks = (int(os.environ.get(n) or 0) for n in ("RANK", "WORLD_SIZE"))
@@ -92,10 +92,10 @@ class _Visit:
     def begin(self) -> None:
         from stoker.doctor.measure.watch import Watch
 
-        request = self._request
+        options = self._options
         # Ranks must stop at the same batch, or one would wait for another's gradients.
-        seconds = float("inf") if self._ranks > 1 else request.seconds
-        self._watch = Watch(request.batches, seconds, request.skip, self._stop)
+        seconds = float("inf") if self._ranks > 1 else options.seconds
+        self._watch = Watch(options.batches, seconds, options.skip, self._stop)
         self._watch.watch_all_loaders()
         self._watch.watch_model()
 
@@ -123,21 +123,21 @@ class _Visit:
             # An exception would end only this thread, and leave the loop waiting for it.
             sys.stdout.flush()
             os._exit(code)
-        raise _Enough(code)
+        raise _WatchedEnough(code)
 
     def _report(self) -> int:
-        request, profile = self._request, None
+        options, profile = self._options, None
         if self._watch:
             from stoker.doctor.examine import TrialOptions, examine
 
-            options = TrialOptions(request.trial_seconds, request.sweep, request.latency, _announce)
-            profile = examine(self._watch, self._script.target, options)
+            trials = TrialOptions(options.trial_seconds, options.sweep, options.latency, _announce)
+            profile = examine(self._watch, self._script.target, trials)
         if profile is None:
-            skipped = self._watch and self._watch.skip < request.skip
+            skipped = self._watch and self._watch.skip < options.skip
             why = "ended within the batches that --skip leaves out." if skipped else _NO_LOADER
             say(f"{self._script.target} {why}")
             return 1
-        show(profile, request.json, request.html)
+        show(profile, options.json, options.html)
         return 0
 
 

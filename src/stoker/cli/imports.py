@@ -12,10 +12,10 @@ def after_import(name: str, then: Callable[[], object]) -> None:
     if name in sys.modules:
         then()
     else:
-        sys.meta_path.insert(0, _Finder(name, then))
+        sys.meta_path.insert(0, _ImportHook(name, then))
 
 
-class _Finder:
+class _ImportHook:
     def __init__(self, name: str, then: Callable[[], object]) -> None:
         self._name, self._then = name, then
         self._asking_others = False

@@ -24,7 +24,7 @@ def become_python(arguments: list[str], quiet: bool) -> int:
 
 
 def _interpreter_options() -> list[str]:
-    """Such as the -u in `python -u -m stoker`, which is how torchrun starts it."""
+    """Python's own options, such as the -u in `python -u -m stoker`, as torchrun starts it."""
     options = sys.orig_argv[1 : len(sys.orig_argv) - len(sys.argv)]
     if options and options[-1].startswith("-") and options[-1][-1] in "mc":
         options[-1] = options[-1][:-1]

@@ -65,7 +65,7 @@ def doctor(
     ] = None,
 ) -> None:
     """Watch a script's loaders, tell where the time goes, and measure what would help."""
-    from stoker.cli.doctor import Request, diagnose, show
+    from stoker.cli.doctor import DoctorOptions, diagnose, show
     from stoker.doctor.report import Profile
 
     # The script may change the working directory.
@@ -83,9 +83,9 @@ def doctor(
         return show(profile, json, html)
     if (latency and not sweep) or (sweep and not trial_seconds):
         _refuse("--latency needs --sweep, and --sweep needs --trial-seconds above 0.")
-    request = Request(batches, seconds, skip, trial_seconds, sweep, latency, json, html)
+    options = DoctorOptions(batches, seconds, skip, trial_seconds, sweep, latency, json, html)
     try:
-        raise typer.Exit(diagnose(_script(words, module), request))
+        raise typer.Exit(diagnose(_script(words, module), options))
     except NotAScript as error:
         _refuse(str(error))
 

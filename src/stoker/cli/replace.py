@@ -1,6 +1,6 @@
-"""Has Stoker run the epochs of torch's loaders.
+"""Patches torch's `DataLoader` so that Stoker runs its epochs, for `stoker run`.
 
-The class stays torch's and only its iterator changes. Rebinding the name would show frameworks
+The class stays torch's and only its iterator changes. Replacing the class would show frameworks
 another signature and more methods, and they would rebuild and checkpoint the loader differently.
 """
 
@@ -14,14 +14,14 @@ from typing import Any
 from torch.utils import data
 
 from stoker.cli.launch import QUIET
-from stoker.doctor.places import maker_of_loader
+from stoker.doctor.source_lines import maker_of_loader
 
 _WORKERS_POSITION = 5
 # A subclass that overrides one of these has taken over torch's internals.
 _INTERNALS = ("_get_iterator", "_index_sampler", "_auto_collation")
 
 
-class _Persistent:
+class _PersistentIterator:
     """Its workers end with it, as Lightning expects when it sets `loader._iterator` to None."""
 
     batches: Any
@@ -30,7 +30,7 @@ class _Persistent:
         self._end = partial(setattr, twin, "_iterator", None)
         weakref.finalize(self, self._end).atexit = False
 
-    def __iter__(self) -> "_Persistent":
+    def __iter__(self) -> "_PersistentIterator":
         return self
 
     def __next__(self) -> Any:
@@ -79,7 +79,7 @@ def install() -> Callable[[], None]:
         from stoker.loader import Auto, DataLoader
         from stoker.run.disabled import is_disabled
 
-        # Stoker's own copies of torch's loader are not constructed, and so stay torch's.
+        # The doctor's copies of torch's loader skip `__init__`, and so stay torch's.
         if "_stoker_twin" not in vars(self):
             return torch_iter(self)
         own = [name for name in _INTERNALS if getattr(type(self), name) is not getattr(cls, name)]
@@ -97,8 +97,8 @@ def install() -> Callable[[], None]:
             twin.num_workers = Auto()
         if not (self.persistent_workers and self.num_workers):
             return iter(twin)
-        if not isinstance(self._iterator, _Persistent):
-            self._iterator = _Persistent(twin)
+        if not isinstance(self._iterator, _PersistentIterator):
+            self._iterator = _PersistentIterator(twin)
         self._iterator.batches = iter(twin)
         return self._iterator
 

@@ -1,4 +1,4 @@
-"""From a finished watch to a profile: the breakdown, the trials and the verdict."""
+"""Turns a watched loop into a profile: times its stages, tries other settings, and judges."""
 
 import platform
 import warnings
@@ -15,7 +15,7 @@ from stoker.doctor import advice, findings, verdict
 from stoker.doctor.display.words import setting
 from stoker.doctor.measure import gpu
 from stoker.doctor.measure.breakdown import break_down
-from stoker.doctor.measure.copies import generators_kept, is_stream
+from stoker.doctor.measure.copies import generators_kept, has_one_shot_sampler, is_stream
 from stoker.doctor.measure.loops import loops_of
 from stoker.doctor.measure.trials import TrialRunner
 from stoker.doctor.measure.watch import Watch
@@ -47,7 +47,7 @@ class TrialOptions:
 
 def examine(watch: Watch, subject: str, options: TrialOptions) -> Profile | None:
     """None if no loader gave a batch."""
-    device = gpu.use()
+    device = gpu.usage()
     watch.close()
     loops = loops_of(watch)
     if not loops:
@@ -56,18 +56,18 @@ def examine(watch: Watch, subject: str, options: TrialOptions) -> Profile | None
     resident = psutil.Process().memory_info().rss
     loader, loop = loops[0][0].loader, loops[0][1]
     found = list(findings.about_data_parallel(watch.data_parallel))
-    exam = _Examiner(loader, loop, options)
+    examiner = _Examiner(loader, loop, options)
     with generators_kept(loader), warnings.catch_warnings():
         # The loop has shown the user's warnings already, and those of a trial are not theirs.
         warnings.simplefilter("ignore")
-        exam.run()
+        examiner.run()
         for watched, each in loops:
             found += findings.about_order(watched, each)
-            found += exam.about_other(watched.loader, each) if each is not loop else []
-    bottleneck, words = verdict.judge(loop, exam.breakdown)
-    found += findings.about_stream(loop, exam.repeats, waits=bottleneck != "model")
-    found += verdict.about_own_code(bottleneck, exam.breakdown)
-    in_workers = exam.baseline.worker_bytes if exam.baseline else None
+            found += examiner.about_other(watched.loader, each) if each is not loop else []
+    bottleneck, words = verdict.judge(loop, examiner.breakdown)
+    found += findings.about_stream(loop, examiner.repeats, waits=bottleneck != "model")
+    found += verdict.about_own_code(bottleneck, examiner.breakdown)
+    in_workers = examiner.baseline.worker_bytes if examiner.baseline else None
     return Profile(
         subject=subject,
         versions={
@@ -80,14 +80,14 @@ def examine(watch: Watch, subject: str, options: TrialOptions) -> Profile | None
         verdict=words,
         loop=loop,
         other_loops=[each for _, each in loops[1:]],
-        breakdown=exam.breakdown,
-        advice=exam.advice,
+        breakdown=examiner.breakdown,
+        advice=examiner.advice,
         findings=found,
-        sweep=exam.sweep,
+        sweep=examiner.sweep,
         sweep_latency_seconds=options.latency,
         memory=MemoryUse(resident, in_workers, available_bytes()),
         gpu=device,
-        notes=[*exam.notes, *_caveats(loop)],
+        notes=[*examiner.notes, *_caveats(loop)],
     )
 
 
@@ -115,26 +115,26 @@ class _Examiner:
 
     def run(self) -> None:
         loader, loop, seconds = self._loader, self._loop, self._options.trial_seconds
-        if any(isinstance(each, Iterator) for each in (loader.sampler, loader.batch_sampler)):
+        if has_one_shot_sampler(loader):
             self.notes.append("The sampler can be read only once, so the loop was only watched.")
             return
         self.breakdown = self._attempt(
             "timing each stage", partial(break_down, loader, loop.place, seconds or 0.5)
         )
-        divides = not is_stream(loader)
-        if not divides:
+        can_split = not is_stream(loader)
+        if not can_split:
             repeats = self._compare_workers(loader)
-            self.repeats, divides = repeats or "no", repeats == "no"
+            self.repeats, can_split = repeats or "no", repeats == "no"
         if not seconds:
             return
         stages = self.breakdown.stages if self.breakdown else []
         transfer = sum(stage.seconds for stage in stages if stage.kind == "transfer")
-        self._bench = TrialRunner(loader, loop, transfer, seconds)
+        self._runner = TrialRunner(loader, loop, transfer, seconds)
         waits = loop.wait_share >= verdict.MODEL_BOUND
         if waits or loop.num_workers:
             self.baseline = self._trial(advice.Change(loop.library, {}))
         if waits and self.baseline:
-            changes = advice.changes_to_try(loader, loop, self.breakdown, divides)
+            changes = advice.changes_to_try(loader, loop, self.breakdown, can_split)
             trials = list(filter(None, map(self._trial, changes)))
             self.advice = advice.ranked(loop, self.baseline, trials)
             if not self.advice:
@@ -142,7 +142,9 @@ class _Examiner:
         if self._options.sweep:
             latency = self._options.latency
             slow = bool(latency or (self.breakdown and self.breakdown.blocked_share > 0.5))
-            swept = (self._trial(each, latency) for each in advice.changes_to_sweep(divides, slow))
+            swept = (
+                self._trial(each, latency) for each in advice.changes_to_sweep(can_split, slow)
+            )
             self.sweep = list(filter(None, swept))
 
     def about_other(self, loader: Any, loop: Loop) -> Iterator[Finding]:
@@ -156,7 +158,7 @@ class _Examiner:
 
     def _trial(self, change: advice.Change, latency: float = 0.0) -> Trial | None:
         return self._attempt(
-            f"trying {setting(*change)}", partial(self._bench.run, *change, latency)
+            f"trying {setting(*change)}", partial(self._runner.run, *change, latency)
         )
 
     def _attempt(self, what: str, action: Callable[[], T]) -> T | None:

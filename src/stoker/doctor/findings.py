@@ -1,4 +1,4 @@
-"""Faults that cost accuracy or time, and that no setting of the loader's speed would cure."""
+"""Mistakes that cost accuracy or time, and that a faster loader would not cure."""
 
 from collections.abc import Iterator
 from functools import partial
@@ -8,9 +8,9 @@ from typing import Any, Literal
 from torch.utils import data
 
 from stoker.doctor.measure.copies import as_torch, is_stream, iterating
-from stoker.doctor.measure.watch import Watched
+from stoker.doctor.measure.watch import WatchedLoader
 from stoker.doctor.measurements import Finding, Loop
-from stoker.doctor.places import SourceLine
+from stoker.doctor.source_lines import SourceLine
 from stoker.order.generators import Generators
 from stoker.state.compare import difference
 
@@ -63,13 +63,14 @@ def about_stream(loop: Loop, repeats: Repeats, waits: bool) -> Iterator[Finding]
         yield Finding("stream-duplicated", text, loop.place)
 
 
-def about_order(watched: Watched, loop: Loop) -> Iterator[Finding]:
+def about_order(watched: WatchedLoader, loop: Loop) -> Iterator[Finding]:
     loader = watched.loader
     if not loop.trains or is_stream(loader):
         return
     sampler = loader._index_sampler
-    while inner := _inner_sampler(sampler):
-        sampler = inner[0]
+    # The user's own wrapper may shuffle, so only Accelerate's and torch's are looked through.
+    while type(sampler) is data.BatchSampler or type(sampler).__name__ == "BatchSamplerShard":
+        sampler = sampler.sampler if type(sampler) is data.BatchSampler else sampler.batch_sampler
     distributed = isinstance(sampler, data.DistributedSampler)
     if type(sampler) is data.SequentialSampler or (distributed and not sampler.shuffle):
         text = (
@@ -84,13 +85,6 @@ def about_order(watched: Watched, loop: Loop) -> Iterator[Finding]:
             "sampler.set_epoch(epoch) before each."
         )
         yield Finding("same-shuffle", text, loop.place)
-
-
-def _inner_sampler(sampler: Any) -> list[Any]:
-    """What torch's or Accelerate's batching wraps. The user's own may shuffle, so it ends here."""
-    if type(sampler) is data.BatchSampler:
-        return [sampler.sampler]
-    return [sampler.batch_sampler] if type(sampler).__name__ == "BatchSamplerShard" else []
 
 
 def about_data_parallel(places: list[SourceLine | None]) -> Iterator[Finding]:

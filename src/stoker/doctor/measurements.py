@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Any
 
-from stoker.doctor.places import SourceLine
+from stoker.doctor.source_lines import SourceLine
 
 
 @dataclass(frozen=True)
@@ -28,9 +28,9 @@ class Loop:
     trains: bool  # an optimiser stepped on its batches
     batches: int  # that were watched
     epoch_batches: int | None  # None where neither `len` nor a whole epoch has told
-    wait_seconds: float  # a batch, but for an epoch's first
+    wait_seconds: float  # for each batch, leaving out an epoch's first
     step_seconds: float
-    sprint_step_seconds: float  # when batches come without a pause
+    sprint_step_seconds: float  # when batches come without a pause; see `Watch`
     step_cores: float  # how many the step keeps busy
     first_waits: list[float]  # at the start of each epoch, `iter()` included
     turnover_seconds: float  # what starting and ending an epoch add to it
@@ -90,7 +90,7 @@ class Breakdown:
 
 @dataclass(frozen=True)
 class Trial:
-    """A loader that was really run, against a stand-in for the step."""
+    """A loader that was really run, against a simulated step."""
 
     library: str
     arguments: dict[str, Any]  # that differ from the user's

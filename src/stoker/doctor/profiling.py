@@ -1,16 +1,15 @@
 """`stoker.profile`: the doctor, called from code."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 from torch.utils import data
 
 from stoker.doctor.examine import TrialOptions, examine
-from stoker.doctor.measure.copies import as_itself, generators_kept
+from stoker.doctor.measure.copies import as_itself, generators_kept, has_one_shot_sampler, shut_down
 from stoker.doctor.measure.watch import Watch
-from stoker.doctor.places import assignment_of
 from stoker.doctor.report import Profile
-from stoker.loader import DataLoader
+from stoker.doctor.source_lines import assignment_of
 
 _MOST_EPOCHS = 10
 
@@ -52,7 +51,7 @@ def profile(
             "profile cannot copy Accelerate's loader. Pass the one from before prepare(), or run "
             "the script with `stoker doctor`."
         )
-    if any(isinstance(each, Iterator) for each in (loader.sampler, loader.batch_sampler)):
+    if has_one_shot_sampler(loader):
         raise TypeError("profile needs a sampler that can be read more than once, not an iterator")
     twin, place, watch = as_itself(loader), assignment_of(loader), Watch(batches, seconds)
     with generators_kept(loader):
@@ -70,9 +69,7 @@ def profile(
                     break
         finally:
             watch.close()
-            twin._iterator = None
-            if isinstance(twin, DataLoader):
-                twin.close()
+            shut_down(twin)
     for watched in watch.watched.values():
         watched.loader = loader
     report = examine(watch, f"a loader of {type(loader.dataset).__name__}", options)

@@ -64,7 +64,7 @@ def _cause(loop: Loop, breakdown: Breakdown | None) -> tuple[str, str]:
 
 
 def about_own_code(bottleneck: str, breakdown: Breakdown | None) -> list[Finding]:
-    """What only a change to the Dataset can cure, and so no trial has measured."""
+    """Advice on what only a change to the Dataset can cure. No trial has measured it."""
     kind, fix = _FIXES.get(bottleneck, (None, ""))
     if breakdown is None or kind is None:
         return []

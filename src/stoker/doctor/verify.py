@@ -1,4 +1,4 @@
-"""The user's proof, on their own data: Stoker against the plain path and against torch's loader."""
+"""`stoker.verify`: compares a loader's batches with the plain path's and with torch's."""
 
 import copy
 from collections.abc import Iterable, Iterator
@@ -13,7 +13,7 @@ from torch.utils import data
 from stoker.adapters.torch import fetcher_for
 from stoker.cache.scope import Scope, current
 from stoker.compiler.steps import printable
-from stoker.doctor.measure.copies import wait_for_kernels
+from stoker.doctor.measure.copies import has_one_shot_sampler, wait_for_kernels
 from stoker.loader import Auto, DataLoader
 from stoker.order.generators import Generators, seed_opencv
 from stoker.order.seeds import OPENCV
@@ -69,27 +69,30 @@ def verify(loader: DataLoader[Any], *, batches: int | None = None) -> Verdict:
     if batches is not None and batches < 1:
         raise ValueError(f"batches should be at least 1, but got {batches}")
     wait_for_kernels(loader)
-    if isinstance(loader._index_sampler, Iterator) or isinstance(loader.sampler, Iterator):
+    if has_one_shot_sampler(loader):
         raise TypeError("verify needs a sampler that can be read more than once, not an iterator")
-    trial = _Trial(loader)
-    fast, plain, stock = trial.stoker(), trial.stoker(plain=True), trial.torch()
+    comparer = _Comparer(loader)
+    fast, plain, torchs = comparer.stoker(), comparer.stoker(plain=True), comparer.torch()
     try:
-        compared, found = trial.compare(fast, plain, batches, "the plain path")
+        compared, found = comparer.compare(fast, plain, batches, "the plain path")
         found = found or fast._resources.spot_check.failure
         against_torch = ""
-        if found and trial.compare(trial.stoker(True), trial.stoker(True), batches, "itself")[1]:
+        if (
+            found
+            and comparer.compare(comparer.stoker(True), comparer.stoker(True), batches, "itself")[1]
+        ):
             found += "; but two passes of the plain path differ too, so the Dataset keeps state"
         if found is None:
-            found, against_torch = trial.compare_with_torch(batches)
+            found, against_torch = comparer.compare_with_torch(batches)
         # torch's loader has no shard=, and would go on to the other ranks' batches.
         timed = batches or (max(compared, 1) if loader._extras.shard else None)
-        seconds = [trial.time(each, timed) for each in (fast, stock)]
+        seconds = [comparer.time(each, timed) for each in (fast, torchs)]
     finally:
         fast.close()
     return Verdict(compared, found, against_torch, *seconds)
 
 
-class _Trial:
+class _Comparer:
     """Runs copies of a loader, each from the same state of every generator."""
 
     def __init__(self, given: DataLoader[Any]) -> None:
@@ -99,10 +102,11 @@ class _Trial:
         loader._schedule.alone = True
         self._stream = isinstance(loader.dataset, data.IterableDataset)
         roots: dict[str, Any] = {"dataset": loader.dataset, "collate_fn": loader.collate_fn}
-        self._dataset_generators = walk(**roots).generators
+        reach = walk(**roots)
+        self._dataset_generators = reach.generators
         found = walk(**roots, sampler=loader._index_sampler, generator=loader.generator)
         self._generators = Generators(found.generators)
-        self._uses_opencv = OPENCV in rng_ids_in(walk(**roots))
+        self._uses_opencv = OPENCV in rng_ids_in(reach)
 
     def stoker(self, plain: bool = False, **changes: Any) -> DataLoader[Any]:
         twin = copy.copy(self._loader)
@@ -127,10 +131,8 @@ class _Trial:
 
     def _fresh_samplers(self) -> dict[str, Any]:
         """Copies, as a sampler may count its own epochs."""
-        sampler, batch_sampler = (
-            copy.copy(self._loader.sampler),
-            copy.copy(self._loader.batch_sampler),
-        )
+        sampler = copy.copy(self._loader.sampler)
+        batch_sampler = copy.copy(self._loader.batch_sampler)
         if isinstance(batch_sampler, data.BatchSampler):
             batch_sampler.sampler = copy.copy(batch_sampler.sampler)
         return {"sampler": sampler, "batch_sampler": batch_sampler}
@@ -138,7 +140,10 @@ class _Trial:
     def compare(self, got: Any, want: Any, limit: int | None, name: str) -> tuple[int, str | None]:
         """Step through both, each with generators of its own, holding one batch of each."""
         with self._rewound(got), self._rewound(want):
-            sides = [_Side(loader, self._generators, self._uses_opencv) for loader in (got, want)]
+            sides = [
+                _IsolatedIterator(loader, self._generators, self._uses_opencv)
+                for loader in (got, want)
+            ]
             for number in count() if limit is None else range(limit):
                 first, second = (side.next() for side in sides)
                 if first is _END and second is _END:
@@ -166,18 +171,11 @@ class _Trial:
             as_torch = self.stoker(**same, rng="torch", executor=None)
             as_torch.num_workers = 0 if loader.executor else loader.num_workers
             name = 'torch, with rng="torch"'
-            return self.compare(as_torch, self.torch(**same), limit, name)[
-                1
-            ], own_order + _OWN_DRAWS
-        indices: dict[str, Any] = {
-            **same,
-            "dataset": _Indices(),
-            "collate_fn": _unchanged,
-            "worker_init_fn": None,
-        }
-        found = self.compare(self.stoker(**indices), self.torch(**indices), limit, "torch's order")[
-            1
-        ]
+            _, found = self.compare(as_torch, self.torch(**same), limit, name)
+            return found, own_order + _OWN_DRAWS
+        # torch's loader would stop at a bad sample, so both load only the indices.
+        same.update(dataset=_Indices(), collate_fn=_unchanged, worker_init_fn=None)
+        _, found = self.compare(self.stoker(**same), self.torch(**same), limit, "torch's order")
         return found, (
             f"{own_order}The order equals torch's. The values were not compared with it, as "
             "torch's loader cannot skip samples."
@@ -193,7 +191,7 @@ class _Trial:
                 except StopIteration:
                     break
                 except Exception:
-                    # torch's loader goes on to the next batch, which is as near as it gets.
+                    # torch's loader cannot skip one sample, so it is timed as skipping the batch.
                     if self._loader.on_error == "raise":
                         raise
             return perf_counter() - began
@@ -226,7 +224,7 @@ class _Trial:
 
 @contextmanager
 def _uncached() -> Iterator[None]:
-    """Outside Stoker's loaders, `cached` and the sources would use the cache that it has filled."""
+    """Keeps torch's loader from gaining by the cache, which `cached` and the sources would use."""
     outer, current.scope = current.scope, Scope(None, {})
     try:
         yield
@@ -234,7 +232,7 @@ def _uncached() -> Iterator[None]:
         current.scope = outer
 
 
-class _Side:
+class _IsolatedIterator:
     """A loader that sees the generators as if it ran alone."""
 
     def __init__(self, loader: Iterable[Any], generators: Generators, uses_opencv: bool) -> None:

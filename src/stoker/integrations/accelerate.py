@@ -1,4 +1,4 @@
-"""Accelerate wraps a loader of its own making. Here one of Stoker's takes that one's place."""
+"""Accelerate wraps a torch loader that it builds itself. This swaps in one of Stoker's."""
 
 import weakref
 from collections.abc import Mapping
@@ -9,7 +9,7 @@ from torch.utils import data
 from stoker.arguments import Extras
 from stoker.loader import DataLoader
 
-# What torch refuses without workers, which is how Accelerate reads "auto".
+# Accelerate reads "auto" as 0 workers, and torch then refuses any values but these.
 _FOR_WORKERS = {
     "prefetch_factor": None,
     "persistent_workers": False,
@@ -19,15 +19,16 @@ _FOR_WORKERS = {
 _COPIED = ("collate_fn", "pin_memory", "worker_init_fn", "generator", "in_order")
 
 
-class _Wrapped(DataLoader[Any]):
-    """Takes its epoch's number from the wrapper, which tells only the samplers."""
+class _InnerLoader(DataLoader[Any]):
+    """Takes its epoch number from Accelerate's wrapper, which tells it only to samplers."""
 
     _wrapper: "weakref.ref[Any] | None" = None
     _iteration: int | None = None
 
     def __iter__(self) -> Any:
         if self._wrapper and (wrapper := self._wrapper()) is not None:
-            # Its count stands still when a loop breaks off, so only a jump is the user's wish.
+            # The wrapper does not count an epoch that the loop broke off, but Stoker does. So its
+            # number is taken only when the user has changed it.
             last, progress = self._iteration, self._schedule.progress
             if last is None or wrapper.iteration != last + bool(progress and progress.complete):
                 self._schedule.set_epoch(wrapper.iteration)
@@ -63,7 +64,7 @@ def skip_first_batches(loader: Any, count: int) -> Any:
     from accelerate import skip_first_batches as skip
 
     inner = getattr(loader, "base_dataloader", None)
-    if not isinstance(inner, _Wrapped):
+    if not isinstance(inner, _InnerLoader):
         raise TypeError(
             "skip_first_batches takes a loader that stoker.integrations.prepare has given, but "
             f"got a {type(loader).__name__}."
@@ -92,13 +93,13 @@ def take_over(prepared: Any, options: Mapping[str, Any]) -> Any:
     wrapper = vars(prepared).get("_loader", prepared)
     base = wrapper.base_dataloader
     arguments = {name: getattr(base, name) for name in (*_COPIED, *_FOR_WORKERS)}
-    if base.batch_sampler is not None and not isinstance(base.dataset, data.IterableDataset):
-        arguments["batch_sampler"] = base.batch_sampler
-    elif isinstance(base.dataset, data.IterableDataset):
+    if isinstance(base.dataset, data.IterableDataset):
         arguments.update(batch_size=base.batch_size, drop_last=base.drop_last)
+    elif base.batch_sampler is not None:
+        arguments["batch_sampler"] = base.batch_sampler
     else:
         arguments.update(batch_size=None, sampler=base.sampler)
-    inner = _Wrapped(base.dataset, **{**arguments, "num_workers": base.num_workers, **options})
+    inner = _InnerLoader(base.dataset, **{**arguments, "num_workers": base.num_workers, **options})
     # Accelerate and the Trainer read these from the loader that was made for them.
     vars(inner).update(sampler=base.sampler, batch_size=base.batch_size, drop_last=base.drop_last)
     inner._wrapper = weakref.ref(wrapper)
@@ -113,9 +114,9 @@ def _is_unprepared(value: Any) -> bool:
 
 def _for_accelerate(loader: DataLoader[Any]) -> data.DataLoader[Any]:
     """A loader of torch's with the same attributes."""
-    stock: data.DataLoader[Any] = object.__new__(data.DataLoader)
+    torchs: data.DataLoader[Any] = object.__new__(data.DataLoader)
     own = {name: value for name, value in vars(loader).items() if name not in Extras._fields}
-    vars(stock).update(own, num_workers=int(loader.num_workers))
-    if not stock.num_workers:
-        vars(stock).update(_FOR_WORKERS)
-    return stock
+    vars(torchs).update(own, num_workers=int(loader.num_workers))
+    if not torchs.num_workers:
+        vars(torchs).update(_FOR_WORKERS)
+    return torchs

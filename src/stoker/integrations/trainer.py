@@ -11,6 +11,8 @@ from stoker.integrations.accelerate import skip_first_batches, take_over
 
 T = TypeVar("T")
 
+_MAKERS = ("get_train_dataloader", "get_eval_dataloader", "get_test_dataloader")
+
 
 def use_in_trainer(trainer: T, **options: Any) -> T:
     """Have a `transformers.Trainer` load with Stoker. `options` are `DataLoader`'s own keywords.
@@ -32,21 +34,18 @@ def use_in_trainer(trainer: T, **options: Any) -> T:
     return trainer
 
 
-_MAKERS = ("get_train_dataloader", "get_eval_dataloader", "get_test_dataloader")
-
-
 def _taking_over(make: Any, options: dict[str, Any]) -> Any:
     make = getattr(make, "without_stoker", make)
 
     def loader(*arguments: Any, **keywords: Any) -> Any:
         prepared = make(*arguments, **keywords)
         base = getattr(prepared, "base_dataloader", None)
-        # One that is kept between evaluations has been here before.
+        # An evaluation loader that the Trainer reuses may be Stoker's already.
         if base is None or hasattr(base, "explain"):
             return prepared
         chosen = {"num_workers": base.num_workers or "auto", **options}
         init = getattr(base.worker_init_fn, "func", base.worker_init_fn)
-        # It only seeds, and Stoker seeds each sample. A stream is seeded as in torch.
+        # The Trainer's `seed_worker` is not needed where Stoker seeds each sample.
         is_torchs = (options.get("rng") or os.environ.get("STOKER_RNG")) == "torch"
         is_kept = isinstance(base.dataset, IterableDataset) or (is_torchs and base.num_workers)
         if getattr(init, "__name__", "") == "seed_worker" and not is_kept:

@@ -25,7 +25,7 @@ from stoker.adapters.cpython import unlinked_shared_memory
 from stoker.memory.finalizers import Finalizer
 from stoker.memory.pages import make_private, map_aligned
 
-_GRAIN = 1 << 20
+_GRANULARITY = 1 << 20
 _CLOSE_ON_EXEC = 1
 _BOARD_BYTES = 1 << 16
 _MAX_LEASES = 32
@@ -37,7 +37,7 @@ class Block(NamedTuple):
 
 
 class SharedMapping:
-    """The memory itself. It can be pickled while a process is being started."""
+    """Shared memory with no name. It can be pickled only while a process is being started."""
 
     def __init__(self, size: int, handle: Any = None) -> None:
         self.size = size
@@ -83,9 +83,11 @@ def _close_once(descriptors: list[int]) -> None:
 
 
 class Arena:
+    """Hands out blocks of one mapping, and reuses each when the batch in it is gone."""
+
     def __init__(self) -> None:
         self.mapping = _largest_mapping()
-        # These are polled, so that freeing a batch runs no Python, which would swallow Ctrl-C.
+        # Leases are polled. A Python callback on freeing a batch could swallow a Ctrl-C.
         self._leases: dict[int, tuple[weakref.ref[Any], Block, int]] = {}
         _arenas.add(self)
         self._owner = os.getpid()
@@ -114,16 +116,19 @@ class Arena:
             block = self._spare.pop()
             if block.size >= (expected or 0):
                 return block
-            self._empty(block)
+            self._release_pages(block)
         size = self.mapping.size // 128 if expected is None else 4 * expected
-        size = min(-(-size // _GRAIN) * _GRAIN + _GRAIN, self.mapping.size - _GRAIN - self._end)
+        size = min(
+            -(-size // _GRANULARITY) * _GRANULARITY + _GRANULARITY,
+            self.mapping.size - _GRANULARITY - self._end,
+        )
         if size < (expected or 1):
             return None
         self._end += size
         return Block(self._end - size, size)
 
     def take_board(self) -> Block:
-        """A small block for a pool's status words. It goes back into `boards`."""
+        """A small block for the status of a pool's workers. Append it to `boards` afterwards."""
         if not self.boards:
             self.boards.append(Block(self._end, _BOARD_BYTES))
             self._end += _BOARD_BYTES
@@ -133,7 +138,7 @@ class Arena:
         if self._open:
             self._spare.append(block)
         else:
-            self._empty(block)
+            self._release_pages(block)
 
     def lease(self, block: Block, used: int) -> NDArray[np.uint8]:
         """The block's bytes. It is given back when nothing refers to them."""
@@ -146,7 +151,7 @@ class Arena:
         """Return the pages of all but the most recently used spare blocks to the system."""
         self._reclaim()
         for block in self._spare[: max(len(self._spare) - keep, 0)]:
-            self._empty(block)
+            self._release_pages(block)
 
     def close(self) -> None:
         self._open = False
@@ -161,7 +166,7 @@ class Arena:
             if reference() is None and self._leases.pop(key, None) is not None:
                 self.give_back(block)
 
-    def _empty(self, block: Block) -> None:
+    def _release_pages(self, block: Block) -> None:
         # A forked child has this object too, and the pages are not its to drop.
         if os.getpid() == self._owner:
             with suppress(AttributeError, OSError):
@@ -174,7 +179,7 @@ _forking = threading.local()
 
 @contextmanager
 def own_fork() -> Iterator[None]:
-    """A worker goes on sharing the blocks."""
+    """Marks a fork as Stoker's, whose child must go on sharing the blocks."""
     _forking.own = True
     try:
         yield
@@ -183,7 +188,7 @@ def own_fork() -> Iterator[None]:
 
 
 def _copy_leases() -> None:
-    """A process that the user forks keeps its batches, whatever this one does with the blocks."""
+    """Copy the live batches for a child that the user forks, as their blocks will be reused."""
     arenas = [] if getattr(_forking, "own", False) else list(_arenas)
     views = (
         arena.mapping.view(block)[:used]
@@ -211,13 +216,13 @@ if hasattr(os, "register_at_fork"):
 def _largest_mapping() -> SharedMapping:
     memory = psutil.virtual_memory().total
     # Only Linux is sure to charge nothing for pages that are not used.
-    size = (8 * memory if sys.platform == "linux" else memory // 8) // _GRAIN * _GRAIN
+    size = (8 * memory if sys.platform == "linux" else memory // 8) // _GRANULARITY * _GRANULARITY
     while True:
         try:
             return SharedMapping(size)
         except (OSError, OverflowError):
-            size = size // 16 // _GRAIN * _GRAIN
-            if size < 16 * _GRAIN:
+            size = size // 16 // _GRANULARITY * _GRANULARITY
+            if size < 16 * _GRANULARITY:
                 raise
 
 

@@ -22,8 +22,9 @@ class _Interrupts(list[BaseException]):
 
 
 _interrupts = _Interrupts()
-# Has the main thread evaluate `bool(argument)` at its next instruction, as it runs signal handlers.
-_test_soon = partial(
+# Makes the main thread evaluate `bool(argument)` at its next instruction. For `_interrupts`, that
+# raises the interrupt in the code that dropped the object.
+_bool_soon = partial(
     ctypes.PYFUNCTYPE(ctypes.c_int, ctypes.c_void_p, ctypes.py_object)(
         ("Py_AddPendingCall", ctypes.pythonapi)
     ),
@@ -42,10 +43,10 @@ class Finalizer:
     def __init__(self, owner: Any, function: Callable[[], Any], at_exit: bool = False) -> None:
         self.function: Callable[[], Any] | None = function
         self.at_exit = at_exit
-        steps = _guarded(self)
-        next(steps)
+        guard = _guarded(self)
+        next(guard)
         # `next` and `map` are C, so no Python runs between posting the interrupt and returning.
-        callback: Any = partial(next, map(_test_soon, steps))
+        callback: Any = partial(next, map(_bool_soon, guard))
         # `next` returns its default, the reference, so that must outlive the call.
         callback.reference = _waiting[self] = weakref.ref(owner, callback)
 
@@ -61,7 +62,7 @@ class Finalizer:
 
     def cancel(self) -> None:
         self.function = None
-        # While the owner lives, ending the reference means that no Python runs when it goes.
+        # Dropping the weak reference now means that no Python runs when the owner goes.
         reference = _waiting.pop(self, None)
         if reference and (callback := reference.__callback__) is not None:
             vars(callback).clear()

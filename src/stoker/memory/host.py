@@ -17,14 +17,14 @@ _group: list[str] = []
 
 
 def share_within(group: str) -> None:
-    """From now on, meet the processes on this host that name the same group, in place of ranks."""
+    """From now on, share with the processes on this host that name this group, not with ranks."""
     _group[:] = [group]
 
 
 def job_mapping(size: int, purpose: str) -> SharedMapping | None:
     """The mapping that another rank has for `purpose`, or a new one that they will find.
 
-    None if this process is the only rank, or the ranks cannot meet.
+    None if this process is the only rank, or the ranks cannot find each other.
     """
     # mp.spawn's first rank may be here before the others have started.
     named = [*_group] or ([f"spawned by {os.getppid()}"] if is_spawned_rank() else [])
@@ -36,16 +36,17 @@ def job_mapping(size: int, purpose: str) -> SharedMapping | None:
     label = f"stoker-{xxh3_64_hexdigest(ascii((os.getuid(), job, size, purpose)).encode())}"
     flags = os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW
     path = os.path.join(tempfile.gettempdir(), label)
-    with suppress(OSError), open(os.open(path, flags, 0o600), "r+") as notice:
-        if os.fstat(notice.fileno()).st_uid != os.getuid():
+    # The file lists the descriptors by which ranks hold the memory, so that others can open it.
+    with suppress(OSError), open(os.open(path, flags, 0o600), "r+") as registry:
+        if os.fstat(registry.fileno()).st_uid != os.getuid():
             return None
-        fcntl.flock(notice, fcntl.LOCK_EX)
-        holders = [each for each in notice.read().split() if _holds(each, label)]
+        fcntl.flock(registry, fcntl.LOCK_EX)
+        holders = [each for each in registry.read().split() if _holds(each, label)]
         descriptor = os.open(holders[0], os.O_RDWR) if holders else nameless_file(label)
         os.ftruncate(descriptor, size)
-        notice.seek(0)
-        notice.truncate()
-        print(*holders, f"/proc/{os.getpid()}/fd/{descriptor}", file=notice, flush=True)
+        registry.seek(0)
+        registry.truncate()
+        print(*holders, f"/proc/{os.getpid()}/fd/{descriptor}", file=registry, flush=True)
         return SharedMapping(size, descriptor)
     return None
 

@@ -28,6 +28,8 @@ NUMPY_DTYPES: dict[torch.dtype, np.dtype[Any]] = {
 
 
 class Allocator:
+    """Where a batch's tensors get their memory."""
+
     def empty(self, shape: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
         raise NotImplementedError
 
@@ -91,12 +93,12 @@ class Buffers(Allocator):
         size = prod(shape) * dtype.itemsize
         if size < MIN_LEASE_BYTES:
             return partial(torch.empty_like, torch.empty(shape, dtype=dtype, device="cpu"))
-        block_size, stand_in = size_class(size), numpy_dtype_for(dtype)
+        block_size, numpy_dtype = size_class(size), numpy_dtype_for(dtype)
         wrap = torch.from_numpy if dtype in NUMPY_DTYPES else partial(as_tensor, dtype=dtype)
 
         def lease() -> torch.Tensor:
             block = self._take(block_size)
-            array: NDArray[Any] = np.ndarray(shape, stand_in, block)
+            array: NDArray[Any] = np.ndarray(shape, numpy_dtype, block)
             held = _Lease(array, self._spare.append)
             held.block = block
             self._in_use[_Lease(array, self._forget)] = held
@@ -105,7 +107,7 @@ class Buffers(Allocator):
         return lease
 
     def _take(self, size: int) -> NDArray[np.uint8]:
-        # Only whole pops and appends: a release may come from any thread, at any moment.
+        # A lease may be released by any thread at any moment, so only atomic operations are used.
         others = []
         try:
             while (block := (spare := self._spare.pop()).block).size != size:

@@ -62,6 +62,7 @@ def memories(root: Path = _ROOT) -> list[MemoryLimit]:
     return found
 
 
+# `period` only makes the remembered answer expire.
 @lru_cache(maxsize=1)
 def _available(root: Path, period: int) -> int:
     return min(memory.available for memory in memories(root))

@@ -12,7 +12,7 @@ import torch
 from stoker.adapters.cpython import bytes_at as bytes_at
 
 LARGE_PAGE = 2 << 20
-_FIXED, _POPULATE, _COLLAPSE = 0x10, 23, 25
+_MAP_FIXED, _MADV_POPULATE_WRITE, _MADV_COLLAPSE = 0x10, 23, 25
 CAN_PROTECT = os.name == "posix"
 
 if CAN_PROTECT:
@@ -25,13 +25,13 @@ def extent(array: Any) -> tuple[int, int]:
     """The lowest address of a tensor's or array's elements, and the bytes up to the highest."""
     if isinstance(array, torch.Tensor):
         address, size = array.data_ptr(), array.element_size()
-        steps = [step * size for step in array.stride()]
+        strides = [stride * size for stride in array.stride()]
     else:
         array = array if isinstance(array, np.ndarray) else np.frombuffer(array, np.uint8)
-        address, size, steps = array.ctypes.data, array.itemsize, list(array.strides)
+        address, size, strides = array.ctypes.data, array.itemsize, list(array.strides)
     if not address or 0 in array.shape:
         return 0, 0
-    reaches = [(length - 1) * step for length, step in zip(array.shape, steps, strict=True)]
+    reaches = [(length - 1) * stride for length, stride in zip(array.shape, strides, strict=True)]
     return address + sum(min(each, 0) for each in reaches), sum(map(abs, reaches)) + size
 
 
@@ -55,27 +55,27 @@ def make_private(address: int, content: bytes) -> None:
 def map_aligned(descriptor: int, size: int) -> memoryview:
     """Map a file so that its start is that of a large page."""
     no_reserve = 0x4000
-    room = mmap.mmap(-1, size + LARGE_PAGE, mmap.MAP_PRIVATE | no_reserve)
-    address = np.frombuffer(room, np.uint8).ctypes.data
+    reserved = mmap.mmap(-1, size + LARGE_PAGE, mmap.MAP_PRIVATE | no_reserve)
+    address = np.frombuffer(reserved, np.uint8).ctypes.data
     skew = -address % LARGE_PAGE
     if not _map_at(address + skew, size, mmap.MAP_SHARED, descriptor):
         raise OSError("the memory could not be mapped")
-    room.madvise(mmap.MADV_DONTDUMP)
-    return memoryview(room)[skew : skew + size]
+    reserved.madvise(mmap.MADV_DONTDUMP)
+    return memoryview(reserved)[skew : skew + size]
 
 
 def make_large(address: int) -> bool:
-    """One large page costs a tenth of its 512 small ones, to set up and to look up."""
-    return sys.platform == "linux" and not (
-        _madvise(address, mmap.PAGESIZE, _POPULATE) or _madvise(address, LARGE_PAGE, _COLLAPSE)
-    )
+    """Ask for a 2 MiB page here, which costs a tenth of 512 small ones. Returns if it worked."""
+    if sys.platform != "linux" or _madvise(address, mmap.PAGESIZE, _MADV_POPULATE_WRITE):
+        return False
+    return not _madvise(address, LARGE_PAGE, _MADV_COLLAPSE)
 
 
 def _map_at(address: int, size: int, flags: int, descriptor: int) -> bool:
-    where, access = (
-        (ctypes.c_void_p(address), ctypes.c_size_t(size)),
-        mmap.PROT_READ | mmap.PROT_WRITE,
-    )
+    where = (ctypes.c_void_p(address), ctypes.c_size_t(size))
+    access = mmap.PROT_READ | mmap.PROT_WRITE
     function = ctypes.CDLL(None).mmap
     function.restype = ctypes.c_void_p
-    return bool(function(*where, access, flags | _FIXED, descriptor, ctypes.c_long(0)) == address)
+    return bool(
+        function(*where, access, flags | _MAP_FIXED, descriptor, ctypes.c_long(0)) == address
+    )

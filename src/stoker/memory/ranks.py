@@ -37,7 +37,7 @@ def is_spawned_rank() -> bool:
 
 
 def cores_of_all_ranks(own: set[int], ranks: int) -> int:
-    """`own` is this rank's affinity mask, which may be its share already."""
+    """`own` is this rank's affinity mask, which the launcher may have narrowed to its share."""
     if _scheduled() == ranks:
         promised = _number("SLURM_CPUS_PER_TASK") * ranks or _number("SLURM_CPUS_ON_NODE")
         return max(promised or os.cpu_count() or 1, len(own))
@@ -63,7 +63,7 @@ def _scheduled() -> int:
 
 @lru_cache(maxsize=1)
 def _launched(process: int, spawned: bool, world: int, period: int) -> int:
-    """mp.spawn starts all ranks alike. Under Lightning, local rank 0 starts the others."""
+    """Count the ranks' processes: mp.spawn's children, or Lightning's local rank 0 and its own."""
     found: set[object] = set() if spawned else {"0"}
     with suppress(psutil.Error):
         me = psutil.Process(process)

@@ -1,1 +1,1 @@
-"""Which indices, with which seeds."""
+"""Which indices make each batch, with which seeds and on which rank; and checkpoints of that."""

@@ -1,4 +1,7 @@
-"""The format of `state_dict()`, and whether a checkpoint fits a loader."""
+"""The format of `state_dict()`, and whether a checkpoint fits a loader.
+
+Its "place" is where an unfinished epoch stands, or None between epochs: see `Progress.place`.
+"""
 
 import warnings
 from collections.abc import Mapping
@@ -46,8 +49,8 @@ def check_origin(state: Mapping[str, Any], dataset: Any, seed: int | None) -> No
     theirs, ours = state["dataset"], describe(dataset)
     if theirs != ours:
         raise ValueError(
-            f"This checkpoint is from another Dataset: {_spelled(theirs)}, where the loader has "
-            f"{_spelled(ours)}. To go on with other data, call loader.set_epoch({state['epoch']}) "
+            f"This checkpoint is from another Dataset: {_in_words(theirs)}, where the loader has "
+            f"{_in_words(ours)}. To go on with other data, call loader.set_epoch({state['epoch']}) "
             "in place of load_state_dict."
         )
     if state["seed"] != seed:
@@ -64,7 +67,7 @@ def at_the_start_of(epoch: int, state: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def fitted(place: dict[str, Any], layout: dict[str, Any]) -> dict[str, Any]:
-    """The place for this rank, which may have been saved by another."""
+    """Check that the loader can resume at this place, which another rank may have saved."""
 
     def require(name: str, what: str, fix: str = "Give the loader the same") -> None:
         if place[name] != layout[name]:
@@ -98,7 +101,7 @@ def fitted(place: dict[str, Any], layout: dict[str, Any]) -> dict[str, Any]:
 
 
 def _from_another_rank(place: dict[str, Any], layout: dict[str, Any]) -> dict[str, Any]:
-    """Only the count holds here, and the order of a sampler that knows its rank."""
+    """Only the number of batches carries over, and the order if the sampler knows its rank."""
     if layout["ranked"]:
         return {**place, "mark": ""}
     warnings.warn(
@@ -117,6 +120,6 @@ def _from_another_rank(place: dict[str, Any], layout: dict[str, Any]) -> dict[st
     return {**place, "mark": "", "outset": None, "streams": streams}
 
 
-def _spelled(identity: dict[str, Any]) -> str:
-    length = "" if identity["length"] is None else f" of {identity['length']:,} samples"
-    return f"a {identity['class']!r}{length}"
+def _in_words(described: dict[str, Any]) -> str:
+    length = "" if described["length"] is None else f" of {described['length']:,} samples"
+    return f"a {described['class']!r}{length}"

@@ -42,7 +42,7 @@ class Generators:
         rng_ids: Collection[int] = (TORCH, NUMPY, PYTHON),
         twins: Mapping[str, str] | None = None,
     ) -> None:
-        """A held generator among `twins` takes the seed of the path that it has there."""
+        """`twins` maps the path of a held generator to that of another, whose seeds it takes."""
         self.rng_ids = sorted(rng_ids)
         self._all = [
             *(GLOBALS[rng_id] for rng_id in self.rng_ids if rng_id != OPENCV),
@@ -74,7 +74,7 @@ class Generators:
         """Return a function that puts every generator back in its present state."""
         restores = list(map(save, self._all))
         if OPENCV in self.rng_ids:
-            restores.append(_branch_opencv())
+            restores.append(_fork_opencv_stream())
         return lambda: [restore() for restore in restores]
 
     def states(self) -> list[Any]:
@@ -99,12 +99,12 @@ def _opencv() -> Any:
 
 
 def seed_opencv(seed: int) -> None:
-    """It takes a signed 32-bit number."""
+    """OpenCV takes a signed 32-bit number."""
     _opencv().setRNGSeed(seed - (seed >> 31 << 32))
 
 
-def _branch_opencv() -> Restore:
-    """OpenCV's state cannot be read. The program's stream goes on from a number that it gives."""
+def _fork_opencv_stream() -> Restore:
+    """OpenCV's state cannot be read, so it is restored by seeding it with a number drawn now."""
     drawn = _opencv().randu(np.zeros(1, np.int32), 0, (1 << 31) - 1)
     return partial(seed_opencv, int(drawn.flat[0]))
 
@@ -133,8 +133,8 @@ def assign(generator: Any, state: Any) -> None:
         (generator.setstate if isinstance(generator, random.Random) else generator.set_state)(state)
 
 
-class Access(NamedTuple):
-    """The quickest way to a generator's state, as a hashable value that only this process reads."""
+class StateAccessor(NamedTuple):
+    """The quickest way to read and write a generator's state. It is valid in this process only."""
 
     read: Callable[[], Any]
     write: Callable[[Any], object]
@@ -148,12 +148,12 @@ def save(generator: Any) -> Restore:
     return partial(write, read())
 
 
-def access_to(generator: Any) -> Access:
+def access_to(generator: Any) -> StateAccessor:
     return _access(generator, bit_generator_of(generator))
 
 
 @lru_cache(maxsize=4096)
-def _access(generator: Any, bits: Any) -> Access:
+def _access(generator: Any, bits: Any) -> StateAccessor:
     cls = type(generator)
     if isinstance(generator, torch.Generator):
 
@@ -164,21 +164,21 @@ def _access(generator: Any, bits: Any) -> Access:
         def write_torch(state: bytes) -> None:
             generator.set_state(torch.frombuffer(bytearray(state), dtype=torch.uint8))
 
-        return Access(read_torch, write_torch)
+        return StateAccessor(read_torch, write_torch)
     if cls is np.random.RandomState and (memory := numpy_memory(generator, bits)):
         words, spare = memory
 
         def write_numpy(state: tuple[bytes, bytes]) -> None:
             words[:], spare[:] = state
 
-        return Access(lambda: (words.tobytes(), spare.tobytes()), write_numpy)
+        return StateAccessor(lambda: (words.tobytes(), spare.tobytes()), write_numpy)
     if cls is random.Random and (python := python_memory(generator)):
 
         def write_python(state: tuple[bytes, float | None]) -> None:
             python[:], generator.gauss_next = state
 
-        return Access(lambda: (python.tobytes(), generator.gauss_next), write_python)
-    return Access(
+        return StateAccessor(lambda: (python.tobytes(), generator.gauss_next), write_python)
+    return StateAccessor(
         lambda: pickle.dumps(state_of(generator)),
         lambda state: assign(generator, pickle.loads(state)),
     )

@@ -1,4 +1,4 @@
-"""Where Lightning's training loop is. It neither numbers a loader's epochs nor runs them out."""
+"""Reads where Lightning's loop is, as it neither tells a loader the epoch nor exhausts it."""
 
 import sys
 import weakref
@@ -6,7 +6,7 @@ from typing import Any
 
 from stoker.adapters.lightning import PACKAGES, fetched_batches, is_fit_loop
 
-# A subclass of the loader may stand in between.
+# The frames of a loader subclass's methods, which may lie between Lightning and Stoker.
 _OWN = ("__iter__", "load_state_dict")
 
 
@@ -48,5 +48,5 @@ class FitLoop:
 
     @property
     def holds_a_batch(self) -> bool:
-        """From a loader without a length, it takes each batch one step early."""
+        """Lightning takes each batch one step early from a loader that has no length."""
         return bool(fetched_batches(self._loop()))

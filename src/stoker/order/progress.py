@@ -1,4 +1,4 @@
-"""How far into an epoch the user has been handed batches."""
+"""How much of an epoch the user has been given."""
 
 import operator
 from collections.abc import Callable
@@ -12,8 +12,8 @@ from stoker.order.tasks import Task
 class Progress:
     def __init__(self, number: int, seed: int, base_seed: int, snapshot: SamplerSnapshot) -> None:
         self.number, self.seed, self.base_seed, self.snapshot = number, seed, base_seed, snapshot
-        self.layout: dict[str, Any] = {}  # what the positions mean
-        self.asked = self.complete = self.closed = False
+        self.layout: dict[str, Any] = {}  # see `Sampling.layout`
+        self.asked = self.complete = self.closed = False  # `asked`: for a first batch
         self.carried: dict[str, Any] | None = None  # a stream's state from the epoch before
         self.last: Task | None = None  # it and all before it have been handed over
         self.streams: Callable[[], dict[str, Any] | None] = lambda: None
@@ -22,7 +22,7 @@ class Progress:
         # For a consumer that takes each batch a step early: the place before the latest.
         self.keeps_last_place = False
         self.last_place: dict[str, Any] | None = None
-        self._beyond: dict[int, Task] = {}
+        self._beyond: dict[int, Task] = {}  # handed over out of order, by their first position
         self._in_order = True
 
     def note_out_of_turn(self, task: Task) -> None:
@@ -46,8 +46,13 @@ class Progress:
         return self.last.span.stop if self.last else int(self.resumed["done"])
 
     def place(self) -> dict[str, Any]:
+        """Where a checkpoint resumes. The keys are a stored format.
+
+        "outset" is the sampler's state before it drew the order, "done" counts positions, "mark"
+        names the last index, and "beyond" lists the later batches that came out of order.
+        """
         done = self.done
-        # Those that a resumed epoch has yet to pass over count too.
+        # A resumed epoch may not have reached those that its checkpoint listed.
         beyond = {*self._beyond, *(start for start in self.resumed["beyond"] if start >= done)}
         return {
             **self.layout,

@@ -1,4 +1,4 @@
-"""A rank's share of an epoch, and how the ranks come to the same seed."""
+"""A rank's shard of an epoch, and how the ranks agree on a seed."""
 
 import os
 import warnings
@@ -15,14 +15,14 @@ _begun: Counter[str] = Counter()
 
 @dataclass(frozen=True)
 class Shard:
-    """Of each step's positions, rank `r` takes every `ranks`-th, from the `r`-th."""
+    """Of each global batch's positions, rank `r` takes every `ranks`-th, from the `r`-th."""
 
     rank: int = 0
     ranks: int = 1
     exact: bool = False
 
     def end(self, start: int, count: int, batch_size: int, drop_last: bool) -> int:
-        """Where an epoch of `count` samples ends, if it is dealt out from `start`."""
+        """Where an epoch of `count` samples ends, if it is sharded from `start`."""
         if start >= count:
             return start
         if drop_last:
@@ -57,7 +57,7 @@ def shard_for(mode: str) -> Shard:
 
 
 class SeedAgreement:
-    """One loader's notes in the process group's store.
+    """Shares one loader's seeds and settings through the process group's key-value store.
 
     A collective would hang if only rank 0 looked at a batch, and would need each rank's device.
     """
@@ -111,4 +111,5 @@ class SeedAgreement:
             )
 
     def _first(self, key: str, value: object) -> str:
+        """Post the value unless another rank has, and return the first that was posted."""
         return str(default_store().compare_set(f"{self._prefix}/{key}", "", str(value)).decode())

@@ -15,13 +15,13 @@ from stoker.order.generators import Generators
 from stoker.order.progress import Progress
 from stoker.order.ranks import ALL, Shard, world
 from stoker.order.seeds import SAMPLER, mix
-from stoker.order.sharding import ShardedTasks, as_batches, in_turn
+from stoker.order.sharding import ShardedTasks, as_batches, as_tasks
 from stoker.order.snapshots import SamplerSnapshot, SamplerSources, chain_of, epochs_of
 from stoker.order.tasks import ArrayCursor, Cursor, SamplerCursor, Task
 from stoker.patches import patch_on
 
-_DRAWING = (data.RandomSampler, data.SubsetRandomSampler, data.WeightedRandomSampler)
-_STOCK = (*_DRAWING, data.SequentialSampler, data.DistributedSampler)
+_RANDOM_SAMPLERS = (data.RandomSampler, data.SubsetRandomSampler, data.WeightedRandomSampler)
+_TORCH_SAMPLERS = (*_RANDOM_SAMPLERS, data.SequentialSampler, data.DistributedSampler)
 
 
 @dataclass(frozen=True)
@@ -35,10 +35,10 @@ class Sampling:
     seed: int | None
     persistent: bool
     prefetch: int  # how many tasks torch's loader would pull at `iter()`; 0 without workers
-    readers: int  # of a stream; 0 for a Dataset with indices
+    readers: int  # how many copies of a stream are read; 0 for a Dataset with indices
     shard: Shard | None
     torch_rng: bool = False
-    drawing_workers: int | None = 0  # how many have generators of their own, as torch's do
+    drawing_workers: int | None = 0  # with rng="torch": how many have their own generators
 
     @property
     def seeded(self) -> bool:
@@ -55,8 +55,8 @@ class Sampling:
         """None if the user's own batch sampler makes the batches."""
         if not self.batched:
             return 1
-        is_stock = self.inner is not None or _batches_as_torch(self.sampler)
-        return self.sampler.batch_size if is_stock else None
+        is_torchs = self.inner is not None or _batches_as_torch(self.sampler)
+        return self.sampler.batch_size if is_torchs else None
 
     @property
     def drop_last(self) -> bool:
@@ -68,10 +68,9 @@ class Sampling:
         return shard.batches(count, size or 1, self.drop_last)
 
     def sources(self) -> SamplerSources:
-        is_stock = self.inner is not None
-        return SamplerSources(
-            self.sampler, 0 if self.seeded or self.readers else 1 if is_stock else 3
-        )
+        # Of the global generators, torch's samplers use only the first, and others may use all.
+        count = 0 if self.seeded or self.readers else 3 if self.inner is None else 1
+        return SamplerSources(self.sampler, count)
 
     def layout(self) -> dict[str, Any]:
         """What a position in the epoch depends on, for a checkpoint."""
@@ -87,7 +86,7 @@ class Sampling:
             "rank": rank if told_rank is None else told_rank,
             "ranks": _attribute(self.sampler, "num_replicas", "num_processes") or ranks,
             "readers": self.readers,
-            "told": epochs_of(self.sampler),
+            "told": epochs_of(self.sampler),  # by `set_epoch`
         }
 
 
@@ -101,13 +100,13 @@ def torch_sampler_in(sampler: Any, batched: bool) -> Any:
         if not _batches_as_torch(sampler):
             return None
         sampler = sampler.sampler
-    if type(sampler) is range or (type(sampler) in _STOCK and not patch_on(sampler)):
+    if type(sampler) is range or (type(sampler) in _TORCH_SAMPLERS and not patch_on(sampler)):
         return sampler
     return None
 
 
 def with_inner(sampler: Any, batched: bool, **changes: Any) -> Any:
-    """A copy of a stock sampler, whose inner sampler has other attributes."""
+    """A copy of one of torch's samplers, whose inner sampler has other attributes."""
     if batched:
         outer = copy.copy(sampler)
         outer.sampler = with_inner(sampler.sampler, False, **changes)
@@ -123,11 +122,11 @@ def open_cursor(
     """A cursor where the epoch begins or resumes, and the index before that place."""
     sampler, batched, snapshot = sampling.sampler, sampling.batched, progress.snapshot
     if sampling.readers:
-        # What persistent workers read ahead shows in their draws of the next epoch.
+        # With rng="torch", batches that persistent workers load ahead change their later draws.
         reads_ahead = not (sampling.torch_rng and sampling.persistent)
-        return SamplerCursor(in_turn(as_batches(iter(sampler), batched), key), reads_ahead), None
+        return SamplerCursor(as_tasks(as_batches(iter(sampler), batched), key), reads_ahead), None
     inner, start = sampling.inner, progress.done
-    if sampling.seeded and type(inner) in _DRAWING:
+    if sampling.seeded and type(inner) in _RANDOM_SAMPLERS:
         private = torch.Generator().manual_seed(mix(progress.seed, SAMPLER))
         sampler = with_inner(sampler, batched, generator=private)
         inner = sampler.sampler if batched else sampler
@@ -137,7 +136,8 @@ def open_cursor(
     one_draw = (
         shuffles and not inner.replacement and 0 < inner.num_samples <= len(inner.data_source)
     )
-    # Ranks have agreed on one size for the epoch, and batches that came out of turn have theirs.
+    # A change of batch size in mid-epoch is followed, unless ranks have agreed on the size or a
+    # checkpoint holds batches that came out of order.
     followed = sampling.sampler if batched and size and shard.ranks == 1 and not beyond else None
     with snapshot.rewound() if resumes else nullcontext():
         if size and not beyond and (one_draw or type(inner) is data.SequentialSampler):
@@ -150,21 +150,19 @@ def open_cursor(
             begun = (
                 _seeded(sampler, progress.seed, snapshot) if unknown else snapshot.follow(sampler)
             )
-        batches, sharded = (
-            as_batches(begun, batched),
-            ShardedTasks(key, shard, start, sampling.drop_last),
-        )
+        batches = as_batches(begun, batched)
+        sharded = ShardedTasks(key, shard, start, sampling.drop_last)
         if not (resumes or sampling.shard):
-            tasks = in_turn(batches, key)
+            tasks = as_tasks(batches, key)
         else:
             tasks = sharded.samples(batches, size) if size else sharded.batches(batches)
-    # This one goes on drawing from the user's generator, so reading ahead would show.
+    # This sampler draws from the user's generator as it goes, so it must not be read ahead.
     visible = shuffles and inner.generator is not None and not sampling.seeded
     tasks = _not_yet_handed(tasks, progress) if beyond else tasks
     reads_ahead = inner is not None and not visible
-    # Where each batch comes straight from the BatchSampler when it is due, it has the right size.
-    recuts = (reads_ahead or resumes or sampling.shard) and not sampling.drop_last
-    return SamplerCursor(tasks, reads_ahead, followed if recuts else None), sharded.passed
+    # Batches need cutting again only if they are not read from the BatchSampler just when due.
+    rebatches = (reads_ahead or resumes or sampling.shard) and not sampling.drop_last
+    return SamplerCursor(tasks, reads_ahead, followed if rebatches else None), sharded.passed
 
 
 def own_rank(sampler: Any) -> int | None:

@@ -27,7 +27,8 @@ class Epoch:
     cursor: Cursor
     progress: Progress
     worker_draws: WorkerDraws | None = None
-    # torch's workers copy the Dataset before the sampler runs, and the two may share a generator.
+    # Pulls to make once the workers have started. torch's workers copy the Dataset before the
+    # sampler runs, and the two may share a generator.
     pulls_due: int = 0
 
 
@@ -40,6 +41,8 @@ class _Loaded:
 
 
 class Schedule:
+    """A loader's epochs. Released loaders are pickled with this class and its attributes."""
+
     def __init__(self) -> None:
         self.next_epoch = 0
         self.persistent_seed: int | None = None
@@ -84,9 +87,8 @@ class Schedule:
     def begin_elsewhere(self, sampling: Sampling) -> Progress:
         """For an epoch whose order is drawn by torch's own iterator."""
         place = self._place_to_resume(sampling)
-        progress = self.progress = Progress(
-            self.next_epoch, 0, 0, SamplerSnapshot(SamplerSources(None))
-        )
+        snapshot = SamplerSnapshot(SamplerSources(None))
+        progress = self.progress = Progress(self.next_epoch, 0, 0, snapshot)
         progress.layout, progress.resumed = sampling.layout(), place or progress.resumed
         self.next_epoch += 1
         return progress
@@ -96,7 +98,7 @@ class Schedule:
         number = self.next_epoch
         snapshot = SamplerSnapshot(sampling.sources(), place and place["outset"])
         agreement = self._agree(sampling)
-        goes_on = sampling.persistent and self.persistent_seed is not None
+        reuses_workers = sampling.persistent and self.persistent_seed is not None
         if place:
             early, seed, base_seed = None, place["seed"], place["base_seed"]
         else:
@@ -125,9 +127,9 @@ class Schedule:
         if sampling.torch_rng:
             self.draws.check_workers(sampling.drawing_workers or 0, bool(place))
         if count := sampling.drawing_workers:
-            # Its workers get the tasks that torch's would by now, and no others.
+            # Each worker must have run exactly the tasks that torch's would have by now.
             cursor.reads_ahead = False
-            worker_draws = self.draws.workers_for(count, progress.done, bool(place), goes_on)
+            worker_draws = self.draws.workers_for(count, progress.done, bool(place), reuses_workers)
         self.draws.began(progress)
         pulls_due = sampling.prefetch if worker_draws else 0
         for _ in range(sampling.prefetch - pulls_due):
@@ -145,16 +147,13 @@ class Schedule:
         if type(inner) is DistributedSampler and inner.epoch == self.next_epoch - 1:
             sampler = with_inner(sampling.sampler, sampling.batched, epoch=self.next_epoch)
             sampling = replace(sampling, sampler=sampler)
-        generators = (
-            torch.default_generator,
-            sampling.generator,
-            getattr(inner, "generator", None),
-        )
+        own = getattr(inner, "generator", None)
+        generators = (torch.default_generator, sampling.generator, own)
         restores = [save(generator) for generator in generators if generator is not None]
-        twin = copy.copy(self)
-        twin.alone, twin._loaded = True, None
+        trial = copy.copy(self)
+        trial.alone, trial._loaded = True, None
         try:
-            cursor = twin.begin(sampling).cursor
+            cursor = trial.begin(sampling).cursor
             cursor.pull()
         finally:
             for restore in restores:
@@ -166,13 +165,12 @@ class Schedule:
         progress, loaded = self.progress, self._unused()
         epoch, place = self.next_epoch, loaded and loaded.place
         if progress and not progress.complete:
-            epoch, place = (
-                progress.number,
-                place or (one_back and progress.last_place) or progress.place(),
-            )
+            epoch = progress.number
+            place = place or (one_back and progress.last_place) or progress.place()
         carried = None if place else self._carried
         if progress and progress.complete:
             carried = carried_over(progress.streams())
+        held = SamplerSources(sampling.sampler, 0, sampling.generator)
         return {
             "format": checkpoints.FORMAT,
             "dataset": checkpoints.describe(sampling.dataset),
@@ -180,9 +178,7 @@ class Schedule:
             "epoch": epoch,
             "persistent_seed": self.persistent_seed,
             "rank": world()[0],
-            "held": SamplerSources(sampling.sampler, 0, sampling.generator).capture(
-                with_globals=False
-            ),
+            "held": held.capture(with_globals=False),
             "place": place,
             "carried": carried,
         }
@@ -197,14 +193,14 @@ class Schedule:
         self._loaded = state["place"] and _Loaded(state["place"], epochs_of(sampling.sampler))
 
     def let_go(self, progress: Progress, before: Progress | None) -> None:
-        """A glance at the loader from inside its loop leaves the loop's place as it was."""
+        """End an epoch. If it was a peek from inside another's loop, that one is current again."""
         progress.close()
         if self.progress is progress and before and not before.closed:
-            is_glance = not progress.complete and progress.done <= before.done
-            self.progress = before if is_glance else progress
+            is_peek = not progress.complete and progress.done <= before.done
+            self.progress = before if is_peek else progress
 
     def _unused(self) -> _Loaded | None:
-        """A loaded place stays until a batch is asked for, however often `iter()` is called."""
+        """The loaded checkpoint, until a batch is asked for, however often `iter()` is called."""
         return None if self.progress and self.progress.asked else self._loaded
 
     def _place_to_resume(self, sampling: Sampling) -> dict[str, Any] | None:

@@ -19,7 +19,7 @@ def as_batches(source: Iterator[Any], batched: bool) -> Iterator[Any]:
             yield indices
 
 
-def in_turn(batches: Iterable[Any], key: int) -> Iterator[Task]:
+def as_tasks(batches: Iterable[Any], key: int) -> Iterator[Task]:
     stop = 0
     for indices in batches:
         start, stop = stop, stop + len(indices)
@@ -27,7 +27,7 @@ def in_turn(batches: Iterable[Any], key: int) -> Iterator[Task]:
 
 
 class ShardedTasks:
-    """Passes over what comes before `start` when it is made, and is then an iterable of tasks."""
+    """`samples` and `batches` skip to position `start` at once, and return the tasks from there."""
 
     def __init__(self, key: int, shard: Shard, start: int, drop_last: bool) -> None:
         self.passed: Any = None  # the last index before `start`

@@ -30,9 +30,10 @@ def epochs_of(sampler: Any) -> list[int]:
 
 
 class SamplerSources:
-    """The first `shared` of the global generators, and the samplers' generators and epochs.
+    """The state that a sampler's order comes from: its generators and its epoch number.
 
-    A sampler's own `state_dict` is no use for a replay, as most count their position in it.
+    `shared` says how many of the global generators count. A sampler's own `state_dict` cannot serve
+    to draw the order again, as most keep their position in it.
     """
 
     def __init__(self, sampler: Any, shared: int = 0, generator: Any = None) -> None:
@@ -66,6 +67,8 @@ class SamplerSources:
 
 
 class SamplerSnapshot:
+    """Their state just before the order was drawn, so that a resume can draw it again."""
+
     def __init__(self, sources: SamplerSources, state: dict[str, Any] | None = None) -> None:
         self.state = state  # None until the order has been drawn
         self._sources, self._replays = sources, state is not None

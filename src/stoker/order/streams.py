@@ -15,7 +15,7 @@ _FREE_SECONDS, _TIME_SHARE = 0.25, 0.05
 
 
 class Stream:
-    """torch's fetcher. A place is a count of batches, and the last state saved on the way."""
+    """Wraps torch's fetcher. A place in it is a count of batches, and the last state saved."""
 
     def __init__(
         self,
@@ -117,7 +117,7 @@ class StreamPlaces:
 
 
 def carried_over(streams: dict[str, Any] | None) -> dict[str, Any] | None:
-    """The place for a new pass over a Dataset that the calling thread has read, and may keep."""
+    """Where the next epoch starts, for a stream that has kept state in the calling thread."""
     saved = streams and streams["readers"][0] and streams["readers"][0]["saved"]
     if not saved or saved["generators"] or "dataset" not in saved["own"]:
         return None

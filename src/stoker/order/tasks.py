@@ -4,7 +4,7 @@ import operator
 from collections import deque
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -26,9 +26,9 @@ class Task:
 
     indices: Any  # what the sampler gave, or an int64 array that stands for a list of ints
     positions: range
-    key: int
+    key: int  # the epoch's seed, mixed with the rank
     is_array: bool = False
-    step: GlobalBatch | None = None  # None where the task is the whole step
+    step: GlobalBatch | None = None  # None if the task is all of it, as without sharding
     withdrawn: bool = False  # it was read ahead, and the batch size has changed since
 
     @property
@@ -51,34 +51,17 @@ class Task:
         return bool(np.array_equal(self.indices, other.indices))
 
 
-class Cursor(Protocol):
-    """A place in an epoch.
+class Cursor:
+    """Reads an epoch's tasks, and withdraws those read ahead if the batch size changes.
 
     `pull` does to the sampler and its generator what one step of torch's loader does. `take`
     gives the next task that is known without any further effect that the user could see.
     """
 
-    reads_ahead: bool
-    may_withdraw: bool  # tasks that were taken early have not been handed over
-
-    @property
-    def finished(self) -> bool:
-        """Whether `take` has given the last task."""
-
-    def pull(self) -> None: ...
-
-    def take(self) -> Task | None: ...
-
-    def peek(self) -> Task | None:
-        """The first task, of a sampler that could draw differently on each rank."""
-
-
-class _Reader:
-    """Reads a task at each `pull`, and withdraws those read ahead if the batch size changes."""
-
     def __init__(self, reads_ahead: bool, batch_sampler: Any) -> None:
         """`batch_sampler`, unless it is None, has the `batch_size` to follow."""
-        self.reads_ahead, self.may_withdraw = reads_ahead, True
+        self.reads_ahead = reads_ahead
+        self.may_withdraw = True  # no task that was taken early has reached the user
         self._batch_sampler = batch_sampler
         self._batch_size: int = getattr(batch_sampler, "batch_size", 0)
         self._ready: deque[Task] = deque()  # read, and not yet taken
@@ -87,6 +70,7 @@ class _Reader:
 
     @property
     def finished(self) -> bool:
+        """Whether `take` has given the last task."""
         return self._ended and not self._ready
 
     def pull(self) -> None:
@@ -96,6 +80,10 @@ class _Reader:
         if not self._ready and self.reads_ahead and self._begun:
             self._read_early()
         return self._ready.popleft() if self._ready else None
+
+    def peek(self) -> Task | None:
+        """The first task, if the sampler could draw it differently on each rank."""
+        return None
 
     def _pull(self) -> Task | None:
         sampler = self._batch_sampler
@@ -133,7 +121,7 @@ class _Reader:
         raise NotImplementedError
 
 
-class SamplerCursor(_Reader):
+class SamplerCursor(Cursor):
     """Follows the tasks that any sampler's iterator gives."""
 
     def __init__(
@@ -141,8 +129,8 @@ class SamplerCursor(_Reader):
     ) -> None:
         super().__init__(reads_ahead, batch_sampler)
         self._source = source
-        self._recuts = False
-        self._spare: deque[Task] = deque()  # of the wrong size
+        self._rebatches = False
+        self._leftover: deque[Task] = deque()  # read with an earlier batch size
 
     def peek(self) -> Task | None:
         self._read_early()
@@ -150,29 +138,29 @@ class SamplerCursor(_Reader):
 
     def _resize(self, batch_size: int) -> None:
         super()._resize(batch_size)
-        self._recuts = True
+        self._rebatches = True
 
     def _put_back(self, tasks: deque[Task]) -> None:
-        self._spare = tasks + self._spare
+        self._leftover = tasks + self._leftover
 
     def _read(self) -> Task | None:
-        task = self._recut() if self._recuts else next(self._source, None)
+        task = self._rebatch() if self._rebatches else next(self._source, None)
         self._ended = task is None
         return task
 
-    def _recut(self) -> Task | None:
-        spare, indices = self._spare, list[Any]()
+    def _rebatch(self) -> Task | None:
+        leftover, indices = self._leftover, list[Any]()
         while (missing := self._batch_size - len(indices)) and (
-            task := spare.popleft() if spare else next(self._source, None)
+            task := leftover.popleft() if leftover else next(self._source, None)
         ):
             indices += task.indices[:missing]
             key, stop = task.key, task.positions[:missing].stop
             if len(task.positions) > missing:
-                spare.appendleft(task.part(missing, len(task.positions)))
+                leftover.appendleft(task.part(missing, len(task.positions)))
         return Task(indices, range(stop - len(indices), stop), key) if indices else None
 
 
-class ArrayCursor(_Reader):
+class ArrayCursor(Cursor):
     """Slices torch's sequential or shuffled order out of one array, without Python ints."""
 
     def __init__(
@@ -203,9 +191,6 @@ class ArrayCursor(_Reader):
             self._draws_again = False
             generator = self._sampler.generator
             torch.randperm(self._count, generator=generator, device=generator.device)
-
-    def peek(self) -> None:
-        return None
 
     def begin(self, start: int) -> Any:
         """Draw the order, go to `start`, and return the index before it."""

@@ -11,8 +11,8 @@ from stoker.order.snapshots import GLOBAL_NAMES
 
 # By path, or for a global generator by its name.
 States = dict[str, Any]
-# A batch may be taken early for a device, or be held by Lightning.
-_PLACES_KEPT = 4
+# A checkpoint may be a few batches behind, as a device or Lightning may hold some.
+_POSITIONS_KEPT = 4
 
 
 def capture(held: Mapping[str, Any]) -> States:
@@ -43,10 +43,10 @@ def warn_inexact(what: str) -> None:
 
 
 class WorkerDraws:
-    """Each worker's generators, as of the batches that have been handed over."""
+    """Each worker's generators after its last batch that the user has got; None before any."""
 
     def __init__(self, states: list[States | None], turn: int = 0) -> None:
-        self.states, self.turn = states, turn  # None for a worker that has loaded nothing
+        self.states, self.turn = states, turn  # `turn` is the next worker
         self._by_position: dict[int, tuple[list[States | None], int]] = {}
 
     def begin_epoch(self, position: int) -> None:
@@ -58,7 +58,7 @@ class WorkerDraws:
         self.turn = worker + 1
         if position is not None:
             self._by_position[position] = (self.states, self.turn)
-            if len(self._by_position) > _PLACES_KEPT:
+            if len(self._by_position) > _POSITIONS_KEPT:
                 del self._by_position[next(iter(self._by_position))]
 
     def catch_up(self, reports: list[tuple[int, States]]) -> None:
@@ -75,7 +75,7 @@ class WorkerDraws:
 
 
 class TorchDraws:
-    """One loader's part of a checkpoint, on its way out and back in."""
+    """Saves and restores the generators' part of one loader's checkpoint."""
 
     def __init__(self) -> None:
         self.workers: WorkerDraws | None = None
@@ -98,7 +98,7 @@ class TorchDraws:
         return {"generators": flatten(capture(held)), "workers": saved, "lost": lost}
 
     def load(self, draws: Mapping[str, Any], held: Mapping[str, Any], mid_epoch: bool) -> None:
-        """Between epochs the program may reseed before `iter()`, so it is restored at once."""
+        """Between epochs it restores at once, as the program may reseed before `iter()`."""
         for what in draws["lost"]:
             warn_inexact(what)
         self._draws, self._epoch, self._left_at, self.workers = draws, None, None, None
@@ -120,12 +120,14 @@ class TorchDraws:
             )
         self._left_at = None
 
-    def workers_for(self, count: int, position: int, resumes: bool, goes_on: bool) -> WorkerDraws:
-        """`goes_on` is true of persistent workers after their first epoch."""
-        saved = self._loaded["workers"] if self._loaded and (resumes or goes_on) else None
+    def workers_for(
+        self, count: int, position: int, resumes: bool, reuses_workers: bool
+    ) -> WorkerDraws:
+        """`reuses_workers` is true for persistent workers after their first epoch."""
+        saved = self._loaded["workers"] if self._loaded and (resumes or reuses_workers) else None
         if saved and len(saved["states"]) == count:
             self.workers = WorkerDraws(revive(saved["states"]), saved["turn"])
-        elif goes_on and self.workers and len(self.workers.states) == count:
+        elif reuses_workers and self.workers and len(self.workers.states) == count:
             self.workers.turn = 0
         else:
             self.workers = WorkerDraws([None] * count)
@@ -150,7 +152,7 @@ class TorchDraws:
 
     @property
     def _loaded(self) -> Mapping[str, Any] | None:
-        """It counts until a batch is asked for, however often `iter()` is called."""
+        """The loaded states, until a batch is asked for, however often `iter()` is called."""
         return None if self._epoch and self._epoch.asked else self._draws
 
     def __getstate__(self) -> dict[str, Any]:

@@ -1,4 +1,4 @@
-"""What lies in containers too long to walk. They are read a level at a time, by type."""
+"""Looks into containers that are too long to walk, one level of nesting and one type at a time."""
 
 import random
 import types
@@ -22,7 +22,7 @@ _LEAVES = (type, types.ModuleType, types.FunctionType, types.BuiltinFunctionType
 
 
 def long_containers(reach: Reach) -> list[tuple[str, Any]]:
-    """Arrays of objects count too."""
+    """Each with its path. An array of objects counts as one too."""
     arrays = (each for each in reach.arrays if isinstance(each[1], np.ndarray))
     return [*reach.bulk, *((path, array) for path, array in arrays if array.dtype.hasobject)]
 
@@ -43,6 +43,8 @@ def views_of(container: Any) -> list[Any]:
 
 
 class _BaseView:
+    """Reads a subclass of a container through the built-in's methods."""
+
     def __init__(self, container: Any) -> None:
         self._container, self._base = container, container_base(type(container))
 
@@ -54,9 +56,9 @@ class _BaseView:
 
 
 def levels(entries: list[Any], most: int | None = None) -> Iterator[tuple[list[Any], set[type]]]:
-    """The entries, then all that those hold, and so on. Each level comes with its types but atoms.
+    """The entries, then all that those hold, and so on. Each level comes with its non-atom types.
 
-    A level of more than `most` entries is cut off one past that.
+    A level of more than `most` entries is cut off at `most + 1`.
     """
     seen: set[int] = set()
     while entries:
@@ -88,10 +90,10 @@ def _held_by(cls: type, objects: list[Any]) -> list[Iterable[Any]]:
     held = [view for each in objects for view in views_of(each)] if container_base(cls) else []
     if cls.__dictoffset__:
         held.append(map(object.__getattribute__, objects, repeat("__dict__")))
-    return held + [[_slot(each, name) for each in objects] for name in slot_names(cls)]
+    return held + [[_read_slot(each, name) for each in objects] for name in slot_names(cls)]
 
 
-def _slot(value: Any, name: str) -> Any:
+def _read_slot(value: Any, name: str) -> Any:
     try:
         return object.__getattribute__(value, name)
     except AttributeError:
@@ -105,6 +107,7 @@ def first_entries(reach: Reach) -> list[Any]:
 
 
 def hazard_in_bulk(reach: Reach) -> Hazard | None:
+    """The first entry of a long container, at any depth, that is not safe in another process."""
     for path, container in long_containers(reach):
         entries = chain.from_iterable(views_of(container))
         while chunk := list(islice(entries, _CHUNK)):

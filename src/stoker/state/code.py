@@ -70,7 +70,7 @@ def _provided_by(distribution: metadata.Distribution) -> set[str]:
 
 @cache
 def _editable() -> list[tuple[str, metadata.Distribution]]:
-    """Each editable install, after the URL of its source tree."""
+    """The URL of the source tree of each editable install, with its distribution."""
     origins = ((each.read_text("direct_url.json"), each) for each in metadata.distributions())
     return [(json.loads(text)["url"], each) for text, each in origins if "editable" in (text or "")]  # type: ignore[arg-type]
 
@@ -90,13 +90,12 @@ def names_in(code: types.CodeType) -> Names:
     used = [(each.opname, each.argval) for each in dis.get_instructions(code)]
     global_names = {name for operation, name in used if operation.endswith("_GLOBAL")}
     imports = {name for operation, name in used if operation == "IMPORT_NAME"}
-    every = set(code.co_names)
     stored = {
         name
         for operation, name in used
         if operation in _STORES and (operation != "STORE_DEREF" or name in code.co_freevars)
     }
-    # An import's level is loaded two steps before it.
+    # An import's level is loaded two instructions before it.
     operands = [each for each in used if each[0] not in ("EXTENDED_ARG", "PUSH_NULL")]
     relative = {
         "." * level + name
@@ -108,37 +107,26 @@ def names_in(code: types.CodeType) -> Names:
         for before, (operation, name) in pairwise(operands)
         if operation == "LOAD_GLOBAL" and before[0] == operation and before[1] == "getattr"
     }
+    found = (global_names, imports, set(code.co_names), stored, relative, searched)
     for constant in code.co_consts:
         if isinstance(constant, types.CodeType):
-            inner = names_in(constant)
-            global_names.update(inner.globals)
-            imports.update(inner.imports)
-            every.update(inner.all)
-            stored.update(inner.stored)
-            relative.update(inner.relative_imports)
-            searched.update(inner.searched)
-    return Names(
-        tuple(sorted(global_names)),
-        tuple(sorted(imports)),
-        frozenset(every),
-        frozenset(stored),
-        frozenset(relative),
-        frozenset(searched),
-    )
+            for own, inner in zip(found, names_in(constant), strict=True):
+                own.update(inner)
+    return Names(tuple(sorted(global_names)), tuple(sorted(imports)), *map(frozenset, found[2:]))
 
 
 @lru_cache(maxsize=1024)
 def only_reads_attributes(code: types.CodeType, name: str = "") -> bool:
-    """Whether `self` is never handed to other code, but for `len`."""
+    """Whether the variable `name`, by default `self`, is never passed to any function but `len`."""
     name = name or next(iter(code.co_varnames), "")
-    steps = [each for each in dis.get_instructions(code) if each.opname != "EXTENDED_ARG"]
-    for number, (step, following) in enumerate(pairwise(steps)):
-        loaded = step.argval if type(step.argval) is tuple else (step.argval,)
-        is_load = step.opname.startswith(("LOAD_FAST", "LOAD_DEREF", "STORE_FAST_LOAD"))
+    ops = [each for each in dis.get_instructions(code) if each.opname != "EXTENDED_ARG"]
+    for number, (op, following) in enumerate(pairwise(ops)):
+        loaded = op.argval if type(op.argval) is tuple else (op.argval,)
+        is_load = op.opname.startswith(("LOAD_FAST", "LOAD_DEREF", "STORE_FAST_LOAD"))
         stays = following.opname in _ON_ATTRIBUTE and name not in loaded[:-1]
-        # `self.count += 1` copies it first.
-        stays |= following.opname in ("COPY", "DUP_TOP") and steps[number + 2].opname == "LOAD_ATTR"
-        measured = "len" in (each.argval for each in steps[max(number - 2, 0) : number])
+        # `self.count += 1` copies `self` on the stack before it reads the attribute.
+        stays |= following.opname in ("COPY", "DUP_TOP") and ops[number + 2].opname == "LOAD_ATTR"
+        measured = "len" in (each.argval for each in ops[max(number - 2, 0) : number])
         if is_load and name in loaded and not (stays or measured):
             return False
     inner = (c for c in code.co_consts if type(c) is types.CodeType and name in c.co_freevars)

@@ -23,8 +23,8 @@ def difference(got: Any, want: Any, field: str = "batch") -> str | None:
         found = _first_of(got, want, field, ("dtype", "shape"))
         return found or (None if got.tobytes() == want.tobytes() else f"{field} has other values")
     if isinstance(got, float):
-        got, want = (got, struct.pack("d", got)), (want, struct.pack("d", want))
-        return None if got[1] == want[1] else f"{field} is {got[0]!r}, not {want[0]!r}"
+        is_same = struct.pack("d", got) == struct.pack("d", want)
+        return None if is_same else f"{field} is {got!r}, not {want!r}"
     if isinstance(got, Mapping):
         if list(got) != list(want):
             return f"{field} has the keys {list(got)}, not {list(want)}"
@@ -37,12 +37,8 @@ def difference(got: Any, want: Any, field: str = "batch") -> str | None:
         return _first_of(got, want, field, [each.name for each in dataclasses.fields(got)])
     state = [*slot_names(type(got)), *getattr(got, "__dict__", ())]
     by_identity = type(got).__eq__ is vars(object)["__eq__"]
-    if (
-        got is not want
-        and state
-        and (by_identity or kind_of(type(got)) is Kind.PYTHON)
-        and not hasattr(got, "tobytes")
-    ):
+    by_state = state and (by_identity or kind_of(type(got)) is Kind.PYTHON)
+    if by_state and got is not want and not hasattr(got, "tobytes"):
         return _first_of(got, want, field, state)
     return None if got == want else f"{field} is {got!r:.80}, not {want!r:.80}"
 

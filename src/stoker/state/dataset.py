@@ -1,4 +1,4 @@
-"""The walk of one Dataset, kept for as long as it holds, and shared by the Dataset's loaders."""
+"""The walk of one Dataset. Its loaders share it, and it is repeated when the Dataset changes."""
 
 import weakref
 from bisect import bisect_right
@@ -12,7 +12,7 @@ from stoker.state.reach import Reach
 from stoker.state.snapshot import Snapshot
 from stoker.state.walk import walk
 
-# A state keeps its Dataset and collate_fn alive, so their ids stay their own.
+# Keyed by ids, which is safe as a state keeps its Dataset and collate_fn alive.
 _states: "weakref.WeakValueDictionary[tuple[int, int], DatasetState]" = (
     weakref.WeakValueDictionary()
 )
@@ -26,7 +26,7 @@ class DatasetState:
 
     @staticmethod
     def of(dataset: Any, collate_fn: Any) -> "DatasetState":
-        """As it is now."""
+        """The shared state for these two, brought up to date."""
         if collate_fn is default_collate or collate_fn is default_convert:
             collate_fn = None
         key = (id(dataset), id(collate_fn))
@@ -44,7 +44,7 @@ class DatasetState:
 
     @cached_property
     def sample_reach(self) -> Reach:
-        """Without what only `collate_fn` reaches."""
+        """What a sample can reach, which leaves out what only `collate_fn` can."""
         return self.reach if self._collate_fn is None else walk(dataset=self.dataset)
 
     @cached_property
@@ -53,7 +53,7 @@ class DatasetState:
 
     @cached_property
     def rng_ids(self) -> frozenset[int]:
-        """Those of the samples and of `collate_fn`."""
+        """The global generators that a sample or `collate_fn` can draw from."""
         return rng_ids_in(self.reach)
 
     @cached_property
@@ -97,6 +97,6 @@ def _part_with(dataset: Any, index: Any) -> Any:
                 number = bisect_right(ends, index)
                 dataset, index = dataset.datasets[number], index - (number and ends[number - 1])
     except (TypeError, ValueError, LookupError, RuntimeError):
-        # Loading the sample raises it.
+        # A bad index is reported when its sample is loaded.
         pass
     return dataset

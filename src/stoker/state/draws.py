@@ -19,7 +19,8 @@ from stoker.state.reach import Reach
 from stoker.state.walk import walk
 
 EVERY_GLOBAL = frozenset({TORCH, NUMPY, PYTHON})
-# Libraries that draw only through names that are looked for below. Any other can reach them all.
+# These libraries draw only through the names that `_named_rng_ids` looks for. Any other library is
+# taken to draw from every generator.
 _KNOWN = {"torch", "numpy", "pandas", "PIL", "cv2", "h5py", *sys.stdlib_module_names}
 _RUNS_ANY_CODE = {"eval", "exec", "getattr", "import_module", "__import__", "pickle"}
 # Reading a generator's state or seed counts as drawing.
@@ -42,17 +43,16 @@ def rng_ids_in(reach: Reach) -> frozenset[int]:
     unknown, rng_ids = reach.packages - _KNOWN, _named_rng_ids(reach)
     if unknown or reach.names & _RUNS_ANY_CODE:
         rng_ids |= EVERY_GLOBAL
-    # OpenCV's state cannot be put back, so it is left alone unless there is a way to it.
-    is_named = "cv2" in reach.modules and reach.names & OPENCV_DRAWS
-    if (is_named and ("cv2" in sys.modules or find_spec("cv2"))) or any(
-        map(_draws_in_opencv, unknown)
-    ):
+    # OpenCV's state cannot be restored, so it is seeded only if the code may draw from it.
+    names_a_draw = "cv2" in reach.modules and reach.names & OPENCV_DRAWS
+    is_named = names_a_draw and ("cv2" in sys.modules or find_spec("cv2"))
+    if is_named or any(map(_draws_in_opencv, unknown)):
         rng_ids.add(OPENCV)
     return frozenset(rng_ids)
 
 
 def rng_ids_in_other_threads() -> tuple[frozenset[int], str]:
-    """Those that the user's code on other threads draws from by name, and one such thread."""
+    """The generators that the user's code on other threads names, and one such thread's name."""
     frames, rng_ids, name = sys._current_frames(), set[int](), ""
     for thread in threading.enumerate():
         is_own = thread is threading.current_thread() or thread.name.startswith("stoker")
@@ -67,7 +67,7 @@ def rng_ids_in_other_threads() -> tuple[frozenset[int], str]:
 
 
 def _rng_ids_in_code(code: CodeType, namespace: dict[str, Any]) -> set[int]:
-    # A script's top level names all that the script ever does.
+    # A script's top level is skipped, as it names everything that the script ever uses.
     if code.co_name == "<module>" or not is_users(namespace.get("__name__"), code.co_filename, ""):
         return set()
     names = names_in(code)

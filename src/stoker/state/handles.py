@@ -1,4 +1,4 @@
-"""Handles that a worker can use: locks, read-only files and connection pools. One record a kind."""
+"""Native objects that a worker can use: locks, read-only files and connection pools."""
 
 import importlib
 import sys
@@ -8,22 +8,22 @@ from typing import Any, NamedTuple
 
 from stoker.adapters.cpython import reset_lock
 from stoker.state.code import package_of
-from stoker.state.kinds import lineage, per_class
+from stoker.state.kinds import base_names, per_class
 
 
-class Handle(NamedTuple):
-    """The walk does not look inside it."""
+class HandleType(NamedTuple):
+    """How to give a worker one type of such objects. The walk does not look inside them."""
 
-    # What it is, if in its present state it must not be used in another process.
+    # Describes the object if it is not safe in another process as it is now; else None.
     unsafe_as: Callable[[Any], str | None] = lambda _: None
-    # Parts a forked copy from the original.
+    # Called in a forked worker, so that its copy shares no lock or socket with the original.
     detach: Callable[[Any], object] = lambda _: None
-    # How a worker that is not forked opens its own, where pickling would not.
+    # A `__reduce__` for spawned workers, which opens the object again.
     reduce: Callable[[Any], tuple[Any, ...]] | None = None
 
 
-def _lock(make: Callable[[], Any]) -> Handle:
-    return Handle(
+def _lock(make: Callable[[], Any]) -> HandleType:
+    return HandleType(
         lambda lock: None if repr(lock).startswith("<unlocked") else "a lock that is held",
         reset_lock,
         lambda _: (make, ()),
@@ -67,21 +67,21 @@ def _drop_urllib3_connections(pool: Any) -> None:
 _HANDLES = {
     "_thread.lock": _lock(threading.Lock),
     "_thread.RLock": _lock(threading.RLock),
-    "h5py._hl.base.HLObject": Handle(_hdf5_unsafe_as, reduce=_reduce_hdf5),
-    "builtins.Environment": Handle(
+    "h5py._hl.base.HLObject": HandleType(_hdf5_unsafe_as, reduce=_reduce_hdf5),
+    "builtins.Environment": HandleType(
         _lmdb_unsafe_as, reduce=lambda each: (_open_lmdb, (each.path(), each.flags()))
     ),
-    "urllib3.poolmanager.PoolManager": Handle(detach=lambda manager: manager.clear()),
-    "urllib3.connectionpool.HTTPConnectionPool": Handle(detach=_drop_urllib3_connections),
-    "httpx.HTTPTransport": Handle(detach=lambda transport: transport.close()),
-    "botocore.client.BaseClient": Handle(detach=lambda client: client.close()),
+    "urllib3.poolmanager.PoolManager": HandleType(detach=lambda manager: manager.clear()),
+    "urllib3.connectionpool.HTTPConnectionPool": HandleType(detach=_drop_urllib3_connections),
+    "httpx.HTTPTransport": HandleType(detach=lambda transport: transport.close()),
+    "botocore.client.BaseClient": HandleType(detach=lambda client: client.close()),
 }
 
 
 @per_class
-def handle_for(cls: type) -> Handle | None:
+def handle_for(cls: type) -> HandleType | None:
     """A subclass from another package may hold anything, so it is walked like any object."""
-    names = (name for name in lineage(cls) if package_of(name) == package_of(cls.__module__))
+    names = (name for name in base_names(cls) if package_of(name) == package_of(cls.__module__))
     return next(filter(None, map(_HANDLES.get, names)), None)
 
 

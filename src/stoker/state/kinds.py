@@ -41,7 +41,7 @@ _INERT: tuple[type, ...] = (
     *(np.generic, np.dtype, np.ufunc, type(np.concatenate), np.random.SeedSequence),
     *(torch.dtype, torch.device, torch.layout, torch.memory_format, torch.finfo, torch.iinfo),
 )
-# Safe after a fork too, but the training loop could change them unseen.
+# Safe after a fork too, but Stoker cannot see their contents, nor a change to those.
 _SEALED_NAMES = {
     "builtins.ImagingCore",
     "builtins.dict_keys",
@@ -68,7 +68,8 @@ _FRAME_NAMES = {
     "pandas.core.arrays.base.ExtensionArray",
     "pandas.api.extensions.ExtensionArray",
 }
-# Handles whose copies in forked processes all move one offset in one file.
+_FILES = (io.FileIO, io.BufferedReader, io.BufferedWriter, io.BufferedRandom, io.TextIOWrapper)
+# Like open files, their forked copies would all share one file offset.
 _OFFSET_NAMES = {
     "cv2.VideoCapture",
     "av.container.core.Container",
@@ -93,37 +94,35 @@ WRAPPERS: dict[type, tuple[str, ...]] = {
     classmethod: ("__func__",),
 }
 LRU_CACHE = type(lru_cache(lambda: None))
-# What a name that is not bound is read as.
+# The value that Stoker records for a name that is not bound.
 ABSENT: Any = object()
 
 
 class Kind(enum.Enum):
-    INERT = enum.auto()
+    INERT = enum.auto()  # safe in any process, and not looked into
     PYTHON = enum.auto()  # all of its state is in attributes
-    FRAME = enum.auto()
+    FRAME = enum.auto()  # pandas
     OPEN_FILE = enum.auto()
-    NATIVE = enum.auto()
+    NATIVE = enum.auto()  # it has state in C that Stoker knows nothing of
 
 
 def per_class(function: Callable[[type], T]) -> Callable[[type], T]:
     return lru_cache(maxsize=4096)(function)
 
 
-def lineage(cls: type) -> set[str]:
+def base_names(cls: type) -> set[str]:
     return {f"{base.__module__}.{base.__qualname__}" for base in cls.__mro__}
 
 
 @per_class
 def is_sealed(cls: type) -> bool:
-    return bool(lineage(cls) & _SEALED_NAMES)
+    return bool(base_names(cls) & _SEALED_NAMES)
 
 
 @per_class
 def kind_of(cls: type) -> Kind:
-    names = lineage(cls)
-    if names & _OFFSET_NAMES or issubclass(cls, io.FileIO | io.BufferedReader | io.TextIOWrapper):
-        return Kind.OPEN_FILE
-    if issubclass(cls, io.BufferedRandom | io.BufferedWriter):
+    names = base_names(cls)
+    if names & _OFFSET_NAMES or issubclass(cls, _FILES):
         return Kind.OPEN_FILE
     if issubclass(cls, _INERT) or names & _INERT_NAMES or cls.__module__ == "typing":
         return Kind.INERT
@@ -157,7 +156,7 @@ def is_image(value: Any) -> bool:
 
 @per_class
 def scratch_names(cls: type) -> set[str]:
-    packages = (base.__module__.partition(".")[0] for base in cls.__mro__)
+    packages = (package_of(base.__module__) for base in cls.__mro__)
     return next(filter(None, map(_SCRATCH.get, packages)), set())
 
 
@@ -171,13 +170,13 @@ def monai_scratch_names(cls: type) -> set[str]:
     methods = (own.get(name) for own in bases if "randomize" in own for name in _DRAWING_METHODS)
     functions = (each for each in methods if type(each) is types.FunctionType)
     drawn = {name for function in functions for name in names_in(function.__code__).stored}
-    is_traced = "monai.transforms.inverse.TraceableTransform" in lineage(cls)
+    is_traced = "monai.transforms.inverse.TraceableTransform" in base_names(cls)
     return drawn | {"_tracing"} if is_traced else drawn
 
 
 @per_class
 def class_generators(cls: type) -> list[tuple[type, str]]:
-    """Where its classes keep a generator for all instances that have none, as MONAI's do."""
+    """The class attributes that are generators, which instances share, as in MONAI."""
     members = ((base, *member) for base in cls.__mro__ for member in vars(base).items())
     kinds = (*GENERATOR_TYPES, np.random.Generator)
     return [(base, name) for base, name, value in members if issubclass(type(value), kinds)]

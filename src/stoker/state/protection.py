@@ -1,7 +1,7 @@
-"""Makes a worker fault when a sample writes to an array, where comparing would not do.
+"""Write-protects a worker's arrays, so that a sample that writes to one is caught by the fault.
 
-A large array is too slow to compare. A write to shared memory must not happen at all, because the
-batch is then loaded again in the calling thread.
+A large array is too slow to compare after each batch. A write to shared memory must not happen at
+all, because the batch is then loaded again in the calling thread.
 """
 
 import mmap
@@ -29,7 +29,7 @@ class Protection:
         return all(done)
 
     def lift(self) -> None:
-        """Shared memory stays protected."""
+        """Make private arrays writable again. Shared memory stays protected."""
         for pages in self._private:
             set_writable(*pages, writable=True)
         for pages in self._shared:
@@ -37,7 +37,7 @@ class Protection:
 
 
 def shares_memory(reach: Reach) -> bool:
-    """Whether the Dataset holds an array that is protected for good, even in a long container."""
+    """Whether the Dataset holds a writable array in shared memory, even in a long container."""
     arrays = [array for _, array in reach.arrays]
     for _, container in long_containers(reach):
         for level, _ in levels(list(views_of(container)[0])):

@@ -1,8 +1,8 @@
-"""Stand-ins, in a worker, for lists and dicts too long to walk.
+"""Subclasses that take the place, in a worker, of lists and dicts that are too long to walk.
 
 Reading an entry of a list writes to its reference count, so a forked worker ends up with its own
-copy of every page. A packed stand-in makes equal entries from one shared string instead. A watched
-stand-in notices writes, to itself and to the entries that it has handed out.
+copy of every page. A packed proxy avoids that by making equal entries from one shared string. A
+watching proxy notices writes, to itself and to the entries that were read from it.
 """
 
 from array import array
@@ -22,7 +22,7 @@ Reader = Callable[[int], Any]
 
 
 class WriteLog:
-    """What the stand-ins have seen since the last task."""
+    """The writes that the proxies have seen, and the entries that were read since the last task."""
 
     def __init__(self) -> None:
         self.written: str | None = None
@@ -31,7 +31,7 @@ class WriteLog:
         self._flat: list[tuple[str, Any, list[Any]]] = []
         self._deep: dict[int, tuple[str, Snapshot, Protection]] = {}
 
-    def hand_out(self, path: str, entry: Any) -> None:
+    def watch_entry(self, path: str, entry: Any) -> None:
         if type(entry) in (dict, list, tuple):
             parts = _parts_of(entry)
             if ATOMS.issuperset(map(type, parts)):
@@ -47,14 +47,15 @@ class WriteLog:
             self._deep[id(entry)] = (path, snapshot, protection)
 
     def change(self) -> str | None:
+        """The path of a container that was written to, or None. It forgets the entries read."""
         flat, deep, self._flat, self._deep = self._flat, self._deep, [], {}
         for path, snapshot, protection in deep.values():
             protection.lift()
             if snapshot.change():
                 self.written = path
-        for twin, length in self.lengths:
-            if len(twin) != length:
-                self.written = twin.path
+        for proxy, length in self.lengths:
+            if len(proxy) != length:
+                self.written = proxy.path
         for path, entry, parts in flat:
             if not same_objects(_parts_of(entry), parts):
                 self.written = path
@@ -65,8 +66,8 @@ def _parts_of(entry: Any) -> list[Any]:
     return [*entry, *entry.values()] if type(entry) is dict else list(entry)
 
 
-def _noting(base: type, names: str) -> type:
-    """A subclass whose writing methods tell the write_log, and end the use of a packed copy."""
+def _logging_writes(base: type, names: str) -> type:
+    """A subclass whose writing methods note the write, and stop the use of a packed copy."""
 
     def noted(method: Callable[..., Any]) -> Callable[..., Any]:
         def write(self: Any, *arguments: Any, **options: Any) -> Any:
@@ -83,27 +84,27 @@ def _noting(base: type, names: str) -> type:
 
 
 _WRITES = "__setitem__ __delitem__ clear pop"
-_NotingList: Any = _noting(
+_LoggedList: Any = _logging_writes(
     list, f"{_WRITES} __iadd__ __imul__ append extend insert remove reverse sort"
 )
-_NotingDict: Any = _noting(dict, f"{_WRITES} __ior__ popitem update")
+_LoggedDict: Any = _logging_writes(dict, f"{_WRITES} __ior__ popitem update")
 
 
-class _List(_NotingList):  # type: ignore[misc]
+class _ListProxy(_LoggedList):  # type: ignore[misc]
     def __getitem__(self, index: Any) -> Any:
         if self.reader and type(index) is int and 0 <= index < len(self):
             return self.reader(index)
         entry: Any = list.__getitem__(self, index)
         if self.write_log and type(entry) not in ATOMS:
-            self.write_log.hand_out(self.path, entry)
+            self.write_log.watch_entry(self.path, entry)
         return entry
 
 
-class _Dict(_NotingDict):  # type: ignore[misc]
+class _DictProxy(_LoggedDict):  # type: ignore[misc]
     def __getitem__(self, key: Any) -> Any:
         entry: Any = dict.__getitem__(self, key)
         if type(entry) not in ATOMS:
-            self.write_log.hand_out(self.path, entry)
+            self.write_log.watch_entry(self.path, entry)
         return entry
 
     def get(self, key: Any, default: Any = None) -> Any:
@@ -115,12 +116,12 @@ class _Dict(_NotingDict):  # type: ignore[misc]
 
 
 class ContainerProxies:
-    """Made before a fork, so that the workers share it; installed after."""
+    """They are made before a fork, so that the workers share them, and installed after it."""
 
     def __init__(self, found: Reach, watching: bool, packing: bool) -> None:
         self.write_log = WriteLog()
-        self._originals = found.bulk  # freeing one would write to every entry
-        self._twins: dict[int, Any] = {}
+        self._originals = found.bulk  # kept, as freeing one would write to every entry
+        self._proxies: dict[int, Any] = {}
         # Code that asks for an exact type would notice a subclass.
         if "type" in found.global_names:
             return
@@ -128,25 +129,27 @@ class ContainerProxies:
             is_list = type(container) is list
             reader = _pack(container) if packing and is_list else None
             if reader or (watching and type(container) in (list, dict)):
-                twin = self._twins[id(container)] = (_List if is_list else _Dict)(container)
-                twin.path, twin.reader = path, reader
-                self.write_log.lengths.append((twin, len(twin)))
-                twin.write_log = self.write_log if watching else None
+                proxy = self._proxies[id(container)] = (_ListProxy if is_list else _DictProxy)(
+                    container
+                )
+                proxy.path, proxy.reader = path, reader
+                self.write_log.lengths.append((proxy, len(proxy)))
+                proxy.write_log = self.write_log if watching else None
 
     def install(self, found: Reach) -> None:
-        """Put each stand-in wherever its original is held. `found` is the worker's own walk."""
-        if not self._twins:
+        """Put each proxy wherever its original is held. `found` is the worker's own walk."""
+        if not self._proxies:
             return
-        for holder, key, value in list(_places(found)):
-            if (twin := self._twins.get(id(value))) is not None:
+        for holder, key, value in list(_references(found)):
+            if (proxy := self._proxies.get(id(value))) is not None:
                 if isinstance(holder, type):
-                    setattr(holder, key, twin)
+                    setattr(holder, key, proxy)
                 else:
-                    holder[key] = twin
-        found.bulk = [each for each in found.bulk if id(each[1]) not in self._twins]
+                    holder[key] = proxy
+        found.bulk = [each for each in found.bulk if id(each[1]) not in self._proxies]
 
 
-def _places(found: Reach) -> Iterator[tuple[Any, Any, Any]]:
+def _references(found: Reach) -> Iterator[tuple[Any, Any, Any]]:
     for _, holder in (*found.holders, *found.namespaces):
         if type(holder) in (dict, list):
             pairs = holder.items() if type(holder) is dict else enumerate(holder)

@@ -6,11 +6,13 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from stoker.state.code import package_of
-from stoker.state.handles import Handle
+from stoker.state.handles import HandleType
 from stoker.state.kinds import Kind, kind_of
 
 
 class Hazard(NamedTuple):
+    """An object that is not safe in another process."""
+
     path: str
     what: str
     shares_offset: bool = False
@@ -43,9 +45,9 @@ class Reach:
 
     generators: dict[str, Any] = field(default_factory=dict)  # other than the global ones
     parts: dict[str, str] = field(default_factory=dict)  # each one's part of a ConcatDataset
-    global_generators: list[Any] = field(default_factory=list)  # those held, not merely named
+    global_generators: list[Any] = field(default_factory=list)  # those that an object holds
     hazards: list[Hazard] = field(default_factory=list)
-    handles: list[tuple[str, Any, Handle]] = field(default_factory=list)
+    handles: list[tuple[str, Any, HandleType]] = field(default_factory=list)
     sealed: bool = False  # something is safe to copy, but its contents cannot be seen
 
     # The code.
@@ -56,7 +58,7 @@ class Reach:
     global_names: set[str] = field(default_factory=set)
     stored: set[str] = field(default_factory=set)
     libraries: list[Any] = field(default_factory=list)  # modules and classes that were not entered
-    modules: set[str] = field(default_factory=set)  # the homes of all installed code
+    modules: set[str] = field(default_factory=set)  # all installed modules that it uses
 
     # The state.
     holders: list[tuple[str, Any]] = field(default_factory=list)  # short containers

@@ -26,7 +26,7 @@ _DYNAMIC = {"eval", "exec", "globals", "import_module", "__import__", "modules"}
 
 
 def library_settings() -> list[Any]:
-    """Those that a plan may rest on."""
+    """The settings that a compiled plan may depend on."""
     return [
         *(getattr(sys.modules.get(module), name, None) for module, name in SETTINGS),
         *collate.default_collate_fn_map.items(),
@@ -36,7 +36,7 @@ def library_settings() -> list[Any]:
 
 
 def process_settings() -> list[Any]:
-    """Those that a worker has its own copy of."""
+    """The settings that a worker has its own copy of, which would miss a later change."""
     opencv = sys.modules.get("cv2")
     return [
         *library_settings(),

@@ -24,7 +24,7 @@ SMALL_ARRAY_BYTES = 32 * 1024
 ENTRIES_AN_EPOCH = 300_000
 
 _call: Callable[[Any], Any] = partial.__call__
-_array_form = attrgetter("shape", "strides", "dtype")
+_array_layout = attrgetter("shape", "strides", "dtype")
 
 
 def same_objects(first: list[Any], second: list[Any]) -> bool:
@@ -35,13 +35,13 @@ class Snapshot:
     """The state as it was, in three layers, each of which costs more to check than the last.
 
     `rebound` compares attributes, globals and short containers, by identity. `change` adds the
-    form of every array and the bytes of small ones. `content_change` compares long containers
+    layout of every array and the bytes of small ones. `content_change` compares long containers
     and large arrays, as far as `read_contents` was asked to read them. Each gives the path of
     something that has changed, or None.
     """
 
     def __init__(self, reach: Reach, arrays: bool = True, large_writes: bool = True) -> None:
-        """Without `large_writes`, a write to a large array is no change: it is read in place."""
+        """With `large_writes` off, writes to large arrays are ignored: a plan reads them live."""
         self._reach = reach
         self._views = [(path, attributes.values()) for path, attributes in reach.namespaces]
         self._views += [(path, view) for path, each in reach.holders for view in views_of(each)]
@@ -56,8 +56,8 @@ class Snapshot:
         self._reads = [read for _, read in self._getters]
         self._entries = list(self._read())
         self._frames = [frame_arrays(frame) for _, frame in reach.frames]
-        self._misses = self._read_misses()
-        self._arrays = _Arrays(reach.arrays if arrays else [], large_writes)
+        self._lru_misses = self._read_lru_misses()
+        self._arrays = _ArraySnapshot(reach.arrays if arrays else [], large_writes)
 
         self.is_complete = False  # whether nothing in the long containers can change unseen
         self.content_seconds = 0.0
@@ -87,12 +87,14 @@ class Snapshot:
         return None
 
     def change(self) -> str | None:
-        if self._misses and (misses := self._read_misses()) != self._misses:
-            return _first_unequal((path for path, _ in self._reach.caches), misses, self._misses)
+        if self._lru_misses and (misses := self._read_lru_misses()) != self._lru_misses:
+            return _first_unequal(
+                (path for path, _ in self._reach.caches), misses, self._lru_misses
+            )
         return self.rebound() or self._arrays.change()
 
     def take_in_atoms(self) -> bool:
-        """If only numbers and strings have changed, the walk still holds: take those in."""
+        """Accept changes that only replaced numbers or strings. False if a new walk is needed."""
         try:
             lengths, entries = list(map(len, self._sized)), list(self._read())
         except (AttributeError, ValueError, RuntimeError):
@@ -105,10 +107,10 @@ class Snapshot:
         return self.rebound() is None
 
     def read_contents(self, most_entries: int, large: bool = False) -> "Snapshot":
-        """Take in long containers up to a limit, and with `large` checksums of all the rest."""
+        """Record long containers up to `most_entries`; with `large`, checksum the rest too."""
         self.is_complete = True
         for path, container in long_containers(self._reach):
-            read = partial(_Entries, container, most_entries)
+            read = partial(_BulkContents, container, most_entries)
             self._contents.append((path, read, entries := read()))
             self.is_complete &= entries.is_complete
             most_entries -= len(entries.objects)
@@ -129,7 +131,7 @@ class Snapshot:
     def _read(self) -> Iterator[Any]:
         return chain(chain.from_iterable(self._filled), map(_call, self._reads))
 
-    def _read_misses(self) -> list[int]:
+    def _read_lru_misses(self) -> list[int]:
         return [cache.cache_info().misses for _, cache in self._reach.caches]
 
     def _name_change(self) -> str:
@@ -149,7 +151,7 @@ class Snapshot:
 
 
 def _or_absent(read: Callable[[], Any]) -> "partial[Any]":
-    """A getter raises while its name is unbound. Most never are, and are called directly."""
+    """A getter for a name that is unbound now, and so raises. Others are not wrapped, for speed."""
 
     def guarded() -> Any:
         try:
@@ -165,8 +167,8 @@ def _first_unequal(paths: Iterable[str], now: Iterable[Any], then: Iterable[Any]
     return next(changed, "the Dataset")
 
 
-class _Arrays:
-    """Of a large array, only the parts of pages at its two ends are compared."""
+class _ArraySnapshot:
+    """Arrays' layouts and bytes. Of a large one, only the bytes outside its whole pages."""
 
     def __init__(self, arrays: list[tuple[str, Any]], large_writes: bool) -> None:
         self.pages: list[tuple[int, int]] = []
@@ -176,42 +178,39 @@ class _Arrays:
         for path, array in arrays:
             address, size = extent(array)
             is_small, regions = size <= SMALL_ARRAY_BYTES, [(address, size)]
-            self._readers.append(_form_reader(array, counts_writes=large_writes))
+            self._readers.append(_layout_reader(array, counts_writes=large_writes))
             is_read_only = isinstance(array, np.ndarray) and not array.flags.writeable
-            if not is_small and (is_read_only or not large_writes):
-                continue
             if not is_small:
+                if is_read_only or not large_writes:
+                    continue
                 start, length = whole_pages(address, size)
-                regions = [
-                    (address, start - address),
-                    (start + length, size - (start + length - address)),
-                ]
-            if not (is_small or is_read_only):
+                end = start + length
+                regions = [(address, start - address), (end, address + size - end)]
                 self.pages.append((start, length))
             self._regions += [(path, bytes_at(*each)) for each in regions if each[1] > 0]
-        self._forms = list(map(_call, self._readers))
+        self._layouts = list(map(_call, self._readers))
         self._memory = [memory for _, memory in self._regions]
         # A bytearray compares itself with any buffer by memcmp.
         self._bytes = list(map(bytearray, self._memory))
         self.seconds = 1e-6 * len(arrays) + 1e-10 * sum(map(len, self._bytes))
 
     def change(self) -> str | None:
-        # The forms first: if they are unchanged, the memory is still there to read.
-        if (forms := list(map(_call, self._readers))) != self._forms:
-            return _first_unequal(self._paths, forms, self._forms)
+        # The layouts come first: if they are unchanged, the memory is still there to read.
+        if (layouts := list(map(_call, self._readers))) != self._layouts:
+            return _first_unequal(self._paths, layouts, self._layouts)
         if self._bytes != self._memory:  # type: ignore[comparison-overlap]
             return _first_unequal((path for path, _ in self._regions), self._bytes, self._memory)
         return None
 
 
-def _form_reader(array: Any, counts_writes: bool) -> Callable[[], Any]:
+def _layout_reader(array: Any, counts_writes: bool) -> Callable[[], Any]:
     if not isinstance(array, torch.Tensor):
-        return partial(_array_form if isinstance(array, np.ndarray) else extent, array)
+        return partial(_array_layout if isinstance(array, np.ndarray) else extent, array)
     write_count_test.require()
-    return partial(_tensor_form, array, counts_writes and not array.is_inference())
+    return partial(_tensor_layout, array, counts_writes and not array.is_inference())
 
 
-def _tensor_form(tensor: torch.Tensor, counts_writes: bool) -> tuple[Any, ...]:
+def _tensor_layout(tensor: torch.Tensor, counts_writes: bool) -> tuple[Any, ...]:
     writes = counts_writes and write_count(tensor)
     return (
         tensor.data_ptr(),
@@ -224,7 +223,7 @@ def _tensor_form(tensor: torch.Tensor, counts_writes: bool) -> tuple[Any, ...]:
 
 
 def private_large_arrays(reach: Reach) -> list[tuple[str, Any]]:
-    """Those that a worker has its own copy of. Shared memory is the same in every process."""
+    """The large arrays that a worker has its own copy of, as they are not in shared memory."""
     return [
         (path, array)
         for path, array in reach.arrays
@@ -246,7 +245,7 @@ def _checksum(value: Any) -> int:
     return xxh3_64_intdigest(entry_addresses(value))
 
 
-class _Entries:
+class _BulkContents:
     """A long container's entries at every depth, and the lengths of the containers among them."""
 
     def __init__(self, container: Any, most: int) -> None:

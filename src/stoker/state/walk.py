@@ -52,7 +52,7 @@ _LINKS: dict[type, tuple[str, ...]] = {
     np.random.Generator: ("bit_generator",),
 }
 _CODE = (type, types.ModuleType, types.FunctionType, types.BuiltinFunctionType, property)
-# Stands for the part of a ConcatDataset, in all that a `threading.local` holds.
+# Takes the place of a ConcatDataset's part, for objects that a `threading.local` holds.
 _THREAD_LOCAL = "a thread-local"
 _ENTRY_POINTS = {"__getitem__", "__getitems__", "__call__", "__getattr__", "forward"}
 _CONSTRUCTORS = ("__init__", "__post_init__")
@@ -70,8 +70,8 @@ def walk(home: str | None = None, **roots: Any) -> Reach:
     found = by_name.run()
     if not by_name.met_installed:
         return found
-    # Installed code may be the user's own project, whose generators must be found however it is
-    # called. So it is also walked as the user's code is, until it proves to be a library's size.
+    # Installed code may be the user's own project, whose generators must all be found. So it is
+    # walked a second time as the user's code is, unless it has too many functions to be one.
     as_users = _Walk(roots.items(), home, most_functions=_FUNCTIONS_IN_A_PROJECT)
     whole = as_users.run()
     has_more = whole.generators.keys() != found.generators.keys() or "getattr" in found.names
@@ -91,12 +91,12 @@ def walk_data(roots: Iterable[Any]) -> Reach:
 
 
 def identity_fields(path: str, value: Any) -> list[tuple[str, Callable[[], Any]]]:
-    """An object's class and its dict of attributes can each be replaced."""
+    """Getters for an object's class and its dict of attributes, as each can be replaced."""
     names = ("__class__", "__dict__") if type(value).__dictoffset__ else ("__class__",)
     return [(path, functools.partial(object.__getattribute__, value, name)) for name in names]
 
 
-class _Owner(NamedTuple):
+class _Namespace(NamedTuple):
     """A module or class, any of whose attributes the code may name."""
 
     value: Any
@@ -118,15 +118,15 @@ class _Walk:
         self._functions_left = most_functions
         self._found = Reach()
         self._queue = deque((path, value, "") for path, value in roots)
-        self._part = ""
+        self._part = ""  # the path of the ConcatDataset's part that is being walked
         self._seen: dict[int, Any] = {}
         self._seen_variables: set[tuple[int, str]] = set()
         self._follows_code, self._own_package = home is not None, package_of(home)
-        self._owners: dict[int, _Owner] = {}
+        self._owners: dict[int, _Namespace] = {}
         self._taken_classes: set[tuple[int, bool]] = set()
         self._part_lists: set[int] = set()
         # These come last, so that a generator which is reached in another way keeps that path.
-        self._last: deque[Variable] = deque()
+        self._deferred: deque[Variable] = deque()
 
     def run(self) -> Reach:
         while self._queue and not self.was_cut_off:
@@ -142,8 +142,8 @@ class _Walk:
                         self._variable(f"{owner.__name__}.{name}", vars(owner), name, owner)
                     elif name in vars(owner):
                         self._watch_members(owner, {name})
-            while not self._queue and self._last:
-                self._variable(*self._last.popleft())
+            while not self._queue and self._deferred:
+                self._variable(*self._deferred.popleft())
         owners = (owner.value for owner in self._owners.values())
         self._found.classes = [owner for owner in owners if isinstance(owner, type)]
         return self._found
@@ -186,10 +186,9 @@ class _Walk:
         elif issubclass(cls, (torch.Tensor, np.ndarray, bytearray)):
             self._array(path, value)
         elif cls is LRU_CACHE:
-            # What a library memoises is its own business, as its globals are.
-            if "-packages" not in getattr(
-                getattr(value.__wrapped__, "__code__", None), "co_filename", ""
-            ):
+            # A library's own `lru_cache` is not watched, just as its globals are not.
+            code = getattr(value.__wrapped__, "__code__", None)
+            if "-packages" not in getattr(code, "co_filename", ""):
                 found.caches.append((path, value))
             self._add(path, value.__wrapped__)
         elif cls is weakref.ref:
@@ -229,7 +228,7 @@ class _Walk:
             found.add_generator(path, value, self._part)
 
     def _thread_local(self, path: str, value: Any) -> None:
-        """A forked worker has the calling thread's attributes."""
+        """Walk the calling thread's attributes, which are those that a forked worker gets."""
         attributes, self._part = threading.local.__getattribute__(value, "__dict__"), _THREAD_LOCAL
         self._found.namespaces.append((path, attributes))
         for name, each in list(attributes.items()):
@@ -266,7 +265,7 @@ class _Walk:
         self._seen[id(attributes)] = attributes
         for base, name in class_generators(cls) if self._follows_code else ():
             if name not in attributes:
-                self._last.append(Variable(f"{base.__name__}.{name}", vars(base), name, base))
+                self._deferred.append(Variable(f"{base.__name__}.{name}", vars(base), name, base))
         if issubclass(cls, ConcatDataset):
             self._part_lists.add(id(attributes.get("datasets")))
         if scratch := scratch_names(cls) or monai_scratch_names(cls):
@@ -303,9 +302,8 @@ class _Walk:
         home = namespace.get("__name__")
         author = self._author(home, code.co_filename)
         if self._functions_left is not None:
-            self._functions_left -= (
-                author_of(home, code.co_filename, self._own_package) is Author.EITHER
-            )
+            is_installed = author_of(home, code.co_filename, self._own_package) is Author.EITHER
+            self._functions_left -= is_installed
             self.was_cut_off = self._functions_left < 0
         for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
             with suppress(ValueError):
@@ -354,23 +352,25 @@ class _Walk:
         for name in sorted(names.relative_imports):
             with suppress(ImportError):
                 absolute = resolve_name(name, namespace.get("__package__"))
-                self._last.append(Variable(absolute, sys.modules, absolute))
+                self._deferred.append(Variable(absolute, sys.modules, absolute))
         for module in map(namespace.get, sorted(names.searched)):
             if type(module) is types.ModuleType and self._author_of(module) is Author.USER:
                 members = sorted(name for name in vars(module) if not name.startswith("__"))
-                self._last += (
+                self._deferred += (
                     Variable(f"{module.__name__}.{name}", vars(module), name, module)
                     for name in members
                 )
 
     def _name_attributes(self, values: list[Any], names: frozenset[str]) -> None:
-        """Of an installed module or class that a function names, only its own names count."""
+        """Of the installed modules and classes that a function uses, follow what it names."""
         seen: set[int] = set()
         for value in values:
             is_owner = issubclass(type(value), (type, types.ModuleType)) and id(value) not in seen
             if is_owner and self._is_installed(value):
                 seen.add(id(value))
-                self._owners.setdefault(id(value), _Owner(value, set(), set())).names.update(names)
+                self._owners.setdefault(id(value), _Namespace(value, set(), set())).names.update(
+                    names
+                )
                 values += map(vars(value).get, sorted(names & vars(value).keys()))
                 values += value.__bases__ if isinstance(value, type) else ()
 
@@ -398,7 +398,7 @@ class _Walk:
         if author is Author.LIBRARY:
             self._found.libraries.append(module)
         elif author is Author.USER or id(module) not in self._owners:
-            self._owners[id(module)] = _Owner(module, self._found.names, set())
+            self._owners[id(module)] = _Namespace(module, self._found.names, set())
             self._found.user_modules = True
 
     def _class(self, owner: type, constructed: bool) -> None:
@@ -419,7 +419,7 @@ class _Walk:
             self._watch_members(cls, _ENTRY_POINTS - vars(cls).keys())
             known = self._owners.get(id(cls))
             if known is None or known.names is not self._found.names:
-                self._owners[id(cls)] = _Owner(cls, self._found.names, set())
+                self._owners[id(cls)] = _Namespace(cls, self._found.names, set())
             is_whole = author is Author.USER or (not constructed and _looks_up_by_name(cls))
             for name, member in sorted(vars(cls).items()):
                 special = name.startswith(("__", "_abc_"))
@@ -431,7 +431,7 @@ class _Walk:
                     self._variable(f"{cls.__name__}.{name}", vars(cls), name, cls)
 
     def _watch_members(self, owner: Any, names: set[str]) -> None:
-        """They are not followed, but a patch may replace one, or add one that is missing."""
+        """Watch these names without following them, as a patch may replace or add one."""
         getters = (functools.partial(vars(owner).get, name) for name in names)
         self._found.fields += ((owner.__name__, getter) for getter in getters)
 

@@ -7,7 +7,7 @@ from stoker.compiler.steps import printable
 from stoker.doctor.display import words
 from stoker.doctor.display.timeline import timeline
 from stoker.doctor.measurements import Breakdown, Diagnosis
-from stoker.doctor.places import SourceLine
+from stoker.doctor.source_lines import SourceLine
 from stoker.units import duration
 
 # Every rule is under one class, as a notebook shows this beside its own styles.

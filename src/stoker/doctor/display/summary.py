@@ -13,7 +13,7 @@ from rich.text import Text
 from stoker.compiler.steps import printable
 from stoker.doctor.display import words
 from stoker.doctor.measurements import Breakdown, Diagnosis
-from stoker.doctor.places import SourceLine
+from stoker.doctor.source_lines import SourceLine
 from stoker.units import duration
 
 _BAR = 10

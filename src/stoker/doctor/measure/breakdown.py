@@ -17,9 +17,9 @@ from stoker.doctor.measure import gpu
 from stoker.doctor.measure.copies import as_torch, is_stream
 from stoker.doctor.measure.meter import Meter
 from stoker.doctor.measure.sizes import bytes_in
-from stoker.doctor.measure.stages import Label, Spent, StageTimer
+from stoker.doctor.measure.stages import StageCost, StageLabel, StageTimer
 from stoker.doctor.measurements import Breakdown, SlowSample, Stage
-from stoker.doctor.places import SourceLine, is_users_file, only_call_of
+from stoker.doctor.source_lines import SourceLine, is_users_file, only_call_of
 from stoker.kernels.intraop import OneThread
 from stoker.loader import DataLoader
 from stoker.plan.plain import takes_batches
@@ -31,7 +31,7 @@ _SLOWEST = 5
 _PATH_LISTS = ("samples", "paths", "files", "filenames", "image_paths", "images", "imgs")
 
 
-class _Reader:
+class _SampleFetcher:
     """Calls the Dataset as torch's fetcher does, but one sample at a time."""
 
     def __init__(self, loader: Any) -> None:
@@ -41,7 +41,7 @@ class _Reader:
         self._in_bulk = self._batched and not self._stream and takes_batches(self.dataset)
         self._position = 0
         method = "__iter__" if self._stream else "__getitems__" if self._in_bulk else "__getitem__"
-        self.root = Label("dataset", f"{type(self.dataset).__name__}.{method}")
+        self.root = StageLabel("dataset", f"{type(self.dataset).__name__}.{method}")
 
     def batches(self) -> Iterator[list[Any]]:
         """The keys to `fetch` for each batch."""
@@ -66,24 +66,24 @@ class _Reader:
 
 
 def break_down(loader: Any, place: SourceLine | None, seconds: float) -> Breakdown | None:
-    """Untraced batches give the totals, and traced samples how to share them out."""
-    reader = _Reader(as_torch(loader))
+    """Untraced batches give the total times, and traced samples give each stage's share."""
+    fetcher = _SampleFetcher(as_torch(loader))
     fetching, collating, finishing, transfers = [], [], [], []
     finish = _batch_transform(loader)
     timings: list[tuple[float, Any]] = []
-    counts, batch, fetch = [], None, reader.fetch
+    counts, batch, fetch = [], None, fetcher.fetch
     with OneThread():
-        spent = _trace(_Reader(as_torch(loader)), seconds / 2)
+        spent = _trace(_SampleFetcher(as_torch(loader)), seconds / 2)
         deadline = perf_counter() + seconds
         with suppress(StopIteration):
-            for keys in islice(reader.batches(), _MOST_BATCHES):
+            for keys in islice(fetcher.batches(), _MOST_BATCHES):
                 fetched, stamps, meter = [], [perf_counter()], Meter()
                 for key in keys:
                     fetched.append(fetch(key))
                     stamps.append(perf_counter())
                 fetching.append(meter.stop())
                 meter = Meter()
-                batch = reader.collate(fetched)
+                batch = fetcher.collate(fetched)
                 collating.append(meter.stop())
                 if finish:
                     meter = Meter()
@@ -91,18 +91,22 @@ def break_down(loader: Any, place: SourceLine | None, seconds: float) -> Breakdo
                     finishing.append(meter.stop())
                 transfers.append(gpu.transfer(batch))
                 timings += zip(np.diff(stamps).tolist(), keys, strict=True)
-                counts.append(reader.count(keys))
+                counts.append(fetcher.count(keys))
                 if perf_counter() > deadline:
                     break
     if not counts:
         return None
-    stages = _shared_out(_mean(fetching), spent or {reader.root: Spent(1, 1)}, place)
+    stages = _split_into_stages(_mean(fetching), spent or {fetcher.root: StageCost(1, 1)}, place)
     name = getattr(loader.collate_fn, "__name__", type(loader.collate_fn).__name__)
     stages.append(
-        Stage(f"Collating ({name})", "collating", *_mean(collating), _home(loader.collate_fn))
+        Stage(
+            f"Collating ({name})", "collating", *_mean(collating), _definition_of(loader.collate_fn)
+        )
     )
     if finish:
-        stages.append(Stage("batch_transform", "transform", *_mean(finishing), _home(finish)))
+        stages.append(
+            Stage("batch_transform", "transform", *_mean(finishing), _definition_of(finish))
+        )
     if gpu.in_use():
         stages.append(Stage("Copy to the GPU", "transfer", 0.0, median(transfers), None))
     slowest = sorted(timings, key=lambda timing: -timing[0])[:_SLOWEST]
@@ -112,16 +116,16 @@ def break_down(loader: Any, place: SourceLine | None, seconds: float) -> Breakdo
         batch_samples=sum(counts) / len(counts),
         median_sample_seconds=median(seconds for seconds, _ in timings),
         slowest=[
-            SlowSample(f"{key!s:.40}", _file_of(reader.dataset, key), seconds)
+            SlowSample(f"{key!s:.40}", _file_of(fetcher.dataset, key), seconds)
             for seconds, key in slowest
         ],
         batch_bytes=bytes_in(batch),
     )
 
 
-def _trace(reader: _Reader, seconds: float) -> dict[Label, Spent]:
-    tracer, fetch = StageTimer(reader.root), reader.fetch
-    keys = (key for batch in reader.batches() for key in batch)
+def _trace(fetcher: _SampleFetcher, seconds: float) -> dict[StageLabel, StageCost]:
+    tracer, fetch = StageTimer(fetcher.root), fetcher.fetch
+    keys = (key for batch in fetcher.batches() for key in batch)
     with suppress(StopIteration):
         # The first sample pays for imports and for opening files.
         fetch(next(keys))
@@ -137,11 +141,13 @@ def _mean(costs: list[Cost]) -> Cost:
     return Cost(*np.mean(costs[1:] or costs, axis=0).tolist())
 
 
-def _shared_out(total: Cost, spent: dict[Label, Spent], loader: SourceLine | None) -> list[Stage]:
+def _split_into_stages(
+    total: Cost, spent: dict[StageLabel, StageCost], loader: SourceLine | None
+) -> list[Stage]:
     busy = total.busy / (sum(each.busy for each in spent.values()) or 1)
     traced_blocked = sum(each.blocked for each in spent.values())
-    reading = Label("reading", "Reading")
-    blocked: dict[Label, float] = defaultdict(float)
+    reading = StageLabel("reading", "Reading")
+    blocked: dict[StageLabel, float] = defaultdict(float)
     for label, each in spent.items():
         # Outside a transform, a thread that is neither running nor ready to is waiting for input.
         blocked[label if label.kind == "transform" else reading] += each.blocked
@@ -149,7 +155,7 @@ def _shared_out(total: Cost, spent: dict[Label, Spent], loader: SourceLine | Non
         blocked[reading] = traced_blocked = 1.0
     stages = []
     for label in {**spent, reading: None}:
-        each = spent.get(label, Spent())
+        each = spent.get(label, StageCost())
         place = each.place
         if label.kind == "transform" and loader and not (place and "def " in place.source):
             place = only_call_of(label.name, (place or loader).file) or place
@@ -161,12 +167,12 @@ def _shared_out(total: Cost, spent: dict[Label, Spent], loader: SourceLine | Non
 
 
 def _batch_transform(loader: Any) -> Callable[[Any], Any] | None:
-    """Stoker's, unless it expects its batch on a device."""
+    """A Stoker loader's `batch_transform`, unless it expects its batch on a device."""
     extras = loader._extras if isinstance(loader, DataLoader) else None
     return extras.batch_transform if extras and getattr(extras, "device", None) is None else None
 
 
-def _home(function: Any) -> SourceLine | None:
+def _definition_of(function: Any) -> SourceLine | None:
     code = getattr(function, "__code__", None)
     if code is None or not is_users_file(code.co_filename):
         return None

@@ -34,7 +34,7 @@ def settings_of(loader: Any) -> dict[str, Any]:
 
 
 def wait_for_kernels(loader: DataLoader[Any]) -> None:
-    """Or the plain path would be timed in their place."""
+    """Until they are compiled the plain path runs, and would be timed in their place."""
     if any(step.how in (COMPILED, FUSED, CACHED) for step in loader.explain().steps):
         kernels.wait()
         if photo_kernels.asked_for:
@@ -43,6 +43,16 @@ def wait_for_kernels(loader: DataLoader[Any]) -> None:
 
 def is_stream(loader: Any) -> bool:
     return isinstance(loader.dataset, data.IterableDataset)
+
+
+def has_one_shot_sampler(loader: Any) -> bool:
+    return any(isinstance(each, Iterator) for each in (loader.sampler, loader.batch_sampler))
+
+
+def shut_down(loader: Any) -> None:
+    loader._iterator = None
+    if isinstance(loader, DataLoader):
+        loader.close()
 
 
 def as_torch(loader: Any, **changes: Any) -> data.DataLoader[Any]:
@@ -71,7 +81,7 @@ def as_stoker(loader: Any, **changes: Any) -> DataLoader[Any]:
 
 
 def as_itself(loader: Any) -> Any:
-    """Of the same class, whose `__iter__` may change the batches."""
+    """A copy of the same class if that is safe, as its `__iter__` may change the batches."""
     held = (value for name, value in vars(loader).items() if name not in _TORCHS_ITERATORS)
     # A subclass that keeps one endless iterator would share it with its copy.
     if hasattr(loader, "__del__") or any(isinstance(value, Iterator) for value in held):
@@ -86,7 +96,7 @@ def as_itself(loader: Any) -> Any:
 
 @contextmanager
 def iterating(loader: Any) -> Iterator[Any]:
-    """An error from one of torch's workers holds its iterator in a cycle, and so the workers."""
+    """Ends torch's workers on an error, which would otherwise keep them alive in a cycle."""
     batches = iter(loader)
     try:
         yield batches
@@ -112,9 +122,8 @@ def _detached_settings(loader: Any, changes: dict[str, Any]) -> dict[str, Any]:
     settings, copies = {**settings_of(loader), **changes}, {}  # type: ignore[var-annotated]
     for name in ("dataset", "sampler", "batch_sampler"):
         settings[name] = _detached(settings[name], copies, deep=name != "dataset")
-    if kind_of(type(collate := settings["collate_fn"])) is Kind.PYTHON and not isinstance(
-        collate, type
-    ):
+    collate = settings["collate_fn"]
+    if kind_of(type(collate)) is Kind.PYTHON and not isinstance(collate, type):
         settings["collate_fn"] = _detached(collate, copies)
     return settings
 
@@ -134,7 +143,7 @@ def _detached(value: Any, copies: dict[int, Any], deep: bool = False) -> Any:
         twin = object.__new__(type(value))
     except TypeError:
         return value
-    # A copy that closed the original's files on being collected would do more harm than good.
+    # A copy's `__del__` could close the original's files.
     if hasattr(value, "__del__") or getattr(value, "__slots__", None):
         return value
     copies[id(value)] = twin

@@ -55,7 +55,7 @@ def transfer(batch: Any) -> float:
     return perf_counter() - began
 
 
-def use() -> Gpu | None:
+def usage() -> Gpu | None:
     """Call it as the watch ends: the driver reports on the last second at most."""
     if not in_use():
         return None

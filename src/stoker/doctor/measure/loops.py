@@ -9,7 +9,7 @@ from statistics import fmean, median
 from torch.utils import data
 
 from stoker.doctor.measure import gpu
-from stoker.doctor.measure.watch import BATCH, OPEN, Watch, Watched, WatchedEpoch
+from stoker.doctor.measure.watch import BATCH, OPEN, Watch, WatchedEpoch, WatchedLoader
 from stoker.doctor.measurements import Loop, Tick
 from stoker.loader import Auto, DataLoader
 
@@ -28,9 +28,9 @@ class _Times:
     left: float | None = None  # when the latest step began, on a clock that stops in loaders
 
 
-def loops_of(watch: Watch) -> list[tuple[Watched, Loop]]:
+def loops_of(watch: Watch) -> list[tuple[WatchedLoader, Loop]]:
     """The loaders that gave a batch, the one whose loop took longest first."""
-    epochs: dict[Watched, dict[WatchedEpoch, _Times]] = defaultdict(dict)
+    epochs: dict[WatchedLoader, dict[WatchedEpoch, _Times]] = defaultdict(dict)
     for epoch, times in _times_of(watch).items():
         if times.waits:
             epochs[epoch.watched][epoch] = times
@@ -62,7 +62,7 @@ def _times_of(watch: Watch) -> dict[WatchedEpoch, _Times]:
     return found
 
 
-def _loop(watched: Watched, every: dict[WatchedEpoch, _Times]) -> Loop:
+def _loop(watched: WatchedLoader, every: dict[WatchedEpoch, _Times]) -> Loop:
     epochs = {epoch: times for epoch, times in every.items() if not epoch.is_sprint}
     sprints = {epoch: times for epoch, times in every.items() if epoch.is_sprint}
     loader, each = watched.loader, list(epochs.values())
@@ -107,6 +107,7 @@ def _loop(watched: Watched, every: dict[WatchedEpoch, _Times]) -> Loop:
 
 
 def _usual(steps: Sequence[float]) -> float:
+    """The mean time of a step, without the first few and without rare outliers."""
     steps = steps[_WARM_UP:] or steps[-1:]
     if not steps:
         return 0.0
@@ -124,7 +125,7 @@ def _length(loader: data.DataLoader[object], epochs: dict[WatchedEpoch, _Times])
     # The loop leaves each epoch early, as with Lightning's limit_train_batches.
     if len(counts) > 2 and counts[-3] == counts[-2] >= max(counts[-1], 2):
         return counts[-2]
-    # `len` has torch warn later of a stream that is longer than it said.
+    # After `len`, torch warns of a stream that is longer than it said, so its note is put back.
     with suppress(TypeError, NotImplementedError):
         promised = loader._IterableDataset_len_called
         length = len(loader)

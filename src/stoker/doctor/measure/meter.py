@@ -1,4 +1,4 @@
-"""Tells time blocked on input from time that the machine took away."""
+"""Separates time that a thread was blocked on input from time that it was kept off its core."""
 
 import sys
 
@@ -9,17 +9,17 @@ class Meter:
     """Measures once, from its creation."""
 
     def __init__(self) -> None:
-        self._yields = _yields()
+        self._switches = _voluntary_switches()
         self._stopwatch = Stopwatch()
 
     def stop(self) -> Cost:
         cost = self._stopwatch.stop()
         # A hypervisor's pauses look like blocking, but the thread never gave up its core for them.
-        never_slept = self._yields is not None and _yields() == self._yields
+        never_slept = self._switches is not None and _voluntary_switches() == self._switches
         return Cost(cost.busy) if never_slept else cost
 
 
-def _yields() -> int | None:
+def _voluntary_switches() -> int | None:
     if sys.platform != "linux":
         return None
     import resource

@@ -1,4 +1,4 @@
-"""Stand-ins for the model, which a trial must not train, and for slow storage."""
+"""Simulates the model's step, as a trial must not train, and slow storage."""
 
 import time
 from collections.abc import Iterator

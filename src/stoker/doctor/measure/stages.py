@@ -13,7 +13,7 @@ from typing import Any, NamedTuple, TypeVar
 import torch
 
 from stoker.doctor.measure.meter import Meter
-from stoker.doctor.places import SourceLine, is_users_file
+from stoker.doctor.source_lines import SourceLine, is_users_file
 
 T = TypeVar("T")
 
@@ -39,13 +39,13 @@ _FETCHING = ("__getitem__", "__getitems__", "__iter__", "__next__")
 _SOUNDS_LIKE_TRANSFORM = re.compile("transform|augment", re.IGNORECASE)
 
 
-class Label(NamedTuple):
+class StageLabel(NamedTuple):
     kind: str
     name: str
 
 
 @dataclass
-class Spent:
+class StageCost:
     busy: float = 0.0
     blocked: float = 0.0
     events: int = 0
@@ -56,9 +56,9 @@ class Spent:
 class StageTimer:
     """Each moment goes to the innermost stage. Call `run` as often as needed, then `spent`."""
 
-    def __init__(self, root: Label) -> None:
-        self._spent: dict[Label, Spent] = defaultdict(Spent)
-        self._stack: list[tuple[Label, Any, Any]] = [(root, None, None)]
+    def __init__(self, root: StageLabel) -> None:
+        self._spent: dict[StageLabel, StageCost] = defaultdict(StageCost)
+        self._stack: list[tuple[StageLabel, Any, Any]] = [(root, None, None)]
         self._events = 0
 
     def run(self, function: Callable[[], T]) -> T:
@@ -73,7 +73,7 @@ class StageTimer:
             self._charge()
             del self._stack[1:]
 
-    def spent(self) -> dict[Label, Spent]:
+    def spent(self) -> dict[StageLabel, StageCost]:
         """Without what the tracing itself cost."""
         event, visit = _overheads()
         for each in self._spent.values():
@@ -109,42 +109,44 @@ class StageTimer:
         self._events = 0
 
 
-def _native_label(function: Any) -> Label | None:
+def _native_label(function: Any) -> StageLabel | None:
     kind = _NATIVE.get(function.__name__)
     if kind is None:
         return None
-    return Label(kind, "Reading" if kind == "reading" else f"Decoding ({function.__name__})")
+    return StageLabel(kind, "Reading" if kind == "reading" else f"Decoding ({function.__name__})")
 
 
-def _label(frame: FrameType, top: Label) -> Label | None:
+def _label(frame: FrameType, top: StageLabel) -> StageLabel | None:
     code = frame.f_code
     role, name = _role(code.co_filename, frame.f_globals.get("__name__")), code.co_name
     if role == "decoder":
         package = frame.f_globals["__name__"].partition(".")[0]
-        return Label("decoding", f"Decoding ({package})") if name != "__init__" else None
+        return StageLabel("decoding", f"Decoding ({package})") if name != "__init__" else None
     in_pillow = frame.f_globals.get("__name__") == "PIL.Image"
     if role == "reader" or (in_pillow and name == "open"):
-        return Label("reading", "Reading")
+        return StageLabel("reading", "Reading")
     # `Image.open(path).convert("RGB")` is how a file is decoded, the copy included.
     if in_pillow and name == "convert" and getattr(frame.f_locals["self"], "tile", None):
-        return Label("decoding", "Decoding (PIL)")
+        return StageLabel("decoding", "Decoding (PIL)")
     if role is None or top.kind == "transform":
         return None
     if name in _CALLED or name in _FETCHING:
         owner = frame.f_locals.get(code.co_varnames[0]) if code.co_argcount else None
         if name in _FETCHING:
-            return Label("dataset", f"{type(owner).__name__}.{name}") if role == "user" else None
-        return None if _only_calls_others(owner) else Label("transform", type(owner).__name__)
+            return (
+                StageLabel("dataset", f"{type(owner).__name__}.{name}") if role == "user" else None
+            )
+        return None if _only_calls_others(owner) else StageLabel("transform", type(owner).__name__)
     if role == "transformer":
         is_function = "functional" in frame.f_globals["__name__"] and name[0] not in "_<"
-        return Label("transform", name) if is_function else None
+        return StageLabel("transform", name) if is_function else None
     if name.startswith("__") or name.endswith(("comp>", "expr>")):
         return None
     caller = frame.f_back
     line = linecache.getline(caller.f_code.co_filename, caller.f_lineno) if caller else ""
     by_library = caller and _role("", caller.f_globals.get("__name__")) == "transformer"
     kind = "transform" if by_library or _SOUNDS_LIKE_TRANSFORM.search(line) else "dataset"
-    return Label(kind, f"lambda, line {code.co_firstlineno}" if name == "<lambda>" else name)
+    return StageLabel(kind, f"lambda, line {code.co_firstlineno}" if name == "<lambda>" else name)
 
 
 @lru_cache(maxsize=4096)
@@ -183,8 +185,8 @@ def _overheads() -> tuple[float, float]:
             abs(0)
             _nothing()
 
-    def cost(function: Callable[[], None], runs: int) -> Spent:
-        tracer = StageTimer(Label("dataset", ""))
+    def cost(function: Callable[[], None], runs: int) -> StageCost:
+        tracer = StageTimer(StageLabel("dataset", ""))
         for _ in range(runs):
             tracer.run(function)
         return next(iter(tracer._spent.values()))

@@ -1,4 +1,4 @@
-"""Runs a variant of the user's loader against a stand-in step, and scales the time to an epoch."""
+"""Runs a variant of the user's loader against a simulated step, and scales the time to an epoch."""
 
 import time
 from contextlib import suppress
@@ -16,6 +16,7 @@ from stoker.doctor.measure.copies import (
     as_torch,
     generators_kept,
     iterating,
+    shut_down,
     wait_for_kernels,
 )
 from stoker.doctor.measure.simulated import SimulatedStep, delayed
@@ -30,7 +31,7 @@ _MOST_EPOCHS = 6
 
 
 @dataclass
-class _Pass:
+class _TimedPass:
     ends: list[float] = field(default_factory=list)  # of each step, since `iter()`
     seconds: float = 0.0
     workers: int = 0
@@ -38,7 +39,7 @@ class _Pass:
 
     @property
     def period(self) -> float:
-        """Of the second half, when workers have started and the first burst has been used up."""
+        """Seconds a batch in the second half, after the workers' start and their first burst."""
         burst, count = max(self.workers, 1), len(self.ends)
         tail = count // 2 // burst * burst
         return (self.ends[-1] - self.ends[-1 - tail]) / tail if tail else self.ends[-1] / count
@@ -50,7 +51,7 @@ class _Pass:
 
 
 class TrialRunner:
-    """`seconds` is about how long one pass of a trial may take."""
+    """Times copies of a loader with other settings. One pass takes about `seconds`."""
 
     def __init__(self, loader: Any, loop: Loop, transfer_seconds: float, seconds: float) -> None:
         self._loader, self._batches, self._seconds = loader, loop.span, seconds
@@ -73,16 +74,15 @@ class TrialRunner:
             try:
                 times = self._stoker_epochs(twin) if library == "stoker" else self._epochs(twin)
             finally:
-                twin._iterator = None
-                if isinstance(twin, DataLoader):
-                    twin.close()
+                shut_down(twin)
             self._done[key] = Trial(library, arguments, *times, self._worker_bytes)
         return self._done[key]
 
     def _stoker_epochs(self, twin: Any) -> tuple[float, float]:
         room = available_bytes() // 4 // ranks_on_host()
         if twin.cache:
-            # Its own, so that it neither gains from another trial's nor fills the user's.
+            # A cache of its own, so that it neither gains from another trial's nor fills the
+            # user's.
             given = twin.cache.memory if isinstance(twin.cache, Cache) else twin.cache
             on_device = getattr(twin.cache, "on_device", False)
             twin.cache = Cache(room if given in ("auto", True) else given, None, on_device)
@@ -94,7 +94,7 @@ class TrialRunner:
         used = twin.stats().cache_bytes
         if first.is_whole or not used:
             return self._epochs(twin, first)
-        # Later epochs find the samples cached, and so do the same batches when they come again.
+        # Later epochs would find the samples cached. Loading the same batches again imitates that.
         twin._iterator = None
         twin.set_epoch(epoch)
         cold = first.scaled_to(self._batches)
@@ -102,7 +102,7 @@ class TrialRunner:
         fits = min(room / (used * self._batches / len(first.ends)), 1)
         return cold, fits * warm + (1 - fits) * cold
 
-    def _epochs(self, twin: Any, first: _Pass | None = None) -> tuple[float, float]:
+    def _epochs(self, twin: Any, first: _TimedPass | None = None) -> tuple[float, float]:
         """The time of the first epoch, and of a later one."""
         first = first or self._pass(twin)
         later: list[float] = []
@@ -110,8 +110,8 @@ class TrialRunner:
         if not first.is_whole:
             if not first.workers:
                 return (first.scaled_to(self._batches),) * 2
-            # Workers that are kept finish the batches that they were given, which an epoch's
-            # real end would not leave.
+            # Persistent workers go on with the batches that they were given. A whole epoch would
+            # leave none, so wait for them.
             time.sleep(min(2 * first.workers * first.period, self._seconds))
         counts = [first.workers]
         while not later or (perf_counter() < deadline and len(later) < _MOST_EPOCHS):
@@ -124,8 +124,8 @@ class TrialRunner:
                 deadline = perf_counter() + self._seconds
         return first.scaled_to(self._batches), median(later[len(later) // 3 :])
 
-    def _pass(self, twin: Any, most: int | None = None) -> _Pass:
-        done, step, most = _Pass(), self._step, most or self._batches
+    def _pass(self, twin: Any, most: int | None = None) -> _TimedPass:
+        done, step, most = _TimedPass(), self._step, most or self._batches
         ends, began = done.ends, perf_counter()
         with iterating(twin) as batches:
             for batch in batches:

@@ -15,7 +15,7 @@ from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from stoker.doctor.measure import gpu
 from stoker.doctor.measure.sizes import bytes_in
-from stoker.doctor.places import SourceLine, maker_of_loader, place_of, users_frames
+from stoker.doctor.source_lines import SourceLine, maker_of_loader, place_of, users_frames
 from stoker.order.checkpoints import length_of
 
 OPEN, BATCH, END = range(3)
@@ -29,7 +29,7 @@ _BURST_BYTES = 16 << 20
 
 
 @dataclass(eq=False)
-class Watched:
+class WatchedLoader:
     """A loader, or a series of them that one line makes anew for each epoch."""
 
     loader: Any
@@ -41,16 +41,16 @@ class Watched:
 
 @dataclass(eq=False)
 class WatchedEpoch:
-    watched: Watched
+    watched: WatchedLoader
     is_sprint: bool = False
     from_start: bool = True
     complete: bool = False
-    on_cores: float = 0.0  # during some of the steps
-    elapsed: float = 0.0  # during the same ones
+    on_cores: float = 0.0  # CPU seconds during some of the steps
+    elapsed: float = 0.0  # wall seconds during the same steps
 
 
 class Watch:
-    """Calls `when_full` as the loop asks for a batch beyond the limits.
+    """Logs each call to a loader, and calls `when_full` once it has seen enough batches.
 
     The last batches are a sprint: they are loaded beforehand, to time the step as it would run
     behind a fast loader. A short step takes far longer after a wait, or beside busy workers.
@@ -61,16 +61,16 @@ class Watch:
     ) -> None:
         # Each call to a loader: its epoch, its kind, when it began and ended, and CUDA's marks.
         self.calls: list[tuple[WatchedEpoch, int, float, float, Any, Any]] = []
-        self.watched: dict[Any, Watched] = {}
+        self.watched: dict[Any, WatchedLoader] = {}
         self.data_parallel: list[SourceLine | None] = []
         self.skip, self.when_full = skip, when_full
-        self.sprinter: Watched | None = None
+        self.sprinter: WatchedLoader | None = None
         self.sprint = 0  # how many batches of it are left
-        self.latest: Watched | None = None
+        self.latest: WatchedLoader | None = None
         self._longest_sprint = min(batches // 4, _SPRINT_BATCHES)
         self._limit = batches - self._longest_sprint
         self.full = self.closed = False
-        self.busy = threading.local()  # inside a loader, whose own use of loaders is part of it
+        self.busy = threading.local()  # set inside a loader, so that loaders in it are ignored
         self._seconds, self._process = seconds, os.getpid()
         self._places: dict[int, SourceLine | None] = {}  # by the id of a loader or of its Dataset
         self._patches = ExitStack()
@@ -107,12 +107,12 @@ class Watch:
         # One helper may make both the training and the validation loader, for different loops.
         loop = place_of(next(users_frames(), None))
         key = (place, loop, type(loader.dataset), loader.batch_size, length_of(loader.dataset))
-        watched = self.watched.setdefault(key, Watched(loader, place))
+        watched = self.watched.setdefault(key, WatchedLoader(loader, place))
         watched.loader = loader
         watched.sampler_epochs.append(getattr(loader.sampler, "epoch", None))
         return WatchedIterator(self, WatchedEpoch(watched), start)
 
-    def count(self, watched: Watched) -> None:
+    def count(self, watched: WatchedLoader) -> None:
         self.latest = watched if torch.is_grad_enabled() else self.latest
         watched.batches += 1
         if self.sprinter:

@@ -63,7 +63,7 @@ def maker_of_loader() -> SourceLine | None:
 
 
 def assignment_of(value: object) -> SourceLine | None:
-    """The latest line, above the present one, that gave a caller's variable this value."""
+    """The latest line before the caller's that assigned this value to one of its variables."""
     for frame in users_frames():
         names = {name for name, each in frame.f_locals.items() if each is value}
         lines = [
