@@ -141,7 +141,7 @@ def test_planning_a_frame_copies_none_of_it():
     TracedDataset(dataset, int, None)
     tracemalloc.start()
     try:
-        assert TracedDataset(dataset, int, None).outline
+        assert TracedDataset(dataset, int, None).schema
         assert tracemalloc.get_traced_memory()[1] < len(table)
     finally:
         tracemalloc.stop()
@@ -155,7 +155,7 @@ def test_a_plan_does_not_make_pandas_copy_at_a_write(value):
     dataset = written(f"return {value}", t=pd.DataFrame(memory, copy=False))
     node = TracedDataset(dataset, int, None)
     dataset.t.iloc[3, 0] = 5
-    assert node.outline and memory[3, 0] == 5
+    assert node.schema and memory[3, 0] == 5
 
 
 @pytest.mark.parametrize(

@@ -139,7 +139,7 @@ def test_resizing_equals_pillows(height, width, new_height, new_width, kind, cha
         program.add("flip", 0).add("flip", 1)
         image = image.rotate(180)
     program.resize(new_height, new_width, kind).store(out.ctypes.data, planar=False)
-    assert not any(render([program], None))
+    assert not any(render([program]))
     assert out.tobytes() == image.resize((new_width, new_height), kind).tobytes()
 
 
@@ -152,7 +152,7 @@ def test_the_hue_of_every_colour(shift):
         .turn_hue(int(shift * 255))
         .store(out.ctypes.data, planar=False)
     )
-    assert not any(render([program], None))
+    assert not any(render([program]))
     assert out.tobytes() == v1.functional.adjust_hue(image, shift).tobytes()
 
 
@@ -189,7 +189,7 @@ def test_a_part_of_a_jpeg_equals_that_part_of_the_whole(height, width, choices):
     where = (*map(image_files.address_of, (jpeg.decoder(), content)), len(content))
     program = ImageProgram(height, width, 3).add("jpeg", *where, height, width, 0, window=True)
     program.crop(0, rows, top).crop(1, columns, left).store(out.ctypes.data, planar=False)
-    assert not any(render([program], None))
+    assert not any(render([program]))
     whole = Image.open(file).convert("RGB")
     assert out.tobytes() == whole.crop((left, top, left + columns, top + rows)).tobytes()
 
@@ -198,7 +198,7 @@ def test_plain_jpegs_never_reach_pillow(tmp_path, monkeypatch):
     if not jpeg.decoder():
         pytest.skip("Pillow does all decoding on this system")
     dataset = photo_folder(tmp_path, TRAIN)
-    monkeypatch.setattr(image_files.ImageFiles, "_open_by_reader", lambda *_: None)
+    monkeypatch.setattr(image_files.FileStages, "_open_by_reader", lambda *_: None)
     assert_same(compiled_epoch(DataLoader(dataset, 5, True)), plain(dataset))
 
 

@@ -15,7 +15,7 @@ from torchvision import datasets
 from torchvision import transforms as v1
 
 from stoker import DataLoader
-from stoker.plan import budget, plan, race
+from stoker.plan import budget, choice, race
 from stoker.plan.budget import Budget
 
 
@@ -32,7 +32,7 @@ class Rows:
 
 @pytest.fixture
 def planning():
-    with mock.patch.object(plan, "recognise", side_effect=plan.recognise) as recognise:
+    with mock.patch.object(choice, "recognise", side_effect=choice.recognise) as recognise:
         yield recognise
 
 
@@ -153,7 +153,7 @@ def test_a_plan_is_dropped_if_the_plain_path_measures_faster(compiled, plain, mo
 
     def seconds_a_sample(run, task):
         run(task)
-        return plain if isinstance(run.__self__, race.PlainPath) else compiled
+        return plain if isinstance(getattr(run, "__self__", None), race.PlainPath) else compiled
 
     monkeypatch.setattr(race, "_seconds_a_sample", seconds_a_sample)
     monkeypatch.setattr(Budget, "allows", lambda _: True)

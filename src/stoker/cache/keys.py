@@ -96,11 +96,10 @@ def stamps_of(paths: Sequence[bytes]) -> list[Stamp]:
     fields = stat_files(paths) if len(paths) > 1 else None
     if fields is None:
         return list(map(stamp_of, paths))
-    now = time.time_ns()
-    return [
-        _stamp(path, each, now) if each[0] >= 0 else stamp_of(path)
-        for path, each in zip(paths, _STAMP.iter_unpack(fields), strict=True)
-    ]
+    stamps, now = [], time.time_ns()
+    for path, each in zip(paths, _STAMP.iter_unpack(fields), strict=True):
+        stamps.append(_stamp(path, each, now) if each[0] >= 0 else stamp_of(path))
+    return stamps
 
 
 def folder_stamp(path: str) -> bytes | None:

@@ -17,9 +17,11 @@ class SpotCheck:
 
     def __init__(self) -> None:
         self.failure: str | None = None
-        self.checks = self.successes = self._fallbacks = 0
+        self.checks = 0
+        self.fallbacks = 0  # batches that a compiled plan left to the plain path
+        self.lead = 0  # how many more it has written than left, since a plan was last dropped
         self.notices = Notices()
-        self._fruitless: dict[int, str] = {}
+        self._dropped: dict[int, str] = {}
         self._seen: set[Hashable] = set()
         self._credit = 0.0
 
@@ -27,27 +29,29 @@ class SpotCheck:
         spot_check = SpotCheck()
         spot_check.failure, spot_check._credit = self.failure, self._credit
         spot_check._seen = {each for each in self._seen if type(each) is int}
-        spot_check._fruitless = dict(self._fruitless)
+        spot_check._dropped = dict(self._dropped)
         spot_check.notices.held_back = []
         return spot_check
 
     def note_fallback(self, signature: int) -> None:
-        self._fallbacks += 1
-        if self._fallbacks > self.successes + _FALLBACKS_ALLOWED:
+        self.fallbacks += 1
+        self.lead -= 1
+        if self.lead < -_FALLBACKS_ALLOWED:
             self.drop(signature, "most batches proved unlike the first sample")
-            self.successes = self._fallbacks = 0
+            self.lead = 0
 
     def drop(self, signature: int, why: str) -> None:
-        self._fruitless[signature] = why
+        self._dropped[signature] = why
 
     def why_dropped(self, signature: Callable[[], Hashable]) -> str | None:
         """Why such a plan has proved no faster than the plain path; None if it has not."""
-        return self._fruitless.get(hash(signature())) if self._fruitless else None
+        return self._dropped.get(hash(signature())) if self._dropped else None
 
     def is_new(self, signature: Hashable) -> bool:
         return signature not in self._seen
 
     def is_due(self, compiled_seconds: float) -> bool:
+        """Take in a compiled step's time, and say whether there is now time for a check."""
         self._credit += compiled_seconds * _SHARE
         return self._credit > 0
 

@@ -1,6 +1,6 @@
 """What `explain()` returns."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal
 
 Kind = Literal["pure", "random", "opaque"]
@@ -13,10 +13,14 @@ AS_IS = "as it is, per sample"
 
 @dataclass(frozen=True)
 class Step:
+    """One row of the table."""
+
     name: str
     kind: Kind
     how: str
     why: str = ""  # why it is not faster
+    # The Dataset's own code does it this way, so it needs neither a stand-in nor a kernel.
+    built_in: bool = field(default=False, repr=False, compare=False)
 
 
 @dataclass(frozen=True, repr=False)

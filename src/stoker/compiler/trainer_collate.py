@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from stoker.compiler.dataset_plan import TEXT, Column, columns_of
+from stoker.compiler.dataset_plan import TEXT, Column, Schema, columns_of
 
 # The origin of a column of Python lists, which only this collator stacks: torch's transposes them.
 LIST = "list"
@@ -20,10 +20,10 @@ _REMOVER_ATTRIBUTES = frozenset(
 )
 
 
-def finisher_for(collate_fn: Any, outline: Any) -> Callable[[Any], Any] | None:
+def converter_for(collate_fn: Any, schema: Schema | None) -> Callable[[Any], Any] | None:
     """Turns a whole batch into what `collate_fn` gives for its samples. None if that is unsure."""
     module = sys.modules.get("transformers.data.data_collator")
-    if module is None or type(outline) is not dict:
+    if module is None or type(schema) is not dict:
         return None
     utilities = sys.modules.get("transformers.trainer_utils")
     if type(collate_fn) is getattr(utilities, "RemoveColumnsCollator", None):
@@ -31,7 +31,7 @@ def finisher_for(collate_fn: Any, outline: Any) -> Callable[[Any], Any] | None:
             return None
         if not _REMOVER_ATTRIBUTES.issuperset(vars(collate_fn)):
             return None
-        outline = {n: part for n, part in outline.items() if n in collate_fn.signature_columns}
+        schema = {n: part for n, part in schema.items() if n in collate_fn.signature_columns}
         collate_fn = collate_fn.data_collator
     if type(collate_fn) is module.DefaultDataCollator and is_own(module, type(collate_fn).__call__):
         is_usual = vars(collate_fn) == {"return_tensors": "pt"}
@@ -39,12 +39,12 @@ def finisher_for(collate_fn: Any, outline: Any) -> Callable[[Any], Any] | None:
     functions = (module.default_data_collator, getattr(module, "torch_default_data_collator", None))
     if collate_fn is not functions[0] or not is_own(module, *functions):
         return None
-    fields = _fields(outline, _takes_numpy_labels(module.default_data_collator))
-    return fields and partial(_finish, fields)  # type: ignore[return-value]
+    fields = _fields(schema, _takes_numpy_labels(module.default_data_collator))
+    return fields and partial(_convert, fields)  # type: ignore[return-value]
 
 
-def why_not_stacked(outline: Any) -> str | None:
-    if outline is not None and any(column.origin == LIST for column in columns_of(outline)):
+def why_not_stacked(schema: Schema | None) -> str | None:
+    if any(column.origin == LIST for column in columns_of(schema)):
         return 'its samples hold lists. Call with_format("torch")'
     return None
 
@@ -60,11 +60,11 @@ def _takes_numpy_labels(collate_fn: Any) -> bool:
     return bool(collate_fn([{"label": np.int64(1)}])["labels"].dtype == torch.int64)
 
 
-def _fields(outline: dict[Any, Any], numpy_labels: bool) -> Fields | None:
-    if "label_ids" in outline or not all(type(part) is Column for part in outline.values()):
+def _fields(schema: dict[Any, Any], numpy_labels: bool) -> Fields | None:
+    if "label_ids" in schema or not all(type(part) is Column for part in schema.values()):
         return None
     fields: Fields = {}
-    if label := outline.get("label"):
+    if label := schema.get("label"):
         is_number = (
             label.origin in ("int", "int64", "float", "tensor", "Tensor") and not label.shape
         )
@@ -73,7 +73,7 @@ def _fields(outline: dict[Any, Any], numpy_labels: bool) -> Fields | None:
         of_numpy = label.origin == "int64" or (label.origin == "int" and label.of_numpy)
         is_float = label.dtype.is_floating_point or (of_numpy and not numpy_labels)
         fields["labels"] = ("label", torch.float32 if is_float else None)
-    for name, column in outline.items():
+    for name, column in schema.items():
         if name == "label" or column is TEXT:
             continue
         if column.origin == "float" or (column.origin == LIST and column.dtype.is_floating_point):
@@ -88,7 +88,7 @@ def _fields(outline: dict[Any, Any], numpy_labels: bool) -> Fields | None:
     return fields or None
 
 
-def _finish(fields: Fields, batch: dict[str, Any]) -> dict[str, Any]:
+def _convert(fields: Fields, batch: dict[str, Any]) -> dict[str, Any]:
     return {
         name: batch[source] if dtype is None else batch[source].to(dtype)
         for name, (source, dtype) in fields.items()

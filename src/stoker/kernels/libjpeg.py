@@ -20,8 +20,8 @@ from stoker.adapters.pillow import libjpeg
 from stoker.adapters.selftest import self_test
 from stoker.kernels import store
 from stoker.kernels.layout import JPEG_CALLS, PHOTO_ARITY
-from stoker.kernels.native import Build, address_of, function_table, photo_kernels
-from stoker.kernels.wrappers import image_step, render_images
+from stoker.kernels.native import Build, function_table, photo_kernels
+from stoker.kernels.wrappers import address_of, image_step, render_images
 
 _PASSED, _SIDE, _LIMIT_SECONDS = b"passed", 64, 60
 

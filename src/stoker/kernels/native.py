@@ -150,14 +150,6 @@ def function_table(library: ctypes.CDLL, names: Sequence[str]) -> "array[int]":
     return array("q", [ctypes.cast(library[name], ctypes.c_void_p).value or 0 for name in names])
 
 
-def address_of(data: Any) -> int:
-    """Where a `bytes` object or a contiguous array lies. The caller keeps it alive."""
-    if type(data) is bytes:
-        return ctypes.cast(data, ctypes.c_void_p).value or 0  # type: ignore[arg-type]
-    # A fifth of the cost of `data.ctypes.data`.
-    return ctypes.addressof(ctypes.c_char.from_buffer(data))
-
-
 kernels, photo_kernels = Kernels("arrays"), Kernels("photos")
 
 

@@ -14,7 +14,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from stoker.kernels.layout import FILE_CALLS, TWISTER_WORDS
-from stoker.kernels.native import address_of, function_table, kernels, photo_kernels
+from stoker.kernels.native import function_table, kernels, photo_kernels
 
 if TYPE_CHECKING:
     # The builder's process imports this module, and has no need of torch.
@@ -26,6 +26,14 @@ if TYPE_CHECKING:
 Call = tuple[int, ...]
 # In an array of this many one-byte rows at address 0, an index is an address.
 ALL_MEMORY = (1 << 63) - 1
+
+
+def address_of(data: Any) -> int:
+    """Where a `bytes` object or a contiguous array lies. The caller keeps it alive."""
+    if type(data) is bytes:
+        return ctypes.cast(data, ctypes.c_void_p).value or 0  # type: ignore[arg-type]
+    # A fifth of the cost of `data.ctypes.data`.
+    return ctypes.addressof(ctypes.c_char.from_buffer(data))
 
 
 class Selection:
@@ -80,12 +88,12 @@ class Pixels:
         """One image, now. The header must have no random move."""
         kernels.pixels(*self._parts, image, bytes(8), 0, 0, 1, address_of(out), 0, 1)
 
-    def convert_step(self, out: int) -> Call:
-        """The step of an image's program that writes it to the address `out`."""
-        return image_step("convert", kernels.addresses["pixels"], *self._parts, out)
+    def convert_fields(self, out: int) -> Call:
+        """For the step of an image's program that writes it to the address `out`."""
+        return (kernels.addresses["pixels"], *self._parts, out)
 
-    def paint_step(self, out: int, value: int, box: Sequence[int]) -> Call:
-        return image_step("paint", *self._parts[:2], value, out, *box)
+    def paint_fields(self, out: int, value: int, box: Sequence[int]) -> Call:
+        return (*self._parts[:2], value, out, *box)
 
 
 def torch_words(seeds: NDArray[np.uint32], count: int) -> NDArray[np.uint32]:

@@ -51,18 +51,19 @@ class SeedTable:
         )
         self._low = keys.astype(np.uint32)
         self._high = (keys >> np.uint64(32)).astype(np.uint32)
-        self._positions = range(0)
-        self._block = self._low
+        # One attribute, so that threads can share the table.
+        self._known = range(0), self._low
 
     def at(self, positions: range) -> NDArray[np.uint32]:
         """One row for each generator, and one column for each position."""
         start, step, count = positions.start, positions.step, len(positions)
-        known = self._positions
+        known, block = self._known
         if step != known.step or start not in known or start + (count - 1) * step not in known:
-            known = self._positions = range(start, start + max(count, _BLOCK) * step, step)
-            self._block = self._compute(known)
+            known = range(start, start + max(count, _BLOCK) * step, step)
+            block = self._compute(known)
+            self._known = known, block
         first = (start - known.start) // step
-        return self._block[:, first : first + count]
+        return block[:, first : first + count]
 
     def _compute(self, positions: range) -> NDArray[np.uint32]:
         wide = np.arange(positions.start, positions.stop, positions.step, dtype=np.uint64)

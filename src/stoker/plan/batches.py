@@ -1,6 +1,6 @@
-"""Runs a plan's graph on whole batches, and compares rows of them with the plain path."""
+"""Writes whole batches by a Dataset's plan."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from functools import cached_property
 from math import prod
 from time import perf_counter
@@ -8,166 +8,134 @@ from typing import Any, NamedTuple
 
 import torch
 
-from stoker.compiler.batch.context import BatchContext, first_words
-from stoker.compiler.dataset_plan import TEXT, DatasetPlan, Fill, assemble, columns_of
+from stoker.compiler.batch.context import NO_SEEDS, BatchContext, Seeds, SubBatch
+from stoker.compiler.dataset_plan import TEXT, DatasetPlan, Indices, assemble, columns_of
 from stoker.compiler.datasets.rows import index_type_of, int_array
 from stoker.errors import FallBack, Unsupported
-from stoker.kernels.native import address_of
 from stoker.kernels.threads import KernelRunner
+from stoker.kernels.wrappers import address_of, torch_words
 from stoker.memory.leases import Allocator
 from stoker.ops.image.lookup import Coded, LookupTable
 from stoker.order.seeds import SAMPLE, TORCH, SeedTable
 from stoker.order.tasks import Task
-from stoker.plan.plain import PlainPath, Work
-from stoker.state.compare import difference
-
-# A check that has taken this long stops at the rows that it has.
-_CHECK_SECONDS = 0.05
-EVERY_ROW = -1
-_NO_SEEDS = SeedTable(0, SAMPLE, [])
+from stoker.plan.plain import Work
 
 
 class Draft(NamedTuple):
-    """A batch that is yet to be checked and handed over."""
+    """A batch that is written, but not yet checked and handed over."""
 
     batch: Any
-    outs: list[torch.Tensor]
-    root: DatasetPlan
+    outs: list[Any]  # a tensor or a list of strings for each column
+    writer: "BatchWriter"
     context: BatchContext
     seconds: float
 
 
 class BatchWriter:
-    """For one thread."""
+    """Any thread may call it: it touches no generator, and runs none of the user's code."""
 
     def __init__(
         self,
         root: DatasetPlan,
-        allocator: Allocator,
-        threads: int,
         work: Work,
+        allocator: Allocator,
         tables: Sequence[LookupTable | None] = (),
-        finish: Callable[[Any], Any] | None = None,
-        without: Sequence[bool] = (),
+        convert: Callable[[Any], Any] | None = None,
+        left_out: Collection[int] = (),
     ) -> None:
-        """Columns with one of `tables` are written as its codes, those `without` not at all."""
-        self._root, self._threads, self._work = root, threads, work
-        # The user's code may treat a NumPy integer or a tensor otherwise than an int.
-        self.index_type = work.index_type if root.users else None
-        self._tables, self._finish, self._without = tables if any(tables) else (), finish, without
-        self._columns = [(column.shape, column.dtype) for column in columns_of(root.outline)]
-        for number, table in enumerate(self._tables):
-            if table:
-                self._columns[number] = (self._columns[number][0], torch.uint8)
-        self._texts = [column is TEXT for column in columns_of(root.outline)]
-        flat = root.outline == columns_of(root.outline)
-        self._flat = flat and not (any(self._texts) or self._tables)
-        self._allocator = allocator
-        sample_bytes = sum(prod(shape) * dtype.itemsize for shape, dtype in self._columns)
-        self._runner = KernelRunner(sample_bytes, threads)
-        self._seeds = _NO_SEEDS
-        self._size = 0
-        self._makers: list[Callable[[], Any]] = []
+        """A column with one of `tables` is written as its codes, and one `left_out` not at all.
 
-    def on(self, threads: int) -> "BatchWriter":
-        """The same work, for another thread to do with this many."""
-        basis = (self._root, self._allocator, threads, self._work)
-        return BatchWriter(*basis, self._tables, self._finish, self._without)
+        `convert` turns torch's collation of the samples into that of another `collate_fn`.
+        """
+        self.root, self.tables, self.convert = root, tables if any(tables) else (), convert
+        self._allocator, self._cache_client, self._left_out = allocator, work.cache_client, left_out
+        # The user's code may treat a NumPy integer or a tensor otherwise than an int.
+        self.index_type = work.index_type if root.traits.traced else None
+        self._columns = columns_of(root.schema)
+        self._dtypes = [column.dtype for column in self._columns]
+        for number, table in enumerate(self.tables):
+            self._dtypes[number] = torch.uint8 if table else self._dtypes[number]
+        self._is_flat = root.schema == self._columns and not (TEXT in self._columns or self.tables)
+        self._words = root.traits.random_words
+        # Plans that neither render nor cache never look at the context.
+        self._idle = None if root.traits.renders or root.traits.caches else BatchContext()
+        self._seeds: SeedTable | None = None
+        self._makers: tuple[int, list[Callable[[], Any]]] = (0, [])
+        self._runners: dict[int, KernelRunner] = {}
 
     @cached_property
     def signature(self) -> int:
-        return hash(self._root.signature())
+        return hash(self.root.signature())
 
-    def run(self, task: Task, context: BatchContext | None = None, outs: Any = None) -> Any:
-        indices = indices_of(task, self.index_type)
-        root, size = self._root, len(indices)
-        outs = outs or self._allocate(size)
-        words = first_words(self._table(task), task.positions, root.words) if root.words else None
-        fill = Fill(indices, None, size, [], context)
-        root.fill(fill, outs, 0 if words is None else address_of(words))
-        if fill.calls and self._runner.run(fill.calls, size):
-            raise FallBack
-        if self._flat:
-            return outs[:]
-        if self._tables:
-            outs = [Coded(o, t) if t else o for o, t in zip(outs, self._tables, strict=True)]
-        batch = assemble(root.outline, iter(outs))
-        return self._finish(batch) if self._finish else batch
+    def write(self, task: Task, threads: int, earlier: Draft | None = None) -> Draft | None:
+        """None if the batch must take the plain path.
 
-    def draft(self, task: Task, earlier: Draft | None = None) -> Draft:
-        """With `earlier`, what it has made of files is kept if nothing about them has changed."""
-        began, context = (
-            perf_counter(),
-            BatchContext(task, self._table(task), self._work.cache_client, self._threads),
-        )
-        forms = earlier and [getattr(out, "dtype", torch.uint8) for out in earlier.outs]
-        fits = earlier and earlier.root.outline == self._root.outline and not earlier.context.unread
-        if earlier and fits and forms == [dtype for _, dtype in self._columns]:
-            outs, context.earlier = earlier.outs, earlier.context.receipts
-        else:
-            outs = self._allocate(len(task.positions))
-        batch = self.run(task, context, outs)
-        if earlier and not context.hits + context.misses:
+        With `earlier`, what it has made of files is kept if nothing about them has changed.
+        """
+        began, root = perf_counter(), self.root
+        seeds = self.seeds(task) if root.traits.random else NO_SEEDS
+        context = self._idle or BatchContext(seeds, self._cache_client, threads)
+        words = torch_words(seeds, self._words) if self._words else None
+        try:
+            size = len(indices := self.indices(task))
+            if earlier and not earlier.context.unread and self._is_like(earlier.writer):
+                outs, context.written_earlier = earlier.outs, earlier.context.written
+            else:
+                outs = self._allocate(size)
+            batch = SubBatch(indices, None, size, [], context)
+            root.fill(batch, outs, 0 if words is None else address_of(words))
+        except (FallBack, Unsupported):
+            return None
+        if batch.calls:
+            runner = self._runners.get(threads) or self._new_runner(threads)
+            if runner.run(batch.calls, size):
+                return None
+        if earlier and not (self._idle or context.hits + context.misses):
             context.hits, context.misses = earlier.context.hits, earlier.context.misses
-        return Draft(batch, outs, self._root, context, perf_counter() - began)
+        result = outs[:] if self._is_flat else self.assemble(outs)
+        return Draft(result, outs, self, context, perf_counter() - began)
 
-    def _allocate(self, size: int) -> list[torch.Tensor]:
-        if size != self._size:
-            self._size, maker = size, self._allocator.maker
-            self._makers = [
-                ([""] * size).copy if is_text else maker((size, *shape), dtype)
-                for is_text, (shape, dtype) in zip(self._texts, self._columns, strict=True)
+    def indices(self, task: Task) -> Indices:
+        wanted = self.index_type
+        if wanted and wanted is not (int if task.is_array else index_type_of(task.indices)):
+            raise FallBack
+        indices: Indices = task.indices if task.is_array else int_array(task.indices)
+        if not len(indices):
+            raise FallBack
+        return indices
+
+    def seeds(self, task: Task) -> Seeds:
+        """The seed of torch's generator for each row."""
+        table = self._seeds
+        if table is None or table.key != task.key:
+            table = self._seeds = SeedTable(task.key, SAMPLE, [TORCH])
+        return table.at(task.positions)[0]  # type: ignore[no-any-return]
+
+    def assemble(self, outs: list[Any]) -> Any:
+        if self.tables:
+            outs = [Coded(o, t) if t else o for o, t in zip(outs, self.tables, strict=True)]
+        batch = assemble(self.root.schema, iter(outs))
+        return self.convert(batch) if self.convert else batch
+
+    def _is_like(self, other: "BatchWriter") -> bool:
+        return other is self or (self.root.schema, self._dtypes) == (
+            other.root.schema,
+            other._dtypes,
+        )
+
+    def _allocate(self, size: int) -> list[Any]:
+        known, makers = self._makers
+        if size != known:
+            makers = [
+                ([""] * size).copy if c is TEXT else self._allocator.maker((size, *c.shape), dtype)
+                for c, dtype in zip(self._columns, self._dtypes, strict=True)
             ]
-            for number in (number for number, passed in enumerate(self._without) if passed):
-                self._makers[number] = lambda: None
-        return [make() for make in self._makers]
+            for number in self._left_out:
+                makers[number] = lambda: None
+            self._makers = size, makers
+        return [make() for make in makers]
 
-    def _table(self, task: Task) -> SeedTable:
-        if self._seeds is _NO_SEEDS or self._seeds.key != task.key:
-            self._seeds = SeedTable(task.key, SAMPLE, [TORCH])
-        return self._seeds
-
-
-def indices_of(task: Task, index_type: type | None) -> Any:
-    """As an int64 array. With `index_type`, the sampler must have given that type."""
-    if index_type and index_type is not (int if task.is_array else index_type_of(task.indices)):
-        raise FallBack
-    if task.is_array:
-        return task.indices
-    try:
-        array = int_array(task.indices)
-    except Unsupported:
-        raise FallBack from None
-    if not len(array):
-        raise FallBack
-    return array
-
-
-def compare_rows(plain: PlainPath, task: Task, batch: Any, count: int, turn: int) -> str | None:
-    """Compare `count` rows, which differ from one turn to the next, with the plain path's."""
-    size = len(task.positions)
-    spread = {(turn * 37 + step * (size - 1) // max(count - 1, 1)) % size for step in range(count)}
-    rows = sorted(range(size) if count == EVERY_ROW else spread)
-    samples, deadline = [], perf_counter() + _CHECK_SECONDS
-    try:
-        for row in rows:
-            samples.append(plain.load(task.part(row, row + 1))[0][0])
-            if count != EVERY_ROW and perf_counter() > deadline:
-                break
-        rows = rows[: len(samples)]
-        want = plain.collate(task, samples, rows)
-    except Exception as error:
-        return f"the library raised {error!r}"
-    return difference(rows_of(batch, rows), want)
-
-
-def rows_of(batch: Any, rows: list[int]) -> Any:
-    if isinstance(batch, torch.Tensor):
-        return torch.stack([batch[row] for row in rows]).cpu()
-    if type(batch) is Coded:
-        return batch.table.apply(rows_of(batch.codes, rows))
-    if isinstance(batch, dict):
-        return {name: rows_of(part, rows) for name, part in batch.items()}
-    if isinstance(batch[0], str):
-        return type(batch)(batch[row] for row in rows)
-    return [rows_of(part, rows) for part in batch]
+    def _new_runner(self, threads: int) -> KernelRunner:
+        sizes = zip(self._columns, self._dtypes, strict=True)
+        row_bytes = sum(prod(column.shape) * dtype.itemsize for column, dtype in sizes)
+        return self._runners.setdefault(threads, KernelRunner(row_bytes, threads))

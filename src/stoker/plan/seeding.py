@@ -70,7 +70,6 @@ class Seeding:
         self._by_paths: dict[tuple[str, ...], Generators] = {}
         self._saved: list[list[Restore]] = []
         self._last_paths: tuple[str, ...] = ()
-        self.threads_seen = 1
         self.on_stray_draw: Callable[[], object] = lambda: None
         self._unwatched = self._left_alone = frozenset[int]()
         self._use(rng_ids)

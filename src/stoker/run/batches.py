@@ -160,7 +160,9 @@ class Batches:
         self._plan = plan = resources.plan(self._work, thrifty=True)
         self._started, resources.tuned = True, None
         if not (options.torch_rng or options.stream):
-            resources.reseeding.begin_epoch(self._progress.seed, plan.rng_ids, plan.held)
+            resources.reseeding.begin_epoch(
+                self._progress.seed, plan.choice.rng_ids, plan.choice.held
+            )
         if not options.stream and (resident := resources.resident(plan)):
             resources.keep(None)
             self._direct = resident
@@ -168,9 +170,13 @@ class Batches:
         placement = place(plan, options)
         if placement.drafts:
             # Nothing could check what was read from memory during the epoch before.
-            options = replace(options, overlap_files=options.overlap_files and plan.root.caches)
+            options = replace(
+                options, overlap_files=options.overlap_files and plan.choice.traits.caches
+            )
             options = self._options = options.for_drafts()
-        if (plan.unknown or not plan.compiled) and not (options.workers == 0 or options.torch_rng):
+        if (plan.choice.unknown or not plan.choice.compiled) and not (
+            options.workers == 0 or options.torch_rng
+        ):
             self._limit = OneThread()
         if placement.workers is None:
             self._autopilot = EpochTuner(
@@ -179,7 +185,7 @@ class Batches:
         self._workers = placement.workers or 0
         if placement.workers == 0:
             resources.keep(None)
-            if options.timeout and plan.unknown:
+            if options.timeout and plan.choice.unknown:
                 message = f"timeout cannot stop work in the calling thread: {placement.reason}."
                 warnings.warn(message, RuntimeWarning, stacklevel=2)
             if self._limit is None and not self._work.skip_errors:

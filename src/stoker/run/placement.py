@@ -24,6 +24,7 @@ class Placement:
 
 
 def place(plan: Plan, options: Options, quiet: bool = False) -> Placement:
+    choice, traits = plan.choice, plan.choice.traits
     if options.ray:
         library()
     if options.workers == 0:
@@ -34,14 +35,14 @@ def place(plan: Plan, options: Options, quiet: bool = False) -> Placement:
         )
     if options.draws_in_workers:
         return Placement(options.workers, f'num_workers={options.workers}, with rng="torch"')
-    if options.torch_rng and options.auto and (plan.root.random or OPENCV in plan.rng_ids):
+    if options.torch_rng and options.auto and (traits.random or OPENCV in choice.rng_ids):
         return Placement(0, TORCH_DRAWS_HERE)
-    if not (options.custom_init or options.ray) and plan.drafts:
+    if not (options.custom_init or options.ray) and choice.drafts:
         return Placement(options.workers, f"num_workers={options.workers}", drafts=True)
-    waits = plan.root.on_disk or plan.root.caches or plan.root.renders or plan.root.gil_bound
-    if plan.compiled and not options.custom_init and not waits:
+    waits = traits.on_disk or traits.caches or traits.renders or traits.gil_bound
+    if choice.compiled and not options.custom_init and not waits:
         return Placement(0, "every step is compiled, so workers would only add a hand-over")
-    if options.threads and plan.root.random:
+    if options.threads and traits.random:
         return Placement(0, 'executor="threads" is for code that is not random, and this draws')
     if options.ray:
         return _on_ray(plan, options, quiet)
@@ -55,7 +56,7 @@ def place(plan: Plan, options: Options, quiet: bool = False) -> Placement:
 
 
 def _on_ray(plan: Plan, options: Options, quiet: bool) -> Placement:
-    reason, found = plan.ambient, plan.reach
+    reason, found = plan.choice.ambient, plan.reach
     if options.auto and options.custom_init:
         reason = _INIT_NEEDS_A_NUMBER
     elif options.auto and (hazard := found.hazard() or hazard_in_bulk(found)):
@@ -75,8 +76,8 @@ def _why_no_processes(plan: Plan) -> str | None:
         return "this is a daemon process, which may not have children"
     if hazard := plan.reach.hazard():
         return str(hazard)
-    if plan.ambient:
-        return plan.ambient
+    if plan.choice.ambient:
+        return plan.choice.ambient
     if not CAN_PROTECT and Snapshot(plan.reach).large_regions:
         return "writes to the Dataset's arrays cannot be noticed on this system"
     return None

@@ -20,7 +20,7 @@ from torchvision import transforms as v1
 
 from stoker import Cache, DataLoader, verify
 from stoker.ops.image.lookup import LookupTable
-from stoker.plan import plan as plan_module
+from stoker.plan import choice
 from stoker.plan.plan import Plan
 from stoker.run.device import devices
 from stoker.run.device.delivery import Delivery
@@ -234,7 +234,7 @@ def test_a_ready_batch_sets_out_early_but_counts_only_when_handed_over(device):
 
 
 def test_large_batches_are_written_during_the_step_and_not_across_epochs(device, monkeypatch):
-    monkeypatch.setattr(plan_module, "_AHEAD_BYTES", 1000)
+    monkeypatch.setattr(choice, "_AHEAD_BYTES", 1000)
     dataset = Windows()
     with eager_workers():
         loader, _ = assert_delivered(dataset, device, seed=None)

@@ -187,7 +187,7 @@ class _Gathered(ColumnWriter):
 
     def write(self, values: Values, out: Any, words: int) -> None:
         fill = values.fill
-        indices = self.origin.locate(values, (self, fill, out))  # type: ignore[union-attr]
+        indices = self.origin.locate(values, (self.signature(), out))  # type: ignore[union-attr]
         if indices is not None:
             samples = fill if indices is fill.indices else fill.keep(Selection(indices, fill.rows))
             fill.calls += self._call(samples, out)

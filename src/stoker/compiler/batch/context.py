@@ -1,7 +1,7 @@
-"""What the columns of one batch share while it is being written."""
+"""What is passed down a Dataset's plan while one batch is being written."""
 
 from collections.abc import Hashable, Sequence
-from typing import Any
+from typing import TypeVar
 
 import numpy as np
 import torch
@@ -9,41 +9,85 @@ from numpy.typing import NDArray
 
 from stoker.cache.cache import CacheClient
 from stoker.cache.keys import Key
-from stoker.kernels.wrappers import torch_words
-from stoker.order.seeds import SeedTable
-from stoker.order.tasks import Task
+from stoker.kernels.wrappers import Selection
 
-
-def first_words(table: SeedTable, positions: range, count: int) -> NDArray[np.uint32]:
-    return torch_words(table.at(positions), count)
+Indices = NDArray[np.int64]
+Seeds = NDArray[np.uint32]
+NO_SEEDS: Seeds = np.empty(0, np.uint32)
+T = TypeVar("T")
 
 
 class BatchContext:
+    """What the columns of one batch share, and what they report about its files."""
+
     def __init__(
-        self, task: Task, seeds: SeedTable, cache_client: CacheClient | None, threads: int
+        self, seeds: Seeds = NO_SEEDS, cache_client: CacheClient | None = None, threads: int = 1
     ) -> None:
+        self.seeds = seeds  # of torch's generator, for each row
         self.cache_client, self.threads = cache_client, threads
         self.hits = self.misses = 0
         self.unread: set[int] = set()  # rows whose files could not be read
-        self.earlier: set[Hashable] = set()  # the receipts of work that was done ahead
-        self.receipts: set[Hashable] = set()
-        self._task, self._seeds = task, seeds
+        # What this writing of the batch, and an earlier one, made of which files.
+        self.written: set[Hashable] = set()
+        self.written_earlier: set[Hashable] = set()
 
-    def words(self, count: int) -> NDArray[np.uint32]:
-        return first_words(self._seeds, self._task.positions, count)
 
-    def seed(self, row: int) -> int:
-        return int(self._seeds.at(self._task.positions)[0, row])
+class SubBatch(Selection):
+    """The samples of a batch that one Dataset gives, and the rows that they go to."""
 
-    def has(self, node: Any, fill: Any, out: torch.Tensor, keys: Sequence[Key | None]) -> bool:
-        """Whether `out` already holds what these steps make of these files, as they are now."""
+    __slots__ = ("_kept", "calls", "context", "size")
+
+    def __init__(
+        self,
+        indices: Indices,
+        rows: Indices | None,
+        size: int,
+        calls: list[int],
+        context: BatchContext,
+    ) -> None:
+        Selection.__init__(self, indices, rows)
+        self.size = size  # of the whole batch
+        self.calls = calls  # the kernel calls that will write the whole batch
+        self.context = context
+        self._kept: tuple[object, ...] = ()
+
+    @staticmethod
+    def of(indices: Indices) -> "SubBatch":
+        """For samples that are only looked at, and not written."""
+        return SubBatch(indices, None, len(indices), [], BatchContext())
+
+    def keep(self, value: T) -> T:
+        """Keep it alive until the calls have been made."""
+        self._kept += (value,)
+        return value
+
+    def part(self, indices: Indices, rows: Indices | None) -> "SubBatch":
+        """For an inner Dataset. Its arrays, which must be contiguous, live as long as this does."""
+        return self.keep(SubBatch(indices, rows, self.size, self.calls, self.context))
+
+    def row_list(self) -> Sequence[int]:
+        return range(self.count) if self.rows is None else self.rows.tolist()
+
+    def put(self, out: torch.Tensor, values: torch.Tensor) -> None:
+        """Write one value for each sample now, with no kernel."""
+        if self.rows is None:
+            out.copy_(values)
+        else:
+            out[torch.from_numpy(self.rows)] = values.to(out.dtype)
+
+    def is_written(
+        self, signature: Hashable, out: torch.Tensor, keys: Sequence[Key | None]
+    ) -> bool:
+        """Whether `out` already holds what this plan makes of these files, as they are now."""
         if None in keys:
             return False
-        rows = None if fill.rows is None else fill.rows.tobytes()
-        receipt = (node.signature(), out.data_ptr(), rows, *(key and key.digest for key in keys))
-        self.receipts.add(receipt)
-        return receipt in self.earlier
+        rows = None if self.rows is None else self.rows.tobytes()
+        content = (signature, out.data_ptr(), rows, *[key and key.digest for key in keys])
+        self.context.written.add(content)
+        return content in self.context.written_earlier
 
-    def note(self, fill: Any, hits: int, unread: list[int]) -> None:
-        self.hits, self.misses = self.hits + hits, self.misses + fill.count - hits
-        self.unread.update(unread if fill.rows is None else fill.rows[unread].tolist())
+    def report(self, hits: int, unread_rows: Sequence[int] = ()) -> None:
+        """Say how many samples came from the cache, and which could not be read."""
+        self.context.hits += hits
+        self.context.misses += self.count - hits
+        self.context.unread.update(unread_rows)

@@ -1,23 +1,27 @@
-"""Begins programs from image files: out of the cache, by the JPEG kernel, or by their reader."""
+"""A batch's column of images from files: out of the cache, by the JPEG kernel, or by Pillow."""
 
 import os
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from contextlib import suppress
-from typing import Any, NamedTuple
+from itertools import chain
+from typing import Any, NamedTuple, TypeVar
+
+import torch
 
 from stoker.cache.cache import CacheClient
 from stoker.cache.codec import build, pack, parse
-from stoker.cache.keys import Computation, Key, stamps_of
+from stoker.cache.keys import PATHS, Computation, Key, stamp_of, stamps_of
 from stoker.cache.released import IMAGE_META
 from stoker.cache.store import Entry
 from stoker.compiler.batch import jpeg
+from stoker.compiler.batch.context import SubBatch
+from stoker.compiler.batch.images import RenderedImages
+from stoker.compiler.dataset_plan import Traits
 from stoker.errors import Unsupported
 from stoker.kernels.gil import quick_switches
 from stoker.kernels.libjpeg import decoder_calls
-from stoker.kernels.native import address_of
-from stoker.kernels.threads import KernelRunner
-from stoker.kernels.wrappers import read_files
-from stoker.ops.image.pipeline import Pipeline
+from stoker.kernels.wrappers import address_of, read_files
+from stoker.ops.image.pipeline import Pipeline, add_noise
 from stoker.ops.image.program import MODES, ImageProgram, render
 from stoker.ops.image.rules import name_of
 from stoker.ops.libraries.torchvision import PIL_LOADER
@@ -25,9 +29,11 @@ from stoker.ops.table import library_state
 
 # How much is read, and how much decoded, for one call of the kernels.
 _READ_BYTES, _DECODED_BYTES = 16 << 20, 64 << 20
+_FILES_SAMPLED = 8
+# Decoding a smaller file is mostly Python, which threads cannot share.
+_THREADED_FILE_BYTES = 16 * 1024
 
-# Takes a sample's number, its program, and the number of steps that are in it; returns it complete.
-Finish = Callable[[int, ImageProgram, int], ImageProgram]
+T = TypeVar("T")
 
 
 class Reader(NamedTuple):
@@ -40,96 +46,164 @@ class Reader(NamedTuple):
 
     @property
     def is_native(self) -> bool:
+        """Whether the JPEG kernel can stand in for it."""
         return self.channels == 3 and self.computation is None
 
 
 class File(NamedTuple):
-    number: int
+    row: int
     path: Any
     name: bytes
     size: int
     key: Key | None
+    refused: bool = False  # by a kernel, so now Pillow decodes it
 
 
-class _Source(NamedTuple):
+class OpenImage(NamedTuple):
     file: File
-    program: ImageProgram
-    data: memoryview | None  # the bytes of a JPEG that is yet to be decoded
+    program: ImageProgram  # it reads or decodes the pixels, and stores them in `entry`
+    jpeg: memoryview | None = None  # the file's bytes, if the kernel is to decode them
+    entry: Entry | None = None  # room in the cache
 
 
-class ImageFiles:
+class FileImages(RenderedImages):
+    def __init__(self, some_paths: list[Any], reader: Reader, transforms: Sequence[Any]) -> None:
+        """`some_paths` are those of the samples at `sampled_indices`."""
+        if not PATHS.issuperset(map(type, some_paths)):
+            raise Unsupported("its samples' paths are not plain strings or paths")
+        super().__init__(transforms, reader.channels, _sizes_of(some_paths, reader))
+        self._some_paths, self._reader = some_paths, reader
+        self._stages = FileStages(reader, self._pipeline, with_info=False)
+        self._signature = super().signature(), self._stages.computation
+        native = [reader.is_native and jpeg.has_suffix(os.fsencode(p)) for p in some_paths]
+        if any(native):
+            # This starts libjpeg's test, which a worker process may not do.
+            decoder_calls()
+        self.traits |= Traits(caches=True, gil_bound=not all(native) and are_small(some_paths))
+
+    def signature(self) -> Hashable:
+        return self._signature
+
+    def write(self, paths: list[Any], batch: SubBatch, out: torch.Tensor) -> None:
+        """It takes the place of `fill`, as only the caller knows the samples' paths."""
+        stages, context = self._stages, batch.context
+        files = stages.stamp(paths, batch.row_list())
+        if batch.is_written(self._signature, out, [file.key for file in files]):
+            return
+        cached, missing = stages.look_up(files, context.cache_client)
+        unread = {file.row for file in files}
+        for images in chain([cached], stages.open(missing, context.cache_client, context.threads)):
+            begun, rows = [each.program for each in images], [each.file.row for each in images]
+            programs = self._pipeline.finish(begun, rows, context.seeds, out)
+            failed = render(programs, context.threads)
+            add_noise(programs, rows, out)
+            missing += stages.commit(images, failed, context.cache_client)
+            unread -= {row for row, bad in zip(rows, failed, strict=True) if not bad}
+        batch.report(len(cached), [*unread])
+
+    def _cached_count(self) -> int:
+        channels, sizes = self._reader.channels, _sizes_of(self._some_paths, self._reader)
+        kept = (self._pipeline.smallest(ImageProgram(*size, channels)) for size in sizes)
+        return max((program.done for program in kept), default=0)
+
+
+class FileStages:
+    """The stages that turn paths into programs, for a whole batch or for one sample."""
+
     def __init__(self, reader: Reader, pipeline: Pipeline, with_info: bool) -> None:
+        """`with_info` keeps Pillow's `info` of each image, for unknown code that comes later."""
         self._reader, self._pipeline, self._with_info = reader, pipeline, with_info
-        mode = MODES[reader.channels]
-        own = reader.computation
+        mode, own = MODES[reader.channels], reader.computation
         names = [name_of(step.transform) for step in pipeline.steps[: pipeline.pure]]
         about = ", ".join([own.about if own else f"Pillow as {mode}", *names])
         # Entries on users' disks are found by these facts: see `cache/released.py`.
         facts = (library_state([PIL_LOADER]), mode, reader.converts, with_info)
         self.computation = Computation.of(about, *facts, pipeline.prefix, own)
 
-    def look_at(self, paths: Sequence[Any]) -> list[File]:
+    def stamp(self, paths: list[Any], rows: Sequence[int]) -> list[File]:
+        if not PATHS.issuperset(map(type, paths)):
+            raise Unsupported("a path is not a plain string or path")
         names, key = list(map(os.fsencode, paths)), self.computation.key
         return [
-            File(number, paths[number], names[number], size, key(names[number], stamp))
-            for number, (size, stamp) in enumerate(stamps_of(names))
+            File(row, path, name, size, key(name, stamp))
+            for row, path, name, (size, stamp) in zip(
+                rows, paths, names, stamps_of(names), strict=True
+            )
         ]
 
-    def render(
-        self, files: Sequence[File], cache_client: CacheClient | None, finish: Finish, threads: int
-    ) -> tuple[int, list[int]]:
-        """Returns how many came from the cache, and the numbers of those that could not be done."""
-        programs, missing = [], []
+    def look_up(
+        self, files: list[File], cache_client: CacheClient | None
+    ) -> tuple[list[OpenImage], list[File]]:
+        """Those that are in the cache, and the rest."""
+        cached, missing = [], []
         for file in files:
             if entry := cache_client and cache_client.find(file.key):
-                programs.append(finish(file.number, *self._from_entry(entry)))
+                cached.append(OpenImage(file, self._read_entry(entry)))
             else:
                 missing.append(file)
-        if any(render(programs, runner_for(threads))):
-            raise Unsupported("a kernel refused an image")
-        failed: list[int] = []
-        for natively in (True, False):
-            sources, again = self._open(missing, natively, failed), []
-            for some in _runs(sources, _decoded_bytes, _DECODED_BYTES, threads):
-                again += self._decode(some, cache_client, finish, threads)
-            missing = again
-        return len(programs), failed + [file.number for file in missing]
+        return cached, missing
 
-    def _from_entry(self, entry: Entry) -> tuple[ImageProgram, int]:
+    def open(
+        self, queue: list[File], cache_client: CacheClient | None, threads: int
+    ) -> Iterator[list[OpenImage]]:
+        """Empty the queue, which may grow meanwhile. Files that cannot be opened are left out.
+
+        The images come in groups, so that a batch of large ones need not fit in memory at once.
+        """
+        while queue:
+            files, queue[:] = queue[:], []
+            opened = chain.from_iterable(map(self._open, _groups(files, _file_bytes, _READ_BYTES)))
+            for images in _groups(opened, _decoded_bytes, _DECODED_BYTES, threads):
+                wanted = {i.file.row: room for i in images if (room := self._room(i, cache_client))}
+                rooms = cache_client.reserve([*wanted.values()]) if cache_client else ()
+                entries = dict(zip(wanted, rooms, strict=True))
+                yield [self._decode(image, entries.get(image.file.row)) for image in images]
+
+    def commit(
+        self, images: list[OpenImage], failed: bytearray, cache_client: CacheClient | None
+    ) -> list[File]:
+        """Publish the entries that the kernel has filled. Returns the files to try again."""
+        filled, refused = [], []
+        for (file, _, _, entry), bad in zip(images, failed, strict=True):
+            if bad and not file.refused:
+                refused.append(file._replace(refused=True))
+            elif entry and file.key and not bad:
+                filled.append((file.key, entry))
+        if cache_client and (filled or refused):
+            cache_client.commit(filled)
+            cache_client.undecodable.update(file.key for file in refused if file.key)
+        return refused
+
+    def _read_entry(self, entry: Entry) -> ImageProgram:
         height, width, channels, planar, done = IMAGE_META.unpack_from(entry.meta)
-        if (
-            min(height, width) < 1
-            or channels not in MODES
-            or height * width * channels != entry.size
-        ):
+        fits = height > 0 and width > 0 and height * width * channels == entry.size
+        if not fits or channels not in MODES:
             raise Unsupported("a cache entry is not what it says")
-        program = ImageProgram(height, width, channels, entry).read_dense(entry.address, planar)
+        program = ImageProgram(height, width, channels, entry, done)
         if self._with_info:
             program.info = build(parse(entry.meta[IMAGE_META.size :]), memoryview(b""))
-        return program, done
+        return program.read(entry.address, program.dense_strides(planar))
 
-    def _open(self, files: list[File], natively: bool, failed: list[int]) -> Iterator[_Source]:
-        natively = bool(files and natively and self._reader.is_native and jpeg.decoder())
-        for some in _runs(iter(files), lambda file: file.size, _READ_BYTES, 1):
-            jpegs = [f for f in some if natively and f.size > 0 and is_jpeg_name(f.name)]
-            contents = read_files([f.name for f in jpegs], [f.size for f in jpegs])
-            found = dict(zip([file.number for file in jpegs], contents, strict=True))
-            for file in some:
-                source = self._open_jpeg(file, found.get(file.number)) or self._open_by_reader(file)
-                if source:
-                    yield source
-                else:
-                    failed.append(file.number)
+    def _open(self, files: list[File]) -> Iterator[OpenImage]:
+        native = self._reader.is_native and jpeg.decoder()
+        jpegs = [
+            f for f in files if native and f.size > 0 and not f.refused and jpeg.has_suffix(f.name)
+        ]
+        contents = read_files([file.name for file in jpegs], [file.size for file in jpegs])
+        found = dict(zip([file.row for file in jpegs], contents, strict=True))
+        for file in files:
+            if image := self._open_jpeg(file, found.get(file.row)) or self._open_by_reader(file):
+                yield image
 
-    def _open_jpeg(self, file: File, data: memoryview | None) -> _Source | None:
+    def _open_jpeg(self, file: File, data: memoryview | None) -> OpenImage | None:
         header = None if data is None else jpeg.header_of(data, self._with_info)
         if not header or (header.channels != 3 and (self._with_info or not self._reader.converts)):
             return None
         program = ImageProgram(header.height, header.width, 3, data)
         program.info = header.info
-        return _Source(file, program, data)
+        return OpenImage(file, program, data)
 
-    def _open_by_reader(self, file: File) -> _Source | None:
+    def _open_by_reader(self, file: File) -> OpenImage | None:
         try:
             with quick_switches:
                 image = self._reader.read(file.path)
@@ -140,82 +214,76 @@ class ImageFiles:
             # The plain path raises it, in its turn and with its notes.
             return None
         program.info = image.info if self._with_info else None
-        return _Source(file, program, None)
+        return OpenImage(file, program)
 
-    def _decode(
-        self, sources: list[_Source], cache_client: CacheClient | None, finish: Finish, threads: int
-    ) -> list[File]:
-        """Returns the files that a kernel refused."""
-        wanted = {}
-        undecodable = cache_client.undecodable if cache_client else set()
-        for file, source, data in sources if cache_client else ():
-            done, best = self._pipeline.smallest(source)
-            with suppress(Unsupported):
-                info = pack(best.info) if self._with_info else None
-                meta = IMAGE_META.pack(best.height, best.width, best.channels, done > 0, done)
-                if file.key and not (info and info.size) and not (data and file.key in undecodable):
-                    size = best.height * best.width * best.channels
-                    wanted[file.number] = (meta + (info.meta if info else b""), size)
-        entries = dict(
-            zip(
-                wanted,
-                cache_client.reserve([*wanted.values()]) if cache_client else (),
-                strict=True,
-            )
-        )
-        programs = [
-            finish(source.file.number, *self._begin(source, entries.get(source.file.number)))
-            for source in sources
-        ]
-        failures = render(programs, runner_for(threads))
-        good = [source.file for source, bad in zip(sources, failures, strict=True) if not bad]
-        if cache_client:
-            cache_client.commit(
-                [(f.key, e) for f in good if f.key and (e := entries.get(f.number))]
-            )
-        refused = [source.file for source, bad in zip(sources, failures, strict=True) if bad]
-        undecodable.update(file.key for file in refused if file.key)
-        return refused
+    def _room(self, image: OpenImage, cache_client: CacheClient | None) -> tuple[bytes, int] | None:
+        """The meta and size of the image's entry; None if it is not to be cached."""
+        key = image.file.key
+        if not (cache_client and key) or (image.jpeg and key in cache_client.undecodable):
+            return None
+        kept = self._pipeline.smallest(image.program)
+        try:
+            info = pack(kept.info) if self._with_info else None
+        except Unsupported:
+            return None
+        meta = IMAGE_META.pack(kept.height, kept.width, kept.channels, kept.done > 0, kept.done)
+        return None if info and info.size else (meta + (info.meta if info else b""), kept.nbytes)
 
-    def _begin(self, source: _Source, entry: Entry | None) -> tuple[ImageProgram, int]:
-        program, data = source.program, source.data
+    def _decode(self, image: OpenImage, entry: Entry | None) -> OpenImage:
+        """Add the steps that decode the image and fill its entry."""
+        file, program, data, _ = image
         done = IMAGE_META.unpack_from(entry.meta)[4] if entry else 0
         direct = entry.address if entry and data is not None and not done else 0
         if data is not None:
             where = (address_of(decoder_calls()), address_of(data), len(data))
             program.add("jpeg", *where, program.height, program.width, direct, window=True)
         if entry and not direct:
-            self._pipeline.apply(program, 0, done).store(entry.address, planar=done > 0)
-        return program, done
+            self._pipeline.apply(program, done).store(entry.address, planar=done > 0)
+        return OpenImage(file, program, data, entry)
 
 
 def program_of(image: Any) -> ImageProgram:
     pixels = image.tobytes()
     program = ImageProgram(image.height, image.width, len(image.mode), pixels)
-    return program.read_dense(address_of(pixels), planar=False)
+    return program.read(address_of(pixels), program.dense_strides(planar=False))
 
 
-def runner_for(threads: int) -> KernelRunner | None:
-    # Any image is worth a thread.
-    return KernelRunner(1 << 20, threads) if threads > 1 else None
+def sampled_indices(length: int) -> list[int]:
+    """The samples whose files a plan is made from."""
+    return sorted({length * number // _FILES_SAMPLED for number in range(_FILES_SAMPLED)})
 
 
-def is_jpeg_name(name: bytes) -> bool:
-    return name.lower().endswith(jpeg.SUFFIXES)
+def are_small(paths: list[Any]) -> bool:
+    return sum(stamp_of(path).size for path in paths) < _THREADED_FILE_BYTES * len(paths)
 
 
-def _decoded_bytes(source: _Source) -> int:
-    return 3 * source.program.height * source.program.width
+def _sizes_of(paths: list[Any], reader: Reader) -> Iterator[tuple[int, int]]:
+    from PIL import Image
+
+    read = reader.read if reader.computation else Image.open
+    for path in paths:
+        with suppress(Exception), read(path) as image:
+            yield image.height, image.width
 
 
-def _runs(items: Iterator[Any], size_of: Any, most: int, least: int) -> Iterator[list[Any]]:
+def _file_bytes(file: File) -> int:
+    return file.size
+
+
+def _decoded_bytes(image: OpenImage) -> int:
+    return image.program.nbytes
+
+
+def _groups(
+    items: Iterable[T], size_of: Callable[[T], int], most: int, least: int = 1
+) -> Iterator[list[T]]:
     """Lists that end once they hold `most` bytes and `least` items."""
-    run, total = [], 0
+    group, total = [], 0
     for item in items:
-        run.append(item)
+        group.append(item)
         total += size_of(item)
-        if total >= most and len(run) >= least:
-            yield run
-            run, total = [], 0
-    if run:
-        yield run
+        if total >= most and len(group) >= least:
+            yield group
+            group, total = [], 0
+    if group:
+        yield group

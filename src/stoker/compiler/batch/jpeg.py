@@ -6,9 +6,10 @@ from typing import Any, NamedTuple
 
 from stoker.kernels.libjpeg import decoder_calls
 
-SUFFIXES = (b".jpg", b".jpeg", b".jpe", b".jfif")
+_SUFFIXES = (b".jpg", b".jpeg", b".jpe", b".jfif")
 _FRAMES, _SCAN = (0xC0, 0xC1, 0xC2), 0xDA
 # Tables, comments, JFIF's and Adobe's notes: Pillow finds no fault in them that libjpeg does not.
+# Each marker is given with its least length.
 _SIMPLE = {0xC4: 2, 0xDB: 67, 0xDD: 4, 0xFE: 2, 0xE0: 16, 0xEE: 14}
 _SEGMENT, _FRAME = struct.Struct(">BBH"), struct.Struct(">BHHB")
 
@@ -18,6 +19,10 @@ class JpegHeader(NamedTuple):
     width: int
     channels: int
     info: dict[Any, Any] | None = None
+
+
+def has_suffix(name: bytes) -> bool:
+    return name.lower().endswith(_SUFFIXES)
 
 
 def decoder() -> bytes:
@@ -32,7 +37,7 @@ def decoder() -> bytes:
 
 
 def header_of(data: memoryview, with_info: bool) -> JpegHeader | None:
-    """None unless it is a grey or RGB JPEG that Pillow would open without a word."""
+    """None unless it is a grey or RGB JPEG that Pillow would open without a warning."""
     from PIL import Image
 
     header, simple = _walk(data)
@@ -51,6 +56,7 @@ def header_of(data: memoryview, with_info: bool) -> JpegHeader | None:
 
 
 def _walk(data: memoryview) -> tuple[JpegHeader | None, bool]:
+    """The header, and whether every segment before the pixels is a simple one."""
     place, header, simple = 2, None, True
     if bytes(data[:3]) != b"\xff\xd8\xff":
         return None, False

@@ -90,7 +90,7 @@ class _InArray(Origin):
             raise Unsupported("only the first index may vary")
         if not {int, slice, type(None), type(...)}.issuperset(map(type, fixed)):
             raise Unsupported("only plain indexing is followed")
-        whole = found.as_array(found.shape, found.steps)[(slice(None), *fixed)]
+        whole = found.as_array(found.shape, found.strides)[(slice(None), *fixed)]
         self._start, self._stop, self.on_disk = key, None, found.on_disk
         if key.op is SLICE and len(key.args) == 3:
             whole = self._windows(whole, *key.args)
@@ -152,13 +152,13 @@ class _Entries(Origin):
         paths, fill, read = values.of(self._path), values.fill, self._read
         if not PATHS.issuperset(map(type, paths)):
             raise FallBack
-        context, cache_client = fill.context, fill.context.cache_client
+        cache_client = fill.context.cache_client
         names = list(map(os.fsencode, paths))
         keys = list(map(read.computation.key, names, [each.value for each in stamps_of(names)]))
-        if receipt and context.has(*receipt, keys):
+        if receipt and fill.is_written(receipt[0], receipt[1], keys):
             return None
         entries: list[Any] = [cache_client and cache_client.find(key) for key in keys]
-        context.note(fill, sum(map(bool, entries)), [])
+        fill.report(sum(map(bool, entries)))
         for number, entry in enumerate(entries):
             if not entry:
                 value = read.compute(paths[number])

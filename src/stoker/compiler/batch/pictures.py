@@ -7,20 +7,20 @@ from typing import Any
 import numpy as np
 import torch
 
-from stoker.cache.keys import PATHS
 from stoker.compiler.batch.columns import ColumnWriter, laid_out, steps_before
-from stoker.compiler.batch.image_files import Reader
-from stoker.compiler.batch.images import FileImages, Stack, StackImages, stack_column
+from stoker.compiler.batch.context import SubBatch
+from stoker.compiler.batch.image_files import FileImages, Reader, sampled_indices
+from stoker.compiler.batch.images import ArrayImages, ImageArray, ImageColumn, array_images
 from stoker.compiler.batch.origins import origin_of
 from stoker.compiler.batch.values import Values
 from stoker.compiler.cached_read import CachedRead
-from stoker.compiler.dataset_plan import DatasetPlan, Fill, InPlace
+from stoker.compiler.dataset_plan import DatasetPlan, InPlace
 from stoker.compiler.frontend.trace import Trace
 from stoker.compiler.graph import (
     Graph,
     Node,
 )
-from stoker.errors import FallBack, Unsupported
+from stoker.errors import Unsupported
 from stoker.ops.image.lookup import LookupTable
 from stoker.ops.image.program import CHANNELS
 from stoker.ops.libraries.pillow import CONVERT, OPEN
@@ -29,7 +29,7 @@ from stoker.state.kinds import is_image
 
 
 class Picture(ColumnWriter):
-    node: DatasetPlan
+    node: ImageColumn
 
     def signature(self) -> Hashable:
         return self.node.signature()
@@ -39,7 +39,7 @@ class Picture(ColumnWriter):
 
 
 def reader_for(image: Node, graph: Graph) -> Reader | None:
-    """How `ImageFiles` can stand in for a read, whose image goes only to one run of transforms."""
+    """How `FileStages` can stand in for a read, whose image goes only to one run of transforms."""
     if image.effect is not Effect.READ or len(graph.users[image]) != 1:
         return None
     channels = CHANNELS.get(image.example.mode) if is_image(image.example) else None
@@ -76,21 +76,16 @@ class _FromFiles(Picture):
         if type(path) is not Node:
             raise Unsupported("every sample reads the same file")
 
-        def paths(indices: list[int]) -> list[Any]:
-            try:
-                fill = Fill(np.array(indices, np.int64), None, len(indices), [], None)
-                found = Values(index, fill).of(path)
-            except Exception:
-                raise FallBack from None
-            if not PATHS.issuperset(map(type, found)):
-                raise FallBack
-            return found
-
-        self.node = FileImages(paths, length, reader, transforms)
-        self.outline, self.needs = self.node.outline, [path]
+        some = SubBatch.of(np.array(sampled_indices(length), np.int64))
+        try:
+            paths = Values(index, some).of(path)
+        except Exception:
+            raise Unsupported("its samples' paths are not plain strings or paths") from None
+        self.node: FileImages = FileImages(paths, reader, transforms)
+        self.outline, self.needs = self.node.schema, [path]
 
     def write(self, values: Values, out: Any, words: int) -> None:
-        self.node.fill(values.fill, [out], words)
+        self.node.write(values.of(self.needs[0]), values.fill, out)
 
 
 class _FromArrays(Picture):
@@ -115,19 +110,19 @@ class _FromArrays(Picture):
         )
         self._view = laid_out(origin.view, self._steps) if origin and in_memory else None
         images = np.array(pixels)[None] if self._view is None else self._view
-        self.node: StackImages = stack_column(self._stack(images), transforms)
-        self.outline = self.node.outline
+        self.node: ArrayImages = array_images(self._stack(images), transforms)
+        self.outline = self.node.schema
 
     def in_place(self, values: Values) -> InPlace | None:
         if self.origin is None or self._view is None:
             return None
         return self.node.in_place(self.origin.locate(values))[0]
 
-    def _stack(self, images: Any) -> Stack:
+    def _stack(self, images: Any) -> ImageArray:
         channel = self._axes.find("c") + 1
         if channel and images.shape[channel] == 1:
-            return Stack(images.squeeze(channel), "hw")
-        return Stack(images, self._axes)
+            return ImageArray(images.squeeze(channel), "hw")
+        return ImageArray(images, self._axes)
 
     def write(self, values: Values, out: Any, words: int) -> None:
         fill, origin = values.fill, self.origin

@@ -7,9 +7,11 @@ import numpy as np
 
 from stoker.compiler import primitives
 from stoker.compiler.batch.columns import ColumnWriter, writer_for
-from stoker.compiler.batch.pictures import Picture, picture_for
+from stoker.compiler.batch.context import SubBatch
+from stoker.compiler.batch.images import ImageColumn
+from stoker.compiler.batch.pictures import picture_for
 from stoker.compiler.batch.values import Values
-from stoker.compiler.dataset_plan import Fill, Indices, InPlace
+from stoker.compiler.dataset_plan import Indices, InPlace
 from stoker.compiler.frontend.trace import Trace
 from stoker.compiler.graph import (
     NO_EXAMPLE,
@@ -35,6 +37,7 @@ class BatchProgram:
     def __init__(self, trace: Trace) -> None:
         self._trace, graph = trace, trace.graph
         self.writers: list[ColumnWriter] = []
+        self.pictures: dict[Node, ImageColumn] = {}
         self.outline = self._outline(graph.result)
         # What is computed and thrown away may still raise.
         self._checks = [
@@ -42,7 +45,6 @@ class BatchProgram:
         ]
         needs = [*self._checks, *(node for writer in self.writers for node in writer.needs)]
         evaluated = needed_for(needs, stop=lambda node: node.constant)
-        self.pictures = [writer.node for writer in self.writers if isinstance(writer, Picture)]
         drawing = sum(node.effect is Effect.DRAW for node in graph.nodes)
         for node in evaluated:
             lazy = node.effect is Effect.READ and node.op is not primitives.CACHED_READ
@@ -77,14 +79,15 @@ class BatchProgram:
         if value.op is primitives.DICT and value.args:
             return dict(zip(value.args[::2], map(self._outline, value.args[1::2]), strict=True))
         if value.op is primitives.TRANSFORMS:
-            self.writers.append(picture_for(value, self._trace))
+            self.writers.append(picture := picture_for(value, self._trace))
+            self.pictures[value] = picture.node
         elif value.example is NO_EXAMPLE:
             raise Unsupported(f"{value.site} needs one sample at a time")
         else:
             self.writers.append(writer_for(value, self._trace.graph.index))
         return self.writers[-1].outline
 
-    def fill(self, fill: Fill, outs: Sequence[Any], words: int) -> None:
+    def fill(self, fill: SubBatch, outs: Sequence[Any], words: int) -> None:
         values = Values(self._trace.graph.index, fill)
         try:
             for node in self._checks:
@@ -97,7 +100,7 @@ class BatchProgram:
             raise FallBack from None
 
     def in_place(self, indices: Indices) -> list[InPlace | None]:
-        values = Values(self._trace.graph.index, Fill(indices, None, len(indices), [], None))
+        values = Values(self._trace.graph.index, SubBatch.of(indices))
         try:
             return [writer.in_place(values) for writer in self.writers]
         except Exception:

@@ -9,9 +9,9 @@ import numpy as np
 import torch
 
 from stoker.compiler import primitives
+from stoker.compiler.batch.context import SubBatch
 from stoker.compiler.batching import dtype_of
 from stoker.compiler.collate import array_form, tensor_form
-from stoker.compiler.dataset_plan import Fill
 from stoker.compiler.datasets.rows import int_array
 from stoker.compiler.graph import (
     Node,
@@ -31,7 +31,7 @@ _class_and_dtype = attrgetter("__class__", "dtype")
 class Values:
     __slots__ = ("_index", "_known", "fill")
 
-    def __init__(self, index: Node, fill: Fill) -> None:
+    def __init__(self, index: Node, fill: SubBatch) -> None:
         self.fill, self._index = fill, index
         self._known: dict[Node, list[Any]] = {}
 
@@ -93,7 +93,7 @@ class Values:
         if node.op is primitives.CACHED_READ:
             paths = self._column(node.args[0])
             loaded = [node.function.load(path, fill.context.cache_client) for path in paths]  # type: ignore[attr-defined]
-            fill.context.note(fill, sum(hit for _, hit in loaded), [])
+            fill.report(sum(hit for _, hit in loaded))
             return [value for value, _ in loaded]
         function = node.function
         if type(function) is Row:

@@ -10,7 +10,8 @@ import numpy as np
 import torch
 
 from stoker.adapters.datasets import READING_METHODS, row_numbers, rows_test
-from stoker.compiler.dataset_plan import Column, DatasetPlan, Fill, Indices
+from stoker.compiler.batch.context import SubBatch
+from stoker.compiler.dataset_plan import Column, DatasetPlan, Indices, Traits
 from stoker.compiler.trainer_collate import LIST, is_own
 from stoker.errors import FallBack, Unsupported
 from stoker.kernels.wrappers import Gather
@@ -26,9 +27,6 @@ _known: dict[int, dict[Any, Any]] = {}
 
 
 class Arrow(DatasetPlan):
-    unknown = False
-    expensive = True
-
     def __init__(self, dataset: Any) -> None:
         super().__init__(dataset)
         if rows_test.failure:
@@ -50,17 +48,17 @@ class Arrow(DatasetPlan):
         self._fields = [_field(table, name, features[name]) for name in names]
         self._rows = None if rows is None else _field(rows, 0, None)
         self._length, self._count = len(dataset), table.num_rows
-        self.outline = {n: field.column(form) for n, field in zip(names, self._fields, strict=True)}
-        self.on_disk = bool(dataset.cache_files)
+        self.schema = {n: field.column(form) for n, field in zip(names, self._fields, strict=True)}
+        self.traits = Traits(on_disk=bool(dataset.cache_files), expensive=True)
 
     def attributes(self) -> list[Any]:
         return [self.dataset]
 
     def signature(self) -> Hashable:
-        return repr(self.outline), *(field.dtype.str for field in self._fields)
+        return repr(self.schema), *(field.dtype.str for field in self._fields)
 
-    def fill(self, fill: Fill, outs: Sequence[torch.Tensor], words: int) -> None:
-        rows = fill.indices
+    def fill(self, batch: SubBatch, outs: Sequence[torch.Tensor], words: int) -> None:
+        rows = batch.indices
         if rows.min() < 0 or rows.max() >= self._length:
             raise FallBack
         if self._rows:
@@ -68,11 +66,7 @@ class Arrow(DatasetPlan):
             if rows.min() < 0 or rows.max() >= self._count:
                 raise FallBack
         for field, out in zip(self._fields, outs, strict=True):
-            values = torch.from_numpy(field.gather(rows))
-            if fill.rows is None:
-                out.copy_(values)
-            else:
-                out[torch.from_numpy(fill.rows)] = values.to(out.dtype)
+            batch.put(out, torch.from_numpy(field.gather(rows)))
 
 
 class _Field:

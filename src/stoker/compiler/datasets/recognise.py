@@ -7,9 +7,9 @@ from typing import Any
 import numpy as np
 import torch
 
-from stoker.compiler.dataset_plan import ABSENT, Column, DatasetPlan
+from stoker.compiler.dataset_plan import ABSENT, Column, DatasetPlan, Traits
 from stoker.compiler.datasets.arrow import Arrow
-from stoker.compiler.datasets.rows import Numbers, Rows, expected_index_type, int_array
+from stoker.compiler.datasets.rows import Numbers, Rows, expected_index_type
 from stoker.compiler.datasets.traced import TracedDataset
 from stoker.compiler.datasets.vision import Folder, InMemory, is_pillow_loader
 from stoker.compiler.datasets.wrappers import ConcatPlan, StackPlan, SubsetPlan
@@ -20,13 +20,11 @@ from stoker.patches import patch_on
 _TORCH, _VISION = "torch.utils.data.dataset", "torchvision.datasets"
 # What the library's `__getitem__` methods read. A subclass that defines one has code of its own.
 _READ = {
-    *("data", "targets", "labels", "transform", "target_transform", "compat"),
+    *("data", "targets", "transform", "target_transform", "compat"),
     *("samples", "loader"),
     *("tensors", "dataset", "datasets", "indices", "cumulative_sizes"),
     *("__getitems__", "__getattribute__", "__getattr__", "__len__", "__slots__"),
 }
-_INTEGERS = (int, np.int64, np.int32)
-_NARROW = ("bool", "uint8", "uint16", "uint32", "int8", "int16", "int32")
 # Past this many parts, planning and guarding them pays only if they are long or read files.
 _MANY_PARTS, _LONG_PART = 128, 3000
 _BUILT_IN = (tuple, list, dict, str, int, float, torch.Tensor, np.ndarray)
@@ -63,7 +61,7 @@ def _part(dataset: Any, index_type: type | None = None) -> DatasetPlan:
         _index_type.reset(token)
 
 
-def _written(dataset: Any) -> DatasetPlan:
+def _traced(dataset: Any) -> DatasetPlan:
     if isinstance(dataset, torch.utils.data.IterableDataset):
         return DatasetPlan(dataset, "a stream has no indices to plan for")
     if (
@@ -89,7 +87,7 @@ def _recognise(dataset: Any) -> DatasetPlan:
     if f"{owner.__module__}.{owner.__qualname__}" == "datasets.arrow_dataset.Dataset":
         return _by_rule(Arrow, dataset)
     if rule is None:
-        return _written(dataset)
+        return _traced(dataset)
     if patch := patch_on(dataset, owner):
         return DatasetPlan(dataset, f"{patch} is patched")
     for base in cls.__mro__:
@@ -110,9 +108,10 @@ def _by_rule(rule: Callable[[Any], DatasetPlan], dataset: Any) -> DatasetPlan:
 
 
 def _known(dataset: Any, why: str) -> DatasetPlan:
-    node = DatasetPlan(dataset, why)
-    node.unknown = False
-    return node
+    """For a container that takes the plain path, but runs no unknown code."""
+    plan = DatasetPlan(dataset, why)
+    plan.traits = Traits()
+    return plan
 
 
 def _rows(data: Any) -> DatasetPlan:
@@ -128,59 +127,41 @@ def _parts(datasets: Any) -> list[DatasetPlan]:
     return [_part(part) for part in (datasets.values() if type(datasets) is dict else datasets)]
 
 
-def _int_labels(labels: Any) -> DatasetPlan:
-    """For `int(labels[i])`. Like all data, they are read afresh for each batch."""
-    if getattr(labels, "dtype", None) in (torch.int64, np.int64) and labels.ndim == 1:
-        return Rows(labels, "int")
+def _labels(labels: Any, as_int: bool) -> Rows | Numbers:
+    """For `labels[i]`, or `int` of that."""
     if type(labels) in (list, tuple):
-        is_plain = labels and (type(labels[0]) is torch.Tensor or isinstance(labels[0], _INTEGERS))
-    else:
-        is_plain = labels.ndim == 1 and str(labels.dtype).removeprefix("torch.") in _NARROW
-    if not is_plain:
-        raise Unsupported("the labels are not plain integers")
-
-    def look_up(indices: list[int]) -> list[int]:
-        if type(labels) not in (list, tuple):
-            return list(map(int, labels[indices].tolist()))
-        picked = list(map(labels.__getitem__, indices))
-        return picked if set(map(type, picked)) == {int} else int_array(picked).tolist()
-
-    return Numbers(look_up, Column("int", (), torch.int64))
-
-
-def _labels(labels: Any) -> DatasetPlan:
-    """For `labels[i]`."""
-    if type(labels) not in (list, tuple):
+        kind = type(labels[0]) if labels else None
+        if kind is int or (kind is np.int64 and not as_int):
+            return Numbers(labels, kind)
+    elif not as_int:
         return Rows(labels)
-    if not labels or type(labels[0]) not in (int, np.int64):
-        raise Unsupported("the labels are not plain integers")
-    column = Column("int", (), torch.int64, of_numpy=type(labels[0]) is np.int64)
-    return Numbers(lambda indices: list(map(labels.__getitem__, indices)), column)
+    elif (rows := Rows(labels, "int")).schema == Column("int", (), torch.int64):
+        return rows
+    raise Unsupported("the labels are not plain integers")
 
 
-def _images(
-    dataset: Any, holder: type, axes: str, labels: Callable[[], DatasetPlan]
-) -> DatasetPlan:
+def _in_memory(dataset: Any, holder: type, axes: str, labels: Any, as_int: bool) -> DatasetPlan:
+    """Labels in an unusual form are left to the source reader, which costs more for a batch."""
     if type(dataset.data) is not holder:
         raise Unsupported(f"its data is not a {holder.__name__}")
-    if type(vars(dataset).get("targets", vars(dataset).get("labels"))) not in _BUILT_IN:
-        raise Unsupported("its labels are not in a list, tensor or array")
-    return InMemory(dataset, axes, labels)
+    try:
+        plan = _labels(labels, as_int)
+    except Unsupported:
+        return _traced(dataset)
+    return InMemory(dataset, axes, plan)
 
 
 def _qmnist(dataset: Any) -> DatasetPlan:
-    def labels() -> DatasetPlan:
-        targets = dataset.targets
-        if type(targets) is not torch.Tensor or targets.ndim != 2 or not targets.numel():
-            raise Unsupported("the labels are not a table")
-        return _int_labels(targets[:, 0]) if dataset.compat else Rows(targets)
-
-    return _images(dataset, torch.Tensor, "hw", labels)
+    table = dataset.targets
+    if type(table) is not torch.Tensor or table.ndim != 2 or not table.numel():
+        raise Unsupported("the labels are not a table")
+    compat = bool(dataset.compat)
+    return _in_memory(dataset, torch.Tensor, "hw", table[:, 0] if compat else table, as_int=compat)
 
 
 def _folder(dataset: Any) -> DatasetPlan:
     # A loader of the user's own can be read, as a part of the library's `__getitem__`.
-    return Folder(dataset) if is_pillow_loader(dataset.loader) else _written(dataset)
+    return Folder(dataset) if is_pillow_loader(dataset.loader) else _traced(dataset)
 
 
 def _tensors(dataset: Any) -> DatasetPlan:
@@ -196,8 +177,8 @@ def _concatenation(dataset: Any) -> DatasetPlan:
     # Planning a part costs as much as loading ten of its samples.
     if len(dataset.datasets) > 64 and len(dataset) < 100 * len(dataset.datasets):
         raise Unsupported("its parts are too many and too small to be worth planning")
-    is_crowd = _MANY_PARTS < len(dataset.datasets) > len(dataset) / _LONG_PART
-    if is_crowd and not _part(dataset.datasets[0]).caches:
+    is_too_many = _MANY_PARTS < len(dataset.datasets) > len(dataset) / _LONG_PART
+    if is_too_many and not _part(dataset.datasets[0]).traits.caches:
         raise Unsupported("its parts are too many and too small to be worth planning")
     return ConcatPlan(dataset, _parts(dataset.datasets))
 
@@ -208,11 +189,8 @@ _RULES: dict[str, Callable[[Any], DatasetPlan]] = {
     f"{_TORCH}.StackDataset": lambda d: StackPlan(d, _parts(d.datasets)),
     f"{_TORCH}.ConcatDataset": _concatenation,
     f"{_TORCH}.Subset": _subset,
-    f"{_VISION}.mnist.MNIST": lambda d: _images(
-        d, torch.Tensor, "hw", lambda: _int_labels(d.targets)
-    ),
-    f"{_VISION}.folder.DatasetFolder": _folder,
+    f"{_VISION}.mnist.MNIST": lambda d: _in_memory(d, torch.Tensor, "hw", d.targets, as_int=True),
     f"{_VISION}.mnist.QMNIST": _qmnist,
-    f"{_VISION}.cifar.CIFAR10": lambda d: _images(d, np.ndarray, "hwc", lambda: _labels(d.targets)),
-    f"{_VISION}.svhn.SVHN": lambda d: _images(d, np.ndarray, "chw", lambda: _int_labels(d.labels)),
+    f"{_VISION}.cifar.CIFAR10": lambda d: _in_memory(d, np.ndarray, "hwc", d.targets, as_int=False),
+    f"{_VISION}.folder.DatasetFolder": _folder,
 }

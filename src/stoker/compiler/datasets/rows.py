@@ -1,31 +1,41 @@
 """Tensors, arrays and lists of ints, read in place and indexed on their first axis."""
 
 import marshal
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Hashable, Sequence
 from functools import cache, lru_cache
 from typing import Any
 
 import numpy as np
 import torch
 
+from stoker.compiler.batch.context import SubBatch
 from stoker.compiler.collate import TORCH_DTYPES, stacks_contiguously
-from stoker.compiler.dataset_plan import Column, DatasetPlan, Fill, Indices
+from stoker.compiler.dataset_plan import Column, DatasetPlan, Indices, Traits
 from stoker.errors import FallBack, Unsupported
 from stoker.kernels.wrappers import Gather
 from stoker.memory.leases import NUMPY_DTYPES
 from stoker.memory.pages import bytes_at
 
+# What torch's collation takes each for, and makes of it.
+NUMBER_TYPES = {
+    int: ("int", torch.int64),
+    np.int64: ("int", torch.int64),
+    float: ("float", torch.float64),
+    bool: ("bool", torch.bool),
+}
 _MARSHALLED_INT = np.dtype([("tag", "u1"), ("value", "<i4")])
 
 
 class _Memory:
+    """Shows NumPy some memory that `owner` holds."""
+
     def __init__(self, owner: Any, interface: dict[str, Any]) -> None:
         self.owner, self.__array_interface__ = owner, interface
 
 
-def array_over(owner: Any, address: int, shape: Any, steps: Any, dtype: Any) -> Any:
+def array_over(owner: Any, address: int, shape: Any, strides: Any, dtype: Any) -> Any:
     """A read-only array that keeps `owner` alive."""
-    facts = {"shape": tuple(shape), "strides": tuple(steps), "typestr": np.dtype(dtype).str}
+    facts = {"shape": tuple(shape), "strides": tuple(strides), "typestr": np.dtype(dtype).str}
     return np.asarray(_Memory(owner, {"data": (address, True), "version": 3, **facts}))
 
 
@@ -42,82 +52,83 @@ class View:
             if data.dtype not in NUMPY_DTYPES and data.dtype != torch.bfloat16:
                 raise Unsupported(f"{data.dtype} is not compiled")
             self.dtype, self.address = data.dtype, data.data_ptr()
-            self.steps = tuple(step * data.itemsize for step in data.stride())
+            self.strides = tuple(stride * data.itemsize for stride in data.stride())
             if not self.address:
                 raise Unsupported("the tensor has no memory")
         elif type(data) in (np.ndarray, np.memmap):
             if data.dtype not in TORCH_DTYPES:
                 raise Unsupported(f"{data.dtype} arrays are not compiled")
             self.dtype, self.address = TORCH_DTYPES[data.dtype], data.ctypes.data
-            self.steps = data.strides
+            self.strides = data.strides
         else:
             raise Unsupported(f"a {type(data).__name__} is not a plain tensor or array")
         self.shape, self.on_disk = tuple(data.shape), type(data) is np.memmap
         if not self.shape or 0 in self.shape:
             raise Unsupported("the data is empty")
         self._is_tensor = type(data) is torch.Tensor
-        self._strides = data.stride() if isinstance(data, torch.Tensor) else data.strides
+        self._own_strides = data.stride() if isinstance(data, torch.Tensor) else data.strides
         self._dtype = data.dtype
 
-    def as_array(self, shape: Sequence[int], steps: Sequence[int]) -> Any:
-        return array_over(self._data, self.address, shape, steps, NUMPY_DTYPES[self.dtype])
+    def as_array(self, shape: Sequence[int], strides: Sequence[int]) -> Any:
+        return array_over(self._data, self.address, shape, strides, NUMPY_DTYPES[self.dtype])
 
     def check(self) -> None:
         """Kernels must never read memory that has been freed or laid out anew."""
         data = self._data
         if self._is_tensor:
-            moved = data.data_ptr() != self.address or data.stride() != self._strides
+            moved = data.data_ptr() != self.address or data.stride() != self._own_strides
             moved = moved or data.requires_grad
         else:
             # An array's memory moves only when its size changes.
-            moved = data.strides != self._strides
+            moved = data.strides != self._own_strides
         if moved or data.shape != self.shape or data.dtype is not self._dtype:
             raise FallBack
 
 
 class Rows(DatasetPlan):
-    unknown = False
+    """A tensor or an array as a Dataset."""
+
+    schema: Column
 
     def __init__(self, data: Any, origin: str | None = None) -> None:
         super().__init__(data)
         view = self._view = View(data)
-        self.on_disk = view.on_disk
-        self.outline = Column(origin or _origin(data, view), view.shape[1:], view.dtype, not origin)
-        offsets, size = pieces_of(view.shape[1:], view.steps[1:], view.dtype.itemsize)
-        self._gather = Gather(view.address, view.shape[0], view.steps[0], offsets, size)
+        self.traits = Traits(on_disk=view.on_disk)
+        self.schema = Column(origin or _origin(data, view), view.shape[1:], view.dtype, not origin)
+        offsets, size = pieces_of(view.shape[1:], view.strides[1:], view.dtype.itemsize)
+        self._gather = Gather(view.address, view.shape[0], view.strides[0], offsets, size)
 
     def signature(self) -> Hashable:
-        return self.outline, self._view.steps
+        return self.schema, self._view.strides
 
-    def fill(self, fill: Fill, outs: Sequence[torch.Tensor], words: int) -> None:
+    def fill(self, batch: SubBatch, outs: Sequence[torch.Tensor], words: int) -> None:
         self._view.check()
-        fill.calls += self._gather.call(fill, outs[-1])
+        batch.calls += self._gather.call(batch, outs[-1])
 
 
 class Numbers(DatasetPlan):
-    """Python's ints, floats or bools, which a function looks up afresh for each batch."""
+    """A list of ints, floats or bools, which is read afresh for each batch."""
 
-    unknown = False
+    schema: Column
+    traits = Traits()
 
-    def __init__(self, look_up: Callable[[list[int]], list[Any]], outline: Column) -> None:
-        super().__init__(None)
-        self._look_up, self.outline = look_up, outline
+    def __init__(self, values: Sequence[Any], kind: type) -> None:
+        super().__init__(values)
+        origin, dtype = NUMBER_TYPES[kind]
+        self._kinds, self.schema = {kind}, Column(origin, (), dtype, of_numpy=kind is np.int64)
 
     def signature(self) -> Hashable:
-        return self.outline  # type: ignore[no-any-return]
+        return self.schema
 
-    def fill(self, fill: Fill, outs: Sequence[torch.Tensor], words: int) -> None:
-        try:
-            values, out = self._look_up(fill.indices.tolist()), outs[-1]
-        except (IndexError, Unsupported):
-            raise FallBack from None
-        wanted = "int64" if self.outline.of_numpy else self.outline.origin
-        if {cls.__name__ for cls in set(map(type, values))} != {wanted}:
-            raise FallBack
+    def fill(self, batch: SubBatch, outs: Sequence[torch.Tensor], words: int) -> None:
+        out = outs[-1]
         column = np.frombuffer(bytes_at(out.data_ptr(), out.nbytes), NUMPY_DTYPES[out.dtype])
         try:
-            column[slice(None) if fill.rows is None else fill.rows] = values
-        except OverflowError:
+            values = list(map(self.dataset.__getitem__, batch.indices.tolist()))
+            if set(map(type, values)) != self._kinds:
+                raise FallBack
+            column[slice(None) if batch.rows is None else batch.rows] = values
+        except (IndexError, OverflowError):
             raise FallBack from None
 
 
@@ -129,13 +140,13 @@ def _origin(data: Any, view: View) -> str:
         if not scalars_collate(data.dtype):
             raise Unsupported(f"torch does not collate {data.dtype} scalars as they are")
         return "int" if view.dtype == torch.int64 else "scalar"
-    elif any(step < 0 or step % data.itemsize for step in view.steps[1:]):
+    elif any(stride < 0 or stride % data.itemsize for stride in view.strides[1:]):
         raise Unsupported("torch takes no arrays with these strides")
     else:
         origin = "array"
-    steps = [step // view.dtype.itemsize for step in view.steps[1:]]
-    if len(steps) > 3 and not stacks_contiguously(
-        torch.empty_strided(view.shape[1:], steps, device="meta")
+    strides = [stride // view.dtype.itemsize for stride in view.strides[1:]]
+    if len(strides) > 3 and not stacks_contiguously(
+        torch.empty_strided(view.shape[1:], strides, device="meta")
     ):
         raise Unsupported("the samples may stack channels-last")
     return origin
@@ -150,14 +161,14 @@ def scalars_collate(dtype: np.dtype[Any]) -> bool:
 
 
 @lru_cache(maxsize=32)
-def pieces_of(shape: tuple[int, ...], steps: tuple[int, ...], size: int) -> tuple[bytes, int]:
+def pieces_of(shape: tuple[int, ...], strides: tuple[int, ...], size: int) -> tuple[bytes, int]:
     """Cut a row into contiguous runs: their offsets as int64, and their size."""
-    axes = [(length, step) for length, step in zip(shape, steps, strict=True) if length > 1]
+    axes = [(length, stride) for length, stride in zip(shape, strides, strict=True) if length > 1]
     while axes and axes[-1][1] == size:
         size *= axes.pop()[0]
     offsets = np.zeros((), np.int64)
-    for length, step in axes:
-        offsets = np.add.outer(offsets, np.arange(length, dtype=np.int64) * step)
+    for length, stride in axes:
+        offsets = np.add.outer(offsets, np.arange(length, dtype=np.int64) * stride)
     return offsets.tobytes(), size
 
 

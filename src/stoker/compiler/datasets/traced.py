@@ -7,16 +7,17 @@ from typing import Any
 from torch.utils.data import IterableDataset
 
 from stoker.compiler import primitives
-from stoker.compiler.batch.images import are_small
+from stoker.compiler.batch.context import SubBatch
+from stoker.compiler.batch.image_files import are_small
 from stoker.compiler.batch.pictures import reader_for
 from stoker.compiler.batch.program import BatchProgram
 from stoker.compiler.cached_read import CachedRead
 from stoker.compiler.dataset_plan import (
     DatasetPlan,
-    Fill,
     Indices,
     InPlace,
     Runtime,
+    Traits,
     guard_for,
 )
 from stoker.compiler.frontend.objects import class_attribute, is_readable
@@ -51,7 +52,7 @@ FAULT = "planning failed"
 
 
 class TracedDataset(DatasetPlan):
-    users = True
+    traits = Traits(unknown=True, traced=True)
 
     def __init__(
         self, dataset: Any, index_type: type, recognise: Callable[[Any], DatasetPlan]
@@ -66,15 +67,15 @@ class TracedDataset(DatasetPlan):
         except Exception as error:
             # The plain path has no need of a plan, so no fault in making one may stop it.
             self.why = str(error) if isinstance(error, CannotTrace) else f"{FAULT}: {error!r:.200}"
-            self._trace, self._whole, self.outline = None, None, None
-            self.unknown, self.caches, self._gains = True, False, False
+            self._trace, self._whole, self.schema = None, None, None
+            self.traits, self._gains = TracedDataset.traits, False
 
     def _plan(self) -> None:
         found = self._trace = self._traced(with_rows=True)
         graph = found.graph
         self.taken = list(found.guards.bindings.values())
-        self.caches = bool(graph.reads)
-        self._gains |= self.caches or any(n.op is primitives.TRANSFORMS for n in graph.nodes)
+        self.traits |= Traits(caches=bool(graph.reads))
+        self._gains |= bool(graph.reads) or any(n.op is primitives.TRANSFORMS for n in graph.nodes)
         if found.first_unknown:
             self.why = f"{found.first_unknown} is not known to be pure"
             return
@@ -83,15 +84,20 @@ class TracedDataset(DatasetPlan):
         except Unsupported as reason:
             self.why = str(reason)
             return
-        self.outline, self.unknown, self.expensive = whole.outline, False, True
-        self.random = any(node.effect is Effect.DRAW for node in graph.nodes)
-        self.words = sum(node.words for node in whole.pictures)
-        for name in ("renders", "draws_alone", "gil_bound", "on_disk"):
-            setattr(self, name, any(getattr(node, name) for node in whole.pictures))
-        self.on_disk |= any(writer.origin and writer.origin.on_disk for writer in whole.writers)
         paths = [example_of(node.args[0]) for node in graph.reads if not reader_for(node, graph)]
-        self.gil_bound |= bool(whole.slow) or bool(paths and are_small(paths))
-        self.gil_bound |= any(_reader_of(node).decoding in _MOSTLY_PYTHON for node in graph.reads)
+        in_python = any(_reader_of(node).decoding in _MOSTLY_PYTHON for node in graph.reads)
+        self.schema = whole.outline
+        self.traits = Traits(
+            traced=True,
+            random=any(node.effect is Effect.DRAW for node in graph.nodes),
+            on_disk=any(writer.origin and writer.origin.on_disk for writer in whole.writers),
+            caches=bool(graph.reads),
+            gil_bound=bool(whole.slow) or in_python or bool(paths and are_small(paths)),
+            expensive=True,
+        )
+        # At most one of them draws.
+        for picture in whole.pictures.values():
+            self.traits |= picture.traits
 
     def _traced(self, with_rows: bool) -> Trace:
         found = trace(self.dataset, self._index_type)
@@ -111,7 +117,7 @@ class TracedDataset(DatasetPlan):
             *(writer.signature() for writer in self._whole.writers),
         )
 
-    def fill(self, fill: Fill, outs: Sequence[Any], words: int) -> None:
+    def fill(self, fill: SubBatch, outs: Sequence[Any], words: int) -> None:
         self._whole.fill(fill, outs, words)  # type: ignore[union-attr]
 
     def tables(self) -> list[LookupTable | None]:
@@ -160,7 +166,7 @@ class TracedDataset(DatasetPlan):
         if not (self._trace and (self._gains or not why)):
             substitutes = self._substitutes(None)
             substitutes.getitem_of(self.dataset)
-            steps = [Step(name, "opaque" if self.unknown else "pure", AS_IS, why or "")]
+            steps = [Step(name, "opaque" if self.traits.unknown else "pure", AS_IS, why or "")]
             steps += [Step(reader, "pure", CACHED) for reader in sorted(substitutes.readers)]
             inner = (
                 step for node in self._inner for step in node.steps("it is asked for one sample")
@@ -178,11 +184,13 @@ class TracedDataset(DatasetPlan):
         if node.effect is Effect.READ:
             about = function.computation.about if type(function) is CachedRead else node.op.target
             return [Step(about, "pure", CACHED)]
+        if whole and self._whole and node in self._whole.pictures:
+            return self._whole.pictures[node].steps(None)
         if node.op is primitives.TRANSFORMS:
             transforms, image = node.args
             known, from_files = is_image(image.example), bool(reader_for(image, self._trace.graph))
             channels = CHANNELS.get(image.example.mode, 3) if known else 3
-            return transform_steps(transforms, channels, whole, from_files, known)
+            return transform_steps(transforms, channels, from_files, known)
         if node.op.image:
             how, why = (COMPILED, "") if whole else (AS_IS, "it is not given a PIL image")
             return [Step(node.op.name, "random" if node.op.image.random else "pure", how, why)]

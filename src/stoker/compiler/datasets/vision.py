@@ -1,151 +1,156 @@
 """torchvision's Datasets, which hand a PIL image to their transforms and pair it with a label."""
 
 import sys
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Hashable, Sequence
 from typing import Any
 
+import numpy as np
 import torch
 
-from stoker.cache.keys import PATHS
-from stoker.compiler.batch.image_files import Reader
-from stoker.compiler.batch.images import FileImages, Stack, stack_column
+from stoker.compiler.batch.context import SubBatch
+from stoker.compiler.batch.image_files import FileImages, Reader, sampled_indices
+from stoker.compiler.batch.images import ImageArray, ImageColumn, array_images
 from stoker.compiler.dataset_plan import (
     Column,
     DatasetPlan,
-    Fill,
     Indices,
     InPlace,
     Runtime,
-    twin_of,
+    Traits,
+    copy_with,
 )
-from stoker.compiler.datasets.rows import Numbers
+from stoker.compiler.datasets.rows import Numbers, Rows
 from stoker.compiler.sample.chains import Chain, ReadingChain, chains_in, transform_steps
-from stoker.compiler.steps import AS_IS, CACHED, COMPILED, Step
-from stoker.errors import FallBack, Unsupported
+from stoker.compiler.steps import AS_IS, CACHED, Step
+from stoker.errors import Unsupported
 from stoker.ops.image.lookup import LookupTable
 from stoker.ops.image.rules import flatten, is_known, library_change, rule_for
 from stoker.patches import patch_in
 
+# A worker's stand-in for a long list is a subclass.
+_SEQUENCES = ("list", "tuple", "_List")
 
-class _Labelled(DatasetPlan):
-    expensive = True
 
-    def __init__(self, dataset: Any, channels: int) -> None:
+class WithTransform(DatasetPlan):
+    """A Dataset that puts each image through its `transform` attribute."""
+
+    def __init__(self, dataset: Any) -> None:
         super().__init__(dataset)
-        if reason := library_change():
-            raise Unsupported(reason)
-        self._channels = channels
         self._transforms = flatten(dataset.transform)
-        known = [transform for transform in self._transforms if is_known(transform)]
-        self.unknown = len(known) < len(self._transforms) or dataset.target_transform is not None
-        self.random = any(rule_for(transform).random for transform in known)
-
-    def _plan_batches(
-        self, images: Callable[[], DatasetPlan], labels: Callable[[], DatasetPlan]
-    ) -> None:
-        try:
-            self._images = images()
-            if self.dataset.target_transform is not None:
-                raise Unsupported("target_transform needs each sample")
-            self._labels = labels()
-        except Unsupported as reason:
-            self.why = str(reason)
-            return
-        for name in ("words", "renders", "draws_alone", "gil_bound"):
-            setattr(self, name, getattr(self._images, name))
-        self.outline = [self._images.outline, self._labels.outline]
+        rules = [rule_for(transform) for transform in self._transforms if is_known(transform)]
+        unknown, random = len(rules) < len(self._transforms), any(rule.random for rule in rules)
+        self.traits = Traits(unknown=unknown, random=random, expensive=True)
 
     def attributes(self) -> list[Any]:
         return [self.dataset, *chains_in(self.dataset.transform)]
 
     def depends_on(self) -> list[Any]:
         # One sample at a time, each run of fused transforms watches its own parameters.
-        return self._transforms if self.outline else []
+        return self._transforms if self.schema else []
 
-    def signature(self) -> Hashable:
-        return self._images.signature(), self._labels.signature()
 
-    def fill(self, fill: Fill, outs: Sequence[torch.Tensor], words: int) -> None:
-        self._images.fill(fill, outs, words)
-        self._labels.fill(fill, outs, 0)
+class _Labelled(WithTransform):
+    """Each sample is a pair of an image and its label."""
+
+    def __init__(self, dataset: Any, channels: int, label: Column) -> None:
+        if reason := library_change():
+            raise Unsupported(reason)
+        super().__init__(dataset)
+        self._channels = channels
+        self.traits |= Traits(unknown=dataset.target_transform is not None)
+        try:
+            self._images = self._plan_images()
+            if dataset.target_transform is not None:
+                raise Unsupported("target_transform needs each sample")
+        except Unsupported as reason:
+            self.why = str(reason)
+        else:
+            self.traits |= self._images.traits
+            self.schema = [self._images.schema, label]
+
+    def _plan_images(self) -> ImageColumn:
+        raise NotImplementedError
 
     def tables(self) -> list[LookupTable | None]:
         return [*self._images.tables(), None]
 
-    def in_place(self, indices: Indices) -> list[InPlace | None]:
-        return [*self._images.in_place(indices), None]
-
     def steps(self, why: str | None) -> list[Step]:
-        why = why and (self.why or why)
-        name = f"{type(self.dataset).__name__}[i]"
-        steps = [Step(name, "pure", AS_IS, why) if why else Step(name, "pure", COMPILED)]
-        steps += transform_steps(self._transforms, self._channels, not why, self.caches)
+        caches = self.traits.caches
+        steps = [self._own_step(why), *[Step("decode", "pure", CACHED)] * caches]
+        if why is None:
+            return steps + self._images.steps(None)
+        steps += transform_steps(self._transforms, self._channels, caches)
         if self.dataset.target_transform is not None:
             steps.append(Step("target_transform", "opaque", AS_IS, "no rule covers it"))
         return steps
 
 
 class InMemory(_Labelled):
-    def __init__(self, dataset: Any, axes: str, labels: Callable[[], DatasetPlan]) -> None:
-        stack = Stack(dataset.data, axes)
-        super().__init__(dataset, stack.channels)
-        self._plan_batches(lambda: stack_column(stack, self._transforms), labels)
+    """MNIST, CIFAR and their like."""
+
+    def __init__(self, dataset: Any, axes: str, labels: Rows | Numbers) -> None:
+        self._array, self._labels = ImageArray(dataset.data, axes), labels
+        super().__init__(dataset, self._array.shape[0], labels.schema)
+
+    def _plan_images(self) -> ImageColumn:
+        return array_images(self._array, self._transforms)
+
+    def signature(self) -> Hashable:
+        return self._images.signature(), self._labels.signature()
+
+    def fill(self, batch: SubBatch, outs: Sequence[torch.Tensor], words: int) -> None:
+        self._images.fill(batch, outs, words)
+        self._labels.fill(batch, outs, 0)
+
+    def in_place(self, indices: Indices) -> list[InPlace | None]:
+        return [*self._images.in_place(indices), None]
 
     def stand_in(self, runtime: Runtime) -> Any:
         if not any(map(is_known, self._transforms)):
             return self.dataset
-        return twin_of(self.dataset, transform=Chain(self._transforms, runtime.spot_check))
+        return copy_with(self.dataset, transform=Chain(self._transforms, runtime.spot_check))
 
 
 class Folder(_Labelled):
     """`DatasetFolder`, and so `ImageFolder` and `ImageNet`, with Pillow as its loader."""
 
-    caches = True
+    _images: FileImages
 
     def __init__(self, dataset: Any) -> None:
-        super().__init__(dataset, 3)
         samples = dataset.samples
         if not isinstance(samples, (list, tuple)) or type(samples).__name__ not in _SEQUENCES:
             raise Unsupported("its samples are not in a list")
         self._reader = Reader(dataset.loader, 3, converts=True)
-        labels = Numbers(lambda indices: self._field(indices, 1), Column("int", (), torch.int64))
-        self._plan_batches(self._plan_images, lambda: self._checked(labels))
+        super().__init__(dataset, 3, Column("int", (), torch.int64))
+        self.traits |= Traits(caches=True)
 
-    def _plan_images(self) -> DatasetPlan:
-        return FileImages(self._paths, len(self.dataset.samples), self._reader, self._transforms)
+    def _plan_images(self) -> FileImages:
+        paths, _ = self._samples(sampled_indices(len(self.dataset.samples)))
+        return FileImages(paths, self._reader, self._transforms)
 
-    def _checked(self, labels: DatasetPlan) -> DatasetPlan:
-        first = self.dataset.samples[0]
-        if type(first) not in (tuple, list) or type(first[-1]) is not int:
-            raise Unsupported("the labels are not plain integers")
-        return labels
+    def signature(self) -> Hashable:
+        return self._images.signature()
 
-    def _paths(self, indices: list[int]) -> list[Any]:
-        paths = self._field(indices, 0)
-        if not PATHS.issuperset(map(type, paths)):
-            raise FallBack
-        return paths
+    def fill(self, batch: SubBatch, outs: Sequence[torch.Tensor], words: int) -> None:
+        paths, labels = self._samples(batch.indices.tolist())
+        batch.put(outs[1], labels)
+        self._images.write(paths, batch, outs[0])
 
-    def _field(self, indices: list[int], place: int) -> list[Any]:
+    def _samples(self, indices: list[int]) -> tuple[list[Any], torch.Tensor]:
+        """Their paths and labels, which are read afresh for each batch."""
         try:
             pairs = list(map(self.dataset.samples.__getitem__, indices))
-        except IndexError:
-            raise FallBack from None
-        if not {tuple, list}.issuperset(map(type, pairs)) or set(map(len, pairs)) != {2}:
-            raise FallBack
-        return [pair[place] for pair in pairs]
+            if {tuple, list}.issuperset(map(type, pairs)):
+                paths, labels = zip(*pairs, strict=True)
+                if set(map(type, labels)) == {int}:
+                    return list(paths), torch.from_numpy(np.array(labels, np.int64))
+        except (IndexError, ValueError, OverflowError):
+            pass
+        raise Unsupported("its samples are not pairs of a path and a plain integer")
 
     def stand_in(self, runtime: Runtime) -> Any:
         chain = ReadingChain(self._reader, self._transforms, runtime)
-        return twin_of(self.dataset, loader=_unchanged, transform=chain)
-
-    def steps(self, why: str | None) -> list[Step]:
-        own, *rest = super().steps(why)
-        return [own, Step("decode", "pure", CACHED), *rest]
-
-
-# A worker's stand-in for a long list is a subclass.
-_SEQUENCES = ("list", "tuple", "_List")
+        return copy_with(self.dataset, loader=_unchanged, transform=chain)
 
 
 def _unchanged(path: Any) -> Any:

@@ -1,31 +1,30 @@
 """torch's Datasets that are made of other Datasets."""
 
 from collections.abc import Hashable, Sequence
+from functools import reduce
 from itertools import accumulate
+from operator import or_
 from typing import Any
 
 import numpy as np
 import torch
 
+from stoker.compiler.batch.context import SubBatch
 from stoker.compiler.dataset_plan import (
     DatasetPlan,
-    Fill,
     Indices,
     InPlace,
     Runtime,
+    Schema,
+    Traits,
     columns_of,
-    twin_of,
+    copy_with,
 )
 from stoker.compiler.datasets.rows import index_type_of, int_array
 from stoker.compiler.steps import Step
 from stoker.errors import FallBack, Unsupported
 from stoker.ops.image.lookup import LookupTable
 
-# True of a wrapper if true of any part.
-_INHERITED = (
-    *("unknown", "random", "on_disk", "expensive", "uneven"),
-    *("renders", "draws_alone", "caches", "gil_bound", "users"),
-)
 _PART_LISTS = ("datasets", "tensors", "cumulative_sizes")
 _FIRST_INDICES = 256
 _FEW_PARTS = 16
@@ -37,19 +36,17 @@ class WrapperPlan(DatasetPlan):
     def __init__(self, dataset: Any, parts: Sequence[DatasetPlan]) -> None:
         super().__init__(dataset)
         self.parts = parts
-        for name in _INHERITED:
-            setattr(self, name, any(getattr(part, name) for part in parts))
+        self.traits = reduce(or_, {part.traits for part in parts})
         self.taken = [each for part in parts for each in part.taken]
-        self.words = max(part.words for part in parts)
         try:
             for part in parts:
-                if part.outline is None:
+                if part.schema is None:
                     raise Unsupported(part.why)
-            self.outline = self._plan_batches()
+            self.schema = self._plan_batches()
         except Unsupported as reason:
             self.why = str(reason)
 
-    def _plan_batches(self) -> Any:
+    def _plan_batches(self) -> Schema | None:
         raise NotImplementedError
 
     def attributes(self) -> list[Any]:
@@ -68,25 +65,24 @@ class WrapperPlan(DatasetPlan):
         parts = [part.stand_in(runtime) for part in self.parts]
         if all(new is old.dataset for new, old in zip(parts, self.parts, strict=True)):
             return self.dataset
-        return twin_of(self.dataset, **self._holding(parts))
+        return copy_with(self.dataset, **self._holding(parts))
 
     def _holding(self, parts: list[Any]) -> dict[str, Any]:
+        """The attributes that make the Dataset hold these parts in place of its own."""
         old = self.dataset.datasets
         return {"datasets": dict(zip(old, parts, strict=True)) if isinstance(old, dict) else parts}
 
     def steps(self, why: str | None) -> list[Step]:
         why = why and (self.why or why)
-        own = DatasetPlan(self.dataset)
-        own.unknown = False
         # Many like parts are listed once.
         inner = dict.fromkeys(tuple(part.steps(why)) for part in self.parts)
-        return [*own.steps(why), *(step for steps in inner for step in steps)]
+        return [self._own_step(why), *(step for steps in inner for step in steps)]
 
 
 class SubsetPlan(WrapperPlan):
     """`Subset`, and so `random_split`."""
 
-    def _plan_batches(self) -> Any:
+    def _plan_batches(self) -> Schema | None:
         try:
             if type(self.dataset.indices) not in (range, list, tuple, np.ndarray, torch.Tensor):
                 raise Unsupported
@@ -94,10 +90,10 @@ class SubsetPlan(WrapperPlan):
             int_array(first)
         except (Unsupported, TypeError, LookupError):
             raise Unsupported("the Subset's indices are not plain integers") from None
-        self._index_type = index_type_of(first) if self.users else None
-        if self.users and self._index_type is None:
+        self._index_type = index_type_of(first) if self.traits.traced else None
+        if self.traits.traced and self._index_type is None:
             raise Unsupported("the Subset's indices are of several types")
-        return self.parts[0].outline
+        return self.parts[0].schema
 
     def _inner(self, indices: Indices) -> Indices:
         """They are looked up for each batch, as the program may shuffle them in place."""
@@ -117,8 +113,8 @@ class SubsetPlan(WrapperPlan):
         except (IndexError, Unsupported):
             raise FallBack from None
 
-    def fill(self, fill: Fill, outs: Sequence[torch.Tensor], words: int) -> None:
-        self.parts[0].fill(fill.part(self._inner(fill.indices), fill.rows), outs, words)
+    def fill(self, batch: SubBatch, outs: Sequence[torch.Tensor], words: int) -> None:
+        self.parts[0].fill(batch.part(self._inner(batch.indices), batch.rows), outs, words)
 
     def tables(self) -> list[LookupTable | None]:
         return self.parts[0].tables()
@@ -133,22 +129,23 @@ class SubsetPlan(WrapperPlan):
 class StackPlan(WrapperPlan):
     """`TensorDataset` and `StackDataset`: every part gives one field of each sample."""
 
-    def _plan_batches(self) -> Any:
-        drawing = [part for part in self.parts if part.words]
-        crowded = self.draws_alone and sum(part.random for part in self.parts) > 1
-        if crowded or any(part.uneven for part in drawing[:-1]):
+    def _plan_batches(self) -> Schema | None:
+        traits = [part.traits for part in self.parts]
+        drawing = [each for each in traits if each.random_words]
+        crowded = self.traits.seeds_itself and sum(each.random for each in traits) > 1
+        if crowded or any(each.uneven_words for each in drawing[:-1]):
             raise Unsupported("where a field's draws begin depends on the sample")
-        self.words = sum(part.words for part in drawing)
-        edges = list(accumulate((len(columns_of(p.outline)) for p in self.parts), initial=0))
+        self.traits = self.traits._replace(random_words=sum(t.random_words for t in drawing))
+        edges = list(accumulate((len(columns_of(p.schema)) for p in self.parts), initial=0))
         self._layout = list(zip(self.parts, map(slice, edges, edges[1:]), strict=True))
-        outlines = [part.outline for part in self.parts]
+        schemas = [part.schema for part in self.parts if part.schema]
         names = vars(self.dataset).get("datasets")
-        return dict(zip(names, outlines, strict=True)) if isinstance(names, dict) else outlines
+        return dict(zip(names, schemas, strict=True)) if isinstance(names, dict) else schemas
 
-    def fill(self, fill: Fill, outs: Sequence[torch.Tensor], words: int) -> None:
+    def fill(self, batch: SubBatch, outs: Sequence[torch.Tensor], words: int) -> None:
         for part, columns in self._layout:
-            part.fill(fill, outs[columns], words)
-            words += 4 * fill.size * part.words
+            part.fill(batch, outs[columns], words)
+            words += 4 * batch.size * part.traits.random_words
 
     def tables(self) -> list[LookupTable | None]:
         return [table for part in self.parts for table in part.tables()]
@@ -158,23 +155,26 @@ class StackPlan(WrapperPlan):
 
 
 class ConcatPlan(WrapperPlan):
-    def _plan_batches(self) -> Any:
-        outline = self.parts[0].outline
-        if any(repr(part.outline) != repr(outline) for part in self.parts):
+    """`ConcatDataset`: each part writes the rows of the samples that it owns."""
+
+    def _plan_batches(self) -> Schema | None:
+        schema = self.parts[0].schema
+        if any(repr(part.schema) != repr(schema) for part in self.parts):
             raise Unsupported("the parts' samples differ in shape or type")
         self._ends = int_array(self.dataset.cumulative_sizes)
         self._starts = np.append(0, self._ends[:-1])
         if len(self._ends) != len(self.parts) or (self._ends < self._starts).any():
             raise Unsupported("cumulative_sizes does not match the parts")
-        self.uneven |= any(part.words != self.words for part in self.parts)
-        return outline
+        counts = {part.traits.random_words for part in self.parts}
+        self.traits |= Traits(uneven_words=len(counts) > 1)
+        return schema
 
     def tables(self) -> list[LookupTable | None]:
         columns = zip(*(part.tables() for part in self.parts), strict=True)
         return [each[0] if len({t and t.key for t in each}) == 1 else None for each in columns]
 
-    def fill(self, fill: Fill, outs: Sequence[torch.Tensor], words: int) -> None:
-        indices, total = fill.indices, self._ends[-1]
+    def fill(self, batch: SubBatch, outs: Sequence[torch.Tensor], words: int) -> None:
+        indices, total = batch.indices, self._ends[-1]
         if indices.min() < 0:
             indices = np.where(indices < 0, indices + total, indices)
             if indices.min() < 0:
@@ -184,13 +184,13 @@ class ConcatPlan(WrapperPlan):
         if len(counts) > len(self.parts):
             raise FallBack
         touched = len(counts) - counts.count(0)
-        if touched > max(_FEW_PARTS, fill.count // _ROWS_A_PART) and not self.expensive:
+        if touched > max(_FEW_PARTS, batch.count // _ROWS_A_PART) and not self.traits.expensive:
             raise FallBack
         order = owners.argsort(kind="stable")
         local = (indices - self._starts[owners])[order]
-        rows = order if fill.rows is None else fill.rows[order]
+        rows = order if batch.rows is None else batch.rows[order]
         start = 0
         for part, count in zip(self.parts, counts, strict=False):
             if count:
                 own = slice(start, start := start + count)
-                part.fill(fill.part(local[own], rows[own]), outs, words)
+                part.fill(batch.part(local[own], rows[own]), outs, words)

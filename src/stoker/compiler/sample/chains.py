@@ -10,13 +10,15 @@ import torch
 
 from stoker.adapters.torch import SUBMODULES
 from stoker.cache.keys import PATHS
-from stoker.compiler.batch.image_files import ImageFiles, Reader, program_of
+from stoker.compiler.batch.image_files import FileStages, Reader, program_of
+from stoker.compiler.batch.images import kind_of
 from stoker.compiler.dataset_plan import Runtime
 from stoker.compiler.primitives import apply_in_turn
 from stoker.compiler.spot_check import SpotCheck
-from stoker.compiler.steps import AS_IS, CACHED, COMPILED, FUSED, Step
+from stoker.compiler.steps import AS_IS, CACHED, FUSED, Step
 from stoker.errors import Unsupported
-from stoker.kernels.native import address_of, all_ready
+from stoker.kernels.native import all_ready
+from stoker.kernels.wrappers import address_of
 from stoker.ops.image.pipeline import Pipeline
 from stoker.ops.image.program import CHANNELS, MODES, ImageProgram, render
 from stoker.ops.image.rules import RuleKind, flatten, is_known, name_of, rule_for
@@ -88,6 +90,7 @@ class _Segment:
         return apply_in_turn(self._transforms[pipeline.count :], result)
 
     def _pipeline_for(self, value: Any) -> Pipeline | None:
+        """None if the library is to transform this value."""
         raise NotImplementedError
 
     def _fused(self, pipeline: Pipeline, value: Any, rewind: Callable[[], object]) -> Any:
@@ -101,14 +104,14 @@ class _Segment:
             self._pipelines[channels] = Pipeline(self._transforms, channels, whole=False)
         return self._pipelines[channels]
 
-    def _finish(self, pipeline: Pipeline, program: ImageProgram, done: int) -> Callable[[], Any]:
+    def _finish(self, pipeline: Pipeline, program: ImageProgram) -> Callable[[], Any]:
         """Complete the program. The function gives its result, once it has been rendered."""
         from PIL import Image
 
-        pipeline.apply(program, done)
+        pipeline.apply(program)
         mode, size = MODES[program.channels], (program.width, program.height)
         if not pipeline.converts:
-            pixels = np.empty(program.height * program.width * program.channels, np.uint8)
+            pixels = np.empty(program.nbytes, np.uint8)
             program.store(address_of(pixels), planar=False)
 
             def image() -> Any:
@@ -150,6 +153,8 @@ class _Segment:
 
 
 class _ImageSegment(_Segment):
+    """It is given a PIL image."""
+
     def _pipeline_for(self, value: Any) -> Pipeline | None:
         from PIL import Image
 
@@ -159,24 +164,26 @@ class _ImageSegment(_Segment):
         pipeline = self._pipeline(CHANNELS[value.mode])
         small = CHANNELS[value.mode] * value.height * value.width <= _MAX_PIL_BYTES
         worth_it = small or any(RuleKind.PILLOW in step.stages for step in pipeline.steps)
-        # A step that changes nothing would hand on the file's own class of image.
+        # After a step that changes nothing, the library's result keeps the image's subclass.
         worth_it &= type(value) is Image.Image
         return pipeline if pipeline.converts or (pipeline.steps and worth_it) else None
 
     def _fused(self, pipeline: Pipeline, value: Any, rewind: Callable[[], object]) -> Any:
         program = program_of(value)
         program.info = None if pipeline.converts else value.info
-        result = self._finish(pipeline, program, 0)
-        if any(render([program], None)):
+        result = self._finish(pipeline, program)
+        if any(render([program])):
             raise Unsupported("a kernel refused the image")
         return result()
 
 
 class _FileSegment(_Segment):
+    """It is given a path."""
+
     def __init__(self, reader: Reader, transforms: list[Any], runtime: Runtime) -> None:
         super().__init__(transforms, runtime.spot_check)
         self._reader, self._cache_client = reader, runtime.cache_client
-        self._photos: tuple[Pipeline, ImageFiles] | None = None
+        self._stages: tuple[Pipeline, FileStages] | None = None
 
     def _pipeline_for(self, value: Any) -> Pipeline | None:
         pipeline = self._pipeline(self._reader.channels)
@@ -189,53 +196,51 @@ class _FileSegment(_Segment):
         return super()._by_library(self._reader.read(path), count)
 
     def _fused(self, pipeline: Pipeline, value: Any, rewind: Callable[[], object]) -> Any:
-        if self._photos is None or self._photos[0] is not pipeline:
-            self._photos = (pipeline, ImageFiles(self._reader, pipeline, not pipeline.converts))
-        photos, cache_client = self._photos[1], self._cache_client
-        results: list[Callable[[], Any]] = []
-
-        def finish(_: int, program: ImageProgram, done: int) -> ImageProgram:
-            if results:
-                rewind()
-            results.append(self._finish(pipeline, program, done))
-            return program
-
-        hits, failed = photos.render(photos.look_at([value]), cache_client, finish, threads=1)
-        if failed:
-            raise Unsupported("the file could not be read")
-        if cache_client:
-            cache_client.count(hits, 1 - hits)
-        return results[-1]()
+        if self._stages is None or self._stages[0] is not pipeline:
+            self._stages = (pipeline, FileStages(self._reader, pipeline, not pipeline.converts))
+        stages, cache_client = self._stages[1], self._cache_client
+        cached, missing = stages.look_up(stages.stamp([value], [0]), cache_client)
+        for images in [cached] if cached else stages.open(missing, cache_client, threads=1):
+            result = self._finish(pipeline, images[0].program)
+            failed = render([images[0].program])
+            missing += stages.commit(images, failed, cache_client)
+            if not any(failed):
+                if cache_client:
+                    cache_client.count(len(cached), 1 - len(cached))
+                return result()
+            rewind()
+        raise Unsupported("the file could not be read")
 
 
 def transform_steps(
-    transforms: Sequence[Any], channels: int, whole: bool, from_files: bool, of_image: bool = True
+    transforms: Sequence[Any], channels: int, from_files: bool, of_image: bool = True
 ) -> list[Step]:
-    """For `explain()`."""
+    """What a `Chain` does with these transforms, for `explain()`."""
     steps: list[Step] = []
     only_if, is_tensor = "" if of_image else _ONLY_IF, False
     for known, group in groupby(transforms, is_known):
         run = list(group)
         if not known:
-            steps += [Step(name_of(each), "opaque", AS_IS, _why_unknown(each)) for each in run]
+            steps += [Step(name_of(each), "opaque", AS_IS, why_unknown(each)) for each in run]
             only_if = _ONLY_IF
             continue
-        pipeline = Pipeline(run, channels, whole)
-        count = len(run) if whole else 0 if is_tensor else pipeline.count
+        pipeline = Pipeline(run, channels, whole=False)
+        count = 0 if is_tensor else pipeline.count
         cached = pipeline.pure if from_files and not steps else 0
         for number, each in enumerate(run):
-            how, why = (COMPILED if whole else FUSED, only_if)
+            how, why = FUSED, only_if
             if number >= count:
                 how, why = AS_IS, "it is given a tensor"
                 if number == count and not is_tensor:
                     why = pipeline.why.partition(": ")[2]
-            kind = "random" if rule_for(each).random else "pure"
-            steps.append(Step(name_of(each), kind, CACHED if number < cached else how, why))  # type: ignore[arg-type]
+            steps.append(
+                Step(name_of(each), kind_of(each), CACHED if number < cached else how, why)
+            )
         channels, is_tensor = pipeline.values.channels, is_tensor or pipeline.converts
     return steps
 
 
-def _why_unknown(transform: Any) -> str:
+def why_unknown(transform: Any) -> str:
     try:
         rule_for(transform)
     except Unsupported as reason:

@@ -138,7 +138,7 @@ def _grayscale(program: ImageProgram, transform: Any) -> ImageProgram:
 
 @rule("RandomGrayscale", BOTH, {"p": 0.5}, knows="p", stage=RuleKind.PILLOW, random=True)
 def _random_grayscale(program: ImageProgram, transform: Any) -> ImageProgram:
-    return program.grey(program.channels) if program.happens(transform.p) else program
+    return program.grey(program.channels) if program.draws.happens(transform.p) else program
 
 
 @rule(
@@ -185,7 +185,7 @@ def erasing_values(transform: Any, channels: int) -> list[float] | None:
 def _random_erasing(program: ImageProgram, transform: Any) -> ImageProgram:
     """`transform.entry` is its value's place in the table; None for noise."""
     draws, height, width = program.draws, program.height, program.width
-    for _ in range(_ATTEMPTS if program.happens(transform.p) else 0):
+    for _ in range(_ATTEMPTS if draws.happens(transform.p) else 0):
         rows, columns = draws.sides(height * width, *_box_ranges(transform))
         if rows < height and columns < width:
             value = transform.entry or draws.normal(program.channels, rows, columns)
@@ -196,7 +196,7 @@ def _random_erasing(program: ImageProgram, transform: Any) -> ImageProgram:
 
 
 def _apply_if(program: ImageProgram, transform: Any, or_equal: bool) -> ImageProgram:
-    for step in transform.steps if program.happens(transform.p, or_equal) else ():
+    for step in transform.steps if program.draws.happens(transform.p, or_equal) else ():
         step.apply(program, step.transform)
     return program
 

@@ -6,10 +6,14 @@ from collections.abc import Sequence
 from functools import cache, lru_cache
 from typing import Any
 
+import numpy as np
 import torch
 
-_FLOAT = struct.Struct("f")
-_STEPS = 1 << 24
+from stoker.errors import Unsupported
+
+_pack, _unpack = struct.Struct("f").pack, struct.Struct("f").unpack
+# `torch.rand` makes a float32 from a word's low 24 bits.
+UNIFORM_STEPS = 1 << 24
 # torch's float32 `exp` is within two parts in ten million of the true value.
 _DOUBT = 1e-6
 
@@ -18,14 +22,19 @@ class Unsure(Exception):
     """The replay cannot vouch for this sample, so torch must draw for it."""
 
 
-def single(value: float) -> float:
-    """Round to float32."""
-    return _FLOAT.unpack(_FLOAT.pack(value))[0]  # type: ignore[no-any-return]
+@lru_cache(maxsize=256)
+def float32(value: float) -> float:
+    return _unpack(_pack(value))[0]  # type: ignore[no-any-return]
 
 
 @lru_cache(maxsize=256)
 def _ends(low: float, high: float) -> tuple[float, float, float]:
-    return single(low), single(high), single(single(high) - single(low))
+    return float32(low), float32(high), float32(float32(high) - float32(low))
+
+
+def check_chance(chance: Any) -> None:
+    if type(chance) not in (int, float) or not 0 <= chance <= 1:
+        raise Unsupported("p is not a number from 0 to 1")
 
 
 class Draws:
@@ -34,8 +43,9 @@ class Draws:
     def __init__(self, generator: torch.Generator | None = None) -> None:
         self._generator = generator
 
-    def fraction(self) -> float:
-        return torch.rand(1, generator=self._generator).item()
+    def happens(self, chance: float, or_equal: bool = False) -> bool:
+        drawn = torch.rand(1, generator=self._generator).item()
+        return drawn <= float32(chance) if or_equal else drawn < float32(chance)
 
     def below(self, count: int) -> int:
         return int(torch.randint(count, (), generator=self._generator).item())
@@ -57,26 +67,27 @@ class Draws:
 
 
 class Replay(Draws):
-    """Touches no generator and never lets go of the GIL, at a tenth of the cost."""
+    """Works the same numbers out from a generator's words, ten times as fast as torch draws."""
 
     fused: bool | None = None  # whether this build of torch rounds `x * span + low` once
 
     def __init__(self, words: Sequence[int]) -> None:
         self._next = iter(words).__next__
 
-    def fraction(self) -> float:
-        return self._next() % _STEPS / _STEPS
+    def happens(self, chance: float, or_equal: bool = False) -> bool:
+        drawn = self._next() % UNIFORM_STEPS / UNIFORM_STEPS
+        return drawn <= float32(chance) if or_equal else drawn < float32(chance)
 
     def below(self, count: int) -> int:
         return self._next() % count
 
     def uniform(self, low: float, high: float) -> float:
         low, high, span = _ends(low, high)
-        part = self._next() % _STEPS / _STEPS * span
+        part = self._next() % UNIFORM_STEPS / UNIFORM_STEPS * span
         if not self.fused:
-            part = single(part)
+            (part,) = _unpack(_pack(part))
         exact = part + low
-        value = single(exact)
+        value: float = _unpack(_pack(exact))[0]
         if self.fused is None or exact - low != part or exact - part != low or value == high != low:
             raise Unsure
         return value
@@ -100,13 +111,14 @@ class Replay(Draws):
 
 
 class DryRun(Draws):
-    """For finding out sizes and bad parameters. Every chance comes true, or none does."""
+    """Finds sizes and bad parameters while planning. Every chance comes true, or none does."""
 
     def __init__(self, lucky: bool) -> None:
         self._lucky = lucky
 
-    def fraction(self) -> float:
-        return -1.0 if self._lucky else 2.0
+    def happens(self, chance: float, or_equal: bool = False) -> bool:
+        check_chance(chance)
+        return self._lucky
 
     def below(self, count: int) -> int:
         return 0
@@ -127,8 +139,6 @@ class DryRun(Draws):
 @cache
 def calibrate() -> None:
     """Find which way of rounding gives torch's numbers. If neither does, none is replayed."""
-    import numpy as np
-
     words = np.random.RandomState(1).randint(1 << 32, size=256, dtype=np.uint32).tolist()
 
     def numbers(draws: Draws) -> list[Any]:

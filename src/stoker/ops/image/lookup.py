@@ -30,8 +30,8 @@ class LookupTable:
         rows = self._values.reshape(256, -1).T
         offsets = None
         if len(rows) > 1:
-            steps = torch.arange(0, 256 * len(rows), 256, dtype=torch.int32, device=device)
-            offsets = steps.view(self._values.shape[1:])
+            starts = torch.arange(0, 256 * len(rows), 256, dtype=torch.int32, device=device)
+            offsets = starts.view(self._values.shape[1:])
         self._on[device] = rows.reshape(-1).to(device), offsets
         return self._on[device]
 

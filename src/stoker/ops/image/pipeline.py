@@ -1,17 +1,20 @@
 """A chain of transforms on images of any size: steps for each sample's program, and one table."""
 
 import copy
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 
-from stoker.errors import Unsupported
-from stoker.kernels.wrappers import Pixels
+from stoker.errors import FallBack, Unsupported
+from stoker.kernels.layout import MAX_WORDS
+from stoker.kernels.wrappers import Pixels, torch_words
 from stoker.ops.image.augmentations import erasing_values
-from stoker.ops.image.draws import DryRun
+from stoker.ops.image.draws import Draws, DryRun, Replay, Unsure, calibrate
 from stoker.ops.image.pixels import pixels_kernel
 from stoker.ops.image.program import ImageProgram
 from stoker.ops.image.recipe import Recipe
@@ -26,11 +29,15 @@ from stoker.ops.image.rules import (
 )
 from stoker.ops.image.transforms import movable
 
+# Words replayed for each step. The rare sample that needs more is drawn by torch.
+_WORDS_A_STEP = 8
 # So large that any crop fits, and unlike each other, so that a result's size is seen to be fixed.
 _TRIAL_SIZES = ((40_000, 30_000), (20_001, 50_003))
 
 
 class Prepared(NamedTuple):
+    """One step of a pipeline."""
+
     apply: Apply
     transform: Any  # a copy: what is cached must not depend on a later change to the original
     key: str
@@ -79,6 +86,8 @@ class Pipeline:
                 self.why = f"{name_of(transform)}: {reason}"
                 break
             self.count += 1
+        if whole and self.random:
+            calibrate()
         self.prefix = str([step.key for step in self.steps[: self.pure]])
         self.signature = (channels, self.values.table_key, *(step.key for step in self.steps))
 
@@ -86,43 +95,73 @@ class Pipeline:
     def converts(self) -> bool:
         return self.values.is_tensor
 
-    def size_for(self, sizes: Sequence[tuple[int, int]] = _TRIAL_SIZES) -> tuple[int, int] | None:
+    def size_for(self, sizes: Iterable[tuple[int, int]] = _TRIAL_SIZES) -> tuple[int, int] | None:
         """The height and width that images of all these sizes end up with, if that is one size."""
         programs = [self._trial(*size, lucky) for size in set(sizes) for lucky in (True, False)]
         results = {(each.height, each.width) for each in map(self.apply, programs)}
         return results.pop() if len(results) == 1 else None
 
-    def apply(self, program: ImageProgram, start: int = 0, stop: int | None = None) -> ImageProgram:
-        for step in self.steps[start:stop]:
+    def apply(self, program: ImageProgram, stop: int | None = None) -> ImageProgram:
+        """Add the steps that the program lacks, up to `stop`."""
+        for step in self.steps[program.done : stop]:
             step.apply(program, step.transform)
+            program.done += 1
         return program
 
-    def smallest(self, source: ImageProgram) -> tuple[int, ImageProgram]:
-        """After how many of the pure steps an image takes the least room, and what it is then."""
-        best, program = (0, source), source
-        for number in range(self.pure):
-            program = self.apply(program.copy(), number, number + 1)
-            if _bytes(program) <= _bytes(best[1]):
-                best = (number + 1, program)
+    def smallest(self, source: ImageProgram) -> ImageProgram:
+        """The image at that point of the pure steps where it takes the least room."""
+        best = program = source
+        for stop in range(1, self.pure + 1):
+            program = self.apply(program.copy(), stop)
+            best = program if program.nbytes <= best.nbytes else best
         return best
+
+    def finish(
+        self,
+        begun: Sequence[ImageProgram],
+        rows: Sequence[int],
+        seeds: NDArray[np.uint32],
+        out: torch.Tensor,
+    ) -> list[ImageProgram]:
+        """Draw each image's numbers from its row's seed, and end its program in that row."""
+        programs, (_, _, height, width), dtype = [], out.shape, out.dtype
+        address, row_bytes = out.data_ptr(), out.stride(0) * out.itemsize
+        words: list[list[int]] = [[]] * len(rows)
+        if self.random and rows:
+            count = min(_WORDS_A_STEP * (len(self.steps) - self.pure), MAX_WORDS)
+            words = torch_words(seeds[list(rows)], count).T.tolist()
+        for start, row, own_words in zip(begun, rows, words, strict=True):
+            program = start.copy() if self.random else start
+            program.draws = Replay(own_words)
+            try:
+                for step in self.steps[program.done :]:
+                    step.apply(program, step.transform)
+            except (Unsure, StopIteration):
+                start.draws = Draws(torch.Generator().manual_seed(int(seeds[row])))
+                program = self.apply(start)
+            if program.height != height or program.width != width:
+                raise FallBack
+            self.write(program, address + row * row_bytes, (height * width, width, 1), dtype)
+            programs.append(program)
+        return programs
 
     def write(
         self,
         program: ImageProgram,
         address: int,
-        steps: tuple[int, ...],
+        strides: tuple[int, ...],
         dtype: torch.dtype | None = None,
     ) -> None:
-        """End a program by converting it into a tensor's memory. Noise is left to the caller."""
-        form = (program.height, program.width, steps, dtype)
+        """End a program by converting it into a tensor's memory. Noise is left to `add_noise`."""
+        form = (program.height, program.width, strides, dtype)
         if (pixels := self._layouts.get(form)) is None:
             recipe = replace(self.values.writing(dtype), height=program.height, width=program.width)
             # Another thread may have got here first, and its addresses must stay good.
-            pixels = self._layouts.setdefault(form, pixels_kernel(recipe, 1, (0, 0, 0, 1), steps))
-        program.extend(pixels.convert_step(address))
+            pixels = self._layouts.setdefault(form, pixels_kernel(recipe, 1, (0, 0, 0, 1), strides))
+        program.add("convert", *pixels.convert_fields(address))
         for value, *box in program.erased:
             if type(value) is int:
-                program.extend(pixels.paint_step(address, value, box))
+                program.add("paint", *pixels.paint_fields(address, value, box))
 
     def _trial(self, height: int, width: int, lucky: bool) -> ImageProgram:
         program = ImageProgram(height, width, self._channels)
@@ -181,6 +220,14 @@ class Pipeline:
         self.steps.append(step)
 
 
+def add_noise(programs: Sequence[ImageProgram], rows: Sequence[int], out: torch.Tensor) -> None:
+    """After the kernel has run, write the boxes that `RandomErasing` fills with noise."""
+    for program, row in zip(programs, rows, strict=True):
+        for value, top, left, height, width in program.erased:
+            if type(value) is not int:
+                out[row, :, top : top + height, left : left + width] = value
+
+
 def _mark_converted(program: ImageProgram, _: Any) -> ImageProgram:
     program.converted = True
     return program
@@ -190,7 +237,3 @@ def _append_value(values: list[float], table: Any) -> Any:
     longer = torch.cat([table, table[..., :1]], dim=-1)
     longer[..., -1:] = torch.tensor(values)[:, None, None]
     return longer.as_subclass(type(table))
-
-
-def _bytes(program: ImageProgram) -> int:
-    return program.height * program.width * program.channels

@@ -20,28 +20,29 @@ _values: dict[tuple[str, ...], tuple[bytes, bytes | None]] = {}
 
 
 def pixels_kernel(
-    recipe: Recipe, count: int, steps: Sequence[int], out_steps: Sequence[int]
+    recipe: Recipe, count: int, strides: Sequence[int], out_strides: Sequence[int]
 ) -> Pixels:
-    """Steps are in elements: (image,) channel, y, x."""
+    """Strides are in elements: (image,) channel, y, x."""
     values = _values.get(recipe.table_key)
     if values is None:
         if len(_values) >= _KEPT_VALUES:
             _values.clear()
         values = _values[recipe.table_key] = _table_and_formula(recipe)
     table, formula = values
-    use_formula = formula is not None and out_steps[2] == 1
-    header = _header(recipe, count, steps, out_steps, use_formula)
+    use_formula = formula is not None and out_strides[2] == 1
+    header = _header(recipe, count, strides, out_strides, use_formula)
     return Pixels(header, table, formula or bytes(4 * layout.FORMULA_FIELDS * recipe.channels))
 
 
 def _header(
-    recipe: Recipe, count: int, steps: Sequence[int], out_steps: Sequence[int], use_formula: bool
+    recipe: Recipe, count: int, source: Sequence[int], out: Sequence[int], use_formula: bool
 ) -> bytes:
+    """`source` and `out` are strides."""
     height, width = recipe.height, recipe.width
-    if not recipe.moves and steps[2] == width * steps[3] and out_steps[1] == width * out_steps[2]:
+    if not recipe.moves and source[2] == width * source[3] and out[1] == width * out[2]:
         height, width = 1, height * width
     size = recipe.table.itemsize if recipe.is_tensor else 1
-    fields = [count, *steps, recipe.channels, height, width, *(step * size for step in out_steps)]
+    fields = [count, *source, recipe.channels, height, width, *(stride * size for stride in out)]
     fields += [size, 256 + recipe.fills, use_formula, len(recipe.moves)]
     return array("q", fields + [field for move in recipe.moves for field in move]).tobytes()
 

@@ -5,67 +5,88 @@ It has the moves that a `Recipe` has, so one rule serves both.
 
 import struct
 from collections.abc import Callable, Sequence
+from functools import cache
 from typing import Any
+
+import numpy as np
 
 from stoker.errors import Unsupported
 from stoker.kernels import layout
+from stoker.kernels.native import photo_kernels
 from stoker.kernels.threads import KernelRunner
-from stoker.kernels.wrappers import Call, image_step, render_images
-from stoker.ops.image.draws import Draws, single
-from stoker.ops.image.pillow import pass_order
+from stoker.kernels.wrappers import render_images
+from stoker.ops.image.draws import Draws
 from stoker.ops.image.recipe import PAD_KINDS, check_padding, ramp
 
 MODES = {1: "L", 3: "RGB"}
 CHANNELS = {"L": 1, "RGB": 3}
 _MAX_SIDE = 1 << 20
 _NO_DRAWS = Draws()
+# Pillow resizes one axis at a time. Each of its versions has one of these rules for whether y comes
+# first, given the old and the new height and width.
+_PassOrder = Callable[[int, int, int, int], bool]
+_ORDERS: tuple[_PassOrder, ...] = (
+    lambda h, w, new_h, new_w: h > new_h and h - new_h > 2 * (w - new_w),
+    lambda h, w, new_h, new_w: h > new_h and h > 100 * w,
+    lambda h, w, new_h, new_w: False,
+)
+# Shapes on both sides of each rule's edges.
+_PROBES = (
+    *((40, 30, new_h, new_w) for new_h, new_w in ((29, 25), (30, 25), (39, 33), (44, 37), (9, 9))),
+    *((h, 4, new_h, 3) for h, new_h in ((401, 300), (400, 300), (401, 440))),
+)
 
 _fills: dict[tuple[str, int], int] = {}
 
 
 class ImageProgram:
+    """Each method adds a step, and the attributes describe the image after the last."""
+
     is_tensor = False
 
-    def __init__(self, height: int, width: int, channels: int, keeps: Any = None) -> None:
+    def __init__(
+        self, height: int, width: int, channels: int, keeps: object = None, done: int = 0
+    ) -> None:
         self.height, self.width, self.channels = height, width, channels
         self.keeps = keeps  # the owner of the memory that it reads
+        self.done = done  # how many of a pipeline's steps the image has been through
         self.fields: list[int] = []
         self.draws = _NO_DRAWS
         self.info: dict[Any, Any] | None = None  # Pillow's, where a later step may read it
         self.converted = False  # the library's image would be a tensor by now
-        self.erased: tuple[tuple[Any, ...], ...] = ()
-        self._window = 0  # where the last operation's top, left, height and width are, if it has
+        self.erased: tuple[tuple[Any, ...], ...] = ()  # each a value, top, left, height and width
+        self._window = 0  # where the last step's top, left, height and width are, if it has them
 
     @property
     def table(self) -> Any:
         return ramp(self.channels)
 
+    @property
+    def nbytes(self) -> int:
+        return self.height * self.width * self.channels
+
     def copy(self) -> "ImageProgram":
-        twin = ImageProgram(self.height, self.width, self.channels, self.keeps)
+        twin = ImageProgram(self.height, self.width, self.channels, self.keeps, self.done)
         twin.fields, twin.draws, twin.info = self.fields[:], self.draws, self.info
         twin.converted, twin.erased, twin._window = self.converted, self.erased, self._window
         return twin
 
     def add(self, kernel: str, *fields: int, window: bool = False) -> "ImageProgram":
-        """With `window`, a crop that follows becomes a part of this operation."""
+        """With `window`, a crop that follows becomes a part of this step."""
         if window:
             fields = (*fields, 0, 0, self.height, self.width)
-        self.fields += image_step(kernel, *fields)
+        self.fields += (photo_kernels.addresses.get(kernel, 0), len(fields) + 2, *fields)
         self._window = len(self.fields) - 4 if window else 0
         return self
 
-    def extend(self, step: Call) -> None:
-        self.fields += step
-        self._window = 0
+    def read(self, address: int, strides: Sequence[int]) -> "ImageProgram":
+        """The strides are in bytes: channel, y, x."""
+        return self.add("source", address, self.height, self.width, self.channels, *strides)
 
-    def read(self, address: int, step_channel: int, step_y: int, step_x: int) -> "ImageProgram":
-        shape = (self.height, self.width, self.channels)
-        return self.add("source", address, *shape, step_channel, step_y, step_x)
-
-    def read_dense(self, address: int, planar: bool) -> "ImageProgram":
+    def dense_strides(self, planar: bool) -> tuple[int, int, int]:
         if planar or self.channels == 1:
-            return self.read(address, self.height * self.width, self.width, 1)
-        return self.read(address, 1, 3 * self.width, 3)
+            return self.height * self.width, self.width, 1
+        return 1, 3 * self.width, 3
 
     def store(self, address: int, planar: bool) -> "ImageProgram":
         return self.add("store", address, not planar and self.channels == 3)
@@ -82,13 +103,7 @@ class ImageProgram:
         return self
 
     def flip(self, axis: int, chance: Any) -> "ImageProgram":
-        return self.add("flip", axis) if self.happens(chance) else self
-
-    def happens(self, chance: Any, or_equal: bool = False) -> bool:
-        if type(chance) not in (int, float) or not 0 <= chance <= 1:
-            raise Unsupported("p is not a number from 0 to 1")
-        drawn, chance = self.draws.fraction(), single(chance)
-        return drawn < chance or (or_equal and drawn == chance)
+        return self.add("flip", axis) if self.draws.happens(chance) else self
 
     def pad(
         self, sides: list[int], mode: str, pad_right: Callable[[Any], Any], key: str
@@ -102,15 +117,13 @@ class ImageProgram:
             except Exception as error:
                 raise Unsupported(f"it fails on this image: {error}") from None
             _fills[key, self.channels] = int.from_bytes(fill, "little")
-        self.height, self.width = (
-            self.height + sides[1] + sides[3],
-            self.width + sides[0] + sides[2],
-        )
+        self.height += sides[1] + sides[3]
+        self.width += sides[0] + sides[2]
         self._forget_info()
         return self.add("pad", *sides, PAD_KINDS[mode], _fills[key, self.channels])
 
     def resize(self, height: int, width: int, kind: int) -> "ImageProgram":
-        old, order = (self.height, self.width), pass_order()
+        old, order = (self.height, self.width), _pass_order()
         if (height, width) == old:
             return self
         if not (0 < height < _MAX_SIDE and 0 < width < _MAX_SIDE and max(old) < _MAX_SIDE):
@@ -142,6 +155,7 @@ class ImageProgram:
         return self.add("hue", shift)
 
     def _forget_info(self) -> None:
+        """Pillow makes a new image for this step, which has an empty `info`."""
         self.info = self.info and {}
 
     def _convert_info(self, *modes: str) -> None:
@@ -153,6 +167,23 @@ class ImageProgram:
             self.info = image.info
 
 
-def render(programs: Sequence[ImageProgram], runner: KernelRunner | None) -> bytearray:
+def render(programs: Sequence[ImageProgram], threads: int = 1) -> bytearray:
     """Run the programs. The result has a byte for each, which is 1 if it failed."""
+    # Any image is worth a thread.
+    runner = KernelRunner(1 << 20, threads) if threads > 1 else None
     return render_images([program.fields for program in programs], runner)
+
+
+@cache
+def _pass_order() -> _PassOrder | None:
+    """This Pillow's rule, or None. It rounds after each pass, so the order shows in the result."""
+    from PIL import Image
+
+    noise, seen = np.random.default_rng(0), []
+    for height, width, new_height, new_width in _PROBES:
+        image = Image.fromarray(noise.integers(0, 256, (height, width), np.uint8))
+        size, kind = (new_width, new_height), Image.Resampling.BILINEAR
+        steps = [image.resize((new_width, height), kind), image.resize((width, new_height), kind)]
+        matches = [each.resize(size, kind) == image.resize(size, kind) for each in steps]
+        seen.append(matches[1] if matches[0] != matches[1] else None)
+    return next((o for o in _ORDERS if [o(*probe) for probe in _PROBES] == seen), None)

@@ -10,11 +10,11 @@ from dataclasses import dataclass, replace
 from functools import cache, cached_property
 from typing import Any
 
-import numpy as np
 import torch
 
 from stoker.errors import Unsupported
 from stoker.kernels import layout
+from stoker.ops.image.draws import UNIFORM_STEPS, check_chance, float32
 from stoker.ops.image.lookup import LookupTable
 
 PAD_KINDS = {
@@ -23,8 +23,6 @@ PAD_KINDS = {
     "reflect": layout.PAD_REFLECT,
     "symmetric": layout.PAD_SYMMETRIC,
 }
-# `torch.rand` makes a float32 from a word's low 24 bits.
-_UNIFORM_STEPS = 1 << 24
 _KEPT_TABLES = 1024
 
 _tables: dict[tuple[str, ...], Any] = {}
@@ -73,6 +71,7 @@ class Recipe:
         return recipe
 
     def code_table(self) -> LookupTable | None:
+        """What turns the bytes of `as_codes` into the values; None if that saves nothing."""
         if self.table.itemsize == 1 or self.as_codes is None:
             return None
         return LookupTable(self.table[:, 0, :256].T[:, :, None, None])
@@ -135,13 +134,12 @@ class Recipe:
 
     def flip(self, axis: int, chance: Any) -> "Recipe":
         """Flip if `torch.rand(1) < chance`."""
-        if type(chance) not in (int, float) or not 0 <= chance <= 1:
-            raise Unsupported("p is not a number from 0 to 1")
+        check_chance(chance)
         if torch.get_default_dtype() != torch.float32:
             raise Unsupported("its draw is compiled for a default dtype of float32 only")
-        below = math.ceil(float(np.float32(chance)) * _UNIFORM_STEPS)
+        below = math.ceil(float32(chance) * UNIFORM_STEPS)
         move = (layout.RANDOM_FLIP, axis, len(self.moduli), below, self._length(axis))
-        return replace(self, moves=(*self.moves, move), moduli=(*self.moduli, _UNIFORM_STEPS))
+        return replace(self, moves=(*self.moves, move), moduli=(*self.moduli, UNIFORM_STEPS))
 
     def _length(self, axis: int) -> int:
         return self.height if axis == layout.Y else self.width
@@ -157,6 +155,7 @@ def check_padding(height: int, width: int, sides: list[int], mode: str) -> None:
 
 @cache
 def ramp(channels: int) -> Any:
+    """A PIL image of one row, with each of the 256 bytes in every channel."""
     from PIL import Image
 
     values = bytes(value for value in range(256) for _ in range(channels))

@@ -1,7 +1,7 @@
 """Rules for the transforms that convert values or move pixels."""
 
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -13,7 +13,18 @@ from stoker.adapters.torchvision import fill_for
 from stoker.errors import Unsupported
 from stoker.kernels.layout import X, Y
 from stoker.ops.image.recipe import Recipe
-from stoker.ops.image.rules import BOTH, V1, V2, RuleKind, rule, spelled, version_of, whole_numbers
+from stoker.ops.image.rules import (
+    BOTH,
+    V1,
+    V2,
+    RuleKind,
+    name_of,
+    rule,
+    rule_for,
+    spelled,
+    version_of,
+    whole_numbers,
+)
 from stoker.ops.op import BatchRule
 
 move = partial(rule, stage=RuleKind.MOVES)
@@ -141,7 +152,20 @@ def _random_crop_v2(recipe: Recipe, transform: Any) -> Recipe:
     return recipe.crop(X, width, None if recipe.width > width else 0)
 
 
+def apply_to_recipe(recipe: Recipe, transforms: Sequence[Any]) -> tuple[Recipe, int]:
+    """The recipe after the leading transforms that need no program, and how many those are."""
+    for count, transform in enumerate(transforms):
+        try:
+            if (found := rule_for(transform)).stage not in (RuleKind.VALUES, RuleKind.MOVES):
+                return recipe, count
+            recipe = found.apply(recipe, transform)
+        except Unsupported as reason:
+            raise Unsupported(f"{name_of(transform)}: {reason}") from None
+    return recipe, len(transforms)
+
+
 def movable(recipe: Recipe, transform: Any) -> Recipe:
+    """The recipe, if this version of the transform takes its type of image."""
     subclass = recipe.is_tensor and type(recipe.table) is not torch.Tensor
     if subclass and version_of(transform) == V1:
         raise Unsupported("a version 1 transform is given a tv_tensors.Image")

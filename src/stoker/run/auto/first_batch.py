@@ -16,7 +16,9 @@ _TIMED_SHARE = 16
 
 def can_forecast(plan: Plan, task: Task) -> bool:
     """Whether the batch is loaded sample by sample, and so is the same if it is cut."""
-    return len(task.positions) > 1 and not (plan.compiled or plan.in_background or plan.plain.whole)
+    return len(task.positions) > 1 and not (
+        plan.choice.compiled or plan.in_background or plan.plain.whole
+    )
 
 
 def run_with_forecast(

@@ -18,38 +18,41 @@ from stoker.units import spell_bytes
 
 
 class DeviceCache:
+    """Decides when the data is copied to the device again, and checks the first batch from it."""
+
     def __init__(self) -> None:
         self.note = ""  # for `explain()`
         self.resident: ResidentData | None = None
-        self._guard: Any = None
-        self._lookouts: list[Callable[[], str | None]] = []
+        self._built_for: Any = None
+        self._changes: list[Callable[[], str | None]] = []
         self._checked = False
 
     def runner(
         self, plan: Plan, cache: Cache, device: torch.device, threads: int
     ) -> Callable[[Task], Any] | None:
-        why = plan.wait_until_compiled()
+        why = plan.choice.wait_until_compiled()
         if plan.work.skip_errors:
             why = why or 'on_error="skip" needs each sample to be tried'
         dataset = plan.work.dataset
-        guard = (id(dataset), cache, device, why or (len(dataset), plan.root.signature()))
-        if guard != self._guard or any(lookout() for lookout in self._lookouts):
+        wanted = (id(dataset), cache, device, why or (len(dataset), plan.choice.root.signature()))
+        if wanted != self._built_for or any(change() for change in self._changes):
             # The old copy goes first, to make room.
-            self.resident = self._guard = None
+            self.resident = self._built_for = None
             self._build(plan, cache, device, threads, why)
-            self._guard = guard
+            self._built_for = wanted
         return partial(self._run, plan) if self.resident else None
 
     def _build(
         self, plan: Plan, cache: Cache, device: torch.device, threads: int, why: str | None
     ) -> None:
-        self._lookouts, self._checked = [], False
+        self._changes, self._checked = [], False
         if why is None:
+            assert plan.choice.writer
             snapshot = Snapshot(plan.reach).read_contents(ENTRIES_AN_EPOCH)
-            self._lookouts = [snapshot.change, snapshot.content_change]
+            self._changes = [snapshot.change, snapshot.content_change]
             work = plan.work if cache.directory else replace(plan.work, cache_client=None)
             try:
-                self.resident = ResidentData(plan.root, work, device, cache.limit, threads)
+                self.resident = ResidentData(plan.choice.writer, work, device, cache.limit, threads)
             except Unsupported as reason:
                 why = str(reason)
             else:
@@ -61,13 +64,13 @@ class DeviceCache:
         if self.resident is None:
             return plan.run(task)
         try:
-            batch = plan.finish(self.resident.run(task))
-        except FallBack:
+            batch = self.resident.run(task)
+        except (FallBack, Unsupported):
             return plan.run(task)
         # Later ones may rightly differ from a Dataset that was declared frozen and then written to.
         if not self._checked:
             self._checked = True
-            if found := plan.difference_from_plain(task, batch):
+            if found := plan.reference.compare(task, batch):
                 self._decline(f"a batch made there differs from the Dataset's ({found})")
                 return plan.run(task)
         return batch

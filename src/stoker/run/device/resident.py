@@ -6,24 +6,22 @@ from typing import Any
 import numpy as np
 import torch
 
-from stoker.compiler.batch.context import first_words
 from stoker.compiler.dataset_plan import (
     TEXT,
     Column,
-    DatasetPlan,
     Indices,
     InPlace,
-    assemble,
     columns_of,
 )
 from stoker.errors import FallBack, Unsupported
+from stoker.kernels.wrappers import torch_words
 from stoker.memory.leases import NUMPY_DTYPES, Buffers
 from stoker.memory.limits import free_bytes_on
 from stoker.memory.pages import bytes_at, extent
-from stoker.ops.image.lookup import Coded, LookupTable
-from stoker.order.seeds import SAMPLE, TORCH, SeedTable
+from stoker.ops.image.lookup import LookupTable
+from stoker.ops.image.recipe import Recipe
 from stoker.order.tasks import Task
-from stoker.plan.batches import BatchWriter, indices_of
+from stoker.plan.batches import BatchWriter
 from stoker.plan.plain import Work
 from stoker.run.device.coordinates import coordinates
 from stoker.units import spell_bytes
@@ -37,11 +35,13 @@ class ResidentData:
     """Raises `Unsupported` if batches cannot be made on the device, `MemoryError` if it is full."""
 
     def __init__(
-        self, root: DatasetPlan, work: Work, device: torch.device, limit: int | None, threads: int
+        self, writer: BatchWriter, work: Work, device: torch.device, limit: int | None, threads: int
     ) -> None:
-        self._root, self._work, self._device = root, work, device
+        root = self._root = writer.root
+        self._work, self._device = work, device
         self._length, self._tables = len(work.dataset), root.tables()
-        self._columns = columns_of(root.outline)
+        self._columns = columns_of(root.schema)
+        self._writer = BatchWriter(root, work, Buffers(), self._tables, writer.convert)
         try:
             self._places = self._choose_places()
             sizes = list(map(self._size_of, self._columns, self._tables, self._places))
@@ -52,18 +52,17 @@ class ResidentData:
             raise Unsupported("some of its samples need the plain path") from None
         except torch.OutOfMemoryError as error:
             raise self._refusal("it ran out of memory") from error
-        self._seeds = SeedTable(0, SAMPLE, [TORCH])
         # At most one column draws. These are the bytes that it is padded with: [fill, channel].
-        recipe = next((place.recipe for place in self._places if place and place.recipe), None)
-        self._fills = recipe.as_codes.table[:, 0, 256:].T.to(device) if recipe else ()
+        codes = next((p.recipe.as_codes for p in self._places if p and p.recipe), None)
+        self._fills = codes.table[:, 0, 256:].T.to(device) if codes else ()
 
     def run(self, task: Task) -> Any:
-        indices = indices_of(task, self._work.index_type if self._root.users else None)
+        indices = self._writer.indices(task)
         # What the user's own code makes of a negative index is for it to say.
         if indices.min() < 0 or indices.max() >= self._length:
             raise FallBack
         rows, outs = self._send(indices), []
-        for kept, table, place in zip(self._kept, self._tables, self._places, strict=True):
+        for kept, place in zip(self._kept, self._places, strict=True):
             out: Any
             if type(kept) is list:
                 out = [kept[index] for index in indices.tolist()]
@@ -71,24 +70,27 @@ class ResidentData:
                 out = kept.index_select(0, rows)
             else:
                 out = kept.index_select(0, self._send(place.rows[indices]))
-                out = self._moved(out, place, task) if place.recipe else out.contiguous()
-            outs.append(Coded(out, table) if table else out)
-        return assemble(self._root.outline, iter(outs))
+                out = self._moved(out, place.recipe, task) if place.recipe else out.contiguous()
+            outs.append(out)
+        return self._writer.assemble(outs)
 
     def _choose_places(self) -> list[InPlace | None]:
         """A column's source is kept in place of its samples if it draws, or they overlap."""
         places = self._root.in_place(np.arange(self._length, dtype=np.int64))
         for number, place in enumerate(places):
             column, table = self._columns[number], self._tables[number]
-            if place and place.recipe:
-                codes = table or column.dtype == torch.uint8
-                keeps = codes and place.recipe.as_codes and place.recipe.moduli
+            if place is None:
+                continue
+            if place.recipe:
+                is_bytes = table or column.dtype == torch.uint8
+                keeps = bool(is_bytes and place.recipe.as_codes and place.recipe.moduli)
             else:
-                keeps = place and extent(place.view)[1] < self._size_of(column, table, None)
-            places[number] = place if keeps and min(place.view.strides) >= 0 else None  # type: ignore[union-attr]
+                keeps = extent(place.view)[1] < self._size_of(column, table, None)
+            places[number] = place if keeps and min(place.view.strides) >= 0 else None
         drawing = [place.recipe for place in places if place and place.recipe]
         words = [len(recipe.moduli) for recipe in drawing]
-        if self._root.random and (self._root.draws_alone or words != [self._root.words]):
+        traits = self._root.traits
+        if traits.random and (traits.seeds_itself or words != [traits.random_words]):
             raise Unsupported("only pads, crops and flips of images in memory are drawn there")
         return places
 
@@ -115,17 +117,16 @@ class ResidentData:
         columns = list(zip(self._columns, self._tables, self._places, strict=True))
         kept = [self._room_for(*each) for each in columns]
         # Overlapping samples would take far longer to write out than their source takes to copy.
-        passed = [bool(place and not place.recipe) for place in self._places]
-        each = sum(8 * prod(c.shape) for c, p in zip(self._columns, passed, strict=True) if not p)
+        left_out = [n for n, place in enumerate(self._places) if place and not place.recipe]
+        each = sum(8 * prod(c.shape) for n, c in enumerate(self._columns) if n not in left_out)
         chunk = min(max(_CHUNK_BYTES // max(each, 1), 1), _MAX_CHUNK)
-        batches = BatchWriter(
-            self._root, Buffers(), threads, self._work, self._tables, without=passed
-        )
-        batches.index_type = None
+        writer = BatchWriter(self._root, self._work, Buffers(), self._tables, left_out=left_out)
+        writer.index_type = None
         for start in range(0, self._length, chunk):
             positions = range(start, min(start + chunk, self._length))
             indices = np.arange(start, positions.stop, dtype=np.int64)
-            draft = batches.draft(Task(indices, positions, 0, True))
+            if (draft := writer.write(Task(indices, positions, 0, True), threads)) is None:
+                raise FallBack
             if draft.context.unread:
                 raise Unsupported(f"sample {start + min(draft.context.unread)} cannot be read")
             for room, out, place in zip(kept, draft.outs, self._places, strict=True):
@@ -143,7 +144,7 @@ class ResidentData:
         if NUMPY_DTYPES[dtype] != view.dtype or any(s % view.itemsize for s in view.strides):
             raise FallBack
         span = torch.frombuffer(bytes_at(*extent(view)), dtype=dtype).to(self._device, copy=True)
-        return span.as_strided(view.shape, [step // view.itemsize for step in view.strides])
+        return span.as_strided(view.shape, [stride // view.itemsize for stride in view.strides])
 
     def _send(self, array: Indices) -> torch.Tensor:
         tensor = torch.from_numpy(array)
@@ -152,11 +153,9 @@ class ResidentData:
         # From pageable memory, the copy would wait for all that the device has yet to do.
         return tensor.pin_memory().to(self._device, non_blocking=True)
 
-    def _moved(self, images: torch.Tensor, place: InPlace, task: Task) -> torch.Tensor:
-        recipe = place.recipe
-        if self._seeds.key != task.key:
-            self._seeds = SeedTable(task.key, SAMPLE, [TORCH])
-        words = first_words(self._seeds, task.positions, len(recipe.moduli))
+    def _moved(self, images: torch.Tensor, recipe: Recipe, task: Task) -> torch.Tensor:
+        """Pad, crop and flip on the device, with the draws that the kernel would make."""
+        words = torch_words(self._writer.seeds(task), len(recipe.moduli))
         ys, xs = map(self._send, coordinates(recipe, words))
         ys, xs = ys[:, None, :, None], xs[:, None, None, :]
         count, channels, _, width = images.shape

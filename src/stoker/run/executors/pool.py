@@ -152,7 +152,7 @@ def _processes(
     found, auto = plan.reach, options.auto
     if plan.work.cache_client:
         plan.work.cache_client.open()
-    as_it_is = plan.root.unknown and plan.plain.dataset is plan.work.dataset
+    as_it_is = plan.choice.traits.unknown and plan.plain.dataset is plan.work.dataset
     setup = Setup(
         work=replace(plan.work, as_it_is=as_it_is and not plan.in_background, twins=plan.twins),
         mapping=arena.mapping,

@@ -111,7 +111,7 @@ class _Worker:
         if not setup.stream:
             self._make_plan(work)
             if setup.init and not work.torch_rng:
-                after = digests_of(self._plan.held, self._plan.rng_ids)
+                after = digests_of(self._plan.choice.held, self._plan.choice.rng_ids)
                 self._reseeded = dict(after.items() - before.items())
         self._stopwatch = Stopwatch()
 

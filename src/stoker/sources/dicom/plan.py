@@ -7,25 +7,26 @@ import numpy as np
 import torch
 
 from stoker.cache.store import Entry
-from stoker.compiler.dataset_plan import Column, Fill, Indices
-from stoker.compiler.steps import AS_IS, CACHED, COMPILED, Step
+from stoker.compiler.batch.context import SubBatch
+from stoker.compiler.dataset_plan import Column, Indices, Traits
+from stoker.compiler.steps import CACHED, Kind, Step
 from stoker.errors import FallBack, Unsupported
 from stoker.ops.image.rules import name_of
 from stoker.sources.dicom.study import current
 from stoker.sources.dicom.volume import Volume
-from stoker.sources.node import SourcePlan, copy_pieces, places
+from stoker.sources.node import SourcePlan, copy_pieces, pieces_in
 
 
 class Volumes(SourcePlan):
-    # pydicom parses in Python, so slices that are not cached need processes.
-    gil_bound = True
+    """The plan for `DicomVolumes`."""
 
     def _plan_images(self) -> Column:
         self._studies = self.dataset._studies
+        # pydicom parses in Python, so slices that are not cached need processes.
+        self.traits |= Traits(gil_bound=True)
         try:
             settings = self._settings = self.dataset._settings()
-            self.draws_alone = settings.random
-            self.random |= settings.random
+            self.traits |= Traits(random=settings.random, seeds_itself=settings.random)
             shapes = set(map(settings.shape_of, self._studies))
         except ValueError as error:
             raise Unsupported(str(error)) from None
@@ -39,43 +40,42 @@ class Volumes(SourcePlan):
     def signature(self) -> Hashable:
         return super().signature(), self._settings
 
-    def _reading_steps(self, why: str | None) -> list[Step]:
+    def _reading_steps(self, how: str) -> list[Step]:
         name = "decode and resize each slice" if self.dataset.size else "decode each slice"
-        kind, how = "random" if self.draws_alone else "pure", AS_IS if why else COMPILED
-        return [Step("choose slices", kind, how), Step(name, "pure", CACHED)]  # type: ignore[arg-type]
+        kind: Kind = "random" if self.traits.seeds_itself else "pure"
+        return [Step("choose slices", kind, how), Step(name, "pure", CACHED, built_in=True)]
 
-    def _write(self, fill: Fill, indices: Indices, out: torch.Tensor, words: int) -> Indices:
-        rows = range(fill.count) if fill.rows is None else fill.rows.tolist()
+    def _write(self, batch: SubBatch, indices: Indices, out: torch.Tensor, words: int) -> Indices:
         volumes: dict[int, Volume] = {}
-        for number, (index, row) in enumerate(zip(indices.tolist(), rows, strict=True)):
-            generator = (
-                torch.Generator().manual_seed(fill.context.seed(row)) if self.random else None
-            )
+        for index, row in zip(indices.tolist(), batch.row_list(), strict=True):
+            generator = None
+            if self.traits.random:
+                generator = torch.Generator().manual_seed(int(batch.context.seeds[row]))
             # The plain path raises it, in its turn and with its notes.
             with suppress(ValueError, OSError):
-                volumes[number] = Volume(current(self._studies[index]), self._settings, generator)
+                volumes[row] = Volume(current(self._studies[index]), self._settings, generator)
         if any(volume.shape != self._shape for volume in volumes.values()):
             raise FallBack
         keys = [key for volume in volumes.values() for key in volume.keys]
-        if len(volumes) < fill.count or not fill.context.has(self, fill, out, keys):
-            self._copy(fill, volumes, out)
+        if len(volumes) < batch.count or not batch.is_written(self.signature(), out, keys):
+            self._copy(batch, volumes, out)
         return indices
 
-    def _copy(self, fill: Fill, volumes: dict[int, Volume], out: torch.Tensor) -> None:
+    def _copy(self, batch: SubBatch, volumes: dict[int, Volume], out: torch.Tensor) -> None:
         fetched: dict[int, list[Entry]] = {}
-        for number, volume in volumes.items():
+        for row, volume in volumes.items():
             with suppress(ValueError, OSError):
-                fetched[number] = volume.fetch(fill.context.cache_client)
+                fetched[row] = volume.fetch(batch.context.cache_client)
         depth, zeros = self._shape[0], np.zeros(self._shape[1:], np.float32)
         size, addresses = zeros.nbytes, []
-        for number, entries in fetched.items():
+        for row, entries in fetched.items():
             planes = [zeros.ctypes.data] * depth
-            for start, (_, address, length, _) in zip(volumes[number].starts, entries, strict=True):
+            for start, (_, address, length, _) in zip(volumes[row].starts, entries, strict=True):
                 planes[start : start + length // size] = range(address, address + length, size)
             if len(planes) != depth:
                 raise FallBack
             addresses += planes
         if fetched:
-            copy_pieces(fill, addresses, places(fill, [*fetched], depth), size, out)
-        hits = sum(not volumes[number].decoded for number in fetched)
-        fill.context.note(fill, hits, [n for n in range(fill.count) if n not in fetched])
+            copy_pieces(batch, addresses, pieces_in([*fetched], depth), size, out)
+        hits = sum(not volumes[row].decoded for row in fetched)
+        batch.report(hits, [row for row in batch.row_list() if row not in fetched])

@@ -8,21 +8,24 @@ import numpy as np
 import torch
 
 from stoker.cache.released import PLANES_META
-from stoker.compiler.dataset_plan import Column, Fill, Indices
+from stoker.compiler.batch.context import SubBatch
+from stoker.compiler.dataset_plan import Column, Indices, Traits
 from stoker.compiler.steps import CACHED, Step
 from stoker.errors import FallBack, Unsupported
-from stoker.kernels.native import address_of
-from stoker.kernels.wrappers import ALL_MEMORY, Selection
+from stoker.kernels.wrappers import ALL_MEMORY, Selection, address_of
 from stoker.memory.pages import bytes_at
 from stoker.ops.image.pixels import pixels_kernel
 from stoker.ops.image.recipe import Recipe
-from stoker.ops.image.rules import RuleKind, name_of, rule_for
+from stoker.ops.image.rules import name_of
+from stoker.ops.image.transforms import apply_to_recipe
 from stoker.sources.arguments import Size
-from stoker.sources.node import SourcePlan, copy_pieces, places, run_now
+from stoker.sources.node import SourcePlan, copy_pieces, pieces_in, run_now
 from stoker.sources.video.frames import ClipLayout, FrameRequest, fetch
 
 
 class Frames(SourcePlan):
+    """The plan for `VideoFrames`."""
+
     def _plan_images(self) -> Column:
         dataset = self.dataset
         try:
@@ -37,17 +40,24 @@ class Frames(SourcePlan):
             raise Unsupported(self._change)
         self._size: Size = sizes.pop()
         recipe = self._recipe = _recipe_for(self._size, self._transforms)
-        self.words = len(recipe.moduli)
+        self.traits |= Traits(random_words=len(recipe.moduli))
         clip = (dataset.clip_length,) if dataset.clip_length else ()
         return Column("tensor", (*clip, 3, recipe.height, recipe.width), recipe.table.dtype)
 
     def signature(self) -> Hashable:
         return super().signature(), self._layout, self._recipe.table_key, self._recipe.moves
 
-    def _reading_steps(self, why: str | None) -> list[Step]:
-        return [Step("decode and resize" if self.dataset.size else "decode", "pure", CACHED)]
+    def _reading_steps(self, how: str) -> list[Step]:
+        return [
+            Step(
+                "decode and resize" if self.dataset.size else "decode",
+                "pure",
+                CACHED,
+                built_in=True,
+            )
+        ]
 
-    def _write(self, fill: Fill, indices: Indices, out: torch.Tensor, words: int) -> Indices:
+    def _write(self, batch: SubBatch, indices: Indices, out: torch.Tensor, words: int) -> Indices:
         owners: Indices = self._starts.searchsorted(indices, "right") - 1
         clips = list(map(self._layout.frames_of, (indices - self._starts[owners]).tolist()))
         requests: dict[int, FrameRequest] = {}
@@ -60,61 +70,57 @@ class Frames(SourcePlan):
             if request:
                 request.want(clip)
         keys = [request.keys[n] if request else None for request, clip in samples for n in clip]
-        if not fill.context.has(self, fill, out, keys):
-            fetch(requests.values(), fill.context.cache_client, fill.context.threads)
-            self._copy(fill, samples, out, words)
+        if not batch.is_written(self.signature(), out, keys):
+            fetch(requests.values(), batch.context.cache_client, batch.context.threads)
+            self._copy(batch, samples, out, words)
         return owners
 
     def _copy(
         self,
-        fill: Fill,
+        batch: SubBatch,
         samples: list[tuple[FrameRequest | None, range]],
         out: torch.Tensor,
         words: int,
     ) -> None:
         meta, size = PLANES_META.pack(3, *self._size), 3 * self._size[0] * self._size[1]
         addresses, read, unread, hits = [], [], [], 0
-        for number, (request, clip) in enumerate(samples):
+        for row, (request, clip) in zip(batch.row_list(), samples, strict=True):
             if request is None or not all(map(request.found.__contains__, clip)):
-                unread.append(number)
+                unread.append(row)
                 continue
             for entry in map(request.found.__getitem__, clip):
                 if entry.meta != meta or entry.size != size:
                     raise FallBack
                 addresses.append(entry.address)
-            read.append(number)
+            read.append(row)
             hits += request.decoded.isdisjoint(clip)
         if read:
-            to = places(fill, read, self._layout.length)
+            to = pieces_in(read, self._layout.length)
             if self._transforms:
-                self._transform(fill, addresses, to, out, words)
+                self._transform(batch, addresses, to, out, words)
             else:
-                copy_pieces(fill, addresses, to, size, out)
-        fill.context.note(fill, hits, unread)
+                copy_pieces(batch, addresses, to, size, out)
+        batch.report(hits, unread)
 
     def _transform(
-        self, fill: Fill, addresses: list[int], to: Indices, out: torch.Tensor, words: int
+        self, batch: SubBatch, addresses: list[int], to: Indices, out: torch.Tensor, words: int
     ) -> None:
         recipe, (height, width), length = self._recipe, self._size, self._layout.length
-        if self.words:
+        if count := self.traits.random_words:
             # All frames of a clip get the same draws.
-            drawn = np.frombuffer(bytes_at(words, 4 * self.words * fill.size), np.uint32)
+            drawn = np.frombuffer(bytes_at(words, 4 * count * batch.size), np.uint32)
             words = address_of(drawn := drawn.repeat(length))
         plane, frames = recipe.height * recipe.width, Selection(np.array(addresses, np.int64), to)
-        steps, out_steps = (1, height * width, width, 1), (plane, recipe.width, 1)
-        pixels = pixels_kernel(recipe, ALL_MEMORY, steps, out_steps)
-        call = pixels.call(0, frames, out, words, batch_size=fill.size * length)
-        run_now(fill, call, frames.count, 3 * plane * out.itemsize)
+        strides, out_strides = (1, height * width, width, 1), (plane, recipe.width, 1)
+        pixels = pixels_kernel(recipe, ALL_MEMORY, strides, out_strides)
+        call = pixels.call(0, frames, out, words, batch_size=batch.size * length)
+        run_now(batch, call, frames.count, 3 * plane * out.itemsize)
 
 
 def _recipe_for(size: Size, transforms: list[Any]) -> Recipe:
     ramp = torch.arange(256, dtype=torch.uint8).repeat(3, 1, 1)
     recipe = Recipe(3, size[0], size[1], ramp, (f"a uint8 tensor, {torch.get_default_dtype()}",))
-    for transform in transforms:
-        try:
-            if (rule := rule_for(transform)).stage not in (RuleKind.VALUES, RuleKind.MOVES):
-                raise Unsupported("it is not compiled for tensors")
-            recipe = rule.apply(recipe, transform)
-        except Unsupported as reason:
-            raise Unsupported(f"{name_of(transform)}: {reason}") from None
+    recipe, count = apply_to_recipe(recipe, transforms)
+    if count < len(transforms):
+        raise Unsupported(f"{name_of(transforms[count])}: it is not compiled for tensors")
     return recipe

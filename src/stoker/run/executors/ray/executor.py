@@ -53,7 +53,7 @@ class Actors:
         # The guard stands for the loader, which it lives as long as.
         self._dispatcher = Dispatcher(shared, shared.ship(bundle, spot_check), terms)
         self._auto = options.auto
-        self._caches = bool(cache and (plan.root.caches or uses_cached(found)))
+        self._caches = bool(cache and (plan.choice.traits.caches or uses_cached(found)))
         # torch's own collation only copies, which is cheaper here than one more trip.
         self._joins_here = not (why_not_stock(work.collate_fn) or added_types())
         self._serial = self._epoch = 0
