@@ -12,7 +12,6 @@ import uuid
 from array import array
 from functools import cache
 from importlib import import_module
-from multiprocessing.reduction import ForkingPickler
 from typing import Any
 
 from stoker.adapters.selftest import Private, self_test
@@ -22,6 +21,11 @@ TWISTER_WORDS = 624
 STATE_BYTES = 4 * (TWISTER_WORDS + 1)
 # One type for all sizes, as ctypes keeps a type for each size that it is asked for.
 _EVERYTHING = ctypes.c_ubyte * (1 << 46)
+
+_reducers = Private("Python", "multiprocessing.reduction:ForkingPickler._extra_reducers")
+_preload_test = Private("Python", "multiprocessing.forkserver:_forkserver._preload_modules")
+_shm_open = Private("Python", "_posixshmem:shm_open")
+_shm_unlink = Private("Python", "_posixshmem:shm_unlink")
 
 
 def bytes_at(address: int, size: int) -> memoryview:
@@ -105,30 +109,15 @@ def reset_lock(lock: Any) -> None:
     lock._at_fork_reinit()
 
 
-@self_test("Python", "multiprocessing's reducers")
-def reducers_test() -> bool:
-    return type(list.append) in vars(ForkingPickler)["_extra_reducers"]
-
-
 def registered_reducer(cls: type) -> Any:
-    reducers_test.require()
-    return vars(ForkingPickler)["_extra_reducers"].get(cls)
-
-
-@self_test("Python", "the fork server's list of modules")
-def preload_test() -> bool:
-    return type(import_module("multiprocessing.forkserver")._forkserver._preload_modules) is list
+    return _reducers.get().get(cls)
 
 
 def add_to_fork_server(modules: list[str]) -> None:
     """The public function would replace the program's own list. This only saves time."""
-    if not preload_test.failure:
+    if not _preload_test.failure:
         server = import_module("multiprocessing.forkserver")._forkserver
         server.set_forkserver_preload(list(dict.fromkeys([*server._preload_modules, *modules])))
-
-
-_shm_open = Private("Python", "_posixshmem:shm_open")
-_shm_unlink = Private("Python", "_posixshmem:shm_unlink")
 
 
 def unlinked_shared_memory() -> int:

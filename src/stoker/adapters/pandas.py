@@ -4,10 +4,12 @@ import sys
 from collections.abc import Iterable
 from typing import Any
 
-from stoker.adapters.selftest import self_test
+from stoker.adapters.selftest import Private, self_test
 
 # A block's array, and the column's place in it; None if the array is that column alone.
 Source = tuple[Any, int | None]
+
+_options = Private("pandas", "pandas._config.config:_global_config")
 
 
 @self_test("pandas", "a frame's blocks")
@@ -46,15 +48,8 @@ def arrow_array(column: Any) -> Any:
     return getattr(column, "_pa_array", None)
 
 
-@self_test("pandas", "its table of options")
-def options_test() -> bool:
-    return "mode" in sys.modules["pandas._config.config"]._global_config
-
-
 def pandas_options() -> object:
     """Options that cannot be read never equal the ones before, so workers start afresh."""
     if not hasattr(sys.modules.get("pandas"), "__version__"):
         return None
-    if options_test.failure:
-        return object()
-    return repr(sys.modules["pandas._config.config"]._global_config)
+    return object() if _options.failure else repr(_options.get())

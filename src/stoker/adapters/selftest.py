@@ -3,7 +3,7 @@
 import platform
 import sys
 from collections.abc import Callable
-from functools import partial
+from functools import cache, partial
 from pkgutil import resolve_name
 from typing import Any
 
@@ -51,11 +51,13 @@ class Private(SelfTest):
     """A private name that only has to be there, given as "module:name". Call it, or `get` it."""
 
     def __init__(self, library: str, path: str) -> None:
-        super().__init__(library, path, lambda: resolve_name(path) is not None)
+        self._look_up = cache(partial(resolve_name, path))
+        super().__init__(library, path, lambda: self._look_up() is not None)
 
     def get(self) -> Any:
+        """What the name was bound to when it was first asked for."""
         self.require()
-        return resolve_name(self.subject)
+        return self._look_up()
 
     def __call__(self, *arguments: Any) -> Any:
         return self.get()(*arguments)

@@ -6,13 +6,13 @@ from typing import Any, NamedTuple
 from stoker.cache.cache import Cache, CacheClient
 
 
-class Scope(NamedTuple):
+class CacheScope(NamedTuple):
     cache_client: CacheClient | None  # None: nothing is cached
     memo: dict[int, Any]  # `Identity`'s digests of large objects, for one epoch
 
 
 class _Current(threading.local):
-    scope: Scope | None = None  # set while a loader runs samples
+    scope: CacheScope | None = None  # set while a loader runs samples
 
 
 current = _Current()
@@ -20,5 +20,5 @@ current = _Current()
 shared = CacheClient(Cache())
 
 
-def scope_now() -> Scope:
-    return current.scope or Scope(shared, {})
+def scope_now() -> CacheScope:
+    return current.scope or CacheScope(shared, {})

@@ -1,6 +1,5 @@
 """Fashion-MNIST where it is installed or can be downloaded, and generated images otherwise."""
 
-import contextlib
 import gzip
 import socket
 from importlib.util import find_spec
@@ -29,15 +28,15 @@ def fashion_mnist() -> tuple[Any, str] | None:
     )
     timeout = socket.getdefaulttimeout()
     socket.setdefaulttimeout(_DOWNLOAD_TIMEOUT)
-    with contextlib.suppress(OSError, RuntimeError, EOFError):
-        try:
-            root = cache_home() / "demo"
-            installed = _unpack_installed(root / "FashionMNIST" / "raw")
-            dataset = datasets.FashionMNIST(root, transform=transform, download=not installed)
-            return dataset, f"Fashion-MNIST, from {INSTALLED if installed else root}"
-        finally:
-            socket.setdefaulttimeout(timeout)
-    return None
+    try:
+        root = cache_home() / "demo"
+        installed = _unpack_installed(root / "FashionMNIST" / "raw")
+        dataset = datasets.FashionMNIST(root, transform=transform, download=not installed)
+    except (OSError, RuntimeError, EOFError):
+        return None
+    finally:
+        socket.setdefaulttimeout(timeout)
+    return dataset, f"Fashion-MNIST, from {INSTALLED if installed else root}"
 
 
 def generated() -> tuple[Any, str]:

@@ -54,9 +54,8 @@ def _cause(loop: Loop, breakdown: Breakdown | None) -> tuple[str, str]:
             "per-sample overhead."
         )
     if kind == "transform":
-        return "transform", (
-            f"Transforms are {part}; {top.name} alone is {top.seconds / total:.0%}."
-        )
+        alone = f"{top.name} alone is {top.seconds / total:.0%}"
+        return "transform", f"Transforms are {part}; {alone}."
     what = {"decoding": "Decoding", "collating": "Collating"}.get(kind)
     if what:
         return kind, f"{what} is {part}."

@@ -11,9 +11,9 @@ from typing import Any
 from torch.utils import data
 
 from stoker.adapters.torch import fetcher_for
-from stoker.cache.scope import Scope, current
+from stoker.cache.scope import CacheScope, current
 from stoker.compiler.steps import printable
-from stoker.doctor.measure.copies import has_one_shot_sampler, wait_for_kernels
+from stoker.doctor.measure.copies import base_copy, has_one_shot_sampler, wait_for_kernels
 from stoker.loader import Auto, DataLoader
 from stoker.order.generators import Generators, seed_opencv
 from stoker.order.seeds import OPENCV
@@ -97,9 +97,7 @@ class _Comparer:
 
     def __init__(self, given: DataLoader[Any]) -> None:
         # What a subclass does to the batches afterwards is not Stoker's to check.
-        loader = self._loader = object.__new__(DataLoader)
-        loader.__setstate__({**given.__getstate__(), **given._extras._asdict()})
-        loader._schedule.alone = True
+        loader = self._loader = base_copy(given)
         self._stream = isinstance(loader.dataset, data.IterableDataset)
         roots: dict[str, Any] = {"dataset": loader.dataset, "collate_fn": loader.collate_fn}
         reach = walk(**roots)
@@ -110,7 +108,7 @@ class _Comparer:
 
     def stoker(self, plain: bool = False, **changes: Any) -> DataLoader[Any]:
         twin = copy.copy(self._loader)
-        vars(twin).update(batch_transform=None, progress=False, overlap_epochs=False, in_order=True)
+        vars(twin).update(batch_transform=None, overlap_epochs=False, in_order=True)
         if plain:
             twin.compile = twin.cache = False
             if twin.executor:
@@ -225,7 +223,7 @@ class _Comparer:
 @contextmanager
 def _uncached() -> Iterator[None]:
     """Keeps torch's loader from gaining by the cache, which `cached` and the sources would use."""
-    outer, current.scope = current.scope, Scope(None, {})
+    outer, current.scope = current.scope, CacheScope(None, {})
     try:
         yield
     finally:

@@ -17,24 +17,9 @@ MAX_WORDS = 227
 TWISTER_WORDS = 624
 
 # `pixels` reads a header of int64 fields, then MOVE_FIELDS of them for each move.
-(
-    COUNT,
-    STRIDE_IMAGE,
-    STRIDE_C,
-    STRIDE_Y,
-    STRIDE_X,
-    CHANNELS,
-    HEIGHT,
-    WIDTH,
-    OUT_CHANNEL,
-    OUT_Y,
-    OUT_X,
-    ITEM_BYTES,
-    TABLE_WIDTH,
-    USE_FORMULA,
-    MOVES,
-    HEADER_FIELDS,
-) = range(16)
+COUNT, STRIDE_IMAGE, STRIDE_C, STRIDE_Y, STRIDE_X = range(5)  # of the input
+CHANNELS, HEIGHT, WIDTH, OUT_CHANNEL, OUT_Y, OUT_X = range(5, 11)  # the output's shape and strides
+ITEM_BYTES, TABLE_WIDTH, USE_FORMULA, MOVES, HEADER_FIELDS = range(11, 16)
 
 # A move is (kind, axis, a, b, c), and maps an output coordinate to an input coordinate.
 MOVE_FIELDS = 5

@@ -10,7 +10,7 @@ from typing import Any
 from torch.utils.data import StackDataset, Subset, default_collate
 
 from stoker.cache.cache import CacheClient
-from stoker.cache.scope import Scope, current
+from stoker.cache.scope import CacheScope, current
 from stoker.errors import add_note
 from stoker.order.seeds import COLLATE, GETITEMS
 from stoker.order.tasks import Task
@@ -95,7 +95,7 @@ class PlainPath:
         self.begin_epoch()
 
     def begin_epoch(self) -> None:
-        self._scope = Scope(self._work.cache_client, {})
+        self._scope = CacheScope(self._work.cache_client, {})
 
     def forgo_isolation(self) -> None:
         """For a worker, where nothing else draws, and there is no state to put back."""

@@ -50,17 +50,12 @@ def facts(profile: Diagnosis) -> list[tuple[str, str]]:
         used.append(f"{spell_bytes(memory.worker_bytes)} more in workers")
     if breakdown and breakdown.batch_bytes:
         used.append(f"{spell_bytes(breakdown.batch_bytes)} a batch")
+    epoch = f"{duration(loop.epoch_seconds)} for {loop.span:,} batches"
+    wait, step = duration(loop.wait_seconds), duration(loop.step_seconds)
     rows = [
         ("Loader", loader_name(loop)),
-        (
-            "Epoch",
-            f"{duration(loop.epoch_seconds)} for {loop.span:,} batches, "
-            f"from {loop.batches:,} watched",
-        ),
-        (
-            "Each batch",
-            f"{duration(loop.wait_seconds)} waiting, {duration(loop.step_seconds)} step",
-        ),
+        ("Epoch", f"{epoch}, from {loop.batches:,} watched"),
+        ("Each batch", f"{wait} waiting, {step} step"),
         ("Epoch starts", ", ".join(starts) + more),
         *([("Loading", cpu_against_io(breakdown))] if breakdown else []),
         ("Memory", f"{', '.join(used)}; {spell_bytes(memory.available_bytes)} available"),

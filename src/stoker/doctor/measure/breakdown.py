@@ -15,7 +15,6 @@ from torch.utils import data
 
 from stoker.doctor.measure import gpu
 from stoker.doctor.measure.copies import as_torch, is_stream
-from stoker.doctor.measure.meter import Meter
 from stoker.doctor.measure.sizes import bytes_in
 from stoker.doctor.measure.stages import StageCost, StageLabel, StageTimer
 from stoker.doctor.measurements import Breakdown, SlowSample, Stage
@@ -23,7 +22,7 @@ from stoker.doctor.source_lines import SourceLine, is_users_file, only_call_of
 from stoker.kernels.intraop import OneThread
 from stoker.loader import DataLoader
 from stoker.plan.plain import takes_batches
-from stoker.run.timing import Cost
+from stoker.run.timing import Cost, Stopwatch
 
 _MOST_BATCHES = 64
 _MOST_TRACED = 256
@@ -77,18 +76,18 @@ def break_down(loader: Any, place: SourceLine | None, seconds: float) -> Breakdo
         deadline = perf_counter() + seconds
         with suppress(StopIteration):
             for keys in islice(fetcher.batches(), _MOST_BATCHES):
-                fetched, stamps, meter = [], [perf_counter()], Meter()
+                fetched, stamps, stopwatch = [], [perf_counter()], Stopwatch()
                 for key in keys:
                     fetched.append(fetch(key))
                     stamps.append(perf_counter())
-                fetching.append(meter.stop())
-                meter = Meter()
+                fetching.append(stopwatch.stop())
+                stopwatch = Stopwatch()
                 batch = fetcher.collate(fetched)
-                collating.append(meter.stop())
+                collating.append(stopwatch.stop())
                 if finish:
-                    meter = Meter()
+                    stopwatch = Stopwatch()
                     batch = finish(batch)
-                    finishing.append(meter.stop())
+                    finishing.append(stopwatch.stop())
                 transfers.append(gpu.transfer(batch))
                 timings += zip(np.diff(stamps).tolist(), keys, strict=True)
                 counts.append(fetcher.count(keys))

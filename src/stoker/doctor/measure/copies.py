@@ -66,14 +66,16 @@ def as_torch(loader: Any, **changes: Any) -> data.DataLoader[Any]:
     return twin
 
 
+def base_copy(loader: DataLoader[Any]) -> DataLoader[Any]:
+    """A `stoker.DataLoader`, not a subclass, that shows no progress and involves no other rank."""
+    twin: DataLoader[Any] = object.__new__(DataLoader)
+    twin.__setstate__({**loader.__getstate__(), **loader._extras._asdict(), "progress": False})
+    twin._schedule.alone = True
+    return twin
+
+
 def as_stoker(loader: Any, **changes: Any) -> DataLoader[Any]:
-    twin: DataLoader[Any]
-    if isinstance(loader, DataLoader):
-        twin = object.__new__(DataLoader)
-        twin.__setstate__({**loader.__getstate__(), **loader._extras._asdict(), "progress": False})
-        twin._schedule.alone = True
-    else:
-        twin = DataLoader(loader.dataset)
+    twin = base_copy(loader) if isinstance(loader, DataLoader) else DataLoader(loader.dataset)
     if changes.get("num_workers") == "auto":
         changes["num_workers"] = Auto()
     vars(twin).update(_detached_settings(loader, changes))

@@ -12,8 +12,8 @@ from typing import Any, NamedTuple, TypeVar
 
 import torch
 
-from stoker.doctor.measure.meter import Meter
 from stoker.doctor.source_lines import SourceLine, is_users_file
+from stoker.run.timing import Stopwatch
 
 T = TypeVar("T")
 
@@ -63,7 +63,7 @@ class StageTimer:
 
     def run(self, function: Callable[[], T]) -> T:
         outer = sys.getprofile()
-        self._meter = Meter()
+        self._stopwatch = Stopwatch()
         sys.setprofile(self._event)
         try:
             return function()
@@ -98,10 +98,10 @@ class StageTimer:
             self._stack.pop()
         else:
             return
-        self._meter = Meter()
+        self._stopwatch = Stopwatch()
 
     def _charge(self) -> None:
-        cost, spent = self._meter.stop(), self._spent[self._stack[-1][0]]
+        cost, spent = self._stopwatch.stop(), self._spent[self._stack[-1][0]]
         spent.busy += cost.busy
         spent.blocked += cost.blocked
         spent.events += self._events

@@ -41,11 +41,8 @@ def _mix(base: int, value: int, factor: float) -> Any:
 def _mean_luma(view: Any) -> Any:
     total, last = 0, view[v.CHANNELS] - 1
     for y in range(view[v.HEIGHT]):
-        red, green, blue = (
-            v.row_of(view, 0, y),
-            v.row_of(view, last // 2, y),
-            v.row_of(view, last, y),
-        )
+        red, green = v.row_of(view, 0, y), v.row_of(view, last // 2, y)
+        blue = v.row_of(view, last, y)
         for x in range(view[v.WIDTH]):
             total += _luma(red[x], green[x], blue[x])
     return int(total / (view[v.HEIGHT] * view[v.WIDTH]) + 0.5)

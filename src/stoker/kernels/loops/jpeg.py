@@ -12,26 +12,12 @@ from stoker.kernels.layout import JPEG_CALLS
 from stoker.kernels.loops import view as v
 from stoker.kernels.loops.intrinsics import call, helper, pointer, set_jump
 
-(
-    _STD_ERROR,
-    _CREATE,
-    _MEMORY_SOURCE,
-    _READ_HEADER,
-    _START,
-    _READ_ROWS,
-    _FINISH,
-    _DESTROY,
-    _CROP,
-    _SKIP_ROWS,
-    _LONG_JUMP,
-    _FIND_BYTE,
-    _ADVISE,
-    _ESCAPE,
-    _VERSION,
-    _STRUCT_BYTES,
-) = range(len(JPEG_CALLS) + 3)
+# Places in the table of calls: libjpeg's functions, the C library's, and what follows them.
+_STD_ERROR, _CREATE, _MEMORY_SOURCE, _READ_HEADER, _START, _READ_ROWS = range(6)
+_FINISH, _DESTROY, _CROP, _SKIP_ROWS, _LONG_JUMP, _FIND_BYTE, _ADVISE = range(6, len(JPEG_CALLS))
+_ESCAPE, _VERSION, _STRUCT_BYTES = range(len(JPEG_CALLS), len(JPEG_CALLS) + 3)
 
-# StreamPlaces in the scratch buffer, which starts with the decoder's struct.
+# Places in the scratch buffer, which starts with the decoder's struct.
 _ERRORS, _JUMP, _TABLE, _EDGES, _ROWS, _SCRATCH_BYTES = 1024, 1536, 2560, 2568, 2576, 4096
 # The struct's 32-bit fields, and its source's place among the 64-bit ones.
 _WIDTH, _HEIGHT, _OUT_COLOURS, _OUT_ROW, _SOURCE = 12, 13, 16, 42, 5

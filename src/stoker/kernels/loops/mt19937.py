@@ -38,10 +38,8 @@ def _seed_as_python(chain: Any, seeds: Any, start: Any, state: Any) -> None:
     for turn in range(2, _WORDS + 1):
         word = turn if turn < _WORDS else 1
         for lane in range(_LANES):
-            value = chain[lane]
-            chain[lane] = (
-                state[word * _LANES + lane] ^ ((value ^ (value >> 30)) * 1566083941)
-            ) - word
+            mixed = (chain[lane] ^ (chain[lane] >> 30)) * 1566083941
+            chain[lane] = (state[word * _LANES + lane] ^ mixed) - word
             state[word * _LANES + lane] = chain[lane]
     for lane in range(_LANES):
         state[lane] = 0x80000000
