@@ -21,7 +21,7 @@ _PLAIN = (type(None), bool, int, float, str)
 _SEQUENCES = {"tuple": tuple, "list": list, "Size": torch.Size}
 
 
-def pack(value: Any) -> Entry:
+def pack(value: object) -> Entry:
     """An entry that is in no cache yet. It may share memory with `value`."""
     encoder = _Encoder()
     meta = json.dumps(encoder.node(value), separators=(",", ":")).encode()
@@ -160,7 +160,7 @@ def _array(
 
 
 def _image(
-    data: memoryview, mode: str, offset: int, length: int, size: Any, info: Any, palette: Any
+    data: memoryview, mode: str, offset: int, length: int, size: object, info: Any, palette: Any
 ) -> Any:
     from PIL import Image
 

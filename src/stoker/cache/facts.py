@@ -41,7 +41,7 @@ def is_large(value: Any) -> bool:
     return kind_of(type(value)) is Kind.FRAME
 
 
-def library_of(module: Any) -> tuple[Any, Any]:
+def library_of(module: object) -> tuple[Any, Any]:
     package = sys.modules.get(str(module).partition(".")[0])
     return module, getattr(package, "__dict__", {}).get("__version__")
 

@@ -26,7 +26,7 @@ class _PersistentIterator:
 
     batches: Any
 
-    def __init__(self, twin: Any) -> None:
+    def __init__(self, twin: data.DataLoader[Any]) -> None:
         self._end = partial(setattr, twin, "_iterator", None)
         weakref.finalize(self, self._end).atexit = False
 

@@ -19,7 +19,7 @@ Repeats = Literal["no", "yes", "but for randomness"]
 _COMPARED_BATCHES = 3
 
 
-def stream_repeats(loader: Any) -> Repeats:
+def stream_repeats(loader: data.DataLoader[Any]) -> Repeats:
     """Whether two real workers give the same batches."""
     if not is_stream(loader):
         return "no"
@@ -29,7 +29,7 @@ def stream_repeats(loader: Any) -> Repeats:
     return "but for randomness" if _workers_agree(loader, alike) else "no"
 
 
-def _workers_agree(loader: Any, init: Any) -> bool:
+def _workers_agree(loader: data.DataLoader[Any], init: Any) -> bool:
     settings = {"persistent_workers": False, "pin_memory": False, "in_order": True}
     twin = as_torch(loader, num_workers=2, worker_init_fn=init, **settings)
     with iterating(twin) as stream:

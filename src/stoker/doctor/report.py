@@ -60,7 +60,7 @@ def _written(text: str, path: str | os.PathLike[str] | None) -> str:
     return text
 
 
-def _read(kind: Any, value: Any, path: str) -> Any:
+def _read(kind: Any, value: object, path: str) -> Any:
     """Build the annotated type from parsed JSON. Keys that it does not know are ignored."""
     if isinstance(kind, UnionType):
         kind = next((each for each in get_args(kind) if type(value) is each), get_args(kind)[0])

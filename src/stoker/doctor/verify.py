@@ -179,7 +179,7 @@ class _Comparer:
             "torch's loader cannot skip samples."
         )
 
-    def time(self, loader: Any, limit: int | None) -> float:
+    def time(self, loader: data.DataLoader[Any], limit: int | None) -> float:
         with self._rewound(loader), _uncached():
             began = perf_counter()
             batches = iter(loader)
@@ -210,7 +210,7 @@ class _Comparer:
         return False
 
     @contextmanager
-    def _rewound(self, loader: Any) -> Iterator[None]:
+    def _rewound(self, loader: data.DataLoader[Any]) -> Iterator[None]:
         with self._generators:
             try:
                 yield

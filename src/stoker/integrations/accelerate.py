@@ -59,7 +59,7 @@ def prepare(accelerator: Any, *objects: Any) -> Any:
     return prepared
 
 
-def skip_first_batches(loader: Any, count: int) -> Any:
+def skip_first_batches(loader: data.DataLoader[Any], count: int) -> Any:
     """`accelerate.skip_first_batches`, for a loader that `prepare` has given."""
     from accelerate import skip_first_batches as skip
 
@@ -107,7 +107,7 @@ def take_over(prepared: Any, options: Mapping[str, Any]) -> Any:
     return prepared
 
 
-def _is_unprepared(value: Any) -> bool:
+def _is_unprepared(value: object) -> bool:
     # A prepared loader claims the class of the one inside it.
     return issubclass(type(value), DataLoader)
 

@@ -50,5 +50,5 @@ def revive(value: Any) -> Any:
     return value.to("cpu", copy=True) if cls is torch.Tensor else value
 
 
-def is_stateful(value: Any) -> bool:
+def is_stateful(value: object) -> bool:
     return all(callable(getattr(value, name, None)) for name in ("state_dict", "load_state_dict"))

@@ -52,7 +52,7 @@ def checked_count(value: Any, name: str) -> int:
     return int(value)
 
 
-def checked_size(size: Any) -> Size | None:
+def checked_size(size: object) -> Size | None:
     if size is None:
         return None
     if not (isinstance(size, (tuple, list)) and len(size) == 2 and all(map(_is_count, size))):
@@ -63,7 +63,7 @@ def checked_size(size: Any) -> Size | None:
     return height, width
 
 
-def checked_labels(labels: Any, count: int, owners: str) -> Any:
+def checked_labels(labels: object, count: int, owners: str) -> Any:
     if labels is None:
         return None
     unordered = isinstance(labels, (str, bytes, Mapping, Set))
@@ -93,5 +93,5 @@ def checked_index(index: Any, length: int) -> int:
     return number % length
 
 
-def _is_count(value: Any) -> bool:
+def _is_count(value: object) -> bool:
     return isinstance(value, Integral) and not isinstance(value, bool) and int(value) > 0

@@ -93,7 +93,7 @@ def _held_by(cls: type, objects: list[Any]) -> list[Iterable[Any]]:
     return held + [[_read_slot(each, name) for each in objects] for name in slot_names(cls)]
 
 
-def _read_slot(value: Any, name: str) -> Any:
+def _read_slot(value: object, name: str) -> Any:
     try:
         return object.__getattribute__(value, name)
     except AttributeError:

@@ -9,7 +9,7 @@ from functools import cache, lru_cache
 from importlib import metadata
 from itertools import pairwise
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from stoker.patches import in_stdlib
 
@@ -26,11 +26,11 @@ class Author(enum.Enum):
     LIBRARY = enum.auto()
 
 
-def package_of(module_name: Any) -> str:
+def package_of(module_name: object) -> str:
     return str(module_name).partition(".")[0]
 
 
-def is_users(module_name: Any, filename: str | None, own_package: str) -> bool:
+def is_users(module_name: object, filename: str | None, own_package: str) -> bool:
     """Whether code may be the user's: not in site-packages, or there with the Dataset's class."""
     package = package_of(module_name)
     if package in _LIBRARIES or package in sys.builtin_module_names:
@@ -40,7 +40,7 @@ def is_users(module_name: Any, filename: str | None, own_package: str) -> bool:
     return not in_stdlib(filename) and (package == own_package or "-packages" not in filename)
 
 
-def author_of(module_name: Any, filename: str | None, own_package: str) -> Author:
+def author_of(module_name: object, filename: str | None, own_package: str) -> Author:
     if not is_users(module_name, filename, own_package):
         return Author.LIBRARY
     package = package_of(module_name)

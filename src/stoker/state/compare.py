@@ -47,7 +47,7 @@ def _first(differences: Iterable[str | None]) -> str | None:
     return next(filter(None, differences), None)
 
 
-def _first_of(got: Any, want: Any, field: str, names: Iterable[str]) -> str | None:
+def _first_of(got: object, want: object, field: str, names: Iterable[str]) -> str | None:
     return _first(
         difference(getattr(got, n, None), getattr(want, n, None), f"{field}.{n}") for n in names
     )

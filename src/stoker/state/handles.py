@@ -85,7 +85,7 @@ def handle_for(cls: type) -> HandleType | None:
     return next(filter(None, map(_HANDLES.get, names)), None)
 
 
-def is_standard_output(value: Any) -> bool:
+def is_standard_output(value: object) -> bool:
     """Every worker writes to these, as the loader's process does."""
     streams = (sys.stdout, sys.stderr, sys.__stdout__, sys.__stderr__)
     return any(value is each or value is getattr(each, "buffer", None) for each in streams)

@@ -150,7 +150,7 @@ def slot_names(cls: type) -> tuple[str, ...]:
     )
 
 
-def is_image(value: Any) -> bool:
+def is_image(value: object) -> bool:
     return isinstance(value, getattr(sys.modules.get("PIL.Image"), "Image", ()))
 
 

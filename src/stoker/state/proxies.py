@@ -31,7 +31,7 @@ class WriteLog:
         self._flat: list[tuple[str, Any, list[Any]]] = []
         self._deep: dict[int, tuple[str, Snapshot, Protection]] = {}
 
-    def watch_entry(self, path: str, entry: Any) -> None:
+    def watch_entry(self, path: str, entry: object) -> None:
         if type(entry) in (dict, list, tuple):
             parts = _parts_of(entry)
             if ATOMS.issuperset(map(type, parts)):

@@ -121,7 +121,7 @@ class Snapshot:
             self._add_checksum(path, array, extent(array)[1])
         return self
 
-    def _add_checksum(self, path: str, value: Any, size: int) -> None:
+    def _add_checksum(self, path: str, value: object, size: int) -> None:
         self._contents.append((path, partial(_checksum, value), _checksum(value)))
         self.content_seconds += 1.5e-10 * size
 
@@ -239,7 +239,7 @@ def is_shared(array: Any) -> bool:
     return isinstance(array, np.memmap) and array.mode in ("r", "r+", "w+")
 
 
-def _checksum(value: Any) -> int:
+def _checksum(value: object) -> int:
     if type(value) is not list:
         return xxh3_64_intdigest(bytes_at(*extent(value)))
     return xxh3_64_intdigest(entry_addresses(value))

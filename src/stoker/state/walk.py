@@ -90,7 +90,7 @@ def walk_data(roots: Iterable[Any]) -> Reach:
     return _Walk((("data", root) for root in roots), None).run()
 
 
-def identity_fields(path: str, value: Any) -> list[tuple[str, Callable[[], Any]]]:
+def identity_fields(path: str, value: object) -> list[tuple[str, Callable[[], Any]]]:
     """Getters for an object's class and its dict of attributes, as each can be replaced."""
     names = ("__class__", "__dict__") if type(value).__dictoffset__ else ("__class__",)
     return [(path, functools.partial(object.__getattribute__, value, name)) for name in names]
@@ -148,7 +148,7 @@ class _Walk:
         self._found.classes = [owner for owner in owners if isinstance(owner, type)]
         return self._found
 
-    def _add(self, path: str, value: Any) -> None:
+    def _add(self, path: str, value: object) -> None:
         if type(value) not in ATOMS:
             self._queue.append((path, value, self._part))
 
@@ -196,7 +196,7 @@ class _Walk:
         elif not is_standard_output(value):
             self._object(path, value)
 
-    def _object(self, path: str, value: Any) -> None:
+    def _object(self, path: str, value: object) -> None:
         cls, found = type(value), self._found
         if kind_of(cls) is not Kind.PYTHON or handle_for(cls):
             found.modules.add(cls.__module__)
@@ -218,7 +218,7 @@ class _Walk:
         else:
             found.sealed |= is_sealed(cls)
 
-    def _generator(self, path: str, value: Any) -> None:
+    def _generator(self, path: str, value: object) -> None:
         found = self._found
         if any(value is each for each in GLOBALS):
             found.global_generators.append(value)
@@ -234,7 +234,7 @@ class _Walk:
         for name, each in list(attributes.items()):
             self._add(f"{path}.{name}", each)
 
-    def _array(self, path: str, value: Any) -> None:
+    def _array(self, path: str, value: object) -> None:
         if type(value) is not np.memmap and getattr(value, "__dict__", None):
             self._add(path, vars(value))
         self._found.modules.add(type(value).__module__)
@@ -247,7 +247,7 @@ class _Walk:
         else:
             self._found.sealed = True
 
-    def _instance(self, path: str, value: Any) -> None:
+    def _instance(self, path: str, value: object) -> None:
         cls = type(value)
         if container_base(cls):
             self._container(path, value)
@@ -278,7 +278,7 @@ class _Walk:
             if name not in ignored:
                 self._add(f"{path}.{name}", each)
 
-    def _container(self, path: str, value: Any) -> None:
+    def _container(self, path: str, value: object) -> None:
         base = container_base(type(value))
         keyed = base in (dict, types.MappingProxyType)
         if base.__len__(value) > BULK:
@@ -379,7 +379,7 @@ class _Walk:
         module = sys.modules.get(home) if isinstance(owner, type) else owner
         return self._author(home, getattr(module, "__dict__", {}).get("__file__"))
 
-    def _author(self, module_name: Any, filename: str | None) -> Author:
+    def _author(self, module_name: object, filename: str | None) -> Author:
         author = author_of(module_name, filename, self._own_package)
         if author is not Author.EITHER:
             return author
@@ -451,7 +451,7 @@ class _Walk:
                 self._add(path, namespace[name])
 
 
-def _are_records(first: Any, entries: Iterable[Any]) -> bool:
+def _are_records(first: object, entries: Iterable[Any]) -> bool:
     """Whether objects are data although they can be called, as PyG's graphs can."""
     is_record = hasattr(type(first), "keys") and not issubclass(type(first), Dataset)
     if not is_record or not {type(first), type(None)}.issuperset(map(type, entries)):

@@ -33,7 +33,7 @@ _PATH_LISTS = ("samples", "paths", "files", "filenames", "image_paths", "images"
 class _SampleFetcher:
     """Calls the Dataset as torch's fetcher does, but one sample at a time."""
 
-    def __init__(self, loader: Any) -> None:
+    def __init__(self, loader: data.DataLoader[Any]) -> None:
         self.dataset, self._batched = loader.dataset, loader._auto_collation
         self._collate, self._sampler = loader.collate_fn, loader._index_sampler
         self._stream = iter(self.dataset) if is_stream(loader) else None
@@ -55,7 +55,7 @@ class _SampleFetcher:
     def fetch(self) -> Callable[[Any], Any]:
         if self._stream is not None:
             return lambda _: next(self._stream)  # type: ignore[arg-type]
-        return self.dataset.__getitems__ if self._in_bulk else self.dataset.__getitem__  # type: ignore[no-any-return]
+        return self.dataset.__getitems__ if self._in_bulk else self.dataset.__getitem__  # type: ignore[attr-defined, no-any-return]
 
     def collate(self, fetched: list[Any]) -> Any:
         return self._collate(fetched if self._batched and not self._in_bulk else fetched[0])
@@ -165,7 +165,7 @@ def _split_into_stages(
     return [stage for stage in stages if stage.seconds > sum(total) / 1000]
 
 
-def _batch_transform(loader: Any) -> Callable[[Any], Any] | None:
+def _batch_transform(loader: data.DataLoader[Any]) -> Callable[[Any], Any] | None:
     """A Stoker loader's `batch_transform`, unless it expects its batch on a device."""
     extras = loader._extras if isinstance(loader, DataLoader) else None
     return extras.batch_transform if extras and getattr(extras, "device", None) is None else None

@@ -28,7 +28,7 @@ _TORCHS_ITERATORS = ("_iterator", "_assigned_iterator", "_persistent")
 _WRAPPERS = (data.Dataset, data.Sampler)
 
 
-def settings_of(loader: Any) -> dict[str, Any]:
+def settings_of(loader: data.DataLoader[Any]) -> dict[str, Any]:
     """The attributes that torch's loader works from."""
     return {name: getattr(loader, name) for name in _SETTINGS if hasattr(loader, name)}
 
@@ -41,21 +41,21 @@ def wait_for_kernels(loader: DataLoader[Any]) -> None:
             photo_kernels.wait()
 
 
-def is_stream(loader: Any) -> bool:
+def is_stream(loader: data.DataLoader[Any]) -> bool:
     return isinstance(loader.dataset, data.IterableDataset)
 
 
-def has_one_shot_sampler(loader: Any) -> bool:
+def has_one_shot_sampler(loader: data.DataLoader[Any]) -> bool:
     return any(isinstance(each, Iterator) for each in (loader.sampler, loader.batch_sampler))
 
 
-def shut_down(loader: Any) -> None:
+def shut_down(loader: data.DataLoader[Any]) -> None:
     loader._iterator = None
     if isinstance(loader, DataLoader):
         loader.close()
 
 
-def as_torch(loader: Any, **changes: Any) -> data.DataLoader[Any]:
+def as_torch(loader: data.DataLoader[Any], **changes: Any) -> data.DataLoader[Any]:
     twin: data.DataLoader[Any] = object.__new__(data.DataLoader)
     vars(twin).update(_detached_settings(loader, changes), _iterator=None)
     twin.num_workers = int(twin.num_workers)
@@ -74,7 +74,7 @@ def base_copy(loader: DataLoader[Any]) -> DataLoader[Any]:
     return twin
 
 
-def as_stoker(loader: Any, **changes: Any) -> DataLoader[Any]:
+def as_stoker(loader: data.DataLoader[Any], **changes: Any) -> DataLoader[Any]:
     twin = base_copy(loader) if isinstance(loader, DataLoader) else DataLoader(loader.dataset)
     if changes.get("num_workers") == "auto":
         changes["num_workers"] = Auto()
@@ -82,7 +82,7 @@ def as_stoker(loader: Any, **changes: Any) -> DataLoader[Any]:
     return twin
 
 
-def as_itself(loader: Any) -> Any:
+def as_itself(loader: data.DataLoader[Any]) -> Any:
     """A copy of the same class if that is safe, as its `__iter__` may change the batches."""
     held = (value for name, value in vars(loader).items() if name not in _TORCHS_ITERATORS)
     # A subclass that keeps one endless iterator would share it with its copy.
@@ -97,7 +97,7 @@ def as_itself(loader: Any) -> Any:
 
 
 @contextmanager
-def iterating(loader: Any) -> Iterator[Any]:
+def iterating(loader: data.DataLoader[Any]) -> Iterator[Any]:
     """Ends torch's workers on an error, which would otherwise keep them alive in a cycle."""
     batches = iter(loader)
     try:
@@ -109,7 +109,7 @@ def iterating(loader: Any) -> Iterator[Any]:
 
 
 @contextmanager
-def generators_kept(loader: Any) -> Iterator[None]:
+def generators_kept(loader: data.DataLoader[Any]) -> Iterator[None]:
     """On exit, every generator that the loader could draw from is as it was on entry."""
     parts = {name: getattr(loader, name) for name in ("dataset", "collate_fn", "generator")}
     parts["batch_transform"] = getattr(loader, "batch_transform", None)
@@ -120,7 +120,7 @@ def generators_kept(loader: Any) -> Iterator[None]:
         yield
 
 
-def _detached_settings(loader: Any, changes: dict[str, Any]) -> dict[str, Any]:
+def _detached_settings(loader: data.DataLoader[Any], changes: dict[str, Any]) -> dict[str, Any]:
     settings, copies = {**settings_of(loader), **changes}, {}  # type: ignore[var-annotated]
     for name in ("dataset", "sampler", "batch_sampler"):
         settings[name] = _detached(settings[name], copies, deep=name != "dataset")
@@ -130,7 +130,7 @@ def _detached_settings(loader: Any, changes: dict[str, Any]) -> dict[str, Any]:
     return settings
 
 
-def _detached(value: Any, copies: dict[int, Any], deep: bool = False) -> Any:
+def _detached(value: object, copies: dict[int, Any], deep: bool = False) -> Any:
     """A shallow copy of a Dataset or sampler and of those that it wraps.
 
     Counters, memos and files that are opened on first use then end up in the copy. With `deep`,

@@ -150,7 +150,7 @@ def _label(frame: FrameType, top: StageLabel) -> StageLabel | None:
 
 
 @lru_cache(maxsize=4096)
-def _role(file: str, module: Any) -> str | None:
+def _role(file: str, module: object) -> str | None:
     roles = {"transformer": _TRANSFORMERS, "decoder": _DECODERS, "reader": _READERS}
     for role, packages in roles.items():
         if any(f"{module}.".startswith(f"{package}.") for package in packages):

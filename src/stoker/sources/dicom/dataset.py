@@ -58,7 +58,7 @@ class DicomVolumes(Dataset[Any]):
         # Opened now, so that the workers of torch's own loader inherit it too.
         shared.open()
 
-    def __setattr__(self, name: str, value: Any) -> None:
+    def __setattr__(self, name: str, value: object) -> None:
         if name == "labels" and "_studies" in vars(self):
             value = arguments.checked_labels(value, len(self._studies), "studies")
         super().__setattr__(name, value)
@@ -96,7 +96,7 @@ class DicomVolumes(Dataset[Any]):
         return torch.from_numpy(out)
 
 
-def _checked_names(series: Any) -> tuple[str, ...] | None:
+def _checked_names(series: object) -> tuple[str, ...] | None:
     if series is None:
         return None
     names = [series] if isinstance(series, str) else series

@@ -29,7 +29,7 @@ class SliceSettings:
     window: Window | None
 
     @staticmethod
-    def checked(size: Any, slices: Any, sampling: Any, window: Any) -> "SliceSettings":
+    def checked(size: object, slices: object, sampling: object, window: object) -> "SliceSettings":
         if sampling not in _SAMPLINGS:
             raise ValueError(f"sampling should be one of {_SAMPLINGS}, but got {sampling!r:.80}")
         count = None if slices is None else arguments.checked_count(slices, "slices")

@@ -70,7 +70,7 @@ class VideoFrames(Dataset[Any]):
         # Opened now, so that the workers of torch's own loader inherit it too.
         shared.open()
 
-    def __setattr__(self, name: str, value: Any) -> None:
+    def __setattr__(self, name: str, value: object) -> None:
         if name == "labels" and "_videos" in vars(self):
             value = arguments.checked_labels(value, len(self._videos), "videos")
         super().__setattr__(name, value)

@@ -13,7 +13,7 @@ def pyav() -> Any:
     return library("av", "video")
 
 
-def unreadable(path: str, cause: Any) -> ValueError:
+def unreadable(path: str, cause: object) -> ValueError:
     return ValueError(
         f"Cannot read the video {path!r}: {getattr(cause, 'strerror', None) or cause}. "
         "Copy it again, re-encode it with ffmpeg, or leave it out."
