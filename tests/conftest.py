@@ -7,6 +7,7 @@ from pathlib import Path
 
 import pytest
 from hypothesis import HealthCheck, settings
+from ray_cluster import driver, ray_folder  # noqa: F401
 from support import workers_of
 
 from stoker.compiler.spot_check import SpotCheck

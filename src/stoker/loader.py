@@ -31,11 +31,12 @@ from stoker.run import disabled
 from stoker.run.batches import Batches
 from stoker.run.device.devices import can_pin, device_for, with_index
 from stoker.run.explain import explain
-from stoker.run.iterator import BatchSource, LoaderIterator, Run
+from stoker.run.iterator import BatchSource, EpochRun, LoaderIterator
 from stoker.run.options import Options
 from stoker.run.resources import LoaderResources
 from stoker.run.stats import Stats
 from stoker.run.streams import DataPipeSource, InlineStream
+from stoker.run.workers import EpochWorkers
 from stoker.state.dataset import DatasetState
 
 T_co = TypeVar("T_co", covariant=True)
@@ -175,16 +176,16 @@ class DataLoader(data.DataLoader[T_co]):
             self._persistent.close()
         self._follow_lightning()
         self._set_delivery(options)
-        resources.stats, resources.skipped = Stats(epoch=self._schedule.next_epoch), []
-        if resources.cache_client:
-            resources.cache_client.begin_epoch()
+        resources.begin_epoch(self._schedule.next_epoch)
         length, sampling = None, self._sampling(options)
         if not options.stream and (options.progress or sampling.inner is not None):
             with suppress(TypeError, OverflowError):
                 length = len(self)
         promised = None if self._is_pipe else self._IterableDataset_len_called
         open_source = partial(self._open, options, sampling, length)
-        run = Run(resources, self._schedule, options, open_source, length, promised, self.dataset)
+        run = EpochRun(
+            resources, self._schedule, options, open_source, length, promised, self.dataset
+        )
         if self._persistent is not None:
             # As in torch, a loader with persistent workers has one iterator, which starts over.
             self._persistent.follow(run)
@@ -301,7 +302,7 @@ class DataLoader(data.DataLoader[T_co]):
     @property
     def skipped(self) -> list[Skipped]:
         """The samples that `on_error="skip"` dropped in the current or last epoch."""
-        return vars(self)["skipped"] if "skipped" in vars(self) else list(self._resources.skipped)
+        return vars(self).get("skipped", list(self._resources.skip_log.entries))  # type: ignore[no-any-return]
 
     @skipped.setter
     def skipped(self, value: Any) -> None:
@@ -383,9 +384,10 @@ class DataLoader(data.DataLoader[T_co]):
             epoch, work = self._schedule.begin(sampling), self._work()
             progress, guess_next = epoch.progress, partial(self._schedule.guess_next, sampling)
             if options.stream and (options.threads or not options.workers):
-                source = InlineStream(self._resources.stats, work, options, progress)
+                source = InlineStream(work, options, progress)
             else:
-                source = Batches(self._resources, work, options, epoch, length, guess_next)
+                workers = EpochWorkers(self._resources, work, options, epoch, length, guess_next)
+                source = Batches(workers, self._resources.skip_log)
             if options.torch_rng and draws.is_loaded and options.stream:
                 # Only now, as a stream may have drawn to find its place again.
                 draws.begin_epoch(self._held_generators(), self._schedule.resumes)

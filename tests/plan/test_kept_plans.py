@@ -181,7 +181,7 @@ def test_a_race_in_a_worker_adds_nothing_to_the_size_of_a_batch(monkeypatch, tmp
     loader = DataLoader(dataset, 4, num_workers=1, **forked)
     assert_same(list(loader), list(TorchLoader(dataset, 4)))
     assert (tmp_path / "raced").exists()
-    assert loader._resources.tuner.batch_bytes == dataset.rows[:4].nbytes
+    assert loader._resources.tuner.estimates.batch_bytes == dataset.rows[:4].nbytes
 
 
 def test_saving_autos_number_of_workers_warns_but_saving_the_loader_does_not(recwarn):

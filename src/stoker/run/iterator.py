@@ -19,6 +19,8 @@ from stoker.run.stats import ProgressBar
 
 
 class BatchSource(Protocol):
+    samples: int  # in the batches so far, with those that were skipped
+
     def next(self) -> Any: ...
 
     def peek(self) -> tuple[Any] | None:
@@ -27,8 +29,8 @@ class BatchSource(Protocol):
     def close(self) -> None: ...
 
 
-class Run:
-    """One pass over a loader."""
+class EpochRun:
+    """One pass over a loader. It is apart from the iterator, whose finalizer closes it."""
 
     def __init__(
         self,
@@ -42,65 +44,43 @@ class Run:
     ) -> None:
         """`promised` is the length that `dataset` has reported, if it is a stream and has."""
         self._dataset, self._has_workers = dataset, bool(options.workers)
-        self._began, self.resources = perf_counter(), weakref.ref(resources)
-        self._stats, self._promised, self._process = resources.stats, promised, os.getpid()
-        self._prefetcher, self._transform = (
-            resources.delivery and DevicePrefetcher(resources.delivery),
-            options.batch_transform,
-        )
-        self._source: BatchSource | None = None
+        self.began, self.resources = perf_counter(), weakref.ref(resources)
+        self.stats, self.promised, self._process = resources.stats, promised, os.getpid()
+        self.prefetcher = resources.delivery and DevicePrefetcher(resources.delivery)
+        self._transform = options.batch_transform
+        self.has_last_steps = bool(self.prefetcher) or self._transform is not None
+        self.source: BatchSource | None = None
         self.finalizer: Finalizer | None = None
-        self._schedule, self._before = schedule, schedule.progress
+        self.schedule, self._before = schedule, schedule.progress
         with stage("start"):
-            self._source, self._progress = open_source()
-        self._stats.epoch = self._progress.number
-        self._bar = ProgressBar(resources.stats.epoch, length) if options.progress else None
-        self._stats.wait_seconds = self._stats.seconds = perf_counter() - self._began
+            self.source, self.progress = open_source()
+        self.stats.epoch = self.progress.number
+        self.bar = ProgressBar(self.stats.epoch, length) if options.progress else None
+        self.stats.wait_seconds = self.stats.seconds = perf_counter() - self.began
         resources.runs.add(self)
 
-    def next(self) -> Any:
-        if self._prefetcher:
-            # Before the clock starts: the loop waits for the device here, and not for data.
-            self._prefetcher.wait_for_room()
-        source, stats, began = self._source, self._stats, perf_counter()
-        if source is None:
-            if self._progress.complete:
-                raise StopIteration
-            raise RuntimeError("This iterator was closed before its end. Call iter(loader) again.")
-        progress = self._schedule.progress = self._progress
-        progress.asked = True
-        if progress.keeps_last_place:
-            progress.last_place = progress.place()
+    def next_in_stages(self, source: BatchSource) -> Any:
+        """The next batch, on its device and transformed, with each stage named for a profiler."""
+        last = self.progress.last
+        with stage("next"):
+            batch = source.next()
         try:
-            if self._prefetcher or self._transform is not None or may_be_profiling():
-                batch = self._in_stages(source)
-            else:
-                batch = source.next()
-        except StopIteration:
-            progress.complete = True
-            self.close()
-            progress.on_complete()
+            if self.prefetcher:
+                with stage("transfer"):
+                    batch = self.prefetcher.deliver(batch, source.peek)
+            if self._transform is not None:
+                with stage("batch_transform"):
+                    batch = self._transform(batch)
+        except BaseException:
+            self.progress.take_back(last)
             raise
-        now = perf_counter()
-        waited = now - began
-        stats.seconds = now - self._began
-        stats.wait_seconds += waited
-        stats.batches += 1
-        if stats.batches == 1:
-            stats.first_wait_seconds = stats.wait_seconds
-        if waited > stats.longest_wait_seconds:
-            stats.longest_wait_seconds = waited
-        if self._bar:
-            self._bar.show(stats)
-        if self._promised is not None and stats.batches > self._promised:
-            warnings.warn(self._too_long(), stacklevel=3)
         return batch
 
-    def _too_long(self) -> str:
+    def length_warning(self) -> str:
         """torch's words exactly, with its missing space, as programs match on them."""
         message = (
-            f"Length of IterableDataset {self._dataset} was reported to be {self._promised}"
-            f"(when accessing len(dataloader)), but {self._stats.batches} samples have been "
+            f"Length of IterableDataset {self._dataset} was reported to be {self.promised}"
+            f"(when accessing len(dataloader)), but {self.stats.batches} samples have been "
             "fetched. "
         )
         if self._has_workers:
@@ -112,37 +92,22 @@ class Run:
             )
         return message
 
-    def _in_stages(self, source: BatchSource) -> Any:
-        last = self._progress.last
-        with stage("next"):
-            batch = source.next()
-        try:
-            if self._prefetcher:
-                with stage("transfer"):
-                    batch = self._prefetcher.deliver(batch, source.peek)
-            if self._transform is not None:
-                with stage("batch_transform"):
-                    batch = self._transform(batch)
-        except BaseException:
-            self._progress.take_back(last)
-            raise
-        return batch
-
     def close(self) -> None:
-        source, self._source, self._dataset = self._source, None, None
+        source, self.source, self._dataset = self.source, None, None
         # A forked child may collect its copy of an iterator.
         if source is None or os.getpid() != self._process:
             return
         try:
-            self._schedule.let_go(self._progress, self._before)
-            self._stats.seconds = perf_counter() - self._began
-            # Or the set's own callback would run later, where a Ctrl-C is lost.
+            self.schedule.let_go(self.progress, self._before)
+            self.stats.seconds = perf_counter() - self.began
+            self.stats.samples = source.samples - self.stats.skipped
+            # Otherwise the set's own callback would run later, and swallow a Ctrl-C.
             if resources := self.resources():
                 resources.runs.discard(self)
-            if self._bar:
-                self._bar.show(self._stats, last=True)
-            if self._prefetcher:
-                self._prefetcher.close()
+            if self.bar:
+                self.bar.show(self.stats, last=True)
+            if self.prefetcher:
+                self.prefetcher.close()
         finally:
             source.close()
         if self.finalizer:
@@ -152,11 +117,11 @@ class Run:
 class LoaderIterator:
     """When the last reference to it goes, its workers end."""
 
-    def __init__(self, run: Run, length: Callable[[], int]) -> None:
+    def __init__(self, run: EpochRun, length: Callable[[], int]) -> None:
         self._length = length
         self.follow(run)
 
-    def follow(self, run: Run) -> None:
+    def follow(self, run: EpochRun) -> None:
         self._run = run
         self.close = run.finalizer = Finalizer(self, run.close, at_exit=True)
 
@@ -167,7 +132,42 @@ class LoaderIterator:
         run = self._run
         # So that an exception's traceback, which a notebook keeps, does not keep the workers.
         del self
-        return run.next()
+        if run.prefetcher:
+            # Before the clock starts: the loop waits for the device here, and not for data.
+            run.prefetcher.wait_for_room()
+        source, stats, progress, began = run.source, run.stats, run.progress, perf_counter()
+        if source is None:
+            if progress.complete:
+                raise StopIteration
+            raise RuntimeError("This iterator was closed before its end. Call iter(loader) again.")
+        run.schedule.progress, progress.asked = progress, True
+        if progress.keeps_last_place:
+            progress.last_place = progress.place()
+        try:
+            if run.has_last_steps or may_be_profiling():
+                batch = run.next_in_stages(source)
+            else:
+                batch = source.next()
+        except StopIteration:
+            progress.complete = True
+            run.close()
+            progress.on_complete()
+            raise
+        now = perf_counter()
+        waited = now - began
+        stats.seconds = now - run.began
+        stats.wait_seconds += waited
+        stats.batches += 1
+        stats.samples = source.samples - stats.skipped
+        if stats.batches == 1:
+            stats.first_wait_seconds = stats.wait_seconds
+        if waited > stats.longest_wait_seconds:
+            stats.longest_wait_seconds = waited
+        if run.bar:
+            run.bar.show(stats)
+        if run.promised is not None and stats.batches > run.promised:
+            warnings.warn(run.length_warning(), stacklevel=2)
+        return batch
 
     def __len__(self) -> int:
         return self._length()

@@ -1,7 +1,6 @@
 """What a loader keeps from one epoch to the next."""
 
 import threading
-import warnings
 import weakref
 from collections.abc import Callable
 from contextlib import suppress
@@ -17,7 +16,6 @@ from stoker.memory.finalizers import Finalizer
 from stoker.memory.leases import Buffers
 from stoker.memory.limits import cores
 from stoker.order.tasks import Task
-from stoker.plan.errors import Skipped
 from stoker.plan.plain import Work
 from stoker.plan.plan import Plan
 from stoker.plan.reseeding import Reseeding
@@ -25,27 +23,27 @@ from stoker.run.auto.tuner import Tuner
 from stoker.run.device.cache import DeviceCache
 from stoker.run.device.delivery import Delivery
 from stoker.run.device.devices import Pinned
+from stoker.run.executors.base import ExecutorArguments
 from stoker.run.executors.pool import WorkerPool
 from stoker.run.options import Options
 from stoker.run.placement import Placement
-from stoker.run.stats import Stats
+from stoker.run.stats import SkipLog, Stats
 
-_MAX_SKIP_WARNINGS = 20
 _IDLE_WORKERS_A_CORE = 2
-# The engines that may have idle workers, in the order in which those fell idle.
+# The loaders that may have idle workers, in the order in which those fell idle.
 _idle: "weakref.WeakKeyDictionary[LoaderResources, None]" = weakref.WeakKeyDictionary()
 
-# By the id of each living Dataset that has been loaded.
+# Keeps the default cache alive while a Dataset that used it lives, by the id of that Dataset.
 _holds: dict[int, Cache] = {}
 
 
 class LoaderResources:
     def __init__(self) -> None:
-        self.home = threading.current_thread()
+        self.home = threading.current_thread()  # the one that made the loader
         self.spot_check = SpotCheck()
         self.tuner = Tuner()
         self.stats = Stats()
-        self.skipped: list[Skipped] = []
+        self.skip_log = SkipLog(self.stats, set())
         self.tuned: Placement | None = None  # where "auto" last put the work
         self.runs: weakref.WeakSet[Any] = weakref.WeakSet()
         self.cache_client: CacheClient | None = None
@@ -58,7 +56,12 @@ class LoaderResources:
         self._pool: WorkerPool | None = None
         self._plan: Plan | None = None
         self.reseeding = Reseeding(self.spot_check.notices)
-        self._warned: set[str] = set()
+
+    def begin_epoch(self, number: int) -> None:
+        self.stats = Stats(epoch=number)
+        self.skip_log = SkipLog(self.stats, self.skip_log.warned)
+        if self.cache_client:
+            self.cache_client.begin_epoch()
 
     @cached_property
     def threads(self) -> int:
@@ -72,15 +75,12 @@ class LoaderResources:
             self.delivery = Delivery(device, pin)
 
     def plan(self, work: Work, thrifty: bool = False) -> Plan:
-        """The last epoch's, if it still holds. It is for one user until `keep_plan` gets it."""
+        """The last epoch's if it still holds, or a new one. Give it back with `keep_plan`."""
         delivery, plan, self._plan = self.delivery, self._plan, None
         pins = bool(delivery and delivery.pins)
         sent_rows = self._batch_size if delivery and delivery.is_remote else 0
-        is_alike = plan and (plan.sent_rows, plan.allocator is not self._buffers) == (
-            sent_rows,
-            pins,
-        )
-        if plan and is_alike and plan.work.is_same_as(work):
+        had = plan and (plan.sent_rows, plan.allocator is not self._buffers)
+        if plan and had == (sent_rows, pins) and plan.work.is_same_as(work):
             plan.thrifty = thrifty
             plan.begin_epoch()
             return plan
@@ -92,10 +92,8 @@ class LoaderResources:
 
     def resident(self, plan: Plan) -> Callable[[Task], Any] | None:
         """Makes batches on the device, if the cache is to be there and the plan allows it."""
-        cache, device = (
-            self.cache_client and self.cache_client.cache,
-            self.delivery and self.delivery.device,
-        )
+        cache = self.cache_client and self.cache_client.cache
+        device = self.delivery and self.delivery.device
         if cache and cache.on_device and device:
             return self.device_cache.runner(plan, cache, device, self.threads)
         self.device_cache = DeviceCache()
@@ -104,31 +102,28 @@ class LoaderResources:
     def cache_client_for(self, setting: Any, dataset: Any) -> CacheClient | None:
         """`setting` is the loader's `cache` argument."""
         if self._setting is not setting and self._setting != setting:
-            cache = (
-                setting
-                if isinstance(setting, Cache)
-                else Cache("auto" if setting is True else setting)
-            )
-            self._setting, self.cache_client = (
-                setting,
-                None if setting is False else CacheClient(cache),
-            )
-        if (
-            self.cache_client
-            and self.cache_client.cache.memory == "auto"
-            and id(dataset) not in _holds
-        ):
+            cache = setting
+            if not isinstance(setting, Cache):
+                cache = Cache("auto" if setting is True else setting)
+            self._setting = setting
+            self.cache_client = None if setting is False else CacheClient(cache)
+        client = self.cache_client
+        if client and client.cache.memory == "auto" and id(dataset) not in _holds:
             # A loader that is made anew for each epoch finds what the first one cached.
             with suppress(TypeError):
                 Finalizer(dataset, partial(_holds.pop, id(dataset), None))
-                _holds[id(dataset)] = self.cache_client.cache
-        return self.cache_client
+                _holds[id(dataset)] = client.cache
+        return client
 
     def arena(self) -> Arena:
         if self._arena is None:
             self._arena = Arena()
             Finalizer(self, self._arena.close)
         return self._arena
+
+    def new_pool(self, plan: Plan, options: Options, count: int, base_seed: int) -> WorkerPool:
+        shared = (self.spot_check, self.tuner.estimates, self.arena)
+        return WorkerPool(ExecutorArguments(plan, options, count, base_seed, *shared))
 
     def take_pool(self, plan: Plan, options: Options) -> WorkerPool | None:
         """Take the last epoch's workers, if nothing that they copied has changed."""
@@ -139,6 +134,7 @@ class LoaderResources:
         return pool
 
     def keep(self, pool: WorkerPool | None) -> None:
+        """Keep these workers for the next epoch, and end any that were kept before."""
         old, self._pool = self._pool, pool
         if old:
             old.close()
@@ -151,17 +147,9 @@ class LoaderResources:
         _idle[self], room = None, _IDLE_WORKERS_A_CORE * self.threads
         for resources in reversed(list(_idle)):
             if (pool := resources._pool) and pool.is_unasked:
-                room -= pool.pool.count
+                room -= pool.executor.count
                 if room < 0 and resources is not self:
                     resources.keep(None)
-
-    def warn_of(self, skipped: Skipped) -> None:
-        message = f"Skipped {skipped}."
-        if message not in self._warned and len(self._warned) < _MAX_SKIP_WARNINGS:
-            self._warned.add(message)
-            last = len(self._warned) == _MAX_SKIP_WARNINGS
-            where = "Further ones are listed only in" if last else "It is listed in"
-            warnings.warn(f"{message} {where} loader.skipped.", RuntimeWarning, stacklevel=2)
 
     def close(self) -> None:
         for run in list(self.runs):

@@ -1,7 +1,12 @@
-"""What `stats()` returns, and the progress bar."""
+"""What `stats()` and `skipped` return, and the progress bar."""
 
+import warnings
 from dataclasses import dataclass
 from time import perf_counter
+
+from stoker.plan.errors import Skipped
+
+_MAX_SKIP_WARNINGS = 20
 
 
 @dataclass(slots=True)
@@ -40,6 +45,26 @@ class Stats:
             f"({self.first_wait_seconds * 1e3:.3g} ms for the first batch), "
             f"{self.workers} workers, {self.restarts} restarts, {self.skipped} skipped"
         ) + (f", {self.cache_hits / lookups:.0%} from the cache" if lookups else "")
+
+
+class SkipLog:
+    """The samples that one epoch has dropped."""
+
+    def __init__(self, stats: Stats, warned: set[str]) -> None:
+        """`warned` has the warnings that the loader has given so far."""
+        self.entries: list[Skipped] = []
+        self._stats, self.warned = stats, warned
+
+    def add(self, skipped: list[Skipped]) -> None:
+        for each in sorted(skipped, key=lambda each: each.position):
+            self.entries.append(each)
+            self._stats.skipped += 1
+            message = f"Skipped {each}."
+            if message not in self.warned and len(self.warned) < _MAX_SKIP_WARNINGS:
+                self.warned.add(message)
+                last = len(self.warned) == _MAX_SKIP_WARNINGS
+                where = "Further ones are listed only in" if last else "It is listed in"
+                warnings.warn(f"{message} {where} loader.skipped.", RuntimeWarning, stacklevel=2)
 
 
 class ProgressBar:

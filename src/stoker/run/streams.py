@@ -11,14 +11,13 @@ from stoker.order.snapshots import SamplerSnapshot, SamplerSources
 from stoker.order.streams import Stream, StreamPlaces
 from stoker.plan.plain import Work
 from stoker.run.options import Options
-from stoker.run.stats import Stats
 
 
 class InlineStream:
     """An `IterableDataset` in the calling thread, exactly as torch reads it."""
 
-    def __init__(self, stats: Stats, work: Work, options: Options, progress: Progress) -> None:
-        self._stats, self._size = stats, progress.layout["batch_size"]
+    def __init__(self, work: Work, options: Options, progress: Progress) -> None:
+        self.samples, self._size = 0, progress.layout["batch_size"]
         self._progress, self._may_restart = progress, progress.carried is not None
         size = self._size if work.batched else None
         self._open = partial(Stream, work.dataset, size, work.collate_fn, options.drop_last)
@@ -34,7 +33,7 @@ class InlineStream:
             # It took the state from the last epoch's end for a place in this one.
             self._begin(None)
             batch = self._stream.fetch()
-        self._stats.samples += self._size
+        self.samples += self._size
         return batch
 
     def _begin(self, place: dict[str, Any] | None) -> None:
@@ -53,6 +52,8 @@ class InlineStream:
 
 class DataPipeSource:
     """One of torch's own iterators, which resumes by a replay."""
+
+    samples = 0  # not known
 
     def __init__(self, begin: Callable[[], Iterator[Any]], progress: Progress) -> None:
         place = StreamPlaces(1, progress.resumed.get("streams")).readers[0]

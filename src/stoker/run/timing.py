@@ -26,44 +26,52 @@ class Cost(NamedTuple):
         return Cost(self.busy * factor, self.blocked * factor)
 
 
+class Clock:
+    """All that timing reads from the system. A test gives the tuner a subclass that it moves."""
+
+    now = staticmethod(time.perf_counter)
+    thread_time = staticmethod(time.thread_time)
+
+    def times_slept(self) -> int:
+        """How often this thread has given up its core by itself; 0 if that is not counted."""
+        if sys.platform != "linux":
+            return 0
+        return resource.getrusage(resource.RUSAGE_THREAD).ru_nvcsw
+
+    def seconds_queued(self) -> float:
+        """How long this thread has waited for a free core, where the system says."""
+        try:
+            descriptor = os.open("/proc/thread-self/schedstat", os.O_RDONLY)
+        except OSError:
+            return 0.0
+        try:
+            return int(os.read(descriptor, 80).split()[1]) / 1e9
+        finally:
+            os.close(descriptor)
+
+
 class Stopwatch:
     """Measures the cost of work on the calling thread."""
 
-    def __init__(self) -> None:
+    def __init__(self, clock: Clock | None = None) -> None:
+        self._clock = clock or Clock()
         self._queued, self._queued_at = 0.0, -math.inf
         self.start()
 
     def start(self) -> None:
+        clock = self._clock
         # Reading the scheduler's figure takes 10 µs, which short work cannot pay each time.
-        if time.perf_counter() > self._queued_at + _QUEUED_AGE_SECONDS:
-            self._queued, self._queued_at = _seconds_queued(), time.perf_counter()
-        self._sleeps = _times_slept()
-        self._wall, self._busy = time.perf_counter(), time.thread_time()
+        if clock.now() > self._queued_at + _QUEUED_AGE_SECONDS:
+            self._queued, self._queued_at = clock.seconds_queued(), clock.now()
+        self._sleeps = clock.times_slept()
+        self._wall, self._busy = clock.now(), clock.thread_time()
 
     def stop(self) -> Cost:
-        busy, wall = time.thread_time() - self._busy, time.perf_counter() - self._wall
-        # An iterator may move between threads, and each has its own clock.
+        clock = self._clock
+        busy, wall = clock.thread_time() - self._busy, clock.now() - self._wall
+        # An iterator may move between threads, and each has its own time on a core.
         busy = min(max(busy, 0.0), wall)
         away = wall - busy
-        if away < _NOISE_SECONDS or (self._sleeps and self._sleeps == _times_slept()):
+        if away < _NOISE_SECONDS or (self._sleeps and self._sleeps == clock.times_slept()):
             return Cost(busy)
-        return Cost(busy, max(away - max(_seconds_queued() - self._queued, 0.0), 0.0))
-
-
-def _times_slept() -> int:
-    """How often this thread has given up its core of its own accord; 0 if that is not counted."""
-    if sys.platform != "linux":
-        return 0
-    return resource.getrusage(resource.RUSAGE_THREAD).ru_nvcsw
-
-
-def _seconds_queued() -> float:
-    """How long this thread has waited for a free core, where the system says."""
-    try:
-        descriptor = os.open("/proc/thread-self/schedstat", os.O_RDONLY)
-    except OSError:
-        return 0.0
-    try:
-        return int(os.read(descriptor, 80).split()[1]) / 1e9
-    finally:
-        os.close(descriptor)
+        return Cost(busy, max(away - max(clock.seconds_queued() - self._queued, 0.0), 0.0))

@@ -4,8 +4,8 @@ from collections import deque
 from time import perf_counter
 
 from stoker.order.tasks import Cursor, Task
-from stoker.run.executors.jobs import Job, Status
 from stoker.run.executors.pool import WorkerPool, timed_out
+from stoker.run.executors.protocol import Job, Status
 from stoker.run.options import Options
 
 # How far the window may stretch while one slow sample holds up its head.
@@ -14,7 +14,7 @@ _STRETCH = 8
 _SPLIT_SECONDS = 3e-3
 
 
-class Tasks:
+class TaskQueue:
     """A cursor, with room to put tasks back."""
 
     def __init__(self, cursor: Cursor) -> None:
@@ -32,26 +32,29 @@ class Tasks:
 
 
 class Window:
+    """Keeps an executor supplied with jobs, and gives them back in order."""
+
     def __init__(
-        self, pool: WorkerPool, tasks: Tasks, options: Options, batch_seconds: float | None
+        self, pool: WorkerPool, tasks: TaskQueue, options: Options, batch_seconds: float | None
     ) -> None:
         self.pool = pool
         self.jobs: deque[Job] = deque()
-        self.adopted = self.peak_bytes = 0
-        self._pool, self._tasks, self._options = pool.pool, tasks, options
+        self.adopted = 0  # jobs that were begun during the epoch before
+        self.peak_bytes = 0
+        self._executor, self._tasks, self._options = pool.executor, tasks, options
         self._batch_seconds = batch_seconds
-        self._fresh = True
+        self._is_awaited = True  # the user is waiting for the first job
         self._guess: Cursor | None = None
-        self._turns = 0
-        self._pool.restart_turns(after=len(pool.ahead))
+        self._turn = 0
         tasks.cursor.may_withdraw = options.in_order
 
     def fill(self, stretch: int = 1) -> None:
-        pool, ahead = self._pool, self.pool.ahead
-        while not pool.exhausted and (
+        """Submit tasks until it is full. Beyond its usual size, only for workers that are idle."""
+        executor, ahead = self._executor, self.pool.ahead
+        while not executor.exhausted and (
             len(self.jobs) < self._capacity(stretch) or (ahead and not self._guess)
         ):
-            if len(self.jobs) >= self._capacity(1) and not (pool.idle or ahead):
+            if len(self.jobs) >= self._capacity(1) and not (executor.idle or ahead):
                 break
             if (task := self._tasks.take()) is None:
                 break
@@ -59,23 +62,21 @@ class Window:
                 self.jobs.append(ahead.popleft())
                 self.adopted += 1
             else:
-                if ahead:
-                    self._drop_wrong_guess()
-                self.jobs.append(Job(task))
-                pool.submit(self.jobs[-1], self._ways())
-            self._fresh, self._turns = False, self._turns + 1
+                self.pool.drop_ahead()
+                self.jobs.append(Job(task, self._turn))
+                executor.submit(self.jobs[-1], self._ways())
+            self._is_awaited, self._turn = False, self._turn + 1
         while self._guess and len(self.jobs) + len(ahead) < self._capacity(1):
             if (task := self._guess.take()) is None:
                 break
-            ahead.append(Job(task))
-            pool.submit(ahead[-1], 1)
-        self.peak_bytes = max(
-            self.peak_bytes, (len(self.jobs) + len(ahead)) * (pool.batch_bytes or 0)
-        )
+            ahead.append(Job(task, len(ahead)))
+            executor.submit(ahead[-1], 1)
+        in_flight = (len(self.jobs) + len(ahead)) * (self.pool.estimates.batch_bytes or 0)
+        self.peak_bytes = max(self.peak_bytes, in_flight)
 
     def fill_unawaited(self) -> None:
         """Fill it with whole batches, as the calling thread is busy with the one before them."""
-        self._fresh = False
+        self._is_awaited = False
         self.fill()
 
     def look_ahead(self, guess: Cursor | None) -> None:
@@ -84,21 +85,21 @@ class Window:
         first = guess and guess.take()
         if first and ahead and ahead[0].task.same_as(first):
             return
-        if ahead:
-            self._drop_wrong_guess()
+        self.pool.drop_ahead()
         self._guess = guess
         if first:
-            self._pool.restart_turns()
             ahead.append(Job(first))
-            self._pool.submit(ahead[0], 1)
+            self._executor.submit(ahead[0], 1)
             self.fill()
 
     def next_job(self) -> Job | None:
         """Wait for the next finished job. None if the window is empty."""
-        self._drop_withdrawn()
+        while self.jobs and self.jobs[-1].task.withdrawn:
+            self._executor.cancel(self.jobs.pop())
+            self._turn -= 1
         self.fill()
         began, timeout = perf_counter(), self._options.timeout
-        self._pool.poll(0)
+        self._executor.poll(0)
         while self.jobs:
             if (job := self._take_finished()) is not None:
                 if job.status is not Status.ENDED:
@@ -116,34 +117,27 @@ class Window:
             limits = [timeout - waited] if timeout else []
             if self._batch_seconds is not None and not overdue:
                 limits.append(2 * self._batch_seconds - waited + 1e-3)
-            self._pool.poll(min(limits, default=None))
-            self._learn()
+            self._executor.poll(min(limits, default=None))
+            self._time_finished_jobs()
         return None
 
     def recall(self) -> None:
         """Take every task back, to run somewhere else."""
         while self.jobs:
             job = self.jobs.pop()
-            self._pool.cancel(job)
+            self._executor.cancel(job)
             self._tasks.returned.appendleft(job.task)
 
     def submit_the_rest(self) -> list[Job]:
         """Every job that has been asked of the sampler and not handed over. They stay running."""
-        while not self._pool.exhausted and (task := self._tasks.take()):
-            self.jobs.append(Job(task))
-            self._pool.submit(self.jobs[-1], 1)
+        while not self._executor.exhausted and (task := self._tasks.take()):
+            self.jobs.append(Job(task, self._turn))
+            self._executor.submit(self.jobs[-1], 1)
+            self._turn += 1
         return list(self.jobs)
 
-    def _drop_withdrawn(self) -> None:
-        while self.jobs and self.jobs[-1].task.withdrawn:
-            self._pool.cancel(self.jobs.pop())
-            self._turns -= 1
-            self._pool.restart_turns(after=self._turns)
-            if not (self.jobs or self.pool.ahead):
-                self._pool.abandon()
-
     def _take_finished(self) -> Job | None:
-        self._learn()
+        self._time_finished_jobs()
         for job in self.jobs:
             if job.status:
                 self.jobs.remove(job)
@@ -152,37 +146,30 @@ class Window:
                 break
         return None
 
-    def _learn(self) -> None:
+    def _time_finished_jobs(self) -> None:
         for job in self.jobs:
-            if job.status is Status.DONE and not job.timed:
-                job.timed, seconds = True, sum(job.cost)
+            if job.status is Status.DONE and not job.is_timed:
+                job.is_timed, seconds = True, sum(job.cost)
                 usual = self._batch_seconds or seconds
                 self._batch_seconds = usual + (min(seconds, 2 * usual) - usual) / 4
 
     def _time_out(self) -> Job:
         job = self.jobs.popleft()
-        where = self._pool.describe(job)
-        self._pool.cancel(job)
-        job.status, job.value = Status.HUNG, RuntimeError(timed_out(self._options.timeout, where))
+        where = self._executor.describe(job)
+        self._executor.cancel(job)
+        job.status, job.reason = Status.TIMED_OUT, timed_out(self._options.timeout, where)
         return job
 
-    def _drop_wrong_guess(self) -> None:
-        while self.pool.ahead:
-            self._pool.cancel(self.pool.ahead.pop())
-        if not self.jobs:
-            self._pool.abandon()
-        self._pool.restart_turns(after=len(self.jobs))
-
     def _capacity(self, stretch: int) -> int:
-        pool = self._pool
-        if pool.batch_bytes is None:
+        count, batch_bytes = self._executor.count, self.pool.estimates.batch_bytes
+        if batch_bytes is None:
             # Nothing says yet how large a batch is; its first part will.
-            return 1 if self.jobs and len(self.jobs[0].parts) > 1 else pool.count
-        by_memory = max(self.pool.budget // max(pool.batch_bytes, 1), 1)
-        return min(self._options.prefetch * pool.count * stretch, by_memory)
+            return 1 if self.jobs and len(self.jobs[0].parts) > 1 else count
+        by_memory = max(self.pool.most_bytes // max(batch_bytes, 1), 1)
+        return min(self._options.prefetch * count * stretch, by_memory)
 
     def _ways(self) -> int:
         """A batch that the user is about to wait for is split over all workers."""
-        awaited = self._fresh or (len(self.jobs) == 1 and not self._tasks.cursor.reads_ahead)
+        awaited = self._is_awaited or (len(self.jobs) == 1 and not self._tasks.cursor.reads_ahead)
         worth_it = self._batch_seconds is None or self._batch_seconds > _SPLIT_SECONDS
-        return self._pool.count if awaited and worth_it else 1
+        return self._executor.count if awaited and worth_it else 1

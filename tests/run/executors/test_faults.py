@@ -330,7 +330,7 @@ def test_workers_end_cleanly_when_their_loader_is_garbage_in_a_cycle():
     loader = DataLoader(Samples(lambda i: i), 2, num_workers=2, persistent_workers=True)
     gc.collect()
     list(loader)
-    pool = loader._resources._pool.pool
+    pool = loader._resources._pool.executor
     # Older objects are finalised first, so this puts the pipes before the pool that owns them.
     late = copy.copy(pool)
     pool._closed, late.cycle = True, late

@@ -1,22 +1,12 @@
-"""`executor="ray"` on a real cluster: a head without CPUs, a node with two and a node with one.
-
-Ray leaves threads and signal handlers in its driver, so the tests' bodies run in another process.
-"""
+"""What is particular to `executor="ray"`, on a real cluster."""
 
 import collections
 import importlib
-import inspect
 import linecache
-import multiprocessing
 import os
 import secrets
-import shutil
-import signal
 import sys
-import tempfile
 import time
-import warnings
-from concurrent.futures import ProcessPoolExecutor
 from functools import wraps
 from unittest import mock
 
@@ -24,6 +14,7 @@ import numpy as np
 import psutil
 import pytest
 import torch
+from ray_cluster import is_running, run_in_driver, started, with_fixture
 from support import (
     Samples,
     assert_same,
@@ -41,89 +32,19 @@ from torchvision import transforms
 
 import stoker
 from stoker import DataLoader
-from stoker.compiler.spot_check import SpotCheck
 from stoker.order.tasks import Task
-from stoker.plan.plain import PlainPath
-from stoker.plan.seeding import Seeding
-from stoker.run.executors.jobs import Job
-from stoker.run.executors.ray.connection import ClusterNode, library, on_loopback
-from stoker.run.executors.ray.executor import Actors
-from stoker.run.executors.ray.routing import actors_by_node, rows_by_node
-from stoker.state.draws import EVERY_GLOBAL
+from stoker.run.executors.ray.connection import ClusterNode, library
+from stoker.run.executors.ray.routing import actors_by_node, positions_by_node
 
 SCALE = 1
-started = {}
-
-
-def start_cluster(folder):
-    # The token keeps Ray from writing one to the home folder.
-    os.environ.update(RAY_TMPDIR=folder, RAY_AUTH_TOKEN=secrets.token_hex())
-    from ray.cluster_utils import Cluster
-
-    with on_loopback():
-        cluster = started["cluster"] = Cluster()
-        small = {"object_store_memory": 100 << 20, "resources": {"TPU": 0}}
-        cluster.add_node(num_cpus=0, include_dashboard=False, **small)
-        cluster.add_node(num_cpus=2, **small)
-        started["small node"] = cluster.add_node(num_cpus=1, **small)
-    # The first loader joins it.
-    os.environ.update(RAY_ADDRESS=cluster.address, RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER="0")
-    library()._private.ray_constants.ENABLE_RAY_CLUSTER = False
-
-
-def stop_cluster():
-    library().shutdown()
-    started["cluster"].shutdown()
-
-
-def call(name, arguments):
-    try:
-        globals()[name].__wrapped__(**arguments)
-    except BaseException as error:
-        return full_text(error)
-
-
-def is_running(process):
-    try:
-        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
-    except psutil.NoSuchProcess:
-        return False
-
-
-@pytest.fixture(scope="module")
-def ray_folder():
-    """Short, as Ray makes sockets in it."""
-    folder = tempfile.mkdtemp(prefix="ray")
-    yield folder
-    shutil.rmtree(folder, ignore_errors=True)
-
-
-@pytest.fixture(scope="module")
-def driver(ray_folder):
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as executor:
-        process = psutil.Process(executor.submit(os.getpid).result())
-        try:
-            executor.submit(start_cluster, ray_folder).result(120)
-            yield executor
-        finally:
-            family = [process, *process.children(recursive=True)]
-            try:
-                executor.submit(stop_cluster).result(60)
-            finally:
-                for each in filter(is_running, family):
-                    each.kill()
 
 
 def in_driver(body):
     @wraps(body)
     def test(driver, **arguments):
-        if failure := driver.submit(call, body.__name__, arguments).result():
-            pytest.fail(failure, pytrace=False)
+        run_in_driver(driver, body, arguments)
 
-    names = ["driver", *inspect.signature(body).parameters]
-    kind = inspect.Parameter.KEYWORD_ONLY
-    test.__signature__ = inspect.Signature([inspect.Parameter(name, kind) for name in names])
-    return test
+    return with_fixture(test, body, "driver")
 
 
 def on_ray(dataset, batch_size=4, **arguments):
@@ -205,27 +126,6 @@ def test_types_strides_and_collation():
     assert sorted(torch.cat(list(loose)).tolist()) == list(range(24))
     unbatched = on_ray(Samples(lambda index: [volume[index]], 1), None, collate_fn=list)
     assert next(iter(unbatched))[0].strides == volume[0].strides
-
-
-@in_driver
-def test_a_dataset_that_takes_whole_batches_gets_them():
-    class Whole(Samples):
-        def __getitems__(self, indices):
-            return [(index, len(indices), torch.rand(1)) for index in indices]
-
-    assert_like_plain(Whole(None), shuffle=True)
-
-
-@in_driver
-def test_a_task_may_start_anywhere_and_take_steps(tmp_path):
-    for dataset in Samples(noisy), photo_folder(tmp_path, augmented()):
-        loader, task = on_ray(dataset), Task([9, 2, 7, 4, 0, 11], range(1001, 1019, 3), 5)
-        plan = loader._resources.plan(loader._work())
-        pool, job = Actors(plan, loader._options(), 3, 0, SpotCheck()), Job(task)
-        pool.submit(job, ways=3)
-        while not job.status:
-            pool.poll(None)
-        assert_same(pool.open(job), PlainPath(plan.work, None, Seeding(EVERY_GLOBAL)).run(task))
 
 
 @in_driver
@@ -483,21 +383,6 @@ def test_timeout_names_the_sample():
 
 
 @in_driver
-def test_a_sample_that_kills_its_actor_is_found():
-    def sample(index):
-        if index == 6 and os.getpid() != here:
-            os.kill(os.getpid(), signal.SIGKILL)
-        return noisy(index) if index != 6 else None
-
-    here = os.getpid()
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore")
-        loader = assert_like_plain(Samples(sample), on_error="skip")
-    assert [(each.index, each.crashed) for each in loader.skipped] == [(6, True)]
-    assert loader.stats().restarts == 3
-
-
-@in_driver
 def test_a_node_is_removed_in_mid_epoch(tmp_path):
     class Gated(torch.utils.data.Dataset):
         """The node is sure to have work when it goes."""
@@ -572,7 +457,7 @@ def test_samples_are_shared_by_weight_and_stay_when_a_node_goes():
     assert list(weights.values()) == [2, 1, 1]
     for indices in list(range(8000)), [f"key {number}" for number in range(8000)]:
         task = Task(indices, range(5, 24005, 3), 0)
-        before = rows_by_node(task, weights)
+        before = positions_by_node(task, weights)
         assert [len(rows) for rows in before.values()] == pytest.approx([4000, 2000, 2000], 0.07)
-        after = rows_by_node(task, {node: weights[node] for node in nodes[:2]})
+        after = positions_by_node(task, {node: weights[node] for node in nodes[:2]})
         assert all(set(before[node]) < set(after[node]) for node in nodes[:2])

@@ -1,21 +1,21 @@
-"""`num_workers="auto"` in one epoch: times the work, and sees that workers change nothing."""
+"""Times one epoch's batches and steps for the tuner, and asks it how many workers to have."""
 
 import operator
 from collections.abc import Callable
-from dataclasses import replace
-from functools import lru_cache
-from time import perf_counter, thread_time
+from functools import cached_property, lru_cache
+from itertools import pairwise
 from typing import Any
 
 import psutil
 
-from stoker.memory.limits import cores
+from stoker.memory.limits import available_bytes, cores, spare_descriptors
 from stoker.order.tasks import Task
 from stoker.plan.plan import Plan
-from stoker.run.auto.first_batch import can_forecast, run_with_forecast
+from stoker.ranges import stage
 from stoker.run.auto.tuner import Conditions, Interval, Tuner
-from stoker.run.changes import Probe, objection_to_workers
-from stoker.run.executors.pool import forks, most_workers
+from stoker.run.executors.messages import Mode
+from stoker.run.executors.perform import bytes_in, perform
+from stoker.run.executors.processes.launch import forks
 from stoker.run.options import Options
 from stoker.run.timing import Cost, Stopwatch
 from stoker.state.bulk import count_entries
@@ -26,35 +26,50 @@ _TIMING_SECONDS = 3e-3
 # A first batch that takes this long is reason enough for workers: timed whole, or without its
 # first sample, which pays for setting up.
 _SURE_SECONDS, _SURE_WARM_SECONDS = 0.04, 0.01
+# The share of a loader's first batch from which the rest is forecast.
+_FORECAST_SHARE = 16
+# Samples below this size may be objects that collate into a large batch, so they tell nothing.
 _TELLING_BYTES = 1 << 20
 # Guesses at the cost of starting workers: each one, and the first on top of that.
 _THREAD_START, _FORK_START, _SPAWN_START = (1e-3, 2e-3), (0.012, 0.02), (0.1, 3.0)
 _FORK_SECONDS_A_GB = 0.12
 # Workers that are kept serve many epochs.
 _EPOCHS_KEPT = 10
+_DESCRIPTORS_A_WORKER, _DESCRIPTORS_LEFT_FREE = 4, 48
+_FORKED_BYTES, _SPAWNED_BYTES = 64 << 20, 512 << 20
 
 
 class EpochTuner:
     def __init__(
         self, tuner: Tuner, options: Options, batches: int | None, reads_ahead: bool
     ) -> None:
-        self.blocked: str | None = None  # why the rest of the epoch stays in the calling thread
-        self.batch_size = 1
-        self._tuner, self._options = tuner, options
+        self.is_timed = True  # whether the present batch and its step are
+        self._tuner, self._clock, self._options = tuner, tuner.clock, options
         self._batches, self._reads_ahead = batches, reads_ahead
-        self._done = self._changes = 0
-        self._stopwatch = Stopwatch()
-        self._step_watch = Stopwatch()
-        self._in_step, self.is_timed, self._timing_due, self._steps_counted = False, True, 0.0, 0
-        self._tuned_at = self._held_until = 0.0
-        # The pace is timed from when workers have started.
+        self._batch_size, self._done, self._changes = 1, 0, 0
+        self._load_watch, self._step_watch = Stopwatch(tuner.clock), Stopwatch(tuner.clock)
+        self._in_step, self._timing_due = False, 0.0
+        self._steps, self._steps_counted = Cost(), 0  # the untimed ones are estimated
+        self._tuned_at: float | None = None
+        self._held_until = 0.0
+        # The real pace is timed from the batch at which the latest workers should have started.
         self._paced_from: Interval | None = None
-        self._paced_workers, self._settled_at, self._steps = 0, 1, Cost()
-        self._limits: tuple[int, int] | None = None
-        self._scanned = self._has_probed = False
+        self._paced_workers, self._settled_at = 0, 1
         self._sure_seconds = _SURE_SECONDS
 
-    def arrive(self, now: float) -> None:
+    def begin_step(self, task: Task) -> None:
+        """The task's batch is being handed to the user."""
+        self._done += 1
+        self._batch_size = max(self._batch_size, len(task.positions))
+        if self._done == self._settled_at:
+            self._paced_from = self._interval_so_far()
+        if self.is_timed:
+            self._in_step = True
+            self._step_watch.start()
+
+    def end_step(self) -> None:
+        """The user is asking for the next batch."""
+        now = self._clock.now()
         if self._in_step:
             step = self._step_watch.stop()
             self._tuner.saw_step(step.busy + step.blocked, step.busy)
@@ -64,99 +79,43 @@ class EpochTuner:
         if self.is_timed:
             self._timing_due = now + _TIMING_SECONDS
 
-    def leave(self, task: Task) -> None:
-        self._done += 1
-        self.batch_size = max(self.batch_size, len(task.positions))
-        if self._done == self._settled_at:
-            self._paced_from = self._pace_so_far()
-        if self.is_timed:
-            self._in_step = True
-            self._step_watch.start()
-
-    def run_here(self, plan: Plan, task: Task, start_workers: Callable[[], None]) -> Any:
-        """`start_workers` is called in mid-batch, if the first samples show a need for them."""
-        tuner = self._tuner
-        if tuner.trusted and not self.is_timed:
-            return plan.run(task)
-        is_settled = tuner.trusted or self.blocked or self._options.threads
-        probe = None if is_settled else Probe(plan, may_set_up=not self._has_probed)
-        self._has_probed |= probe is not None
-
-        def check() -> None:
-            if probe and (objection := probe.objection()):
-                self.block(objection)
-            elif probe and not self.blocked:
-                tuner.trusted = not probe.saw_set_up
-
-        return self._run_timed(plan, task, check, start_workers)
-
-    def _run_timed(
-        self, plan: Plan, task: Task, check: Callable[[], None], start_workers: Callable[[], None]
-    ) -> Any:
-        """`check` looks at what the samples so far have done, and trusts or blocks."""
-        tuner, size = self._tuner, len(task.positions)
-
-        def forecast(cost: Cost, batch_bytes: int) -> None:
-            self._sure_seconds = _SURE_WARM_SECONDS if size >= 4 else _SURE_SECONDS
-            if self._reads_ahead and sum(cost) >= self._sure_seconds:
-                tuner.saw_load(cost, size, 0, provisional=True)
-                # Samples that look small may be objects that collate into a large batch.
-                tuner.batch_bytes = batch_bytes if batch_bytes > _TELLING_BYTES else None
-                check()
-                start_workers()
-
-        try:
-            if not tuner.has_measured and can_forecast(plan, task):
-                batch, cost = run_with_forecast(plan, task, forecast)
-            else:
-                self._stopwatch.start()
-                batch, cost = plan.run(task), self._stopwatch.stop()
-        except Exception:
-            if tuner.trusted:
-                check()
-            raise
-        tuner.saw_load(cost, size, 0, provisional=not self._done)
-        check()
+    def run(self, plan: Plan, task: Task, on_slow: Callable[[], None]) -> Any:
+        """Time a batch in the calling thread. `on_slow` is called early in a slow first batch."""
+        # Only a batch that is loaded sample by sample is the same if it is cut.
+        is_whole = plan.choice.compiled or plan.in_background or len(task.positions) < 2
+        if self._tuner.has_measured or is_whole or plan.plain.whole:
+            self._load_watch.start()
+            batch, cost = plan.run(task), self._load_watch.stop()
+        else:
+            with stage("samples"):
+                batch, cost = self._run_with_forecast(plan, task, on_slow)
+        self._tuner.saw_load(cost, len(task.positions), 0, provisional=not self._done)
         return batch
 
-    def block(self, reason: str) -> None:
-        self.blocked = reason
-        self._tuner.trusted = False
-
-    def hold_off(self, now: float) -> None:
+    def hold_off(self) -> None:
         """After the loop changes the Dataset. Restarts get ever rarer, in case it always does."""
-        self._held_until = now + self._start_costs()[1] * (4**self._changes - 1)
+        self._held_until = self._clock.now() + self._start_costs()[1] * (4**self._changes - 1)
         self._changes += 1
-        self._tuned_at = 0.0
+        self._tuned_at = None
 
-    def wanted(self, plan: Plan, current: int, now: float) -> int:
+    def wanted(self, plan: Plan, current: int) -> int:
         """How many workers there should be."""
-        tuner, options = self._tuner, self._options
-        if self.blocked or now < self._held_until:
+        tuner, now = self._tuner, self._clock.now()
+        if now < self._held_until:
             return 0
-        if now < self._tuned_at + _RETUNE_SECONDS and self._done > 2:
+        if self._tuned_at is None:
+            # At an epoch's start, and after a change to the Dataset, its containers may be shorter.
+            if tuner.scan_entries:
+                tuner.scale_scan(count_entries(plan.reach))
+        elif now < self._tuned_at + _RETUNE_SECONDS and self._done > 2:
             return current
-        # At an epoch's start, and after a change to the Dataset, its containers may be shorter.
-        if not self._tuned_at and tuner.scan_entries:
-            tuner.scale_scan(count_entries(plan.reach))
-        self._tuned_at = now
-        count = 0
-        if tuner.has_measured and (tuner.trusted or options.threads or current):
-            self.batch_size = max(self.batch_size, tuner.batch_size)
-            count = self._choose(plan, current)
-        count = max(count, self._least(plan))
+        self._tuned_at, count = now, self._least(plan)
+        if tuner.has_measured and (tuner.trusted or self._options.threads or current):
+            self._batch_size = max(self._batch_size, tuner.batch_size)
+            count = max(count, self._choose(plan, current))
         if not count == current == self._paced_workers:
             self._paced_from, self._paced_workers = None, count
             self._settled_at = self._done + max(count, 1)
-        if count and not (current or options.threads):
-            began = thread_time()  # A pause of the process says nothing of the next search.
-            objection = objection_to_workers(plan, scan_bulk=not self._scanned)
-            if not self._scanned:
-                self._scanned = True
-                tuner.saw_scan(thread_time() - began, count_entries(plan.reach))
-            if objection:
-                self.block(objection)
-                return 0
         return count
 
     def finish(self, current: int, complete: bool) -> None:
@@ -165,34 +124,58 @@ class EpochTuner:
         if complete:
             self._report_pace(current)
 
+    def _run_with_forecast(
+        self, plan: Plan, task: Task, on_slow: Callable[[], None]
+    ) -> tuple[Any, Cost]:
+        """The first sample pays for imports and the like, so it is left out of the costs."""
+        size, stopwatch = len(task.positions), self._load_watch
+        known = 1 if size < 4 else 1 + max(size // _FORECAST_SHARE, 1)
+        self._sure_seconds = _SURE_SECONDS if size < 4 else _SURE_WARM_SECONDS
+        loaded, total = [], Cost()
+        for start, stop in pairwise(sorted({0, 1, known, size})):
+            stopwatch.start()
+            loaded.append(perform(plan, Mode.LOAD, task.part(start, stop)))
+            cost, scale = stopwatch.stop(), size / (stop - start)
+            if stop == known and self._reads_ahead and sum(cost) * scale >= self._sure_seconds:
+                self._tuner.saw_load(cost.times(scale), size, 0, provisional=True)
+                size_bytes = int(bytes_in(loaded[-1]) * scale)
+                self._tuner.estimates.batch_bytes = (
+                    size_bytes if size_bytes > _TELLING_BYTES else None
+                )
+                on_slow()
+            if start:
+                total = total.plus(cost.times(size / (size - 1)))
+        stopwatch.start()
+        with stage("collate"):
+            batch = perform(plan, Mode.JOIN, task, loaded)
+        return batch, total.plus(stopwatch.stop())
+
     def _choose(self, plan: Plan, current: int) -> int:
+        tuner = self._tuner
         left = 1000 if self._batches is None else max(self._batches - self._done, 1)
-        if (usual := self._tuner.usual_batches) is not None:
+        if tuner.usual_batches is not None:
             # The last epoch was cut short, as by `next(iter(loader))`.
-            left = min(left, max(usual - self._done, self._done))
+            left = min(left, max(tuner.usual_batches - self._done, self._done))
         # A new worker cannot take over what the others have queued.
         left = max(left - current * self._options.prefetch, 1)
-        # Reading the machine's limits takes longer than a small epoch.
-        load = self._tuner.sample_seconds * self.batch_size
-        if not current and left * load < self._start_costs()[1]:
+        load, costs = tuner.sample_seconds * self._batch_size, self._start_costs()
+        # This is decided first, as reading the machine's limits takes longer than a small epoch.
+        if not current and left * load < costs[1]:
             return 0
         # An epoch's first batch pays for setting up, so a short one is no reason to start workers.
-        if (
-            not (current or self._tuner.had_workers)
-            and self._done < 2
-            and load < self._sure_seconds
-        ):
+        if not (current or tuner.had_workers) and self._done < 2 and load < self._sure_seconds:
             return 0
-        conditions = replace(self._situation(current, left), least=self._least(plan))
-        if not (self._reads_ahead or not plan.plain.whole):
-            conditions = replace(conditions, most=0)
+        usable_cores, most = self._limits
+        # Workers can do nothing for a batch that is neither known ahead nor can be split.
+        most = max(most, current) if self._reads_ahead or not plan.plain.whole else 0
         self._report_pace(current)
-        count = self._tuner.choose(conditions)
-        if self._options.threads or not forks(self._options):
+        work = (left, self._batch_size, *costs, self._reads_ahead)
+        count = tuner.choose(Conditions(usable_cores, most, current, *work, self._least(plan)))
+        if not self._forks:
             return count
         # Forks come one after another. In bursts, the first workers are fed between them, and
         # what a fork really costs is known before the rest.
-        burst = max(load, _RETUNE_SECONDS) / max(_FORK_START[0], self._tuner.start_seconds)
+        burst = max(load, _RETUNE_SECONDS) / max(_FORK_START[0], tuner.estimates.start_seconds)
         return min(count, current + max(int(burst), 2))
 
     def _least(self, plan: Plan) -> int:
@@ -202,35 +185,42 @@ class EpochTuner:
         # Only a worker can seed its samples when another thread is using the generators.
         return int(bool(needed or (plan.in_background and not options.threads)))
 
-    def _pace_so_far(self) -> Interval:
-        return Interval(
-            perf_counter(), self._done, sum(self._steps), thread_time() - self._steps.busy
-        )
+    def _interval_so_far(self) -> Interval:
+        outside_steps = self._clock.thread_time() - self._steps.busy
+        return Interval(self._clock.now(), self._done, sum(self._steps), outside_steps)
 
     def _report_pace(self, current: int) -> None:
         if self._paced_from and current == self._paced_workers:
-            before, self._paced_from = self._paced_from, self._pace_so_far()
-            pace = Interval(*map(operator.sub, self._paced_from, before))
-            self._tuner.saw_pace(pace, current, self.batch_size)
+            before, self._paced_from = self._paced_from, self._interval_so_far()
+            interval = Interval(*map(operator.sub, self._paced_from, before))
+            self._tuner.saw_pace(interval, current, self._batch_size)
 
-    def _situation(self, current: int, left: int) -> Conditions:
-        if self._limits is None:
-            self._limits = (cores(), max(most_workers(self._options), current))
-        costs = self._start_costs()
-        return Conditions(*self._limits, current, left, self.batch_size, *costs, self._reads_ahead)
+    @property
+    def _forks(self) -> bool:
+        return not self._options.threads and forks(self._options.context)
+
+    @cached_property
+    def _limits(self) -> tuple[int, int]:
+        """The cores, and the most workers that the machine has room for."""
+        usable_cores = cores()
+        most = min(max(32, 4 * usable_cores), 128)
+        if self._options.threads:
+            return usable_cores, most
+        by_memory = available_bytes() // 2 // (_FORKED_BYTES if self._forks else _SPAWNED_BYTES)
+        by_descriptors = (spare_descriptors() - _DESCRIPTORS_LEFT_FREE) // _DESCRIPTORS_A_WORKER
+        return usable_cores, max(min(most, by_memory, by_descriptors), 0)
 
     def _start_costs(self) -> tuple[float, float]:
-        options = self._options
-        each, first = (
-            _THREAD_START if options.threads else _FORK_START if forks(options) else _SPAWN_START
-        )
-        if forks(options) and not options.threads:
+        """The seconds to start each worker, and those on top to start the first."""
+        options, tuner = self._options, self._tuner
+        each, first = _THREAD_START if options.threads else _SPAWN_START
+        if self._forks:
             # A fork copies the page tables, and both sides then fault on every page they write.
-            first += _gigabytes(int(perf_counter())) * _FORK_SECONDS_A_GB
-        each, first = max(each, self._tuner.start_seconds), first + self._tuner.scan_seconds
+            each, first = _FORK_START
+            first += _gigabytes(int(self._clock.now())) * _FORK_SECONDS_A_GB
+        each, first = max(each, tuner.estimates.start_seconds), first + tuner.scan_seconds
         # Many runs have one epoch, and workers outlive only one that is run to its end.
-        outlive = self._tuner.keeps_workers and self._tuner.was_completed
-        kept = options.keeps_workers or outlive
+        kept = options.keeps_workers or (tuner.keeps_workers and tuner.was_completed)
         return (each / _EPOCHS_KEPT, first / _EPOCHS_KEPT) if kept else (each, first)
 
 

@@ -5,7 +5,8 @@ import operator
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from stoker.run.timing import Cost
+from stoker.run.executors.protocol import Estimates
+from stoker.run.timing import Clock, Cost
 
 # Each side's cost of handing one batch between a worker and the calling thread.
 _HANDOVER = 150e-6
@@ -26,9 +27,11 @@ _PATIENCE, _MAX_DOUBLINGS = 5, 6
 
 @dataclass(frozen=True)
 class Conditions:
+    """What a choice depends on, beyond the tuner's own measurements."""
+
     cores: int
-    most: int
-    current: int
+    most: int  # workers that the machine has room for
+    current: int  # workers that are running
     batches_left: int
     batch_size: int
     start_seconds: float  # for one more worker
@@ -38,6 +41,8 @@ class Conditions:
 
 
 class Interval(NamedTuple):
+    """How long some batches really took, with their steps."""
+
     seconds: float = 0.0
     batches: int = 0
     step_seconds: float = 0.0  # the steps' part, without their wait for a core
@@ -58,20 +63,19 @@ class _Average:
 class Tuner:
     """One for each loader, so that later epochs start at the right count."""
 
-    def __init__(self) -> None:
+    def __init__(self, clock: Clock | None = None) -> None:
+        """`clock` times all that the calling thread does for it."""
+        self.clock, self.estimates = clock or Clock(), Estimates()
         self.has_measured = False
         self.trusted = False  # a batch in the calling thread changed no state
         self.keeps_workers = False
-        self.splits = True  # samples have not yet proved unfit to send
         self.batch_size = 1
-        self.batch_bytes: int | None = None
-        self.start_seconds = 0.0
         self.scan_seconds = 0.0  # to search the Dataset for what a worker must not copy
         self.scan_entries = 0  # how many entries its long containers had then
         self.usual_batches: int | None = None  # how many the last epoch took, if it was cut short
         self._busy, self._blocked = _Average(), _Average()  # for one sample
         self._step, self._step_busy = _Average(), _Average()
-        self._pace, self._pace_workers = Interval(), 0
+        self._interval, self._interval_workers = Interval(), 0
         self._congestion = 1.0  # the calling thread's real time over its cost: more on a busy host
         self._lost = 0.0  # the seconds by which workers were just slower than the calling thread
         self._debt = 0.0  # the saving to forgo before workers are tried again
@@ -115,25 +119,25 @@ class Tuner:
             self.scan_seconds *= entries / self.scan_entries
             self.scan_entries = entries
 
-    def saw_pace(self, pace: Interval, workers: int, batch_size: int) -> None:
+    def saw_pace(self, interval: Interval, workers: int, batch_size: int) -> None:
         """Take in how long batches have really taken, which shows what the model misses."""
-        if workers == self._pace_workers:
-            pace = Interval(*map(operator.add, self._pace, pace))
-        self._pace, self._pace_workers = pace, workers
-        if pace.seconds < _PACE_SECONDS or pace.batches < 4 * max(workers, 1):
+        if workers == self._interval_workers:
+            interval = Interval(*map(operator.add, self._interval, interval))
+        self._interval, self._interval_workers = interval, workers
+        if interval.seconds < _PACE_SECONDS or interval.batches < 4 * max(workers, 1):
             return
-        self._pace = Interval()
-        # Workers that get in each other's way make each sample look dearer than it is here.
+        self._interval = Interval()
+        # Workers that get in each other's way make each sample look more expensive than it is here.
         crowding = min(max(self.sample_seconds / (self._inline_load or math.inf), 1), 4)
-        load = pace.batches * batch_size * self.sample_seconds
-        inline = pace.step_seconds + load / crowding
+        load = interval.batches * batch_size * self.sample_seconds
+        inline = interval.step_seconds + load / crowding
         if not workers:
-            self._congestion = max(pace.seconds / (inline or math.inf), 1)
+            self._congestion = max(interval.seconds / (inline or math.inf), 1)
             return
         # Workers get no less of the cores than the calling thread would. What they lose beyond the
         # work that they add is the doing of other programs.
-        added = pace.handover_seconds + load - load / crowding
-        lost = min(pace.seconds / self._congestion - inline, added)
+        added = interval.handover_seconds + load - load / crowding
+        lost = min(interval.seconds / self._congestion - inline, added)
         if lost < 0:
             self._failures = 0
         elif lost > inline * _NOTICEABLE and self._busy.value > self._blocked.value:
@@ -186,6 +190,7 @@ class Tuner:
         return f"{measured}, so {verdict}"
 
     def _total(self, count: int, conditions: Conditions) -> float:
+        """The seconds that the rest of the epoch would take with this many workers."""
         period = self._period(count, conditions)
         starting = max(count - conditions.current, 0) * conditions.start_seconds
         if count and not conditions.current:
@@ -193,6 +198,7 @@ class Tuner:
         return conditions.batches_left * period + starting
 
     def _period(self, count: int, conditions: Conditions) -> float:
+        """The seconds from one batch to the next with this many workers."""
         step, size = self._step.value, conditions.batch_size
         load, busy = self.sample_seconds * size, self._busy.value * size
         if count == 0:

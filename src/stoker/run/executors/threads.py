@@ -1,12 +1,15 @@
-"""The thread executor, for code that the user has declared thread-safe and not random."""
+"""The thread executors: for code that the user has declared thread-safe, and for compiled plans."""
 
 import atexit
+import os
 import sys
 import threading
 import time
 import traceback
 import weakref
 from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import replace
 from functools import partial
 from queue import Empty, SimpleQueue
 from typing import Any
@@ -14,66 +17,49 @@ from typing import Any
 import torch
 
 from stoker.kernels.intraop import keep_this_thread_single
+from stoker.memory.leases import Buffers
 from stoker.memory.limits import cores
 from stoker.plan.errors import sample_name
 from stoker.plan.plan import Plan
-from stoker.run.executors.jobs import Job, Mode, Part, Status, bytes_in, perform, split
+from stoker.run.executors.base import BaseExecutor, ExecutorArguments, Part, Share
+from stoker.run.executors.messages import NO_SAMPLE, Reply
+from stoker.run.executors.perform import bytes_in, name_at, perform
+from stoker.run.executors.protocol import Job, Status
 from stoker.run.timing import Stopwatch
 
 _EXIT_SECONDS = 2.0
 
-_threads: "weakref.WeakKeyDictionary[threading.Thread, Any]" = weakref.WeakKeyDictionary()
+# Each part comes with the call that drafts it, unless the thread's own plan is to run it.
+Inbox = SimpleQueue[tuple[Part, Callable[[], Any] | None] | None]
+
+_threads: "weakref.WeakKeyDictionary[threading.Thread, weakref.ref[ThreadExecutor]]"
+_threads = weakref.WeakKeyDictionary()
 
 
-@atexit.register
-def _end_threads() -> None:
-    """A daemon thread that is inside torch when Python ends aborts the process."""
-    threads, deadline = list(_threads.items()), time.monotonic() + _EXIT_SECONDS
-    for _, (pool, inbox) in threads:
-        if pool():
-            pool().close()
-        inbox.put(None)
-    for thread, _ in threads:
-        thread.join(max(deadline - time.monotonic(), 0))
+class ThreadExecutor(BaseExecutor):
+    """Each thread runs the Dataset's own code, unseeded, on a plan of its own."""
 
-
-class Threads:
-    restarts = 0
-    start_seconds = 1e-3
-    exhausted = False
-    splits = True
-
-    def __init__(self, make_plan: Callable[[], Plan | None], count: int) -> None:
-        self.count = count
-        self.batch_bytes: int | None = None
-        self._make_plan = make_plan
-        self._inbox: SimpleQueue[Part | None] = SimpleQueue()
-        self._outbox: SimpleQueue[tuple[Part, Status, Any, Any, Any]] = SimpleQueue()
-        self._running: dict[int, tuple[Part, Plan | None]] = {}
-        self._jobs: set[Job] = set()
-        self._started = self._pending = 0
-        self._most = sys.maxsize
-
-    def begin_epoch(self, base_seed: int) -> None:
-        """Threads keep nothing from one epoch to the next."""
-
-    def restart_turns(self, after: int = 0) -> None:
-        """Any thread takes any part."""
-
-    def abandon(self) -> None:
-        """Threads pass over the parts of a cancelled job as they come to them."""
+    def __init__(self, arguments: ExecutorArguments, may_split: bool = True) -> None:
+        self._spot_check, self._buffers = arguments.spot_check, Buffers()
+        # Re-entrant, as the garbage collector may close the executor on a thread that holds it.
+        self._lock = threading.RLock()
+        self._inbox: Inbox = SimpleQueue()
+        self._finished: SimpleQueue[None] = SimpleQueue()  # one entry for each of the inbox's
+        self._running: dict[int, tuple[Part, Plan | None]] = {}  # by the thread's identifier
+        self._started, self._pending, self._most = 0, 0, sys.maxsize
+        super().__init__(arguments, may_split)
 
     @property
     def idle(self) -> int:
         return max(min(self.count, self._most) - self._pending, 0)
 
-    def start_all(self) -> None:
+    def start(self) -> None:
         """At the limit on threads, those that did start do the work. Raises if there is none."""
         while self._started < min(self.count, self._most):
-            arguments = (self._make_plan(), self._inbox, self._outbox, self._running)
+            arguments = (weakref.ref(self), self._inbox, self._running, self._plan_for_thread())
+            serve = partial(_serve, *arguments, torch.is_grad_enabled())
             # Daemons, so that a sample that hangs cannot keep the program from ending.
-            name, grad = "stoker-worker", torch.is_grad_enabled()
-            thread = threading.Thread(None, _serve, name, (*arguments, grad), daemon=True)
+            thread = threading.Thread(None, serve, "stoker-worker", daemon=True)
             try:
                 thread.start()
             except RuntimeError:
@@ -81,125 +67,135 @@ class Threads:
                     raise
                 self._most = self._started
             else:
-                _threads[thread] = (weakref.ref(self), self._inbox)
+                _threads[thread] = weakref.ref(self)
                 self._started += 1
         while self._started > self.count:
             self._inbox.put(None)
             self._started -= 1
 
-    def submit(self, job: Job, ways: int) -> None:
-        self.start_all()
-        self._jobs.add(job)
-        job.parts = self._parts_of(job, ways)
-        self._pending += len(job.parts)
-        for part in job.parts:
-            self._inbox.put(part)
-
-    def _parts_of(self, job: Job, ways: int) -> list[Part]:
-        return split(job, ways)
+    def submit(self, job: Job, ways: int, draft: Callable[[], Any] | None = None) -> None:
+        self.start()
+        with self._lock:
+            self._add(job, Share(job.task.positions, ways))
+            while self._backlog:
+                self._pending += 1
+                self._inbox.put((self._take(), draft))
 
     def poll(self, timeout: float | None) -> None:
-        try:
-            self._accept(*self._outbox.get(timeout != 0, timeout))
+        waits = timeout != 0
+        with suppress(Empty):
             while True:
-                self._accept(*self._outbox.get_nowait())
-        except Empty:
-            pass
-
-    def open(self, job: Job) -> Any:
-        value, job.value = job.value, None
-        return value
+                self._finished.get(waits, timeout)
+                self._pending, waits = self._pending - 1, False
 
     def cancel(self, job: Job) -> None:
-        job.status, job.value = Status.FAILED, None
-        self._jobs.discard(job)
+        # A fork may have inherited the lock held, and it has none of the threads.
+        if os.getpid() == self._owner:
+            with self._lock:
+                super().cancel(job)
 
     def describe(self, job: Job) -> str:
         for thread, (part, plan) in list(self._running.items()):
-            if plan is None and part.job is job:
-                return f"A thread is reading the files of {sample_name(part.task.index_list())}."
-            position = plan.plain.current[0] if plan else -1
-            if part.job is job and position in part.task.positions:
-                index = list(part.task.index_list())[part.task.positions.index(position)]
+            if part.job is job and plan is None:
+                return f"A thread is reading the files of {sample_name(job.task.index_list())}."
+            if part.job is job and plan:
                 stack = "".join(traceback.format_stack(sys._current_frames().get(thread)))
-                return f"A thread is in {sample_name(index)}.\n{stack}".rstrip()
+                what = name_at(job.task, plan.plain.current[0])
+                return f"A thread is in {what}.\n{stack}".rstrip()
         return ""
 
-    def close(self) -> None:
-        for job in list(self._jobs):
-            self.cancel(job)
+    def hand_in(self, part: Part, reply: Reply) -> Part | None:
+        """A thread calls this. If it has loaded a job's last part, it gets the join to do next."""
+        with self._lock:
+            self._accept(part, reply)
+            if self._backlog:
+                return self._take()
+        self._finished.put(None)
+        return None
+
+    def _plan_for_thread(self) -> Plan | None:
+        work = replace(self._plan.work, seeded=False, compile=False)
+        return Plan(work, self._spot_check, self._buffers, threads=1)
+
+    def _open(self, part: Part) -> Any:
+        # An error's traceback refers to the part, which must not refer to the error in turn.
+        content, part.reply = part.reply.content, Reply(part.reply.status)
+        return content
+
+    def _shut_down(self) -> None:
         self.count = 0
-        self.start_all()
-
-    def __del__(self) -> None:
-        self.close()
-
-    def _accept(self, part: Part, status: Status, value: Any, cost: Any, skipped: Any) -> None:
-        self._pending -= part.mode is not Mode.JOIN
-        job = part.job
-        if job.status:
-            return
-        job.add_cost(cost)
-        job.skipped += skipped
-        if status is Status.DONE:
-            share = len(job.task.positions) / max(len(part.task.positions), 1)
-            self.batch_bytes = max(self.batch_bytes or 0, int(bytes_in(value) * share))
-        if part.mode is not Mode.LOAD:
-            job.status, job.value, job.parts = status, value, []
-            self._jobs.discard(job)
+        self.start()
 
 
-class Drafters(Threads):
-    """Threads that write whole batches of the current plan."""
+class DraftExecutor(ThreadExecutor):
+    """Threads that write whole batches of the loader's own compiled plan."""
 
-    def __init__(self, plan: Plan, count: int) -> None:
-        super().__init__(lambda: None, count)
-        self.plan = plan
-        if plan.work.cache_client:
-            plan.work.cache_client.open()
+    def __init__(self, arguments: ExecutorArguments) -> None:
+        if cache_client := arguments.plan.work.cache_client:
+            cache_client.open()
+        super().__init__(arguments, may_split=False)
 
-    def _parts_of(self, job: Job, ways: int) -> list[Part]:
-        call = partial(self.plan.draft, job.task, ways if ways == 1 else min(ways, cores()))
-        return [Part(job, Mode.BATCH, job.task, call=call)]
+    def submit(self, job: Job, ways: int, draft: None = None) -> None:  # type: ignore[override]
+        """The kernels split a batch themselves."""
+        threads = ways if ways == 1 else min(ways, cores())
+        super().submit(job, 1, partial(self._plan.draft, job.task, threads))
+
+    def result(self, job: Job) -> Any:
+        # Without a draft the plan makes the batch itself, and raises what the plain path raises.
+        draft = super().result(job) if job.status is Status.DONE else None
+        batch = self._plan.accept(job.task, draft)
+        job.skipped = self._plan.take_skipped()
+        return batch
+
+    def _plan_for_thread(self) -> None:
+        return None
 
 
-def _serve(plan: Plan | None, inbox: Any, outbox: Any, running: dict[int, Any], grad: bool) -> None:
+def _serve(
+    reference: "weakref.ref[ThreadExecutor]",
+    inbox: Inbox,
+    running: dict[int, tuple[Part, Plan | None]],
+    plan: Plan | None,
+    grad_enabled: bool,
+) -> None:
     keep_this_thread_single()
-    torch.set_grad_enabled(grad)
+    torch.set_grad_enabled(grad_enabled)
     stopwatch, thread = Stopwatch(), threading.get_ident()
-    while (part := inbox.get()) is not None:
-        while part is not None:
+    part: Part | None
+    for part, draft in iter(inbox.get, None):
+        while part:
             running[thread] = (part, plan)
             stopwatch.start()
-            status, value = _attempt(plan, part)
+            reply = _attempt(plan, part, draft)._replace(cost=stopwatch.stop())
             del running[thread]
-            outbox.put((part, status, value, stopwatch.stop(), plan.take_skipped() if plan else []))
-            # The thread that loads a batch's last part collates it, ahead of the queue.
-            part, value = _join_after(part, status, value), None
+            if plan:
+                reply = reply._replace(skipped=plan.take_skipped(), position=plan.plain.current[0])
+            part = executor.hand_in(part, reply) if (executor := reference()) else None
+            # An idle thread must keep neither the batch nor its executor alive.
+            del reply, executor
+        del draft
 
 
-_joining = threading.Lock()
-
-
-def _join_after(part: Part, status: Status, value: Any) -> Part | None:
-    if part.mode is not Mode.LOAD:
-        return None
-    with _joining:
-        part.result = (status, value)
-        complete = all(each.result for each in part.job.parts)
-    return Part(part.job, Mode.JOIN, part.job.task) if complete else None
-
-
-def _attempt(plan: Any, part: Part) -> tuple[Status, Any]:
+def _attempt(plan: Any, part: Part, draft: Callable[[], Any] | None) -> Reply:
     if part.job.status:
-        return Status.FAILED, None
-    results = [each.result for each in part.job.parts] if part.mode is Mode.JOIN else []
-    for status, value in results:
-        if status is not Status.DONE:
-            return status, value
+        return Reply(Status.CANCELLED)
     try:
-        if part.call:
-            return Status.DONE, part.call()
-        return Status.DONE, perform(plan, part.mode, part.task, [value for _, value in results])
+        if draft:
+            value = draft()
+        else:
+            plan.plain.current[0] = NO_SAMPLE
+            value = perform(plan, part.mode, part.task, [p.reply.content for p in part.inputs])
+        return Reply(Status.DONE, value, bytes_in(value))
     except BaseException as error:
-        return Status.RAISED, error
+        return Reply(Status.RAISED, error)
+
+
+@atexit.register
+def _end_threads() -> None:
+    """A daemon thread that is inside torch when Python ends aborts the process."""
+    threads, deadline = list(_threads.items()), time.monotonic() + _EXIT_SECONDS
+    for _, reference in threads:
+        if executor := reference():
+            executor.close()
+    for thread, _ in threads:
+        thread.join(max(deadline - time.monotonic(), 0))

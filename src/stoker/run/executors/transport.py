@@ -4,6 +4,7 @@ import ctypes
 import io
 import pickle
 import sys
+import traceback
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from itertools import pairwise
@@ -16,6 +17,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from stoker.errors import add_note
 from stoker.memory.arena import Block, SharedMapping
 from stoker.memory.leases import ALIGNMENT, MIN_LEASE_BYTES, Allocator, as_tensor, numpy_dtype_for
 from stoker.memory.pages import extent
@@ -23,41 +25,42 @@ from stoker.memory.pages import extent
 # Longer pickles go through shared memory, so that a worker never waits on a full pipe.
 _MAX_PIPE_BYTES = 32 * 1024
 _MAP_AHEAD_BYTES = 256 * 1024
-_PLAIN_DATA = (
-    np.ndarray,
-    np.generic,
-    np.dtype,
-    tuple,
-    dict,
-    slice,
-    type,
-    FunctionType,
-    BuiltinFunctionType,
-)
+_CALLABLES = (type, FunctionType, BuiltinFunctionType)
+# No `collate_fn` can tell these from their copies.
+_PLAIN_DATA = (np.ndarray, np.generic, np.dtype, tuple, dict, slice, *_CALLABLES)
+# Built-in exceptions keep these outside their `__dict__`.
+_UNICODE_FIELDS = ("encoding", "object", "start", "end", "reason")
+_NATIVE_FIELDS = ("errno", "strerror", "filename", "code", *_UNICODE_FIELDS)
 
 
-class Parcel(NamedTuple):
-    block: Block | None
-    pickled: bytes | slice  # a slice of the block
-    size: int  # the room that all of it needs
+class Serialized(NamedTuple):
+    """A pickle, and the memory that holds its large arrays."""
+
+    memory: Any  # a Block of the shared mapping, None, or for another machine the bytes themselves
+    pickled: bytes | slice  # a long pickle is a slice of the memory
+    size: int  # the room that all of it needs in a block
+
+    def memory_in(self, mapping: SharedMapping) -> NDArray[np.uint8]:
+        is_here = isinstance(self.memory, np.ndarray)
+        return self.memory if is_here else mapping.view(self.memory or Block(0, 0))
 
 
 class Unsendable(pickle.PicklingError):
     """The result would not be the same in another process."""
 
 
-class Space(Allocator):
+class BlockAllocator(Allocator):
     """A worker's allocator over the block of its current task."""
 
     def __init__(self, mapping: SharedMapping) -> None:
-        self._mapping = mapping
+        self.mapping = mapping
         self._mapped: dict[int, int] = {}
         self.open(None)
 
     def open(self, block: Block | None) -> None:
         self.block, self.needed = block, 0
         self._used = 0
-        self.bytes = self._mapping.view(block or Block(0, 0))
+        self.bytes = self.mapping.view(block or Block(0, 0))
         self._address = self.bytes.ctypes.data
 
     def empty(self, shape: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
@@ -82,7 +85,7 @@ class Space(Allocator):
             return None
         start, self._used = self._used, self._used + padded
         if size >= _MAP_AHEAD_BYTES and self._mapped.get(self.block.start, 0) < self._used:
-            self._mapping.map_pages(self.block.start + start, size)
+            self.mapping.map_pages(self.block.start + start, size)
             self._mapped[self.block.start] = self._used
         return start
 
@@ -103,19 +106,25 @@ class Space(Allocator):
 
 
 class Packer(cloudpickle.Pickler):  # type: ignore[misc]
-    """`classes` are those that the other process has under the same numbers."""
+    """Pickles a worker's results, with their large arrays in the allocator's block."""
 
-    def __init__(self, space: Space, classes: Sequence[type], strict: bool) -> None:
+    def __init__(
+        self, allocator: BlockAllocator, classes: Sequence[type], strict: bool, own_collate: bool
+    ) -> None:
+        """`classes` are those that the other process has under the same numbers.
+
+        If `strict`, it refuses tensors that are on a GPU or need gradients.
+        """
         self._file = io.BytesIO()
         super().__init__(self._file, pickle.HIGHEST_PROTOCOL)
-        self._space = space
+        self._allocator = allocator
         self._numbers = {id(cls): number for number, cls in enumerate(classes)}
-        self._strict = strict
-        self.samples = False  # what is packed is yet to be collated
-        self.for_own_collate = False
+        self._strict, self._own_collate, self._are_samples = strict, own_collate, False
         self._extents: list[tuple[int, int]] = []
 
-    def pack(self, value: Any) -> Parcel:
+    def pack(self, value: Any, are_samples: bool = False) -> Serialized:
+        """Samples are yet to be collated, so a `collate_fn` must not be able to tell the copies."""
+        self._are_samples = are_samples
         self._file.seek(0)
         self._file.truncate()
         try:
@@ -126,12 +135,27 @@ class Packer(cloudpickle.Pickler):  # type: ignore[misc]
         finally:
             self._extents.clear()
             self.clear_memo()
-        pickled, space = self._file.getvalue(), self._space
-        start = space.reserve(len(pickled)) if len(pickled) > _MAX_PIPE_BYTES else None
+        pickled, allocator = self._file.getvalue(), self._allocator
+        start = allocator.reserve(len(pickled)) if len(pickled) > _MAX_PIPE_BYTES else None
         if start is None:
-            return Parcel(space.block, pickled, space.needed)
-        space.bytes[start : start + len(pickled)] = np.frombuffer(pickled, np.uint8)
-        return Parcel(space.block, slice(start, start + len(pickled)), space.needed)
+            return Serialized(allocator.block, pickled, allocator.needed)
+        allocator.bytes[start : start + len(pickled)] = np.frombuffer(pickled, np.uint8)
+        return Serialized(allocator.block, slice(start, start + len(pickled)), allocator.needed)
+
+    def pack_error(self, error: BaseException, worker: int) -> Serialized:
+        """Send the class, arguments and attributes apart, as few exceptions can be unpickled."""
+        stack = "".join(traceback.format_exception(error)).rstrip()
+        said = set(getattr(error, "__notes__", ()))
+        stack = "\n".join(line for line in stack.splitlines() if line not in said)
+        add_note(error, f"In worker process {worker}:\n{stack}")
+        notes = {"__notes__": getattr(error, "__notes__", [])}
+        fields = {name: getattr(error, name) for name in _NATIVE_FIELDS if hasattr(error, name)}
+        for state in (error.args, {**fields, **vars(error)}), ((str(error),), notes):
+            try:
+                return self.pack((type(error), *state))
+            except Exception:
+                continue
+        return self.pack((RuntimeError, (stack,), {}))
 
     def reducer_override(self, value: Any) -> Any:
         if isinstance(value, torch.Tensor):
@@ -141,7 +165,7 @@ class Packer(cloudpickle.Pickler):  # type: ignore[misc]
             offset = value.ctypes.data - address
             place = self._place(address, size, value.nbytes)
             return _array, (place, value.shape, value.dtype, offset, value.strides)
-        if self.samples and self.for_own_collate and not isinstance(value, _PLAIN_DATA):
+        if self._are_samples and self._own_collate and not isinstance(value, _PLAIN_DATA):
             raise Unsendable(f"collate_fn could tell a {type(value).__name__} from its copy")
         if isinstance(value, type):
             if id(value) in self._numbers:
@@ -168,24 +192,22 @@ class Packer(cloudpickle.Pickler):  # type: ignore[misc]
         return _tensor, (place, *form)
 
     def _place(self, address: int, size: int, content: int) -> slice | bytearray:
-        if self.samples and self.for_own_collate:
+        if self._are_samples and self._own_collate:
             self._extents.append((address, address + size))
-        if self.samples and size > 8 * content + MIN_LEASE_BYTES:
+        if self._are_samples and size > 8 * content + MIN_LEASE_BYTES:
             raise Unsendable("a sample is a thin view of a large array")
-        return self._space.place(address, size)
+        return self._allocator.place(address, size)
 
 
 def unpack(
-    parcel: Parcel,
-    mapping: SharedMapping,
+    serialized: Serialized,
+    memory: NDArray[np.uint8],
     classes: Sequence[type],
     fetch: Callable[[slice], NDArray[np.uint8]],
 ) -> Any:
-    """`fetch` gives a part of the parcel's block, as a lease or as a copy."""
-    pickled: Any = parcel.pickled
-    if isinstance(pickled, slice) and parcel.block:
-        pickled = mapping.view(parcel.block)[pickled]
-    unpickler = _Unpacker(io.BytesIO(pickled))
+    """`fetch` gives a slice of `memory` for an array to lie in: a view, a lease or a copy."""
+    pickled: Any = serialized.pickled
+    unpickler = _Unpacker(io.BytesIO(memory.data[pickled] if type(pickled) is slice else pickled))
     unpickler.classes, unpickler.fetch = classes, fetch
     return unpickler.load()
 
@@ -217,9 +239,26 @@ def _tensor(
     memory: Any, shape: Any, strides: Any, dtype_name: str, subclass: Any, attributes: Any
 ) -> torch.Tensor:
     dtype = getattr(torch, dtype_name.removeprefix("torch."))
-    steps = [stride * dtype.itemsize for stride in strides]
-    tensor = as_tensor(np.ndarray(shape, numpy_dtype_for(dtype), memory, 0, steps), dtype)
+    byte_strides = [stride * dtype.itemsize for stride in strides]
+    tensor = as_tensor(np.ndarray(shape, numpy_dtype_for(dtype), memory, 0, byte_strides), dtype)
     tensor = tensor.as_subclass(subclass) if subclass else tensor
     if attributes:
         vars(tensor).update(attributes)
     return tensor
+
+
+def rebuild_error(
+    cls: Any, arguments: tuple[Any, ...], attributes: dict[str, Any]
+) -> BaseException:
+    """From what `pack_error` sent, without calling an `__init__` whose arguments are unknown."""
+    native = next(base for base in cls.__mro__ if base.__module__ == "builtins")
+    error: BaseException = native.__new__(cls, *arguments)
+    error.args = arguments
+    for note in attributes.pop("__notes__", ()):
+        add_note(error, note)
+    for name, value in attributes.items():
+        if name not in _NATIVE_FIELDS or not hasattr(native, name):
+            vars(error)[name] = value
+        elif value is not None:
+            setattr(error, name, value)
+    return error

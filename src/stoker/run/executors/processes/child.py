@@ -9,38 +9,34 @@ from collections import deque
 from collections.abc import Collection
 from contextlib import suppress
 from multiprocessing.connection import wait
-from typing import Any, NamedTuple
+from typing import Any
 
 import psutil
 
 from stoker.kernels.intraop import OneThread
 from stoker.memory.arena import own_fork
-from stoker.run.executors.jobs import Job, Part
-from stoker.run.executors.messages import STACK_SIGNAL, Reply, Setup
+from stoker.run.executors.base import Crash, Part
+from stoker.run.executors.messages import Mode, Reply
 from stoker.run.executors.processes import launch
 from stoker.run.executors.processes.entry import REPORT
+from stoker.run.executors.processes.serve import STACK_SIGNAL, ProcessSetup
+from stoker.run.executors.protocol import Job
 
 _GRACE_SECONDS = 1.0
 # A worker that has not reported in is hung once it has slept, or spun, for this long. Waiting for
 # a core or for the disk counts as neither.
 _ASLEEP_SECONDS, _SPINNING_SECONDS = 5.0, 60.0
 _LOOK_SECONDS = 0.25
-# A longer order could fill the pipe of a busy worker while that worker waits to reply.
+# A longer request could fill the pipe of a busy worker while that worker waits to reply.
 _MAX_QUEUED_BYTES = 48 * 1024
 _FAULTS = (signal.SIGSEGV, getattr(signal, "SIGBUS", signal.SIGSEGV))
 
 
-class Death(NamedTuple):
-    summary: str  # in torch's words, which programs match on
-    cause: str  # the signal's name, or the exit code
-    faulted: bool  # it may have been a write to a protected array
-
-
 class Child:
-    def __init__(self, context: Any, number: int, setup: Setup) -> None:
+    def __init__(self, context: Any, number: int, setup: ProcessSetup) -> None:
         self.number = number
         self.parts: deque[Part] = deque()
-        self.kept_for: Job | None = None  # it stays free to collate this job
+        self._first_part: Part | None = None  # of a split job
         self._sizes: deque[int] = deque()
         self.method: str = context.get_start_method()
         self._auto = setup.auto
@@ -53,18 +49,30 @@ class Child:
 
     @property
     def is_idle(self) -> bool:
-        return not (self.parts or self.kept_for)
+        return not (self.parts or self._reserved_for())
 
-    def has_room_for(self, order: bytes) -> bool:
+    def may_take(self, part: Part) -> bool:
+        job = self._reserved_for()
+        return job is None or (job is part.job and not self.parts)
+
+    def _reserved_for(self) -> Job | None:
+        """The worker that loads a job's first part then stays free, so that it can join at once."""
+        if (part := self._first_part) and (part.job.status or part not in part.job.parts):
+            part = self._first_part = None
+        return part.job if part else None
+
+    def has_room_for(self, request: bytes) -> bool:
         is_reading = not (self.parts or self._may_be_hung)
-        return is_reading or sum(self._sizes) + len(order) <= _MAX_QUEUED_BYTES
+        return is_reading or sum(self._sizes) + len(request) <= _MAX_QUEUED_BYTES
 
-    def send(self, part: Part, order: bytes) -> None:
+    def send(self, part: Part, request: bytes) -> None:
         self.parts.append(part)
-        self._sizes.append(len(order))
+        if part.mode is Mode.LOAD and part is part.job.parts[0] and not self._reserved_for():
+            self._first_part = part
+        self._sizes.append(len(request))
         # If it has died, the next poll finds that out.
         with suppress(OSError):
-            self.connection.send_bytes(order)
+            self.connection.send_bytes(request)
 
     def receive(self) -> Reply | None:
         """None if it only reported in. Raises EOFError or OSError if it has died."""
@@ -110,7 +118,8 @@ class Child:
         self._sizes.popleft()
         return self.parts.popleft()
 
-    def death(self) -> Death:
+    def crash(self, position: int) -> Crash:
+        """How it died. Under "auto", a fault makes it exit with the signal's number."""
         self._process.join(_GRACE_SECONDS)
         code = self._process.exitcode or 0
         faulted = self._auto and code in _FAULTS
@@ -118,12 +127,12 @@ class Child:
         with suppress(ValueError):
             sent = signal.Signals(code if faulted else -code)
             summary = f"{worker} is killed by signal: {signal.strsignal(sent)}."
-            return Death(summary, sent.name, faulted)
+            return Crash(summary, sent.name, position, faulted)
         cause = f"exit code {code}"
-        return Death(f"{worker} exited unexpectedly with {cause}.", cause, False)
+        return Crash(f"{worker} exited unexpectedly with {cause}.", cause, position)
 
     def stack(self) -> str:
-        """Where it is now. It is of no more use afterwards."""
+        """Its Python stack. That comes through the connection, which is useless afterwards."""
         if STACK_SIGNAL is None:
             return ""
         dumped = b""

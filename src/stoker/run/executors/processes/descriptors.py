@@ -1,4 +1,4 @@
-"""Parts a forked worker from the files, pipes and sockets that the program has open.
+"""Cuts a forked worker off from the files, pipes and sockets that the program has open.
 
 A worker that nobody asked for must not hold their locks or keep them from closing. If a sample
 uses one all the same, the worker has to notice, even where the sample swallows an error.
@@ -47,7 +47,11 @@ def _opened(descriptor: int) -> Opened | None:
 
 
 class DescriptorWatch:
-    """Each file is opened anew at its offset. Pipes and sockets become one socket that tells."""
+    """Replaces the inherited descriptors, and notices when a sample uses one.
+
+    A file is opened anew at the same offset, and its use moves that offset. Each pipe and socket
+    is replaced by one decoy socket, on which any read or write shows.
+    """
 
     def __init__(self, descriptors: dict[int, Opened]) -> None:
         import fcntl

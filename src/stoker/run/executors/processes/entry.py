@@ -22,7 +22,7 @@ def main(number: int, connection: Any, lifeline: Any, setup: Any) -> None:
     _leave_signals_to_the_parent()
     _die_with_the_parent(lifeline)
     set_scaler_aside()
-    from stoker.run.executors.worker import serve
+    from stoker.run.executors.processes.serve import serve
 
     with suppress(EOFError, BrokenPipeError, ConnectionResetError):
         connection.send_bytes(REPORT)

@@ -1,15 +1,11 @@
-"""The process executor: hands parts to workers, takes their replies, and replaces the dead.
+"""The process executor: carries parts to worker processes, and replaces those that die.
 
 It has no thread of its own. Each worker holds a short queue, so all stay busy during the step.
 """
 
-import os
 import pickle
-import sys
 import time
 import warnings
-from collections import Counter, deque
-from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
@@ -18,109 +14,78 @@ import numpy as np
 from numpy.typing import NDArray
 
 from stoker.errors import add_note
-from stoker.memory.arena import Arena
-from stoker.notices import Notices
-from stoker.plan.errors import Skipped, sample_name
+from stoker.memory.arena import Arena, Block
+from stoker.plan.plan import Plan
+from stoker.run.executors.base import BaseExecutor, Crash, ExecutorArguments, Part, Share
 from stoker.run.executors.environment import Environment
-from stoker.run.executors.jobs import Job, Mode, Part, Status, split
-from stoker.run.executors.messages import ABANDONED, IDLE, Order, Reply, Setup, rebuild_error
+from stoker.run.executors.messages import IDLE, Reply
+from stoker.run.executors.perform import name_at
 from stoker.run.executors.processes import launch
-from stoker.run.executors.processes.child import Child, Death
-from stoker.run.executors.transport import Parcel, unpack
+from stoker.run.executors.processes.child import Child
+from stoker.run.executors.processes.serve import CANCELLED_UP_TO, ProcessSetup
+from stoker.run.executors.protocol import Job, Resume, Status, WorkerState
+from stoker.run.executors.transport import rebuild_error, unpack
+from stoker.state.proxies import ContainerProxies
 
-_MAX_CRASHES = 3
 _SMALL_FIELD_BYTES = 1 << 20
 
 
-class Processes:
-    def __init__(
-        self,
-        context: Any,
-        setup: Setup,
-        arena: Arena,
-        pinned: bool,
-        ambient: Callable[[], Environment],
-    ) -> None:
-        """With `pinned`, batches go round the workers whole and in turn, as in torch.
-
-        `ambient` is called if workers that were to be forked have to start another way.
-        """
-        self._ambient = ambient
-        self.count = setup.count
-        self.restarts = 0
-        self.start_seconds = 0.0
-        self.batch_bytes: int | None = None
-        self.splits = not (pinned or setup.stream)
-        self._context, self._setup, self._arena, self._pinned = context, setup, arena, pinned
-        self._owner = os.getpid()
-        self._board = setup.mapping.view(setup.board).view(np.int64)
+class ProcessExecutor(BaseExecutor):
+    def __init__(self, arguments: ExecutorArguments) -> None:
+        options, self._reach = arguments.options, arguments.plan.reach
+        self._arena, self._context = arguments.arena(), launch.context_for(options.context)
+        self._setup = _setup_for(arguments, self._arena)
+        # Code that knows which worker it is in gets the same batches there as under torch.
+        knows_worker = options.stream or options.custom_init or options.draws_in_workers
+        knows_worker = (knows_worker or "get_worker_info" in self._reach.names) and not options.auto
+        self._takes_turns = knows_worker and options.in_order
+        self._board = self._arena.mapping.view(self._setup.board).view(np.int64)
+        self._board[CANCELLED_UP_TO] = self._turn_offset = 0
         self._children: dict[int, Child] = {}
-        self._backlog: deque[Part] = deque()
-        self._crashes: Counter[tuple[Job, int]] = Counter()
-        self._faulted: set[Job] = set()
-        self._ended: set[int] = set()
-        self._turn = self._passes = self._serial = 0
-        self._board[ABANDONED] = 0
-        self._stream = (0, setup.base_seed)
-        self._closed = False
-        self._places: dict[int, Any] = {}
-        self._draws: dict[int, Any] = {}  # each worker's generators, after its latest batch
-        self.notices = Notices()
-
-    def begin_epoch(self, base_seed: int) -> None:
-        self._passes += 1
-        self._stream = (self._passes, base_seed)
-        self._ended.clear()
-
-    def resume(self, places: list[Any], turn: int) -> None:
-        """Have each worker's stream go on from its place, where it has one."""
-        self._places, self._turn = dict(enumerate(places)), turn
-        self._draws = {} if self._setup.stream else dict(self._places)
-
-    def restart_turns(self, after: int = 0) -> None:
-        self._turn = after
-
-    def abandon(self) -> None:
-        """Have the workers break off all that they have been given, at the next sample."""
-        if not self._closed:
-            self._board[ABANDONED] = self._serial
-
-    @property
-    def exhausted(self) -> bool:
-        """Whether every worker's stream has run out."""
-        return len(self._ended) == self.count
+        self._ended: set[int] = set()  # the workers whose streams have run out
+        self._resume_from: dict[int, WorkerState | None] = {}
+        self._draws: dict[int, WorkerState | None] = {}  # the latest, for a worker's replacement
+        super().__init__(arguments, may_split=not knows_worker)
 
     @property
     def idle(self) -> int:
-        busy = sum(1 for child in self._children.values() if not child.is_idle)
+        busy = sum(not child.is_idle for child in self._children.values())
         return 0 if self._backlog else max(self.count - busy, 0)
 
-    def submit(self, job: Job, ways: int) -> None:
-        job.parts = split(job, ways if self.splits else 1)
-        if self._setup.stream:
-            job.parts[0].mode = Mode.STREAM
-        if self._pinned:
-            while self._turn % self.count in self._ended:
-                self._turn += 1
-            job.parts[0].worker, self._turn = self._turn % self.count, self._turn + 1
-        self._backlog.extend(job.parts)
-        self._dispatch()
+    @property
+    def exhausted(self) -> bool:
+        return len(self._ended) == self.count
 
-    def start_all(self) -> None:
+    def begin_epoch(self, plan: Plan, base_seed: int, resume: Resume | None = None) -> None:
+        super().begin_epoch(plan, base_seed)
+        states, self._turn_offset = resume or ((), 0)
+        self._ended.clear()
+        if states:
+            self._resume_from = dict(enumerate(states))
+            self._draws = {} if self._setup.stream else dict(self._resume_from)
+
+    def start(self) -> None:
         for number in range(self.count):
             if number not in self._children:
                 self._start(number)
 
+    def submit(self, job: Job, ways: int) -> None:
+        worker = None
+        if self._takes_turns:
+            while (worker := (job.turn + self._turn_offset) % self.count) in self._ended:
+                self._turn_offset += 1
+        self._add(job, Share(job.task.positions, ways, worker))
+        self._dispatch()
+
     def poll(self, timeout: float | None) -> None:
-        """Take the replies that are there, waiting up to `timeout` for the first."""
         for child in Child.with_messages(self._children.values(), timeout):
             try:
                 reply = child.receive()
             except (EOFError, OSError):
-                self._bury(child)
+                self._replace_dead(child)
             else:
                 if reply:
-                    self._accept(child, child.answered(), reply)
+                    self._receive(child.number, child.answered(), reply)
         for child in list(self._children.values()):
             if child.hung_at_start():
                 self._replace_hung(child)
@@ -128,93 +93,68 @@ class Processes:
                 self._stop([child])
         self._dispatch()
 
-    def open(self, job: Job) -> Any:
-        """The batch or the exception of a job that is DONE or RAISED."""
-        parcel: Parcel = job.value
-        arena = self._arena
-        lease: list[NDArray[np.uint8]] = []
-        job.value, copies = None, arena.is_crowded
-
-        def fetch(place: slice) -> "NDArray[np.uint8]":
-            assert parcel.block
-            # A small field, such as the labels, is often kept, and must not hold the whole block.
-            if copies or place.stop - place.start < min(parcel.size // 8, _SMALL_FIELD_BYTES):
-                return arena.mapping.view(parcel.block)[place].copy()
-            if not lease:
-                lease.append(arena.lease(parcel.block, parcel.size))
-            return lease[0][place]
-
-        try:
-            value = unpack(parcel, arena.mapping, self._setup.classes, fetch)
-        finally:
-            if parcel.block and not lease:
-                arena.give_back(parcel.block)
-        return rebuild_error(*value) if job.status is Status.RAISED else value
-
-    def cancel(self, job: Job) -> None:
-        job.status = Status.FAILED
-        if isinstance(job.value, Parcel) and job.value.block:
-            self._arena.give_back(job.value.block)
-        job.value = None
-        self._retire(job)
-
     def describe(self, job: Job) -> str:
-        """Say which sample keeps a job waiting, and where. The worker is of no use afterwards."""
         for child in self._children.values():
             if any(part.job is job for part in child.parts):
-                what = _what(child.parts[0], int(self._board[child.number]))
+                position = int(self._board[child.number])
+                what = name_at(child.parts[0].job.task, position)
+                what = "the IterableDataset" if self._setup.stream and position != IDLE else what
                 return f"Worker {child.number} is in {what}.\n{child.stack()}".rstrip()
         return ""
 
-    def close(self) -> None:
-        if self._closed or os.getpid() != self._owner:
-            return
-        self._closed = True
+    def _open(self, part: Part) -> Any:
+        arena, content = self._arena, part.reply.content
+        memory, copies = content.memory_in(arena.mapping), arena.is_crowded
+        lease: list[NDArray[np.uint8]] = []
+
+        def fetch(span: slice) -> "NDArray[np.uint8]":
+            # A small field, such as the labels, is often kept, and must not hold the whole block.
+            if copies or span.stop - span.start < min(content.size // 8, _SMALL_FIELD_BYTES):
+                return memory[span].copy()  # type: ignore[no-any-return]
+            if not lease:
+                lease.append(arena.lease(content.memory, content.size))
+                part.block = None  # the lease gives it back
+            return lease[0][span]
+
+        value = unpack(content, memory, self._setup.classes, fetch)
+        return rebuild_error(*value) if part.reply.status is Status.RAISED else value
+
+    def _interrupt(self) -> None:
+        self._board[CANCELLED_UP_TO] = self._serial
+
+    def _free_block(self, block: Block) -> None:
+        self._arena.give_back(block)
+
+    def _shut_down(self) -> None:
         children = list(self._children.values())
         self._stop(children)
-        unfinished = [*self._backlog, *(part for child in children for part in child.parts)]
-        for part in unfinished:
-            self._release(part)
-            self.cancel(part.job)
+        for part in (part for child in children for part in child.parts):
+            self._take_back(part)
         self._arena.boards.append(self._setup.board)
         self._arena.trim(keep=2 * self.count + 4)
 
-    def __del__(self, is_finalizing: Any = sys.is_finalizing) -> None:
-        # By then the modules that closing needs may be gone, and workers end with their parent.
-        if not is_finalizing():
-            self.close()
-
     def _dispatch(self) -> None:
-        while self._backlog:
-            part = self._backlog[0]
-            child = self._choose(part)
-            if child is None:
-                return
-            if part.block is None:
-                part.block = self._arena.take(self.batch_bytes)
-            message = self._order(part, self._places.get(child.number))
+        while self._backlog and (child := self._choose(part := self._backlog[0])):
+            part.block = part.block or self._arena.take(self._estimates.batch_bytes)
+            request = self._request(part, self._resume_from.get(child.number))
+            try:
+                message = pickle.dumps(request, pickle.HIGHEST_PROTOCOL)
+            except (pickle.PicklingError, AttributeError):
+                message = cloudpickle.dumps(request)
             if not child.has_room_for(message):
                 return
-            self._backlog.popleft()
-            child.send(part, message)
-            if part.mode is Mode.JOIN:
-                self._free_worker(part.job)
-            elif part.mode is Mode.LOAD and part is part.job.parts[0]:
-                child.kept_for = child.kept_for or part.job
+            child.send(self._take(), message)
 
     def _choose(self, part: Part) -> Child | None:
         children = self._children
-        if part.worker is not None:
-            return children.get(part.worker) or self._start(part.worker)
+        if isinstance(part.affinity, int):
+            return children.get(part.affinity) or self._start(part.affinity)
         if self.exhausted:
             return next(iter(children.values()))
         usable = [
             child
             for number, child in children.items()
-            if number < self.count
-            and number not in self._ended
-            and child.kept_for in (None, part.job)
-            and (child.kept_for is None or part.mode is Mode.JOIN or not child.parts)
+            if number < self.count and number not in self._ended and child.may_take(part)
         ]
         best = min(usable, key=lambda child: len(child.parts), default=None)
         if best is None or best.parts:
@@ -227,116 +167,36 @@ class Processes:
         began = time.perf_counter()
         self._board[number] = IDLE
         child = self._children[number] = Child(self._context, number, self._setup)
-        self.start_seconds = time.perf_counter() - began
+        self._estimates.start_seconds = time.perf_counter() - began
         return child
 
-    def _order(self, part: Part, place: dict[str, Any] | None) -> bytes:
-        job = part.job
-        loaded = tuple(p.result for p in job.parts[:-1]) if part.mode is Mode.JOIN else ()
-        omit = frozenset(each.position for each in job.skipped if each.crashed)
-        faulted = job in self._faulted
-        self._serial += 1
-        order = Order(
-            self._serial,
-            part.mode,
-            part.task,
-            part.block,
-            loaded,
-            omit,
-            faulted,
-            self._stream,
-            place,
-        )
-        try:
-            return pickle.dumps(order, pickle.HIGHEST_PROTOCOL)
-        except (pickle.PicklingError, AttributeError):
-            return bytes(cloudpickle.dumps(order))
+    def _receive(self, worker: int, part: Part, reply: Reply) -> None:
+        if reply.reseeded and worker == 0:
+            self._notices.compare_reseeded(self._setup.base_seed, reply.reseeded)
+        if reply.state:
+            part.job.worker_state = (worker, reply.state)
+            if not self._setup.stream:
+                self._draws[worker] = reply.state
+        if part in part.job.parts:
+            self._resume_from.pop(worker, None)
+            if reply.status is Status.ENDED:
+                self._ended.add(worker)
+        self._accept(part, reply)
 
-    def _accept(self, child: Child, part: Part, reply: Reply) -> None:
-        job = part.job
-        for notice in reply.notices:
-            self.notices.give(*notice)
-        if reply.reseeded and child.number == 0:
-            self.notices.compare_reseeded(self._setup.base_seed, reply.reseeded)
-        if reply.place and not self._setup.stream:
-            job.place = (child.number, reply.place)
-            self._draws[child.number] = reply.place
-        if part not in job.parts:
-            return self._release(part)
-        self._places.pop(child.number, None)
-        job.add_cost(reply.cost)
-        if cache_client := self._setup.work.cache_client:
-            cache_client.count(*reply.lookups)
-        if reply.status is Status.DONE:
-            share = len(job.task.positions) / max(len(part.task.positions), 1)
-            self.batch_bytes = max(self.batch_bytes or 0, int(reply.content.size * share))
-            job.skipped += reply.skipped
-            job.place = (child.number, reply.place) if reply.place else None
-        elif reply.status is Status.ENDED:
-            self._ended.add(child.number)
-        if part.mode is Mode.LOAD and reply.status is Status.DONE:
-            part.result = reply.content
-            if all(each.result for each in job.parts):
-                job.parts.append(Part(job, Mode.JOIN, job.task))
-                self._backlog.appendleft(job.parts[-1])
-        elif part.mode is Mode.LOAD and reply.status is Status.UNFIT:
-            # Samples that cannot be sent may still collate into a batch that can.
-            self.splits = False
-            self._redo_whole(job)
-        elif part.mode is Mode.LOAD and any(
-            not p.result for p in job.parts[: job.parts.index(part)]
-        ):
-            # An earlier sample may fail too, and its error is the one to raise.
-            self._redo_whole(job)
-        else:
-            if isinstance(reply.content, Parcel):
-                part.block = None
-            self._finish(job, reply.status, reply.content)
-
-    def _redo_whole(self, job: Job) -> None:
-        self._retire(job)
-        job.skipped = [each for each in job.skipped if each.crashed]
-        job.parts = split(job, 1)
-        self._backlog.appendleft(job.parts[0])
-
-    def _finish(self, job: Job, status: Status, value: Any) -> None:
-        job.status, job.value = status, value
-        self._retire(job)
-
-    def _retire(self, job: Job) -> None:
-        """Drop a job's parts. One that a worker still has keeps its block until the reply."""
-        parts, job.parts = job.parts, []
-        running = [part for child in self._children.values() for part in child.parts]
-        joining = any(part.mode is Mode.JOIN and part in running for part in parts)
-        for part in parts:
-            if part in self._backlog:
-                self._backlog.remove(part)
-            if joining:
-                parts[-1].result = parts[:-1]
-            elif part not in running:
-                self._release(part)
-        self._free_worker(job)
-        self._faulted.discard(job)
-        for key in [key for key in self._crashes if key[0] is job]:
-            del self._crashes[key]
-
-    def _release(self, part: Part) -> None:
-        if part.block:
-            self._arena.give_back(part.block)
-        if part.mode is Mode.JOIN:
-            for loaded in part.result or ():
-                self._release(loaded)
-        part.block = part.result = None
-
-    def _free_worker(self, job: Job) -> None:
-        for child in self._children.values():
-            if child.kept_for is job:
-                child.kept_for = None
+    def _replace_dead(self, child: Child) -> None:
+        """Its successor starts when there is a part for it."""
+        crash = child.crash(int(self._board[child.number]))
+        self._remove(child, crash)
+        if self._setup.stream and child.number not in self._ended:
+            raise RuntimeError(
+                f"{crash.summary} Worker {child.number}'s place in the IterableDataset is lost. "
+                "It cannot be replayed safely: start the epoch again."
+            )
 
     def _replace_hung(self, child: Child) -> None:
         """It has run nothing, so even a stream loses nothing."""
         child.kill()
-        self._take_back(child)
+        self._remove(child, None)
         is_news = child.method not in launch.hung_methods
         launch.hung_methods.add(child.method)
         self._context = launch.context_for(self._context)
@@ -346,8 +206,9 @@ class Processes:
             f"{self._context.get_start_method()}."
         )
         try:
-            if self._setup.ambient is None:
-                self._setup = replace(self._setup, proxies=None, ambient=self._ambient())
+            if self._setup.environment is None:
+                environment = Environment(self._reach)
+                self._setup = replace(self._setup, proxies=None, environment=environment)
             self._start(child.number)
         except Exception as error:
             # Perhaps only a fork can carry this Dataset, and the next one may not hang.
@@ -357,52 +218,14 @@ class Processes:
         if is_news:
             warnings.warn(message, RuntimeWarning, stacklevel=2)
 
-    def _take_back(self, child: Child) -> list[Part]:
-        """Let go of a worker that has ended, and queue its parts again."""
+    def _remove(self, child: Child, crash: Crash | None) -> None:
+        """Let go of a worker that has ended. Only its first part can have killed it."""
         self._stop([child])
         self.restarts += 1
         if draws := self._draws.get(child.number):
-            self._places[child.number] = draws
-        parts = list(child.parts)
-        for part in reversed(parts):
-            if part in part.job.parts:
-                self._backlog.appendleft(part)
-            else:
-                self._release(part)
-        return parts
-
-    def _bury(self, child: Child) -> None:
-        position, death = int(self._board[child.number]), child.death()
-        parts = self._take_back(child)
-        if death.faulted:
-            self._faulted.update(part.job for part in parts[:1] if part in part.job.parts)
-        if self._setup.stream and child.number not in self._ended:
-            raise RuntimeError(
-                f"{death.summary} Worker {child.number}'s place in the IterableDataset is lost. "
-                "It cannot be replayed safely: start the epoch again."
-            )
-        if parts and parts[0] in parts[0].job.parts:
-            self._count_crash(parts[0], position, death)
-
-    def _count_crash(self, part: Part, position: int, death: Death) -> None:
-        job, how = part.job, death.cause
-        self._crashes[job, position] += 1
-        # Deaths outside any sample are the machine's doing, unless they never stop.
-        if self._crashes[job, position] < _MAX_CRASHES * (4 if position == IDLE else 1):
-            return
-        if self._setup.work.skip_errors and position in part.task.positions:
-            index = _index_at(part, position)
-            job.skipped.append(
-                Skipped(index, f"it crashed its worker ({how})", None, position, True)
-            )
-            self._faulted.discard(job)
-        else:
-            error = RuntimeError(
-                f"{death.summary} A worker died {self._crashes[job, position]} times ({how}) in "
-                f"{_what(part, position)}. SIGKILL usually means too little memory. To debug it, "
-                'load it with num_workers=0; to drop such samples, pass on_error="skip".'
-            )
-            self._finish(job, Status.FAILED, error)
+            self._resume_from[child.number] = draws
+        for part in reversed(child.parts):
+            self._retry(part, crash if part is child.parts[0] else None)
 
     def _stop(self, children: list[Child]) -> None:
         for child in children:
@@ -410,15 +233,33 @@ class Processes:
         Child.stop_all(children)
 
 
-def _index_at(part: Part, position: int) -> Any:
-    return list(part.task.index_list())[part.task.positions.index(position)]
-
-
-def _what(part: Part, position: int) -> str:
-    if position == IDLE:
-        return "its start-up"
-    if part.mode is Mode.STREAM:
-        return "the IterableDataset"
-    if position in part.task.positions:
-        return sample_name(_index_at(part, position))
-    return f"the batch of samples {part.task.index_list()!r:.200}"
+def _setup_for(arguments: ExecutorArguments, arena: Arena) -> ProcessSetup:
+    plan, options, count, base_seed, spot_check, *_ = arguments
+    found, auto = plan.reach, options.auto
+    if plan.work.cache_client:
+        plan.work.cache_client.open()
+    as_it_is = plan.choice.traits.unknown and plan.plain.dataset is plan.work.dataset
+    setup = ProcessSetup(
+        work=replace(plan.work, as_it_is=as_it_is and not plan.in_background, twins=plan.twins),
+        count=count,
+        base_seed=base_seed,
+        init=None if auto else options.init,
+        auto=auto,
+        spot_check=spot_check.for_worker(),
+        mapping=arena.mapping,
+        board=arena.take_board(),
+        stream=options.stream,
+        drop_last=options.drop_last,
+    )
+    if not launch.forks(options.context):
+        return replace(setup, environment=Environment(found))
+    shared = next((hazard for hazard in found.hazards if hazard.shares_offset), None)
+    if shared and not options.custom_init and (count > 1 or not options.persistent):
+        warnings.warn(
+            f"{shared}. Forked workers share its file offset, so they can read each other's "
+            'data. Open it in __getitem__ or in worker_init_fn, or use num_workers="auto".',
+            RuntimeWarning,
+            stacklevel=2,
+        )
+    proxies = ContainerProxies(found, watching=auto, packing=not options.stream)
+    return replace(setup, classes=found.classes, proxies=proxies)

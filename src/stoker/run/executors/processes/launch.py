@@ -1,30 +1,19 @@
 """Starts worker processes by any method, without running the user's script again."""
 
 import functools
-import io
 import multiprocessing
 import os
-import pickle
 import sys
-import threading
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from types import CodeType
 from typing import Any
 
-import cloudpickle
-import numpy as np
-import torch
-
-from stoker.adapters.cpython import add_to_fork_server, registered_reducer
+from stoker.adapters.cpython import add_to_fork_server
 from stoker.errors import add_note
-from stoker.order.generators import GLOBALS
-from stoker.run.executors.environment import is_imported
-from stoker.run.executors.messages import Setup
+from stoker.run.executors.pickling import SetupPickler
 from stoker.run.executors.processes import entry, thread_locals
 from stoker.run.executors.processes.descriptors import programs_descriptors
-from stoker.state.handles import handle_for
-from stoker.state.kinds import LRU_CACHE
+from stoker.run.executors.processes.serve import ProcessSetup
 
 _SAFER = {"fork": "forkserver", "forkserver": "spawn"}
 _CHUNK_BYTES = 32 << 20
@@ -48,6 +37,7 @@ if hasattr(os, "register_at_fork"):
 
 
 def context_for(chosen: Any) -> Any:
+    """The user's multiprocessing context or the default one, unless that has hung before."""
     method = multiprocessing.get_start_method(allow_none=True)
     context = chosen or multiprocessing.get_context(
         method or multiprocessing.get_all_start_methods()[0]
@@ -57,24 +47,28 @@ def context_for(chosen: Any) -> Any:
     return context
 
 
+def forks(chosen: Any) -> bool:
+    return bool(context_for(chosen).get_start_method() == "fork")
+
+
 def has_safer(method: str) -> bool:
     return method in _SAFER
 
 
-def start(context: Any, number: int, setup: Setup) -> tuple[Any, Any, Any]:
+def start(context: Any, number: int, setup: ProcessSetup) -> tuple[Any, Any, Any]:
     """Returns the process, the connection to it, and a lifeline: it dies when that closes."""
-    forks = context.get_start_method() == "fork"
-    setup.foreign = programs_descriptors() if forks and setup.auto else {}
+    is_fork = context.get_start_method() == "fork"
+    setup.inherited = programs_descriptors() if is_fork and setup.auto else {}
     ours, theirs = context.Pipe()
     their_lifeline, lifeline = context.Pipe(duplex=False)
     _parent_ends.update((ours, lifeline))
-    arguments = (number, theirs, their_lifeline, setup if forks else _Pickled(setup))
+    arguments = (number, theirs, their_lifeline, setup if is_fork else _Pickled(setup))
     process = context.Process(
         target=entry.main, args=arguments, name=f"stoker-{number}", daemon=True
     )
     with theirs, their_lifeline, ExitStack() as on_failure:
         on_failure.callback(close_ends, ours, lifeline)
-        if forks:
+        if is_fork:
             with thread_locals.kept_alive():
                 process.start()
         else:
@@ -88,12 +82,14 @@ def start(context: Any, number: int, setup: Setup) -> tuple[Any, Any, Any]:
 def _preload(context: Any) -> None:
     """Have a fork server that is not yet running import torch once, for all workers."""
     if context.get_start_method() == "forkserver":
-        add_to_fork_server(["stoker.run.executors.worker", *({"torchvision"} & sys.modules.keys())])
+        add_to_fork_server(
+            ["stoker.run.executors.processes.serve", *({"torchvision"} & sys.modules.keys())]
+        )
 
 
 @contextmanager
 def _script_hidden() -> Iterator[None]:
-    """multiprocessing has a new process run the script that `__main__` names."""
+    """Otherwise multiprocessing runs the script that `__main__` names in each new process."""
     main = vars(sys.modules["__main__"])
     hidden: dict[str, Any] = {name: main[name] for name in ("__file__", "__spec__") if name in main}
     main.update(__file__=None, __spec__=None)
@@ -110,13 +106,11 @@ class _Pickled:
     Pickling waits until here, where locks and pipes may be sent.
     """
 
-    def __init__(self, setup: Setup) -> None:
+    def __init__(self, setup: ProcessSetup) -> None:
         self._setup = setup
 
     def __reduce__(self) -> tuple[Any, ...]:
-        file = io.BytesIO()
-        pickler = SetupPickler(file, pickle.HIGHEST_PROTOCOL)
-        pickler.classes = self._setup.classes
+        pickler = SetupPickler(self._setup.classes)
         try:
             pickler.dump(self._setup)
         except Exception as error:
@@ -127,69 +121,5 @@ class _Pickled:
             )
             raise
         pickler.dump(list(pickler.classes))
-        file.seek(0)
-        return list, (list(iter(functools.partial(file.read, _CHUNK_BYTES), b"")),)
-
-
-class SetupPickler(cloudpickle.Pickler):  # type: ignore[misc]
-    classes: list[type]
-
-    def reducer_override(self, value: Any) -> Any:
-        for number, generator in enumerate(GLOBALS):
-            if value is generator:
-                return _global_generator, (number,)
-        if isinstance(value, type) and not is_imported(value) and value not in self.classes:
-            self.classes.append(value)
-        if type(value) is CodeType:
-            # cloudpickle drops the file's name, which plans and tracebacks find the source by.
-            return _code, (*self.dispatch_table[CodeType](value), value.co_filename)
-        handle = handle_for(type(value))
-        if (
-            handle
-            and handle.reduce
-            and (type(value).__module__ == "_thread" or not handle.unsafe_as(value))
-        ):
-            return handle.reduce(value)
-        if isinstance(value, threading.local):
-            return _thread_local, (type(value), dict(vars(value)))
-        if type(value) is LRU_CACHE and (
-            value.__module__ == "__main__" or "<" in value.__qualname__
-        ):
-            return _memoised, (value.__wrapped__, value.cache_parameters())
-        if type(value) is torch.Generator:
-            return _generator, (value.get_state(),)
-        if type(value) is np.memmap and type(value.base).__name__ == "mmap" and value.mode != "c":
-            mode, order = (
-                "r" if value.mode == "r" else "r+",
-                "C" if value.flags.c_contiguous else "F",
-            )
-            return np.memmap, (value.filename, value.dtype, mode, value.offset, value.shape, order)
-        # torch's own reducers would move every tensor into /dev/shm.
-        reducer = registered_reducer(type(value))
-        if isinstance(value, (torch.Tensor, torch.UntypedStorage, torch.TypedStorage)):
-            return reducer(value) if reducer and value.is_shared() else NotImplemented
-        if reducer and type(value).__module__.startswith(("multiprocessing", "socket", "ctypes")):
-            return reducer(value)
-        return super().reducer_override(value)
-
-
-def _global_generator(number: int) -> Any:
-    return GLOBALS[number]
-
-
-def _code(make: Any, arguments: tuple[Any, ...], filename: str) -> Any:
-    return make(*arguments).replace(co_filename=filename)
-
-
-def _thread_local(cls: Any, attributes: dict[str, Any]) -> Any:
-    local = cls()
-    vars(local).update(attributes)
-    return local
-
-
-def _generator(state: torch.Tensor) -> torch.Generator:
-    return torch.Generator().set_state(state)
-
-
-def _memoised(function: Any, parameters: dict[str, Any]) -> Any:
-    return functools.lru_cache(**parameters)(function)
+        pickler.file.seek(0)
+        return list, (list(iter(functools.partial(pickler.file.read, _CHUNK_BYTES), b"")),)

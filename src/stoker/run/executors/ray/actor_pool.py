@@ -19,7 +19,7 @@ from stoker.run.executors.ray.routing import actors_by_node
 
 _CONTROL = "control"
 
-_fleets: dict[Any, "ActorPool"] = {}
+_pools: dict[Any, "ActorPool"] = {}
 
 
 @dataclass(eq=False)
@@ -27,32 +27,33 @@ class ActorHandle:
     """One actor, as the loader sees it."""
 
     node: ClusterNode
-    handle: Any
-    greeting: Future[str]
+    remote: Any  # Ray's own handle
+    started: Future[str]  # gives the vector instructions that torch uses there
     dead: bool = False
 
     @property
     def ready(self) -> bool:
-        return not self.dead and self.greeting.done() and not self.greeting.exception()
+        return not self.dead and self.started.done() and not self.started.exception()
 
     def interrupt(self, method: str, *arguments: Any) -> Any:
         """A call that does not queue behind the work."""
-        return getattr(self.handle, method).options(concurrency_group=_CONTROL).remote(*arguments)
+        return getattr(self.remote, method).options(concurrency_group=_CONTROL).remote(*arguments)
 
     def end(self) -> None:
         if not self.dead:
             self.dead = True
-            library().kill(self.handle)
+            library().kill(self.remote)
 
 
 class ActorPool:
     def __init__(self) -> None:
         self._identity = connection.identity()
         # No CPUs are reserved: idle actors would keep the cluster's other work from starting.
-        remote = library().remote(num_cpus=0, concurrency_groups={_CONTROL: 1})
-        self._class = remote(Actor)
-        self._seats: dict[ClusterNode, list[ActorHandle]] = {}
-        self._sent: weakref.WeakKeyDictionary[Any, tuple[bytes, Any]] = weakref.WeakKeyDictionary()
+        self._class = library().remote(num_cpus=0, concurrency_groups={_CONTROL: 1})(Actor)
+        self._actors: dict[ClusterNode, list[ActorHandle]] = {}
+        self._uploaded: weakref.WeakKeyDictionary[Any, tuple[bytes, Any]] = (
+            weakref.WeakKeyDictionary()
+        )
         self.caches: weakref.WeakKeyDictionary[Cache, int] = weakref.WeakKeyDictionary()
         self.numbers = count(1)
 
@@ -61,50 +62,54 @@ class ActorPool:
         """To be checked before any call, as Ray would start a new cluster for it."""
         return connection.identity() == self._identity
 
-    def seats(self, wanted: int) -> list[ActorHandle]:
+    def check_connection(self) -> None:
+        if not self.connected:
+            raise RuntimeError("Ray was shut down in the middle of an epoch. Start it again.")
+
+    def actors(self, wanted: int) -> list[ActorHandle]:
         """That many actors on the nodes that live. Those that are new may still be starting."""
         nodes, chosen = connection.live_nodes(), []
-        for node in self._seats.keys() - set(nodes):
-            for seat in self._seats.pop(node):
-                seat.dead = True
+        for node in self._actors.keys() - set(nodes):
+            for actor in self._actors.pop(node):
+                actor.dead = True
         for node, share in actors_by_node(nodes, wanted).items():
-            seats = self._seats.setdefault(node, [])
-            seats += [self._start(node, slot) for slot in range(len(seats), share)]
-            for slot, seat in enumerate(seats[:share]):
-                seats[slot] = self._start(node, slot) if seat.dead else seat
-            chosen += seats[:share]
+            actors = self._actors.setdefault(node, [])
+            actors += [self._start(node, slot) for slot in range(len(actors), share)]
+            for slot, actor in enumerate(actors[:share]):
+                actors[slot] = self._start(node, slot) if actor.dead else actor
+            chosen += actors[:share]
         return chosen
 
-    def ship(self, bundle: Bundle, sender: Any) -> Any:
+    def upload(self, bundle: Bundle, sender: object) -> Any:
         """A reference to the bundle. It is sent only if it is not the sender's last one."""
         rest = (vars(bundle.versions), bundle.folder, bundle.import_paths, bundle.sources)
         digest = xxh3_128(bundle.pickled)
         digest.update(ascii(rest).encode())
-        if sender not in self._sent or self._sent[sender][0] != digest.digest():
-            self._sent[sender] = (digest.digest(), library().put(bundle))
-        return self._sent[sender][1]
+        if sender not in self._uploaded or self._uploaded[sender][0] != digest.digest():
+            self._uploaded[sender] = (digest.digest(), library().put(bundle))
+        return self._uploaded[sender][1]
 
     def _start(self, node: ClusterNode, slot: int) -> ActorHandle:
         strategies = library().util.scheduling_strategies
         there = strategies.NodeAffinitySchedulingStrategy(node.id, soft=False)
-        handle = self._class.options(scheduling_strategy=there).remote(node.id, slot == 0)
-        return ActorHandle(node, handle, handle.greet.remote().future())
+        remote = self._class.options(scheduling_strategy=there).remote(node.id, slot == 0)
+        return ActorHandle(node, remote, remote.cpu_capability.remote().future())
 
 
-def fleet() -> ActorPool:
+def actor_pool() -> ActorPool:
     connection.connect()
-    if (key := connection.identity()) not in _fleets:
-        _fleets.clear()
-        _fleets[key] = ActorPool()
-    return _fleets[key]
+    if (key := connection.identity()) not in _pools:
+        _pools.clear()
+        _pools[key] = ActorPool()
+    return _pools[key]
 
 
-def warn_of_other_processors(seats: list[ActorHandle]) -> None:
+def warn_of_other_processors(actors: list[ActorHandle]) -> None:
     own = torch.backends.cpu.get_cpu_capability()
-    for seat in seats:
-        if seat.ready and seat.greeting.result() != own:
+    for actor in actors:
+        if actor.ready and actor.started.result() != own:
             warnings.warn(
-                f"torch runs its {seat.greeting.result()} code on {seat.node} and its {own} code "
+                f"torch runs its {actor.started.result()} code on {actor.node} and its {own} code "
                 "here, so the last bits of floats may differ. Set ATEN_CPU_CAPABILITY to the "
                 "lower of the two everywhere.",
                 RuntimeWarning,

@@ -1,4 +1,4 @@
-"""Packs a loader's work for other machines: the Dataset, and the surroundings that it relies on."""
+"""Pickles for other machines: the Dataset with all that it relies on, and each request."""
 
 import ctypes
 import importlib
@@ -8,11 +8,12 @@ import os
 import pickle
 import sys
 import types
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from typing import Any, NamedTuple
+from typing import Any
 
+import cloudpickle
 import numpy as np
 import psutil
 import torch
@@ -22,7 +23,8 @@ from stoker.errors import add_note
 from stoker.memory.pages import extent
 from stoker.plan.plain import Work
 from stoker.run.executors.environment import Environment
-from stoker.run.executors.processes.launch import SetupPickler
+from stoker.run.executors.messages import Request
+from stoker.run.executors.pickling import SetupPickler
 from stoker.run.executors.ray.versions import Versions
 from stoker.state.reach import Reach
 
@@ -30,15 +32,9 @@ from stoker.state.reach import Reach
 _OF_THE_MACHINE = ("RAY_", "CUDA_", "LD_", "DYLD_", "PYTHON", "PATH", "OMP_", "MKL_", "KMP_")
 
 
-class Cargo(NamedTuple):
-    work: Work
-    init: Callable[[int], None] | None
-    ambient: Environment
-
-
 @dataclass(frozen=True)
 class Bundle:
-    """It can be unpickled anywhere. `open` runs the imports that may fail."""
+    """A pickled Dataset with what a node needs to unpickle it. Only `open` can fail to import."""
 
     pickled: bytes
     versions: Versions
@@ -47,6 +43,7 @@ class Bundle:
     sources: dict[str, list[str]]  # a plan is read from these, and a node may not have the files
 
     def prepare(self) -> None:
+        """Give this process the loader's working directory, import paths and sources."""
         with suppress(OSError):
             os.chdir(self.folder)
         sys.path += [path for path in self.import_paths if path not in sys.path]
@@ -54,20 +51,18 @@ class Bundle:
         for name, lines in self.sources.items():
             linecache.cache[name] = (sum(map(len, lines)), None, lines, name)
 
-    def open(self) -> tuple[Cargo, list[type]]:
-        """Also returns the classes that came by value, in the order that `pack` gave them."""
+    def open(self) -> tuple[Work, Callable[[int], None] | None, Environment, list[type]]:
+        """With `worker_init_fn`, and the classes that came by value, in `pack`'s order."""
         forget_classes()
         unpickler = pickle.Unpickler(io.BytesIO(self.pickled))
-        return unpickler.load(), unpickler.load()
+        return (*unpickler.load(), unpickler.load())
 
 
-def pack(work: Work, init: Any, found: Reach) -> tuple[Bundle, list[type]]:
-    file, functions = io.BytesIO(), found.functions
-    pickler = _ClusterPickler(file, pickle.HIGHEST_PROTOCOL)
-    pickler.classes = []
+def pack(work: Work, init: Callable[[int], None] | None, found: Reach) -> tuple[Bundle, list[type]]:
+    pickler, functions = _ClusterPickler([]), found.functions
     try:
-        ambient = Environment(found, _variables(functions))
-        pickler.dump(Cargo(replace(work, cache_client=None), init, ambient))
+        environment = Environment(found, _variables(functions))
+        pickler.dump((replace(work, cache_client=None), init, environment))
     except Exception as error:
         suspect = f" {found.hazards[0]}." if found.hazards else ""
         add_note(
@@ -81,7 +76,8 @@ def pack(work: Work, init: Any, found: Reach) -> tuple[Bundle, list[type]]:
     names = sorted({function.__code__.co_filename for function in functions})
     sources = {name: lines for name in names if (lines := linecache.getlines(name))}
     paths = [os.path.abspath(path) for path in sys.path]
-    return Bundle(file.getvalue(), Versions(found), os.getcwd(), paths, sources), pickler.classes
+    bundle = Bundle(pickler.file.getvalue(), Versions(found), os.getcwd(), paths, sources)
+    return bundle, pickler.classes
 
 
 def _variables(functions: list[types.FunctionType]) -> dict[str, str | None]:
@@ -115,3 +111,32 @@ class _ClusterPickler(SetupPickler):
         if type(value).__module__.startswith(("multiprocessing", "socket")):
             raise TypeError(f"a {type(value).__name__} cannot be sent to another machine")
         return super().reducer_override(value)
+
+
+def write_request(request: Request, classes: Sequence[type]) -> bytes:
+    """Ray's own pickling would make the indices read-only, and copy their classes."""
+    file = io.BytesIO()
+    pickler = _RequestPickler(file, pickle.HIGHEST_PROTOCOL)
+    pickler.numbers = {id(cls): number for number, cls in enumerate(classes)}
+    pickler.dump(request)
+    return file.getvalue()
+
+
+def read_request(message: bytes, classes: Sequence[type]) -> Request:
+    unpickler = _RequestUnpickler(io.BytesIO(message))
+    unpickler.classes = classes
+    return unpickler.load()  # type: ignore[no-any-return]
+
+
+class _RequestPickler(cloudpickle.Pickler):  # type: ignore[misc]
+    numbers: dict[int, int]
+
+    def persistent_id(self, value: Any) -> int | None:
+        return self.numbers.get(id(value))
+
+
+class _RequestUnpickler(pickle.Unpickler):
+    classes: Sequence[type]
+
+    def persistent_load(self, number: Any) -> type:
+        return self.classes[number]  # type: ignore[no-any-return]

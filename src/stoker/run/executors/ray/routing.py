@@ -27,17 +27,20 @@ def actors_by_node(nodes: Sequence[ClusterNode], count: int) -> dict[ClusterNode
     return {node: share for node, share in shares.items() if share}
 
 
-def rows_by_node(task: Task, weights: Mapping[ClusterNode, int]) -> dict[ClusterNode, list[int]]:
+def positions_by_node(
+    task: Task, weights: Mapping[ClusterNode, int]
+) -> dict[ClusterNode, list[int]]:
     """Rendezvous hashing: when a node comes or goes, the others keep the samples they had."""
     salts = np.array([[xxh3_64_intdigest(node.id.encode())] for node in weights], np.uint64)
     uniform = ((_scramble(_keys(task) ^ salts) >> np.uint64(12)) + 0.5) / (1 << 52)
     winners = (np.log(uniform) / np.array([[weight] for weight in weights.values()])).argmax(0)
-    rows = {node: np.flatnonzero(winners == number).tolist() for number, node in enumerate(weights)}
-    return {node: own for node, own in rows.items() if own}
+    positions = np.asarray(task.positions)
+    shares = {node: positions[winners == number].tolist() for number, node in enumerate(weights)}
+    return {node: own for node, own in shares.items() if own}
 
 
 def uses_cached(found: Reach) -> bool:
-    """Look-ups show it too, but only once the first samples have gone to the wrong nodes."""
+    """Whether the code calls `stoker.cached`. Look-ups would show that too late."""
     return cached.__module__ in found.modules
 
 

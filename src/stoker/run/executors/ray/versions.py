@@ -1,4 +1,4 @@
-"""What must be alike here and on a node for the bits to be: libraries, and imported code."""
+"""The versions of libraries and imported code, which a node must share to give the same bits."""
 
 import sys
 import types

@@ -1,0 +1,85 @@
+"""Pickles a Dataset, its code and its globals for a worker that is not forked."""
+
+import functools
+import io
+import pickle
+import threading
+from types import CodeType
+from typing import Any
+
+import cloudpickle
+import numpy as np
+import torch
+
+from stoker.adapters.cpython import registered_reducer
+from stoker.order.generators import GLOBALS
+from stoker.run.executors.environment import is_imported
+from stoker.state.handles import handle_for
+from stoker.state.kinds import LRU_CACHE
+
+
+class SetupPickler(cloudpickle.Pickler):  # type: ignore[misc]
+    def __init__(self, classes: list[type]) -> None:
+        """It adds to `classes` those that go by value, which both sides then know by number."""
+        self.file, self.classes = io.BytesIO(), classes
+        super().__init__(self.file, pickle.HIGHEST_PROTOCOL)
+
+    def reducer_override(self, value: Any) -> Any:
+        for number, generator in enumerate(GLOBALS):
+            if value is generator:
+                return _global_generator, (number,)
+        if isinstance(value, type) and not is_imported(value) and value not in self.classes:
+            self.classes.append(value)
+        if type(value) is CodeType:
+            # cloudpickle drops the file's name, which plans and tracebacks find the source by.
+            return _code, (*self.dispatch_table[CodeType](value), value.co_filename)
+        handle = handle_for(type(value))
+        if (
+            handle
+            and handle.reduce
+            and (type(value).__module__ == "_thread" or not handle.unsafe_as(value))
+        ):
+            return handle.reduce(value)
+        if isinstance(value, threading.local):
+            return _thread_local, (type(value), dict(vars(value)))
+        if type(value) is LRU_CACHE and (
+            value.__module__ == "__main__" or "<" in value.__qualname__
+        ):
+            return _memoised, (value.__wrapped__, value.cache_parameters())
+        if type(value) is torch.Generator:
+            return _generator, (value.get_state(),)
+        if type(value) is np.memmap and type(value.base).__name__ == "mmap" and value.mode != "c":
+            mode, order = (
+                "r" if value.mode == "r" else "r+",
+                "C" if value.flags.c_contiguous else "F",
+            )
+            return np.memmap, (value.filename, value.dtype, mode, value.offset, value.shape, order)
+        # torch's own reducers would move every tensor into /dev/shm.
+        reducer = registered_reducer(type(value))
+        if isinstance(value, (torch.Tensor, torch.UntypedStorage, torch.TypedStorage)):
+            return reducer(value) if reducer and value.is_shared() else NotImplemented
+        if reducer and type(value).__module__.startswith(("multiprocessing", "socket", "ctypes")):
+            return reducer(value)
+        return super().reducer_override(value)
+
+
+def _global_generator(number: int) -> Any:
+    return GLOBALS[number]
+
+
+def _code(make: Any, arguments: tuple[Any, ...], filename: str) -> Any:
+    return make(*arguments).replace(co_filename=filename)
+
+
+def _thread_local(cls: Any, attributes: dict[str, Any]) -> Any:
+    local = cls()
+    vars(local).update(attributes)
+    return local
+
+
+def _generator(state: torch.Tensor) -> torch.Generator:
+    return torch.Generator().set_state(state)
+
+
+def _memoised(function: Any, parameters: dict[str, Any]) -> Any:
+    return functools.lru_cache(**parameters)(function)

@@ -1,0 +1,174 @@
+"""One epoch's workers: starts them or takes the last epoch's, and ends or keeps them."""
+
+import warnings
+from collections.abc import Callable
+from dataclasses import replace
+from threading import get_ident
+from typing import Any
+
+from stoker.order.schedule import Epoch
+from stoker.order.streams import StreamPlaces
+from stoker.order.tasks import Cursor, Task
+from stoker.plan.plain import Work
+from stoker.run.executors.pool import WorkerPool
+from stoker.run.executors.protocol import Job, Status
+from stoker.run.options import Options
+from stoker.run.placement import place
+from stoker.run.resources import LoaderResources
+from stoker.run.window import TaskQueue, Window
+
+
+class EpochWorkers:
+    def __init__(
+        self,
+        resources: LoaderResources,
+        work: Work,
+        options: Options,
+        epoch: Epoch,
+        length: int | None,
+        guess_next: Callable[[], Cursor | None],
+    ) -> None:
+        """`guess_next` gives the next epoch's tasks, as far as they can be known."""
+        self.resources, self.options, self.epoch, self.length = resources, options, epoch, length
+        self.tasks = TaskQueue(epoch.cursor)
+        self.window: Window | None = None
+        self.count = 0  # how many workers there should be; with none, the calling thread works
+        self.is_tuned = False  # "auto" chooses the count
+        self.limits_threads = False  # the calling thread runs samples on one thread, as workers do
+        self._work, self._guess_next, self._stats = work, guess_next, resources.stats
+        self._has_guessed = self._lost_streams = False
+        self._restarts = 0
+        self._places: StreamPlaces | None = None
+        if options.stream:
+            if epoch.progress.carried:
+                message = "The stream's saved state is not used: it was read without workers."
+                warnings.warn(message, RuntimeWarning, stacklevel=2)
+            self._places = StreamPlaces(options.workers or 1, epoch.progress.resumed.get("streams"))
+            epoch.progress.streams = self._places.state
+
+    def place(self) -> Callable[[Task], Any] | None:
+        """Plan, and decide where the work runs. Returns the function, if one makes a batch."""
+        resources, options = self.resources, self.options
+        self.plan = plan = resources.plan(self._work, thrifty=True)
+        choice, resources.tuned = plan.choice, None
+        if not (options.torch_rng or options.stream):
+            resources.reseeding.begin_epoch(self.epoch.progress.seed, choice.rng_ids, choice.held)
+        if not options.stream and (resident := resources.resident(plan)):
+            return resident
+        placement = place(plan, options)
+        if placement.drafts:
+            # Nothing could check what was read from memory during the epoch before.
+            options = replace(options, overlap_files=options.overlap_files and choice.traits.caches)
+            options = self.options = options.for_drafts()
+        self.count, self.is_tuned = placement.workers or 0, placement.workers is None
+        is_as_torch = options.workers == 0 or options.torch_rng
+        self.limits_threads = (choice.unknown or not choice.compiled) and not is_as_torch
+        if placement.workers != 0:
+            return None
+        if options.timeout and choice.unknown:
+            message = f"timeout cannot stop work in the calling thread: {placement.reason}."
+            warnings.warn(message, RuntimeWarning, stacklevel=2)
+        return None if self.limits_threads or self._work.skip_errors else plan.run
+
+    def start(self) -> None:
+        if not (self.count or self.is_tuned):
+            self.resources.keep(None)
+        elif pool := self.resources.take_pool(self.plan, self.options):
+            self.count = pool.executor.count
+            finished = pool.finish_owed(self.options.timeout)
+            if self.epoch.worker_draws:
+                self.epoch.worker_draws.catch_up(finished)
+            self.open_window(pool, self.epoch.pulls_due)
+        elif self.count:
+            self.open_window(None, self.epoch.pulls_due)
+
+    def open_window(self, pool: WorkerPool | None = None, pulls_due: int = 0) -> Window:
+        """Without a `pool`, it starts new workers."""
+        if self._lost_streams:
+            raise RuntimeError("The workers' streams were lost. Start the epoch again.")
+        resources, options, tuner = self.resources, self.options, self.resources.tuner
+        base_seed, draws = self.epoch.progress.base_seed, self.epoch.worker_draws
+        resume = (draws.states, draws.turn) if draws and pool is None else None
+        if self._places:
+            resume = (self._places.readers, self._places.turn)
+        pool = pool or resources.new_pool(self.plan, options, self.count, base_seed)
+        tuner.keeps_workers = options.keeps_workers or pool.is_unasked
+        pool.executor.begin_epoch(self.plan, base_seed, resume)
+        self._restarts, self._has_guessed = pool.executor.restarts, False
+        batch_seconds = tuner.sample_seconds * tuner.batch_size if tuner.has_measured else None
+        window = self.window = Window(pool, self.tasks, options, batch_seconds)
+        self._stats.workers = self.count
+        if not options.auto:
+            try:
+                window.fill()
+                pool.executor.start()
+                for _ in range(pulls_due):
+                    self.epoch.cursor.pull()
+                window.fill()
+            except BaseException:
+                self.dismiss()
+                raise
+        return window
+
+    def resize(self, count: int) -> None:
+        self.count = self._stats.workers = count
+        if self.window and count:
+            self.window.pool.executor.count = count
+        elif self.window:
+            self.dismiss()
+
+    def refill(self, window: Window) -> None:
+        """After a job has left the window."""
+        window.fill()
+        options, stats, restarts = self.options, self._stats, window.pool.executor.restarts
+        if options.overlap and self.tasks.finished and not (self._has_guessed or options.stream):
+            self._has_guessed = True
+            window.look_ahead(self._guess_next())
+        stats.batches_ahead = max(stats.batches_ahead, window.adopted)
+        stats.peak_bytes_in_flight = max(stats.peak_bytes_in_flight, window.peak_bytes)
+        stats.restarts, self._restarts = stats.restarts + restarts - self._restarts, restarts
+
+    def note(self, job: Job) -> None:
+        """Take in what a job cost, and how far its worker has come, as it is handed over."""
+        if self.epoch.worker_draws and job.worker_state:
+            self.epoch.worker_draws.note(*job.worker_state, job.task.span.stop)
+        if job.status is Status.DONE:
+            self.resources.tuner.saw_load(job.cost, len(job.task.positions), self.count)
+            if self._places and job.worker_state:
+                self._places.note(*job.worker_state)
+
+    def follow_thread(self) -> None:
+        """The iterator is now used on another thread than before."""
+        home = self.resources.home
+        if home.is_alive() and home.ident != get_ident():
+            self.plan.move_to_background()
+
+    def dismiss(self) -> None:
+        """End the workers. Their tasks run again, in the calling thread or on new workers."""
+        window, self.window = self.window, None
+        if window:
+            self._lost_streams = self.options.stream
+            window.recall()
+            window.pool.close()
+        if self.is_tuned:
+            self.count = self._stats.workers = 0
+
+    def close(self, complete: bool) -> None:
+        """Keep the plan for the next epoch, and the workers if they may serve it."""
+        window, self.window, options = self.window, None, self.options
+        self.resources.keep_plan(self.plan)
+        if window is None:
+            return
+        if not (options.keeps_workers or (complete and window.pool.is_unasked)):
+            window.recall()
+            window.pool.close()
+            return
+        if options.has_torchs_workers:
+            window.pool.owed = window.submit_the_rest()
+        elif not complete:
+            window.recall()
+            window.pool.drop_ahead()
+        elif options.overlap and not options.stream:
+            # Without a seed, the guess is better now than it was before the last steps.
+            window.look_ahead(self._guess_next())
+        self.resources.keep(window.pool)
