@@ -56,7 +56,7 @@ def plan_at_any_cost(request, monkeypatch):
 
     Nor must they be for a small batch that happens to measure slower.
     """
-    if "thrifty" not in request.keywords:
+    if "budgeted" not in request.keywords:
         monkeypatch.setattr(Race, "is_over", lambda *_: False)
         monkeypatch.setattr(Budget, "allows", lambda _: True)
 

@@ -26,7 +26,7 @@ from stoker.order.schedule import Schedule
 from stoker.order.seeds import OPENCV
 from stoker.order.torch_draws import warn_inexact
 from stoker.plan.errors import Skipped
-from stoker.plan.plain import Work
+from stoker.plan.plain import Workload
 from stoker.run import disabled
 from stoker.run.batches import Batches
 from stoker.run.device.devices import can_pin, device_for, with_index
@@ -419,14 +419,14 @@ class DataLoader(data.DataLoader[T_co]):
             options.workers if options.draws_in_workers else 0,
         )
 
-    def _work(self) -> Work:
+    def _work(self) -> Workload:
         extras = self._extras
         compiles = bool(extras.compile) and os.environ.get("STOKER_COMPILE") != "0"
         skips = extras.on_error == "skip"
         cache_client = self._resources.cache_client_for(compiles and extras.cache, self.dataset)
         index_type = expected_index_type(self.sampler)
         basis = (self.dataset, self.collate_fn, self._auto_collation)
-        return Work(
+        return Workload(
             *basis,
             compiles,
             skips,

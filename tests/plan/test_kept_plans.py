@@ -130,7 +130,7 @@ def test_a_closures_transform_may_be_rebound_in_mid_epoch(tmp_path):
         transform = cropping(5 + step)
 
 
-@pytest.mark.thrifty
+@pytest.mark.budgeted
 def test_a_dataset_that_changes_at_every_step_is_not_planned_at_every_step(planning, monkeypatch):
     monkeypatch.setattr(budget, "_SECONDS", 1e-6)
     monkeypatch.setattr(budget, "_SHARE", 0)
@@ -146,7 +146,7 @@ def test_a_dataset_that_changes_at_every_step_is_not_planned_at_every_step(plann
 
 
 @pytest.mark.spot_checked
-@pytest.mark.thrifty
+@pytest.mark.budgeted
 @pytest.mark.parametrize(("compiled", "plain"), [(1.0, 1e-9), (1.0, 2.0), (1e-10, 1e-9)])
 def test_a_plan_is_dropped_if_the_plain_path_measures_faster(compiled, plain, monkeypatch):
     """The times are for samples that were just loaded. In the last case, only that is quick."""
@@ -166,7 +166,7 @@ def test_a_plan_is_dropped_if_the_plain_path_measures_faster(compiled, plain, mo
 
 
 @pytest.mark.spot_checked
-@pytest.mark.thrifty
+@pytest.mark.budgeted
 def test_a_race_in_a_worker_adds_nothing_to_the_size_of_a_batch(monkeypatch, tmp_path):
     def plain_wins(self, compiled, plain, task):
         compiled(task)

@@ -14,7 +14,7 @@ from stoker.adapters.pydicom import pixels_test, set_pixels
 from stoker.cache.cache import CacheClient, find_or_compute
 from stoker.cache.keys import PATHS, Computation, Key, stamp_of
 from stoker.cache.scope import scope_now
-from stoker.ops.image.pillow import pillow_change
+from stoker.ops.image.rules import pillow_change
 from stoker.ops.op import TABLE, Decoding, Effect, Op
 from stoker.ops.table import function_records, library_state
 from stoker.ops.values import (

@@ -55,7 +55,7 @@ def why_not_stock(collate_fn: Callable[..., Any]) -> str | None:
 
 
 def stack_privately() -> None:
-    """Seeing that it is in a worker, torch's own function would stack into /dev/shm."""
+    """For a worker, where torch's own function would stack into /dev/shm."""
     leaves = stock.default_collate_fn_map
     if leaves.get(torch.Tensor) is stock.collate_tensor_fn:
         leaves[torch.Tensor] = Collator(Buffers()).stack_tensors
@@ -80,6 +80,8 @@ def stacks_contiguously(sample: torch.Tensor) -> bool:
 
 
 class Collator:
+    """Stands in for `default_collate`."""
+
     def __init__(self, allocator: Allocator) -> None:
         self._allocator = allocator
 

@@ -25,6 +25,8 @@ class Step:
 
 @dataclass(frozen=True, repr=False)
 class Explanation:
+    """The steps, where they run, and notes. It prints as a table."""
+
     steps: tuple[Step, ...]
     workers: int
     executor: str  # "calling thread", "processes", "threads" or "actors"

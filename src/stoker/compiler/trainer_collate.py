@@ -50,6 +50,7 @@ def why_not_stacked(schema: Schema | None) -> str | None:
 
 
 def is_own(module: Any, *functions: Any) -> bool:
+    """Whether they are all defined in the module's file, and so have not been patched."""
     codes = (getattr(function, "__code__", None) for function in functions)
     return all(code and code.co_filename == module.__file__ for code in codes)
 

@@ -1,10 +1,11 @@
 """Writes whole batches by a Dataset's plan."""
 
 from collections.abc import Callable, Collection, Sequence
+from dataclasses import dataclass
 from functools import cached_property
 from math import prod
 from time import perf_counter
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 
@@ -15,13 +16,14 @@ from stoker.errors import FallBack, Unsupported
 from stoker.kernels.threads import KernelRunner
 from stoker.kernels.wrappers import address_of, torch_words
 from stoker.memory.leases import Allocator
-from stoker.ops.image.lookup import Coded, LookupTable
+from stoker.ops.image.lookup import EncodedTensor, LookupTable
 from stoker.order.seeds import SAMPLE, TORCH, SeedTable
 from stoker.order.tasks import Task
-from stoker.plan.plain import Work
+from stoker.plan.plain import Workload
 
 
-class Draft(NamedTuple):
+@dataclass(slots=True)
+class Draft:
     """A batch that is written, but not yet checked and handed over."""
 
     batch: Any
@@ -37,7 +39,7 @@ class BatchWriter:
     def __init__(
         self,
         root: DatasetPlan,
-        work: Work,
+        work: Workload,
         allocator: Allocator,
         tables: Sequence[LookupTable | None] = (),
         convert: Callable[[Any], Any] | None = None,
@@ -113,7 +115,7 @@ class BatchWriter:
 
     def assemble(self, outs: list[Any]) -> Any:
         if self.tables:
-            outs = [Coded(o, t) if t else o for o, t in zip(outs, self.tables, strict=True)]
+            outs = [EncodedTensor(o, t) if t else o for o, t in zip(outs, self.tables, strict=True)]
         batch = assemble(self.root.schema, iter(outs))
         return self.convert(batch) if self.convert else batch
 

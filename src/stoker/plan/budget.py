@@ -31,5 +31,5 @@ class Budget:
         self.allows()
         began = perf_counter()
         yield
-        # The first plan in a process also imports and calibrates, which is no debt to pay off.
+        # Capped, as the first plan in a process also pays for imports and calibration.
         self._seconds -= min(perf_counter() - began, _SECONDS / 2)

@@ -17,7 +17,7 @@ from stoker.kernels.native import kernels, photo_kernels
 from stoker.memory.leases import Allocator
 from stoker.order.seeds import TORCH
 from stoker.plan.batches import BatchWriter
-from stoker.plan.plain import Work
+from stoker.plan.plain import Workload
 from stoker.state.dataset import DatasetState
 from stoker.state.draws import EVERY_GLOBAL
 
@@ -31,7 +31,7 @@ class Choice:
 
     def __init__(
         self,
-        work: Work,
+        work: Workload,
         state: DatasetState,
         spot_check: SpotCheck,
         allocator: Allocator,

@@ -109,14 +109,14 @@ def _find_none(sample: Any, place: str) -> str | None:
 
 
 def _mismatch(first: Any, other: Any, place: str) -> tuple[str, str, str] | None:
-    if _outline(first) != _outline(other):
-        return place, _outline(first), _outline(other)
+    if _description(first) != _description(other):
+        return place, _description(first), _description(other)
     others = _fields(other, place) or {}
     found = (_mismatch(v, others[n], n) for n, v in (_fields(first, place) or {}).items())
     return next(filter(None, found), None)
 
 
-def _outline(value: Any) -> str:
+def _description(value: Any) -> str:
     if isinstance(value, (torch.Tensor, np.ndarray)):
         return f"a {type(value).__name__} of shape {tuple(value.shape)}"
     if isinstance(value, Mapping):

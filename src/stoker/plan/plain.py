@@ -23,7 +23,7 @@ from stoker.ranges import stage
 _UNSEEDED = nullcontext()
 
 
-class Nothing:
+class EmptyBatch:
     """Stands in place of a batch whose samples were all skipped."""
 
 
@@ -32,7 +32,7 @@ class Abandoned(Exception):
 
 
 @dataclass(frozen=True)
-class Work:
+class Workload:
     """What a loader does to turn indices into a batch."""
 
     dataset: Any
@@ -45,9 +45,9 @@ class Work:
     as_it_is: bool = False  # planning has been found to gain nothing, so a worker skips it
     index_type: type = int  # what the sampler is expected to give
     torch_rng: bool = False  # samples draw from the generators as they stand
-    twins: Mapping[str, str] | None = None  # for a worker: the loader's, as of `iter()`
+    twins: Mapping[str, str] | None = None  # for a worker: `twins_in` the loader's Dataset
 
-    def is_same_as(self, other: "Work") -> bool:
+    def is_same_as(self, other: "Workload") -> bool:
         return all(map(is_, vars(self).values(), vars(other).values()))
 
 
@@ -59,39 +59,37 @@ def takes_batches(dataset: Any) -> bool:
     function = getattr(method, "__func__", None)
     if function is Subset.__getitems__ and not patch_on(dataset, Subset):
         return takes_batches(dataset.dataset)
-    if function is getattr(StackDataset, "__getitems__", None) and not patch_on(
-        dataset, StackDataset
-    ):
+    is_stack = function is getattr(StackDataset, "__getitems__", None)
+    if is_stack and not patch_on(dataset, StackDataset):
         parts = dataset.datasets
         return any(map(takes_batches, parts.values() if isinstance(parts, dict) else parts))
     return True
 
 
 class PlainPath:
+    """Loads a task's samples one by one, and collates them."""
+
     def __init__(
         self,
-        work: Work,
+        work: Workload,
         collate: Callable[[Any], Any] | None = None,
         for_samples: Seeding | None = None,
         for_collate: Seeding | None = None,
     ) -> None:
         """Without a `Seeding`, that step draws from the generators as they stand."""
         self.skipped: list[Skipped] = []
-        self.omit: frozenset[int] = frozenset()
-        self.wanted: Callable[[], bool] | None = None
-        self.current: Any = [-1]  # the position being loaded, for whoever names a hang or a crash
+        self.omit: frozenset[int] = frozenset()  # positions that have crashed a worker
+        self.wanted: Callable[[], bool] | None = None  # asked before each sample
+        self.current: Any = [-1]  # the position being loaded, to name in a hang or a crash
         self.dataset, self.seeding = work.dataset, for_samples
         self._work, self.for_collate = work, for_collate
         self._collate = collate or work.collate_fn
         self._puts_back = True
         # A StackDataset loads field by field, which shows in the order of torch's draws.
         as_torch = work.torch_rng and not work.skip_errors
-        has_own = (
-            bool(getattr(work.dataset, "__getitems__", None))
-            if as_torch
-            else takes_batches(work.dataset)
-        )
-        self.whole = work.batched and has_own
+        has_any = bool(getattr(work.dataset, "__getitems__", None))
+        # Whether the Dataset takes a batch's indices in one call, so that it cannot be split.
+        self.whole = work.batched and (has_any if as_torch else takes_batches(work.dataset))
         self.begin_epoch()
 
     def begin_epoch(self) -> None:
@@ -146,13 +144,13 @@ class PlainPath:
                 if not self._work.skip_errors:
                     add_note(error, f"Stoker: raised by __getitems__({indices!r:.200}).")
                     raise
-        board, wanted, omit, seeding = self.current, self.wanted, self.omit, self.seeding
+        progress, wanted, omit, seeding = self.current, self.wanted, self.omit, self.seeding
         seeds: Iterator[None] = repeat(None)
         if seeding and not seeding.is_idle:
             seeds = seeding.for_samples(task, indices)
         samples, dropped = [], set()
         for index, position, _ in zip(indices, task.positions, seeds, strict=False):
-            board[0] = position
+            progress[0] = position
             if wanted and not wanted():
                 raise Abandoned
             if omit and position in omit:
@@ -173,12 +171,12 @@ class PlainPath:
             seeding.check_twins()
         if dropped:
             kept = zip(indices, task.positions, strict=False)
-            return samples or Nothing, [index for index, at in kept if at not in dropped]
+            return samples or EmptyBatch, [index for index, at in kept if at not in dropped]
         return samples, indices
 
     def collate(self, task: Task, samples: Any, indices: Any) -> Any:
-        if samples is Nothing:
-            return Nothing
+        if samples is EmptyBatch:
+            return EmptyBatch
         try:
             with self._isolation(self.for_collate):
                 self._seed_batch(task, COLLATE, self.for_collate)

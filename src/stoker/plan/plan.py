@@ -20,7 +20,7 @@ from stoker.plan.batches import Draft
 from stoker.plan.budget import Budget
 from stoker.plan.choice import Choice
 from stoker.plan.errors import Skipped
-from stoker.plan.plain import Nothing, Work
+from stoker.plan.plain import EmptyBatch, Workload
 from stoker.plan.race import Race
 from stoker.plan.reference import EVERY_ROW, FIRST_ROWS, LATER_ROWS, Reference, rows_of
 from stoker.plan.samples import SamplePath
@@ -47,19 +47,19 @@ class Plan:
 
     def __init__(
         self,
-        work: Work,
+        work: Workload,
         spot_check: SpotCheck,
         allocator: Allocator,
         threads: int,
         sent_rows: int = 0,
-        thrifty: bool = False,
+        budgeted: bool = False,
     ) -> None:
         """`sent_rows` is the batch size if batches go to a device, where they may be decoded.
 
-        If `thrifty`, it puts off planning where that has been taking too much of the time.
+        If `budgeted`, it puts off planning where that has been taking too much of the time.
         """
         self.work, self.allocator, self.sent_rows = work, allocator, sent_rows
-        self._spot_check, self._threads, self.thrifty = spot_check, threads, thrifty
+        self._spot_check, self._threads, self.budgeted = spot_check, threads, budgeted
         self.follows_changes = True  # False in a worker, whose loader tells it of changes
         self.in_background = False
         self.state = DatasetState.of(work.dataset, work.collate_fn)
@@ -134,7 +134,7 @@ class Plan:
         known = self.choice.generators
         return any(known.get(path) is not each for path, each in self.reach.generators.items())
 
-    def recognise(self) -> None:
+    def choose_again(self) -> None:
         self.state.refresh()
         self._choose(self._is_over_budget())
         self._begin_pass()
@@ -151,7 +151,7 @@ class Plan:
         vars(self).pop("reference", None)
 
     def _is_over_budget(self) -> bool:
-        return self.thrifty and not self._budget.allows()
+        return self.budgeted and not self._budget.allows()
 
     def _read_facts(self) -> tuple[Any, ...]:
         return self.state.version, patches.revision(), library_settings(), self._spot_check.failure
@@ -187,7 +187,7 @@ class Plan:
         if self._pass_length is not None and self._samples_run >= self._pass_length:
             self._check_everything()
         elif self._is_outdated():
-            self.recognise()
+            self.choose_again()
         self._batches_run += 1
         self._samples_run += samples
 
@@ -238,9 +238,9 @@ class Plan:
         if self.work.skip_errors:
             before = len(plain.skipped)
             loaded = [plain.load(task.part(row, row + 1))[0] for row in sorted(unread)]
-            if all(samples is Nothing for samples in loaded):
+            if all(samples is EmptyBatch for samples in loaded):
                 rows = [row for row in range(len(task.positions)) if row not in unread]
-                return rows_of(draft.batch, rows) if rows else Nothing
+                return rows_of(draft.batch, rows) if rows else EmptyBatch
             del plain.skipped[before:]
         return self._run_plain(task)
 

@@ -7,13 +7,15 @@ from stoker.order.tasks import Task
 from stoker.plan.plain import PlainPath
 
 _BATCHES, _ROWS, _TRIES = 8, 32, 3
-# The plain path takes longer than the first of these for any sample. Above the second, a batch's
-# fixed costs do not matter.
+# A race is run only for times a sample in this range. The plain path is never quicker than its low
+# end, and above its high end a batch's fixed costs do not matter.
 _CLOSE_SECONDS = (1.5e-6, 2e-4)
 _MARGIN, _CLEAR_MARGIN = 0.9, 3
 
 
 class Race:
+    """Collects the times of a plan's first batches, and then tries the plain path against them."""
+
     def __init__(self) -> None:
         self._times: list[float] = []  # for one sample
 

@@ -8,10 +8,10 @@ import torch
 
 from stoker.compiler.collate import Collator
 from stoker.memory.leases import Buffers
-from stoker.ops.image.lookup import Coded
+from stoker.ops.image.lookup import EncodedTensor
 from stoker.order.tasks import Task
 from stoker.plan.choice import Choice
-from stoker.plan.plain import PlainPath, Work
+from stoker.plan.plain import PlainPath, Workload
 from stoker.plan.seeding import Seeding
 from stoker.state.compare import difference
 
@@ -23,7 +23,7 @@ _CHECK_SECONDS = 0.05
 class Reference(PlainPath):
     """The plain path with nothing fused, cached or skipped."""
 
-    def __init__(self, work: Work, choice: Choice) -> None:
+    def __init__(self, work: Workload, choice: Choice) -> None:
         collate = None if choice.convert else Collator(Buffers())
         work = replace(work, skip_errors=False, cache_client=None)
         super().__init__(work, collate, Seeding(choice.rng_ids))
@@ -49,7 +49,7 @@ class Reference(PlainPath):
 def rows_of(batch: Any, rows: list[int]) -> Any:
     if isinstance(batch, torch.Tensor):
         return torch.stack([batch[row] for row in rows]).cpu()
-    if type(batch) is Coded:
+    if type(batch) is EncodedTensor:
         return batch.table.apply(rows_of(batch.codes, rows))
     if isinstance(batch, dict):
         return {name: rows_of(part, rows) for name, part in batch.items()}

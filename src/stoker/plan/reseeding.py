@@ -20,18 +20,17 @@ _seen: dict[int, tuple[Any, int]] = {}
 
 
 def digests_of(held: dict[str, Any], rng_ids: Collection[int] = NAMES) -> dict[str, int]:
-    """Of generators' states, to compare between processes."""
-    named = {
-        **{name: GLOBALS[rng_id] for rng_id, name in NAMES.items() if rng_id in rng_ids},
-        **held,
-    }
+    """Checksums of generators' states, to compare between processes."""
+    named = {name: GLOBALS[each] for each, name in NAMES.items() if each in rng_ids} | held
     states = {name: pickle.dumps(access_to(each).read()) for name, each in named.items()}
     return {name: zlib.crc32(state) for name, state in states.items()}
 
 
 class Reseeding:
-    """One for each loader. Samples leave no trace in a generator, so an equal state alone proves
-    nothing: it must have been in another state in between, or be another object.
+    """Warns if the user reseeds a generator to the same state for each epoch.
+
+    Samples put generators back, so an equal state alone proves nothing. The generator must also
+    have been in another state in between, or be another object.
     """
 
     def __init__(self, notices: Notices) -> None:
@@ -48,8 +47,12 @@ class Reseeding:
             if rng_id in rng_ids:
                 now[name] = _seen[rng_id]
         now.update((path, (access_to(each).read(), each)) for path, each in held.items())
-        for name, (state, life) in now.items() if seed != self._seed else ():
-            if name in self._last and self._last[name][0] == state and self._last[name][1] != life:
+        for name, (state, history) in now.items() if seed != self._seed else ():
+            if (
+                name in self._last
+                and self._last[name][0] == state
+                and self._last[name][1] != history
+            ):
                 self._notices.give("reseeded", reseeded_message(name))
         self._last, self._seed = now, seed
 

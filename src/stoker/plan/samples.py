@@ -12,7 +12,7 @@ from stoker.compiler.dataset_plan import Runtime
 from stoker.compiler.spot_check import SpotCheck
 from stoker.memory.leases import Allocator
 from stoker.plan.choice import Choice
-from stoker.plan.plain import PlainPath, Work
+from stoker.plan.plain import PlainPath, Workload
 from stoker.plan.reseeding import shared_with_threads
 from stoker.plan.seeding import Seeding, warn_of_repeat
 from stoker.state.dataset import DatasetState
@@ -27,7 +27,7 @@ class SamplePath(PlainPath):
 
     def __init__(
         self,
-        work: Work,
+        work: Workload,
         choice: Choice,
         state: DatasetState,
         spot_check: SpotCheck,

@@ -19,16 +19,17 @@ from stoker.state.dataset import DatasetState
 from stoker.state.draws import EVERY_GLOBAL
 from stoker.state.reach import Reach
 
+# A kernel works out generators' states for this many samples at a time, and for no fewer than that.
 _CHUNK, _FEWEST = 64, 4
 # Loading the kernels costs as much as seeding this many samples.
 _WORTH_LOADING = 10_000
 # With more held generators than this, it pays to ask which of them each sample can reach.
 _FEW_HELD = 24
-_seeded = [0]
+_seeded = [0]  # samples so far, in this process
 
 
 def twins_in(reach: Reach) -> dict[str, str]:
-    """For each held generator in the state of an earlier one, the path whose seed it takes."""
+    """Twins are held generators in equal states. Each maps to the first, whose seed it takes."""
     if len(reach.generators) < 2:
         return {}
     firsts: dict[Any, str] = {}
@@ -41,7 +42,7 @@ def twins_in(reach: Reach) -> dict[str, str]:
 
 
 def warn_of_repeat(state: DatasetState, notices: Notices) -> None:
-    """Loading a batch again shows only in a Dataset that keeps state."""
+    """A batch is about to be loaded again, which matters only if samples change the Dataset."""
     if path := state.snapshot.rebound():
         notices.give(
             "repeat",
@@ -52,7 +53,7 @@ def warn_of_repeat(state: DatasetState, notices: Notices) -> None:
 
 
 class Seeding:
-    """As a context manager, it puts back every generator that it may have seeded."""
+    """Seeds generators for each sample. As a context manager, it puts their states back."""
 
     def __init__(
         self,
@@ -84,8 +85,10 @@ class Seeding:
         self._numpy_bits = bit_generator_of(GLOBALS[NUMPY])
 
     def share(self, named: frozenset[int], moved: frozenset[int]) -> None:
-        """A draw from a generator that another thread names is no sign of a sample's. Seeding one
-        that it moves would make its draws repeat.
+        """Make room for another thread, whose code names some generators and has moved some.
+
+        A draw from a named one no longer counts as a sample's. A moved one is no longer seeded, as
+        that would make the thread's draws repeat.
         """
         self._unwatched, self._left_alone = named, moved
         self._use(self.rng_ids)
@@ -129,7 +132,7 @@ class Seeding:
         return self._by_part(steps, task, indices) if self._held_by else steps
 
     def check_twins(self) -> None:
-        """After a sample. Under torch, twins that it leaves unequal would drift apart."""
+        """Warn if a sample has left twins unequal, as under torch they would then drift apart."""
         if not (self._twins and self._notices) or "twins" in self._notices.given:
             return
         for path in self._last_paths if self._held_by else self._twins:
@@ -163,7 +166,7 @@ class Seeding:
 
 
 def _in_turn(generators: Generators, key: int, positions: range, quick: bool) -> Iterator[None]:
-    """A kernel works out many twisters' states at once. NumPy and Python take 7 µs for one."""
+    """Each step seeds for one position. NumPy and Python take 7 µs for that, so a kernel helps."""
     rng_ids = generators.rng_ids
     if NUMPY in rng_ids or PYTHON in rng_ids:
         _seeded[0] += len(positions)
@@ -179,6 +182,7 @@ def _in_turn(generators: Generators, key: int, positions: range, quick: bool) ->
 
 
 def _copying(generators: Generators, table: Any, memory: Any) -> Iterator[None]:
+    """Seed NumPy's and Python's generators by copying in the states that a kernel works out."""
     (numpy, spare), for_python, rng_ids = memory, GLOBALS[PYTHON], generators.rng_ids
     python: Any = _global_python_memory()
     copied = [rng_ids.index(rng_id) for rng_id in (NUMPY, PYTHON) if rng_id in rng_ids]

@@ -5,7 +5,7 @@ from threading import get_ident
 from typing import Any
 
 from stoker.order.tasks import Task
-from stoker.plan.plain import Nothing
+from stoker.plan.plain import EmptyBatch
 from stoker.ranges import stage
 from stoker.run.auto.scaler import AutoScaler
 from stoker.run.executors.inline import InlineExecutor
@@ -61,7 +61,7 @@ class Batches:
                 self._progress.last = task
             elif not options.stream:
                 self._progress.note_out_of_turn(task)
-            if batch is not Nothing:
+            if batch is not EmptyBatch:
                 if scaler:
                     scaler.epoch_tuner.begin_step(task)
                 return batch

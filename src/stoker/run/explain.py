@@ -8,7 +8,7 @@ from stoker.adapters.selftest import failures
 from stoker.cache.cache import CacheClient
 from stoker.compiler.steps import AS_IS, CACHED, COMPILED, FUSED, Explanation, Step
 from stoker.kernels.native import all_ready
-from stoker.plan.plain import Work
+from stoker.plan.plain import Workload
 from stoker.plan.plan import Plan
 from stoker.run.options import Options
 from stoker.run.placement import Placement, place
@@ -18,7 +18,7 @@ _PER_BATCH = "as it is, per batch"
 
 
 def explain(
-    resources: LoaderResources, work: Work, options: Options, stock_sampler: bool
+    resources: LoaderResources, work: Workload, options: Options, stock_sampler: bool
 ) -> Explanation:
     plan = resources.plan(work)
     resources.keep_plan(plan)

@@ -16,7 +16,7 @@ from stoker.memory.finalizers import Finalizer
 from stoker.memory.leases import Buffers
 from stoker.memory.limits import cores
 from stoker.order.tasks import Task
-from stoker.plan.plain import Work
+from stoker.plan.plain import Workload
 from stoker.plan.plan import Plan
 from stoker.plan.reseeding import Reseeding
 from stoker.run.auto.tuner import Tuner
@@ -74,18 +74,18 @@ class LoaderResources:
         elif self.delivery is None or self.delivery.setting != (device, pin):
             self.delivery = Delivery(device, pin)
 
-    def plan(self, work: Work, thrifty: bool = False) -> Plan:
+    def plan(self, work: Workload, budgeted: bool = False) -> Plan:
         """The last epoch's if it still holds, or a new one. Give it back with `keep_plan`."""
         delivery, plan, self._plan = self.delivery, self._plan, None
         pins = bool(delivery and delivery.pins)
         sent_rows = self._batch_size if delivery and delivery.is_remote else 0
         had = plan and (plan.sent_rows, plan.allocator is not self._buffers)
         if plan and had == (sent_rows, pins) and plan.work.is_same_as(work):
-            plan.thrifty = thrifty
+            plan.budgeted = budgeted
             plan.begin_epoch()
             return plan
         allocator = Pinned() if pins else self._buffers
-        return Plan(work, self.spot_check, allocator, self.threads, sent_rows, thrifty)
+        return Plan(work, self.spot_check, allocator, self.threads, sent_rows, budgeted)
 
     def keep_plan(self, plan: Plan) -> None:
         self._plan = plan

@@ -9,14 +9,14 @@ from typing import Any
 from stoker.order.progress import Progress
 from stoker.order.snapshots import SamplerSnapshot, SamplerSources
 from stoker.order.streams import Stream, StreamPlaces
-from stoker.plan.plain import Work
+from stoker.plan.plain import Workload
 from stoker.run.options import Options
 
 
 class InlineStream:
     """An `IterableDataset` in the calling thread, exactly as torch reads it."""
 
-    def __init__(self, work: Work, options: Options, progress: Progress) -> None:
+    def __init__(self, work: Workload, options: Options, progress: Progress) -> None:
         self.samples, self._size = 0, progress.layout["batch_size"]
         self._progress, self._may_restart = progress, progress.carried is not None
         size = self._size if work.batched else None

@@ -9,7 +9,7 @@ from typing import Any
 from stoker.order.schedule import Epoch
 from stoker.order.streams import StreamPlaces
 from stoker.order.tasks import Cursor, Task
-from stoker.plan.plain import Work
+from stoker.plan.plain import Workload
 from stoker.run.executors.pool import WorkerPool
 from stoker.run.executors.protocol import Job, Status
 from stoker.run.options import Options
@@ -22,7 +22,7 @@ class EpochWorkers:
     def __init__(
         self,
         resources: LoaderResources,
-        work: Work,
+        work: Workload,
         options: Options,
         epoch: Epoch,
         length: int | None,
@@ -49,7 +49,7 @@ class EpochWorkers:
     def place(self) -> Callable[[Task], Any] | None:
         """Plan, and decide where the work runs. Returns the function, if one makes a batch."""
         resources, options = self.resources, self.options
-        self.plan = plan = resources.plan(self._work, thrifty=True)
+        self.plan = plan = resources.plan(self._work, budgeted=True)
         choice, resources.tuned = plan.choice, None
         if not (options.torch_rng or options.stream):
             resources.reseeding.begin_epoch(self.epoch.progress.seed, choice.rng_ids, choice.held)

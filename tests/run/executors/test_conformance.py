@@ -19,7 +19,7 @@ from torchvision import transforms
 
 from stoker import DataLoader
 from stoker.order.tasks import Task
-from stoker.plan.plain import Nothing, PlainPath
+from stoker.plan.plain import EmptyBatch, PlainPath
 from stoker.plan.seeding import Seeding
 from stoker.run.executors.inline import InlineExecutor
 from stoker.run.executors.protocol import Job, Status
@@ -200,7 +200,7 @@ def test_samples_that_fail_are_skipped_and_listed(kind):
                 skipped = sorted((each.position, each.index) for each in job.skipped)
                 assert skipped == [(1001, 3), (1004, 6), (1010, 9)]
                 assert all("ZeroDivisionError" in each.error for each in job.skipped)
-                assert batch_of(executor, task_of(0, 3, 6), ways) is Nothing
+                assert batch_of(executor, task_of(0, 3, 6), ways) is EmptyBatch
 
 
 @for_each()

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from stoker.cache.cache import CacheClient
 from stoker.cache.keys import Key
-from stoker.kernels.wrappers import Selection
+from stoker.kernels.wrappers import Selection, address_of
 
 Indices = NDArray[np.int64]
 Seeds = NDArray[np.uint32]
@@ -45,7 +45,9 @@ class SubBatch(Selection):
         calls: list[int],
         context: BatchContext,
     ) -> None:
-        Selection.__init__(self, indices, rows)
+        # `Selection`'s fields are set here, as calling its `__init__` slows small batches.
+        self.indices, self.indices_at, self.count = indices, address_of(indices), len(indices)
+        self.rows, self.rows_at = rows, 0 if rows is None else address_of(rows)
         self.size = size  # of the whole batch
         self.calls = calls  # the kernel calls that will write the whole batch
         self.context = context

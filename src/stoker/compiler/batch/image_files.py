@@ -71,7 +71,7 @@ class FileImages(RenderedImages):
         """`some_paths` are those of the samples at `sampled_indices`."""
         if not PATHS.issuperset(map(type, some_paths)):
             raise Unsupported("its samples' paths are not plain strings or paths")
-        super().__init__(transforms, reader.channels, _sizes_of(some_paths, reader))
+        super().__init__(transforms, reader.channels, sizes_of(some_paths, reader))
         self._some_paths, self._reader = some_paths, reader
         self._stages = FileStages(reader, self._pipeline, with_info=False)
         self._signature = super().signature(), self._stages.computation
@@ -102,9 +102,7 @@ class FileImages(RenderedImages):
         batch.report(len(cached), [*unread])
 
     def _cached_count(self) -> int:
-        channels, sizes = self._reader.channels, _sizes_of(self._some_paths, self._reader)
-        kept = (self._pipeline.smallest(ImageProgram(*size, channels)) for size in sizes)
-        return max((program.done for program in kept), default=0)
+        return self._pipeline.cached_count(sizes_of(self._some_paths, self._reader))
 
 
 class FileStages:
@@ -257,11 +255,11 @@ def are_small(paths: list[Any]) -> bool:
     return sum(stamp_of(path).size for path in paths) < _THREADED_FILE_BYTES * len(paths)
 
 
-def _sizes_of(paths: list[Any], reader: Reader) -> Iterator[tuple[int, int]]:
+def sizes_of(paths: list[Any], reader: Reader) -> Iterator[tuple[int, int]]:
     from PIL import Image
 
     read = reader.read if reader.computation else Image.open
-    for path in paths:
+    for path in (path for path in paths if type(path) in PATHS):
         with suppress(Exception), read(path) as image:
             yield image.height, image.width
 

@@ -27,6 +27,8 @@ _known: dict[int, dict[Any, Any]] = {}
 
 
 class Arrow(DatasetPlan):
+    """It gathers each column's rows by their addresses."""
+
     def __init__(self, dataset: Any) -> None:
         super().__init__(dataset)
         if rows_test.failure:

@@ -1,8 +1,11 @@
-"""Recognises library Datasets, by the class whose unpatched `__getitem__` they use."""
+"""Recognises library Datasets, by the class whose unpatched `__getitem__` they use.
+
+The source reader could read most of them too, but it costs 10 to 20 µs more for each batch, and
+several times as much to plan.
+"""
 
 from collections.abc import Callable
-from contextvars import ContextVar
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -28,83 +31,73 @@ _READ = {
 # Past this many parts, planning and guarding them pays only if they are long or read files.
 _MANY_PARTS, _LONG_PART = 128, 3000
 _BUILT_IN = (tuple, list, dict, str, int, float, torch.Tensor, np.ndarray)
+# torch's wrappers have a `__getitems__` that only passes the indices on.
+_FORWARDING = ("Subset", "StackDataset")
+_OWN_GETITEMS = "it has a __getitems__ of its own"
 
 
-# The parts planned so far, and the type of the indices that the present one is given.
-_seen: ContextVar[dict[tuple[int, type], DatasetPlan]] = ContextVar("seen")
-_index_type: ContextVar[type] = ContextVar("index type", default=int)
+class _Planner(NamedTuple):
+    index_type: type  # of the indices that its Datasets are given
+    seen: dict[tuple[int, type], DatasetPlan]
+
+    def plan(self, dataset: Any) -> DatasetPlan:
+        """Many `Subset`s may share one Dataset, which is planned once."""
+        if (key := (id(dataset), self.index_type)) not in self.seen:
+            try:
+                self.seen[key] = _recognise(dataset, self)
+            except (Unsupported, AttributeError) as reason:
+                self.seen[key] = DatasetPlan(dataset, str(reason))
+        return self.seen[key]
+
+    def parts(self, datasets: Any) -> list[DatasetPlan]:
+        if type(datasets) not in (list, tuple, dict) or not datasets:
+            raise Unsupported("its parts are not in a list, tuple or dict")
+        return list(map(self.plan, datasets.values() if type(datasets) is dict else datasets))
 
 
 def recognise(dataset: Any, index_type: type = int) -> DatasetPlan:
     """The plan for a Dataset. It runs none of the user's code."""
-    token = _seen.set({})
-    try:
-        return _part(dataset, index_type)
-    finally:
-        _seen.reset(token)
+    return _Planner(index_type, {}).plan(dataset)
 
 
 def register(cls: type, rule: Callable[[Any], DatasetPlan]) -> None:
     """For Stoker's own Datasets, which lie in a layer above. The rule may raise `Unsupported`."""
-    _RULES[f"{cls.__module__}.{cls.__qualname__}"] = rule
+    _RULES[f"{cls.__module__}.{cls.__qualname__}"] = lambda dataset, _: rule(dataset)
 
 
-def _part(dataset: Any, index_type: type | None = None) -> DatasetPlan:
-    """Many `Subset`s may share one Dataset, which is planned once."""
-    token = _index_type.set(index_type or _index_type.get())
-    try:
-        seen, key = _seen.get(), (id(dataset), _index_type.get())
-        if key not in seen:
-            seen[key] = _recognise(dataset)
-        return seen[key]
-    finally:
-        _index_type.reset(token)
-
-
-def _traced(dataset: Any) -> DatasetPlan:
-    if isinstance(dataset, torch.utils.data.IterableDataset):
-        return DatasetPlan(dataset, "a stream has no indices to plan for")
-    if (
-        "__getitems__" in getattr(dataset, "__dict__", ())
-        or class_attribute(type(dataset), "__getitems__") is not ABSENT
-    ):
-        return DatasetPlan(dataset, "it has a __getitems__ of its own")
-    return TracedDataset(dataset, _index_type.get(), recognise)
-
-
-def _subset(dataset: Any) -> DatasetPlan:
-    return SubsetPlan(dataset, [_part(dataset.dataset, expected_index_type(dataset.indices))])
-
-
-def _recognise(dataset: Any) -> DatasetPlan:
+def _recognise(dataset: Any, planner: _Planner) -> DatasetPlan:
     cls = type(dataset)
     if cls in (torch.Tensor, np.ndarray, np.memmap):
-        return _rows(dataset)
+        try:
+            return Rows(dataset)
+        except Unsupported as reason:
+            return _known(dataset, str(reason))
     if cls is range or (cls in (list, tuple) and dataset and type(dataset[0]) in _BUILT_IN):
         return _known(dataset, f"a {cls.__name__}'s items are collated one by one")
     owner = next((base for base in cls.__mro__ if "__getitem__" in vars(base)), cls)
-    rule = _RULES.get(f"{owner.__module__}.{owner.__qualname__}")
-    if f"{owner.__module__}.{owner.__qualname__}" == "datasets.arrow_dataset.Dataset":
-        return _by_rule(Arrow, dataset)
-    if rule is None:
-        return _traced(dataset)
+    name = f"{owner.__module__}.{owner.__qualname__}"
+    if name == "datasets.arrow_dataset.Dataset":
+        return Arrow(dataset)
+    if name not in _RULES:
+        return _traced(dataset, planner)
     if patch := patch_on(dataset, owner):
-        return DatasetPlan(dataset, f"{patch} is patched")
+        raise Unsupported(f"{patch} is patched")
     for base in cls.__mro__:
         if base not in owner.__mro__ and (names := _READ.intersection(vars(base))):
-            return DatasetPlan(dataset, f"{base.__name__} defines {min(names)}")
-    if "__getitems__" in vars(dataset) or (
-        owner.__name__ not in _FORWARDING and hasattr(cls, "__getitems__")
-    ):
-        return DatasetPlan(dataset, "it has a __getitems__ of its own")
-    return _by_rule(rule, dataset)
+            raise Unsupported(f"{base.__name__} defines {min(names)}")
+    inherits = owner.__name__ not in _FORWARDING and hasattr(cls, "__getitems__")
+    if inherits or "__getitems__" in vars(dataset):
+        raise Unsupported(_OWN_GETITEMS)
+    return _RULES[name](dataset, planner)
 
 
-def _by_rule(rule: Callable[[Any], DatasetPlan], dataset: Any) -> DatasetPlan:
-    try:
-        return rule(dataset)
-    except (Unsupported, AttributeError) as reason:
-        return DatasetPlan(dataset, str(reason))
+def _traced(dataset: Any, planner: _Planner) -> DatasetPlan:
+    if isinstance(dataset, torch.utils.data.IterableDataset):
+        raise Unsupported("a stream has no indices to plan for")
+    on_class = class_attribute(type(dataset), "__getitems__") is not ABSENT
+    if on_class or "__getitems__" in getattr(dataset, "__dict__", ()):
+        raise Unsupported(_OWN_GETITEMS)
+    return TracedDataset(dataset, planner.index_type, recognise)
 
 
 def _known(dataset: Any, why: str) -> DatasetPlan:
@@ -114,83 +107,72 @@ def _known(dataset: Any, why: str) -> DatasetPlan:
     return plan
 
 
-def _rows(data: Any) -> DatasetPlan:
-    try:
-        return Rows(data)
-    except Unsupported as reason:
-        return _known(data, str(reason))
-
-
-def _parts(datasets: Any) -> list[DatasetPlan]:
-    if type(datasets) not in (list, tuple, dict) or not datasets:
-        raise Unsupported("its parts are not in a list, tuple or dict")
-    return [_part(part) for part in (datasets.values() if type(datasets) is dict else datasets)]
-
-
-def _labels(labels: Any, as_int: bool) -> Rows | Numbers:
-    """For `labels[i]`, or `int` of that."""
+def _labels(labels: Any, as_int: bool) -> Rows | Numbers | None:
+    """For `labels[i]`, or `int` of that. None for unusual labels, which the source reader takes."""
     if type(labels) in (list, tuple):
         kind = type(labels[0]) if labels else None
-        if kind is int or (kind is np.int64 and not as_int):
-            return Numbers(labels, kind)
-    elif not as_int:
-        return Rows(labels)
-    elif (rows := Rows(labels, "int")).schema == Column("int", (), torch.int64):
-        return rows
-    raise Unsupported("the labels are not plain integers")
-
-
-def _in_memory(dataset: Any, holder: type, axes: str, labels: Any, as_int: bool) -> DatasetPlan:
-    """Labels in an unusual form are left to the source reader, which costs more for a batch."""
-    if type(dataset.data) is not holder:
-        raise Unsupported(f"its data is not a {holder.__name__}")
+        return Numbers(labels, kind) if kind is int or (kind is np.int64 and not as_int) else None
     try:
-        plan = _labels(labels, as_int)
+        rows = Rows(labels, "int" if as_int else None)
     except Unsupported:
-        return _traced(dataset)
-    return InMemory(dataset, axes, plan)
+        return None
+    return None if as_int and rows.schema != Column("int", (), torch.int64) else rows
 
 
-def _qmnist(dataset: Any) -> DatasetPlan:
-    table = dataset.targets
-    if type(table) is not torch.Tensor or table.ndim != 2 or not table.numel():
-        raise Unsupported("the labels are not a table")
-    compat = bool(dataset.compat)
-    return _in_memory(dataset, torch.Tensor, "hw", table[:, 0] if compat else table, as_int=compat)
+def _mnist(dataset: Any, planner: _Planner) -> DatasetPlan:
+    labels = type(dataset.data) is torch.Tensor and _labels(dataset.targets, as_int=True)
+    return InMemory(dataset, "hw", labels) if labels else _traced(dataset, planner)
 
 
-def _folder(dataset: Any) -> DatasetPlan:
+def _qmnist(dataset: Any, planner: _Planner) -> DatasetPlan:
+    table, compat = dataset.targets, bool(dataset.compat)
+    is_usual = (
+        type(dataset.data) is type(table) is torch.Tensor and table.ndim == 2 and table.numel()
+    )
+    labels = _labels(table[:, 0] if compat else table, as_int=compat) if is_usual else None
+    return InMemory(dataset, "hw", labels) if labels else _traced(dataset, planner)
+
+
+def _cifar(dataset: Any, planner: _Planner) -> DatasetPlan:
+    labels = type(dataset.data) is np.ndarray and _labels(dataset.targets, as_int=False)
+    return InMemory(dataset, "hwc", labels) if labels else _traced(dataset, planner)
+
+
+def _folder(dataset: Any, planner: _Planner) -> DatasetPlan:
     # A loader of the user's own can be read, as a part of the library's `__getitem__`.
-    return Folder(dataset) if is_pillow_loader(dataset.loader) else _traced(dataset)
+    return Folder(dataset) if is_pillow_loader(dataset.loader) else _traced(dataset, planner)
 
 
-def _tensors(dataset: Any) -> DatasetPlan:
+def _tensors(dataset: Any, planner: _Planner) -> DatasetPlan:
     if type(dataset.tensors) not in (list, tuple):
         raise Unsupported("its tensors are not in a list or tuple")
-    parts = _parts(dataset.tensors)
-    if any(not isinstance(part.dataset, (torch.Tensor, np.ndarray)) for part in parts):
+    if not all(isinstance(each, (torch.Tensor, np.ndarray)) for each in dataset.tensors):
         raise Unsupported("it holds something other than tensors")
-    return StackPlan(dataset, parts)
+    return StackPlan(dataset, planner.parts(dataset.tensors))
 
 
-def _concatenation(dataset: Any) -> DatasetPlan:
+def _subset(dataset: Any, planner: _Planner) -> DatasetPlan:
+    inner = planner._replace(index_type=expected_index_type(dataset.indices))
+    return SubsetPlan(dataset, [inner.plan(dataset.dataset)])
+
+
+def _concatenation(dataset: Any, planner: _Planner) -> DatasetPlan:
+    parts, length = dataset.datasets, len(dataset)
     # Planning a part costs as much as loading ten of its samples.
-    if len(dataset.datasets) > 64 and len(dataset) < 100 * len(dataset.datasets):
+    are_tiny = len(parts) > 64 and length < 100 * len(parts)
+    are_short = len(parts) > _MANY_PARTS and length < _LONG_PART * len(parts)
+    if are_tiny or (are_short and not planner.plan(parts[0]).traits.caches):
         raise Unsupported("its parts are too many and too small to be worth planning")
-    is_too_many = _MANY_PARTS < len(dataset.datasets) > len(dataset) / _LONG_PART
-    if is_too_many and not _part(dataset.datasets[0]).traits.caches:
-        raise Unsupported("its parts are too many and too small to be worth planning")
-    return ConcatPlan(dataset, _parts(dataset.datasets))
+    return ConcatPlan(dataset, planner.parts(parts))
 
 
-_FORWARDING = ("Subset", "StackDataset")
-_RULES: dict[str, Callable[[Any], DatasetPlan]] = {
+_RULES: dict[str, Callable[[Any, _Planner], DatasetPlan]] = {
     f"{_TORCH}.TensorDataset": _tensors,
-    f"{_TORCH}.StackDataset": lambda d: StackPlan(d, _parts(d.datasets)),
+    f"{_TORCH}.StackDataset": lambda d, planner: StackPlan(d, planner.parts(d.datasets)),
     f"{_TORCH}.ConcatDataset": _concatenation,
     f"{_TORCH}.Subset": _subset,
-    f"{_VISION}.mnist.MNIST": lambda d: _in_memory(d, torch.Tensor, "hw", d.targets, as_int=True),
+    f"{_VISION}.mnist.MNIST": _mnist,
     f"{_VISION}.mnist.QMNIST": _qmnist,
-    f"{_VISION}.cifar.CIFAR10": lambda d: _in_memory(d, np.ndarray, "hwc", d.targets, as_int=False),
+    f"{_VISION}.cifar.CIFAR10": _cifar,
     f"{_VISION}.folder.DatasetFolder": _folder,
 }

@@ -190,7 +190,8 @@ class TracedDataset(DatasetPlan):
             transforms, image = node.args
             known, from_files = is_image(image.example), bool(reader_for(image, self._trace.graph))
             channels = CHANNELS.get(image.example.mode, 3) if known else 3
-            return transform_steps(transforms, channels, from_files, known)
+            sizes = [image.example.size[::-1]] if from_files else []
+            return transform_steps(transforms, channels, sizes, known)
         if node.op.image:
             how, why = (COMPILED, "") if whole else (AS_IS, "it is not given a PIL image")
             return [Step(node.op.name, "random" if node.op.image.random else "pure", how, why)]

@@ -1,14 +1,14 @@
 """torchvision's Datasets, which hand a PIL image to their transforms and pair it with a label."""
 
 import sys
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Iterable, Sequence
 from typing import Any
 
 import numpy as np
 import torch
 
 from stoker.compiler.batch.context import SubBatch
-from stoker.compiler.batch.image_files import FileImages, Reader, sampled_indices
+from stoker.compiler.batch.image_files import FileImages, Reader, sampled_indices, sizes_of
 from stoker.compiler.batch.images import ImageArray, ImageColumn, array_images
 from stoker.compiler.dataset_plan import (
     Column,
@@ -71,15 +71,17 @@ class _Labelled(WithTransform):
     def _plan_images(self) -> ImageColumn:
         raise NotImplementedError
 
+    def _file_sizes(self) -> Iterable[tuple[int, int]]:
+        return ()
+
     def tables(self) -> list[LookupTable | None]:
         return [*self._images.tables(), None]
 
     def steps(self, why: str | None) -> list[Step]:
-        caches = self.traits.caches
-        steps = [self._own_step(why), *[Step("decode", "pure", CACHED)] * caches]
+        steps = [self._own_step(why), *[Step("decode", "pure", CACHED)] * self.traits.caches]
         if why is None:
             return steps + self._images.steps(None)
-        steps += transform_steps(self._transforms, self._channels, caches)
+        steps += transform_steps(self._transforms, self._channels, self._file_sizes())
         if self.dataset.target_transform is not None:
             steps.append(Step("target_transform", "opaque", AS_IS, "no rule covers it"))
         return steps
@@ -121,12 +123,16 @@ class Folder(_Labelled):
         if not isinstance(samples, (list, tuple)) or type(samples).__name__ not in _SEQUENCES:
             raise Unsupported("its samples are not in a list")
         self._reader = Reader(dataset.loader, 3, converts=True)
+        self._some_paths: list[Any] = []
         super().__init__(dataset, 3, Column("int", (), torch.int64))
         self.traits |= Traits(caches=True)
 
     def _plan_images(self) -> FileImages:
-        paths, _ = self._samples(sampled_indices(len(self.dataset.samples)))
-        return FileImages(paths, self._reader, self._transforms)
+        self._some_paths, _ = self._samples(sampled_indices(len(self.dataset.samples)))
+        return FileImages(self._some_paths, self._reader, self._transforms)
+
+    def _file_sizes(self) -> Iterable[tuple[int, int]]:
+        return sizes_of(self._some_paths, self._reader)
 
     def signature(self) -> Hashable:
         return self._images.signature()

@@ -1,6 +1,6 @@
 """Fuses the known transforms on either side of an unknown one, a sample at a time."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from itertools import groupby
 from time import perf_counter
 from typing import Any
@@ -213,9 +213,15 @@ class _FileSegment(_Segment):
 
 
 def transform_steps(
-    transforms: Sequence[Any], channels: int, from_files: bool, of_image: bool = True
+    transforms: Sequence[Any],
+    channels: int,
+    file_sizes: Iterable[tuple[int, int]],
+    of_image: bool = True,
 ) -> list[Step]:
-    """What a `Chain` does with these transforms, for `explain()`."""
+    """What a `Chain` does with these transforms, for `explain()`.
+
+    `file_sizes` are the heights and widths of some of the images, if they come from files.
+    """
     steps: list[Step] = []
     only_if, is_tensor = "" if of_image else _ONLY_IF, False
     for known, group in groupby(transforms, is_known):
@@ -226,7 +232,7 @@ def transform_steps(
             continue
         pipeline = Pipeline(run, channels, whole=False)
         count = 0 if is_tensor else pipeline.count
-        cached = pipeline.pure if from_files and not steps else 0
+        cached = 0 if steps else pipeline.cached_count(file_sizes)
         for number, each in enumerate(run):
             how, why = FUSED, only_if
             if number >= count:

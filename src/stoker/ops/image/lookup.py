@@ -36,7 +36,7 @@ class LookupTable:
         return self._on[device]
 
 
-class Coded(NamedTuple):
+class EncodedTensor(NamedTuple):
     """Stands in a batch in place of the tensor that it decodes to."""
 
     codes: torch.Tensor

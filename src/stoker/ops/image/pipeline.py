@@ -116,6 +116,11 @@ class Pipeline:
             best = program if program.nbytes <= best.nbytes else best
         return best
 
+    def cached_count(self, sizes: Iterable[tuple[int, int]]) -> int:
+        """The most steps that are in the cache's entry of an image of one of these sizes."""
+        kept = (self.smallest(ImageProgram(*size, self._channels)) for size in sizes)
+        return max((program.done for program in kept), default=0)
+
     def finish(
         self,
         begun: Sequence[ImageProgram],

@@ -18,7 +18,6 @@ from stoker.adapters.torch import CALL_HOOKS, SUBMODULES, global_hook_count
 from stoker.adapters.torchvision import v2_change
 from stoker.errors import Unsupported
 from stoker.ops import op
-from stoker.ops.image.pillow import pillow_change
 from stoker.ops.op import TABLE, BatchRule, Effect, Form, Op
 from stoker.patches import patch_in, patch_on
 
@@ -32,6 +31,8 @@ _FUNCTIONAL = (
     *(f"{V2}.functional{name}" for name in _V2_PARTS),
     *("torchvision.datasets.folder", "torchvision.io.image"),
 )
+_PILLOW_MODULES = ("Image", "ImageFile", "ImageOps", "ImageEnhance", "JpegImagePlugin")
+_PILLOW_CLASSES = {"Image": "Image", "ImageFile": "ImageFile", "JpegImagePlugin": "JpegImageFile"}
 _TORCH_CHAINS = (torch.nn.Sequential, torch.nn.Identity)
 MODULE_STATE = frozenset(vars(torch.nn.Module()))
 # A parameter with more numbers than this is not one for each channel or side.
@@ -42,8 +43,8 @@ Apply = Callable[[Any, Any], Any]
 
 class RuleKind(enum.Enum):
     VALUES = enum.auto()  # maps each value alone; the rule takes a Recipe
-    MOVES = enum.auto()  # moves pixels; the rule takes a Recipe or a ImageProgram
-    # The rules of these take a ImageProgram.
+    MOVES = enum.auto()  # moves pixels; the rule takes a Recipe or an ImageProgram
+    # The rules of these take an ImageProgram.
     PILLOW = enum.auto()  # compiled for PIL images only, as tensors get other arithmetic
     ERASE = enum.auto()
     BRANCH = enum.auto()
@@ -166,6 +167,13 @@ def library_change() -> str | None:
     if global_hook_count():
         return "a global module hook is registered"
     return v2_change() or pillow_change()
+
+
+def pillow_change() -> str | None:
+    owners: list[Any] = [sys.modules.get(f"PIL.{name}") for name in _PILLOW_MODULES]
+    owners += [getattr(sys.modules.get(f"PIL.{m}"), c, None) for m, c in _PILLOW_CLASSES.items()]
+    patch = next(filter(None, (patch_in(owner) for owner in owners if owner)), None)
+    return patch and f"{patch} is patched"
 
 
 def identify(transform: Any) -> tuple[str, str]:

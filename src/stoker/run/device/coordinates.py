@@ -1,15 +1,14 @@
 """The `pixels` kernel's maps from output to input coordinates, for a device to gather by."""
 
-from typing import Any
-
 import numpy as np
+from numpy.typing import NDArray
 
 from stoker.compiler.dataset_plan import Indices
 from stoker.kernels import layout
 from stoker.ops.image.recipe import Recipe
 
 
-def coordinates(recipe: Recipe, words: Any) -> tuple[Indices, Indices]:
+def coordinates(recipe: Recipe, words: NDArray[np.uint32]) -> tuple[Indices, Indices]:
     """Each sample's y and x map. An entry of -1 - n stands for fill number n."""
     sizes = {layout.Y: recipe.height, layout.X: recipe.width}
     maps = {axis: np.tile(np.arange(size), (words.shape[1], 1)) for axis, size in sizes.items()}
@@ -28,7 +27,7 @@ def coordinates(recipe: Recipe, words: Any) -> tuple[Indices, Indices]:
     return maps[layout.Y], maps[layout.X]
 
 
-def _unpadded(kind: int, places: Any, length: int, fill: int) -> Any:
+def _unpadded(kind: int, places: Indices, length: int, fill: int) -> Indices:
     if kind == layout.PAD_EDGE:
         return places.clip(0, length - 1)
     if kind == layout.PAD_CONSTANT:

@@ -10,7 +10,7 @@ import torch
 
 from stoker.adapters.torch import pin_memory
 from stoker.kernels.intraop import keep_this_thread_single
-from stoker.ops.image.lookup import Coded
+from stoker.ops.image.lookup import EncodedTensor
 from stoker.run.device import devices
 from stoker.run.device.nested import map_leaves
 
@@ -74,8 +74,8 @@ class Delivery:
             reached.synchronize()
 
     def _send(self, sent: list[torch.Tensor], leaf: Any) -> Any:
-        if type(leaf) is Coded:
-            return Coded(self._send(sent, leaf.codes), leaf.table)
+        if type(leaf) is EncodedTensor:
+            return EncodedTensor(self._send(sent, leaf.codes), leaf.table)
         plain = type(leaf) is torch.Tensor and leaf.is_cpu and leaf.layout == torch.strided
         if not plain or leaf.requires_grad or leaf.is_nested or leaf.is_quantized:
             return leaf
@@ -107,7 +107,7 @@ class Delivery:
         return batch if self.device is None else map_leaves(self._place, batch)
 
     def _place(self, leaf: Any) -> Any:
-        if type(leaf) is Coded:
+        if type(leaf) is EncodedTensor:
             return leaf.table.apply(leaf.codes.to(self.device))
         moved = leaf.to(self.device)
         # Some classes move themselves in place.

@@ -7,17 +7,17 @@ from typing import Any
 
 import torch
 
-from stoker.ops.image.lookup import Coded
+from stoker.ops.image.lookup import EncodedTensor
 
 
 def map_leaves(function: Callable[[Any], Any], value: Any) -> Any:
-    """A leaf is a tensor, a `Coded`, or an object that knows how to move itself with `.to`."""
+    """A leaf is a tensor, an `EncodedTensor`, or an object that moves itself with `.to`."""
     cls = type(value)
     if cls is list or cls is tuple:
         return cls([map_leaves(function, part) for part in value])
     if cls is dict:
         return {name: map_leaves(function, part) for name, part in value.items()}
-    if isinstance(value, (torch.Tensor, Coded)) or callable(getattr(cls, "to", None)):
+    if isinstance(value, (torch.Tensor, EncodedTensor)) or callable(getattr(cls, "to", None)):
         return function(value)
     if isinstance(value, Mapping):
         parts = {name: map_leaves(function, part) for name, part in value.items()}

@@ -22,7 +22,7 @@ from stoker.ops.image.lookup import LookupTable
 from stoker.ops.image.recipe import Recipe
 from stoker.order.tasks import Task
 from stoker.plan.batches import BatchWriter
-from stoker.plan.plain import Work
+from stoker.plan.plain import Workload
 from stoker.run.device.coordinates import coordinates
 from stoker.units import spell_bytes
 
@@ -35,7 +35,12 @@ class ResidentData:
     """Raises `Unsupported` if batches cannot be made on the device, `MemoryError` if it is full."""
 
     def __init__(
-        self, writer: BatchWriter, work: Work, device: torch.device, limit: int | None, threads: int
+        self,
+        writer: BatchWriter,
+        work: Workload,
+        device: torch.device,
+        limit: int | None,
+        threads: int,
     ) -> None:
         root = self._root = writer.root
         self._work, self._device = work, device

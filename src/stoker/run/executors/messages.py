@@ -9,7 +9,7 @@ from stoker.compiler.spot_check import SpotCheck
 from stoker.memory.arena import Block
 from stoker.order.tasks import Task
 from stoker.plan.errors import Skipped
-from stoker.plan.plain import Work
+from stoker.plan.plain import Workload
 from stoker.run.executors.environment import Environment
 from stoker.run.executors.protocol import Status, WorkerState
 from stoker.run.timing import Cost
@@ -30,7 +30,7 @@ class Mode(enum.IntEnum):
 class Setup:
     """What a worker is told once."""
 
-    work: Work
+    work: Workload
     count: int
     base_seed: int
     init: Callable[[int], None] | None

@@ -8,7 +8,7 @@ import torch
 from stoker.order.tasks import Task
 from stoker.plan.batches import Draft
 from stoker.plan.errors import sample_name
-from stoker.plan.plain import Nothing
+from stoker.plan.plain import EmptyBatch
 from stoker.plan.plan import Plan
 from stoker.run.executors.messages import IDLE, Mode
 
@@ -23,13 +23,13 @@ def perform(plan: Plan, mode: Mode, task: Task, loaded: Iterable[SamplesByPositi
         before, (samples, _) = len(plain.skipped), plain.load(task)
         dropped = plain.omit.union(each.position for each in plain.skipped[before:])
         positions = (position for position in task.positions if position not in dropped)
-        return {} if samples is Nothing else dict(zip(positions, samples, strict=True))
+        return {} if samples is EmptyBatch else dict(zip(positions, samples, strict=True))
     merged = {position: sample for part in loaded for position, sample in part.items()}
     kept = [
         each for each in zip(task.positions, task.index_list(), strict=True) if each[0] in merged
     ]
     samples = [merged[position] for position, _ in kept]
-    return plain.collate(task, samples or Nothing, [index for _, index in kept])
+    return plain.collate(task, samples or EmptyBatch, [index for _, index in kept])
 
 
 def index_at(task: Task, position: int) -> Any:

@@ -14,7 +14,7 @@ from stoker.adapters.torch import set_worker_info, worker_numpy_seed
 from stoker.compiler.collate import stack_privately, why_not_stock
 from stoker.kernels import intraop
 from stoker.kernels.native import Build
-from stoker.plan.plain import Abandoned, Work
+from stoker.plan.plain import Abandoned, Workload
 from stoker.plan.plan import Plan
 from stoker.run.executors.messages import IDLE, NO_SAMPLE, Mode, Reply, Request, Setup
 from stoker.run.executors.perform import perform
@@ -52,7 +52,7 @@ class Worker:
         set_worker_info(id=self.number, num_workers=setup.count, seed=seed, dataset=dataset)
         stack_privately()
 
-    def make_plan(self, work: Work) -> Plan:
+    def make_plan(self, work: Workload) -> Plan:
         self.plan = Plan(work, self.setup.spot_check, self.allocator, threads=1)
         self.plan.follows_changes = False
         return self.plan

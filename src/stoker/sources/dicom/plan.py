@@ -14,7 +14,7 @@ from stoker.errors import FallBack, Unsupported
 from stoker.ops.image.rules import name_of
 from stoker.sources.dicom.study import current
 from stoker.sources.dicom.volume import Volume
-from stoker.sources.node import SourcePlan, copy_pieces, pieces_in
+from stoker.sources.plan import SourcePlan, copy_pieces, pieces_in
 
 
 class Volumes(SourcePlan):

@@ -19,7 +19,7 @@ from stoker.ops.image.recipe import Recipe
 from stoker.ops.image.rules import name_of
 from stoker.ops.image.transforms import apply_to_recipe
 from stoker.sources.arguments import Size
-from stoker.sources.node import SourcePlan, copy_pieces, pieces_in, run_now
+from stoker.sources.plan import SourcePlan, copy_pieces, pieces_in, run_now
 from stoker.sources.video.frames import ClipLayout, FrameRequest, fetch
 
 

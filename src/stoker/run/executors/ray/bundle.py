@@ -21,7 +21,7 @@ import torch
 from stoker.adapters.cloudpickle import forget_classes
 from stoker.errors import add_note
 from stoker.memory.pages import extent
-from stoker.plan.plain import Work
+from stoker.plan.plain import Workload
 from stoker.run.executors.environment import Environment
 from stoker.run.executors.messages import Request
 from stoker.run.executors.pickling import SetupPickler
@@ -51,14 +51,16 @@ class Bundle:
         for name, lines in self.sources.items():
             linecache.cache[name] = (sum(map(len, lines)), None, lines, name)
 
-    def open(self) -> tuple[Work, Callable[[int], None] | None, Environment, list[type]]:
+    def open(self) -> tuple[Workload, Callable[[int], None] | None, Environment, list[type]]:
         """With `worker_init_fn`, and the classes that came by value, in `pack`'s order."""
         forget_classes()
         unpickler = pickle.Unpickler(io.BytesIO(self.pickled))
         return (*unpickler.load(), unpickler.load())
 
 
-def pack(work: Work, init: Callable[[int], None] | None, found: Reach) -> tuple[Bundle, list[type]]:
+def pack(
+    work: Workload, init: Callable[[int], None] | None, found: Reach
+) -> tuple[Bundle, list[type]]:
     pickler, functions = _ClusterPickler([]), found.functions
     try:
         environment = Environment(found, _variables(functions))

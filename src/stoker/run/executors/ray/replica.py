@@ -76,7 +76,7 @@ class Replica(Worker):
         try:
             if self.setup.init:
                 self.setup.init(self.number)
-                self.plan.recognise()
+                self.plan.choose_again()
         except Exception as error:
             return self._with_memory(self.pack(Status.RAISED, error), copy=True)
         # Attributes are compared after each part, and contents now and then.

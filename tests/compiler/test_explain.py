@@ -1,0 +1,73 @@
+"""`explain()` says what runs, and calls no step cached or compiled that is not."""
+
+import pytest
+from support import photo_folder, picture, settle
+from torchvision import datasets
+from torchvision import transforms as v1
+
+from stoker import Cache, DataLoader
+
+WHOLE, FUSED, AS_IS = "compiled, whole batch", "compiled, per sample", "as it is, per sample"
+
+
+def resizing(side):
+    return v1.Compose([v1.Resize((side, side)), v1.ToTensor()])
+
+
+def hows(loader):
+    return {step.name: step.how for step in loader.explain().steps}
+
+
+@pytest.mark.parametrize("read_from_source", [False, True])
+@pytest.mark.parametrize(("collate_fn", "uncached"), [(None, WHOLE), (list, FUSED)])
+@pytest.mark.parametrize("side", [20, 200])
+def test_a_resize_is_cached_only_if_it_shrinks(
+    tmp_path, side, collate_fn, uncached, read_from_source
+):
+    class Own(datasets.ImageFolder):
+        def __getitem__(self, index):
+            return super().__getitem__(index)
+
+    dataset = photo_folder(tmp_path, resizing(side))
+    dataset.__class__ = Own if read_from_source else datasets.ImageFolder
+    loader = DataLoader(dataset, 4, num_workers=0, collate_fn=collate_fn, cache="50MB")
+    list(loader)
+    shrinks = side == 20
+    assert hows(loader)["Resize"] == ("cached" if shrinks else uncached)
+    # The cache holds 12 images at their own size, of at least 60 by 79, or at 20 by 20.
+    assert (0 < loader.stats().cache_bytes < 12 * 3 * 60 * 79) == shrinks
+
+
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")
+@pytest.mark.parametrize("on_disk", [False, True])
+def test_nothing_is_called_cached_once_the_cache_has_kept_nothing(tmp_path, on_disk):
+    cache = Cache(0, directory=tmp_path / "cache" if on_disk else None)
+    loader = DataLoader(photo_folder(tmp_path / "photos", resizing(20)), 4, cache=cache)
+    for _ in range(2):
+        list(loader)
+        assert hows(loader)["decode"] == ("cached" if on_disk else "every epoch")
+    assert bool(loader.stats().cache_hits) == on_disk
+
+
+def test_a_dataset_that_cannot_be_copied_is_neither_fused_nor_cached(tmp_path):
+    class Closing(datasets.ImageFolder):
+        def __del__(self):
+            pass
+
+    dataset = photo_folder(tmp_path, resizing(20))
+    dataset.__class__ = Closing
+    loader = DataLoader(dataset, 4, num_workers=0, collate_fn=list, cache="50MB")
+    assert [hows(loader)[name] for name in ("decode", "Resize", "ToTensor")] == [AS_IS] * 3
+    list(loader), list(loader)
+    assert loader.stats().cache_hits == 0
+
+
+def test_batches_that_a_compiled_plan_leaves_to_the_plain_path_are_counted(tmp_path):
+    dataset = photo_folder(tmp_path, v1.ToTensor(), count=16)
+    for number, (path, _) in enumerate(dataset.samples):
+        picture(20, 40 if number in (1, 3) else 30).save(path)
+    settle()
+    loader = DataLoader(dataset, 1, num_workers=0)
+    assert hows(loader)["ToTensor"] == WHOLE and "plain path" not in str(loader.explain())
+    list(loader)
+    assert "2 of the batches so far could not be compiled" in str(loader.explain())
