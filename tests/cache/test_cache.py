@@ -13,15 +13,7 @@ import numpy as np
 import pytest
 import torch
 from PIL import Image
-from support import (
-    assert_same,
-    epoch,
-    photo_folder,
-    picture,
-    run_script,
-    settle,
-    start_script,
-)
+from support import assert_same, epoch, photo_folder, picture, run_script, settle, start_script
 from torchvision import transforms as v1
 
 from stoker import Cache, DataLoader

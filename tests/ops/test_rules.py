@@ -4,9 +4,9 @@ import numpy as np
 import pandas as pd
 import pytest
 import torch
-from cells import written
+from cells import SIZE, written
 from hard_values import assert_each_batch_like_torch, hard_values
-from support import assert_like_plain, is_compiled, vision
+from support import assert_like_plain, assert_same, is_compiled, runs_compiled, vision
 from torchvision import datasets, transforms
 
 from stoker import DataLoader
@@ -80,3 +80,17 @@ def test_a_transform_with_an_unknown_attribute_is_not_compiled():
     crop.jitter = 2
     assert "does not know the attribute 'jitter'" in str(DataLoader(dataset).explain())
     assert_like_plain(dataset, batch_size=5)
+
+
+@pytest.mark.parametrize("workers", ["auto", 0, 1])
+@pytest.mark.parametrize(
+    "value", ["x.sum()", "x.std()", "x.pow(1.7).mean()", "x[0] + self.x.sum()"]
+)
+def test_a_sum_whose_bits_depend_on_threads_gets_as_many_as_the_plain_path(value, workers):
+    rows = torch.rand(SIZE, 300_001, generator=torch.Generator().manual_seed(0))
+    dataset = written(f"x = self.x[i]\nreturn {value}", x=rows)
+    got, want = (
+        list(DataLoader(dataset, 4, num_workers=workers, compile=on)) for on in (True, False)
+    )
+    assert_same(got, want)
+    assert runs_compiled(DataLoader(dataset, 4, num_workers=0)) == ("pow" not in value)

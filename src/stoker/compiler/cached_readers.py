@@ -17,9 +17,7 @@ from stoker.cache.scope import scope_now
 from stoker.ops.image.rules import pillow_change
 from stoker.ops.op import TABLE, Decoding, Effect, Op
 from stoker.ops.table import function_records, library_state
-from stoker.ops.values import (
-    is_immutable,
-)
+from stoker.ops.values import is_immutable
 
 _LAZY_FORMATS = ("JPEG", "PNG")
 

@@ -59,6 +59,7 @@ class Traits(NamedTuple):
     renders: bool = False  # it needs the photo kernels
     caches: bool = False  # it reads files through the cache
     gil_bound: bool = False  # so much of its work is Python that only processes could share it
+    threaded: bool = False  # its results may depend on the number of intra-op threads
     expensive: bool = False  # a sample takes the plain path far longer than a kernel call
 
     def __or__(self, other: "Traits") -> "Traits":
@@ -119,7 +120,7 @@ class DatasetPlan:
 
     schema: Schema | None = None  # None if whole batches cannot be written
     traits = Traits(unknown=True)
-    taken: Sequence[Binding] = ()
+    bindings: Sequence[Binding] = ()
 
     def __init__(self, dataset: Any, why: str = "") -> None:
         self.dataset = dataset
@@ -175,8 +176,8 @@ def guard_for(plan: DatasetPlan) -> Snapshot:
         else:
             reach.namespaces.append(("dataset", vars(each)))
             reach.fields += identity_fields("dataset", each)
-    taken = {(id(each.namespace), each.name): each for each in plan.taken}.values()
-    reach.variables += [Variable(each.name, each.namespace, each.name) for each in taken]
-    for function in (each.value for each in taken if type(each.value) is types.FunctionType):
+    bindings = {(id(each.namespace), each.name): each for each in plan.bindings}.values()
+    reach.variables += [Variable(each.name, each.namespace, each.name) for each in bindings]
+    for function in (each.value for each in bindings if type(each.value) is types.FunctionType):
         reach.fields += [(name, partial(getattr, function, name)) for name in _OF_FUNCTIONS]
     return Snapshot(reach, large_writes=False)

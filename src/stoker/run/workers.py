@@ -62,7 +62,8 @@ class EpochWorkers:
             options = self.options = options.for_drafts()
         self.count, self.is_tuned = placement.workers or 0, placement.workers is None
         is_as_torch = options.workers == 0 or options.torch_rng
-        self.limits_threads = (choice.unknown or not choice.compiled) and not is_as_torch
+        may_use_threads = choice.unknown or choice.traits.threaded or not choice.compiled
+        self.limits_threads = may_use_threads and not is_as_torch
         if placement.workers != 0:
             return None
         if options.timeout and choice.unknown:

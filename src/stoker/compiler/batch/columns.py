@@ -15,9 +15,7 @@ from stoker.compiler.batching import BatchStep, batch_steps, dtype_of
 from stoker.compiler.collate import TORCH_DTYPES, stacks_contiguously
 from stoker.compiler.dataset_plan import TEXT, Column, InPlace
 from stoker.compiler.datasets.rows import scalars_collate
-from stoker.compiler.graph import (
-    Node,
-)
+from stoker.compiler.graph import Node
 from stoker.compiler.guards import is_small
 from stoker.errors import FallBack, Unsupported
 from stoker.kernels.wrappers import Call, Pixels, Selection
@@ -34,7 +32,7 @@ _MAX_CHANNELS = 16
 
 
 class ColumnWriter:
-    outline: Column
+    column: Column
     needs: list[Node]  # the nodes that are evaluated for each sample
     origin: Origin | None = None
 
@@ -42,7 +40,7 @@ class ColumnWriter:
         raise NotImplementedError
 
     def signature(self) -> Hashable:
-        return type(self).__name__, self.outline
+        return type(self).__name__, self.column
 
     def table(self) -> LookupTable | None:
         return None
@@ -80,23 +78,23 @@ def steps_before(node: Node) -> tuple[Node, list[BatchStep]]:
 def writer_for(node: Node, index: Node) -> ColumnWriter:
     if type(node.example) in (str, np.str_):
         return _Texts(node)
-    outline = column_of(node.example)
+    column = column_of(node.example)
     source, steps = steps_before(node)
     origin = origin_of(source, index)
     # Writing the batch copies it anyway, from either library.
     while steps and steps[-1].kind == "same":
         steps.pop()
     if origin is None:
-        return _Stacked(source, steps, outline)
+        return _Stacked(source, steps, column)
     view = laid_out(origin.view, steps)
     if view is not None and not any(step.kind == "values" for step in steps):
-        return _Gathered(origin, view, outline)
+        return _Gathered(origin, view, column)
     if view is not None and view.dtype == np.uint8:
         try:
-            return _LookedUp(origin, view, source, steps, outline)
+            return _LookedUp(origin, view, source, steps, column)
         except (FallBack, ValueError, RuntimeError, TypeError):
             pass
-    return _Stepped(origin, steps, outline)
+    return _Stepped(origin, steps, column)
 
 
 def laid_out(view: Any, steps: list[BatchStep]) -> Any:
@@ -128,10 +126,10 @@ def _put(out: torch.Tensor, rows: Any, stack: Any) -> None:
 
 class _Texts(ColumnWriter):
     def __init__(self, node: Node) -> None:
-        self.outline, self.needs = TEXT, [node]
+        self.column, self.needs = TEXT, [node]
 
     def write(self, values: Values, out: Any, words: int) -> None:
-        texts, rows = values.of(self.needs[0]), values.fill.rows
+        texts, rows = values.of(self.needs[0]), values.batch.rows
         if not {str, np.str_}.issuperset(map(type, texts)):
             raise FallBack
         for row, text in (
@@ -143,12 +141,12 @@ class _Texts(ColumnWriter):
 class _Stacked(ColumnWriter):
     """Each sample's value is found in Python. The steps after that take the whole batch."""
 
-    def __init__(self, source: Node, steps: list[BatchStep], outline: Column) -> None:
-        self.outline, self.needs, self._steps = outline, [source], steps
+    def __init__(self, source: Node, steps: list[BatchStep], column: Column) -> None:
+        self.column, self.needs, self._steps = column, [source], steps
         self._only_stacks = isinstance(source.example, torch.Tensor) and not steps
 
     def write(self, values: Values, out: Any, words: int) -> None:
-        rows = values.fill.rows
+        rows = values.batch.rows
         if self._only_stacks and rows is None:
             values.stack_tensors(self.needs[0], out)
         else:
@@ -156,13 +154,15 @@ class _Stacked(ColumnWriter):
 
 
 class _Stepped(ColumnWriter):
-    def __init__(self, origin: Origin, steps: list[BatchStep], outline: Column) -> None:
-        self.outline, self.needs, self.origin, self._steps = outline, origin.needs, origin, steps
-        self._chunk = max(_CHUNK_BYTES // max(origin.view[0].nbytes, 4 * prod(outline.shape)), 1)
+    """A kernel gathers the samples, and the library takes the steps on chunks of them."""
+
+    def __init__(self, origin: Origin, steps: list[BatchStep], column: Column) -> None:
+        self.column, self.needs, self.origin, self._steps = column, origin.needs, origin, steps
+        self._chunk = max(_CHUNK_BYTES // max(origin.view[0].nbytes, 4 * prod(column.shape)), 1)
 
     def write(self, values: Values, out: Any, words: int) -> None:
         assert self.origin
-        indices, rows = self.origin.locate(values), values.fill.rows
+        indices, rows = self.origin.locate(values), values.batch.rows
         if len(indices) <= self._chunk:
             return _put(out, rows, _through(self._steps, self.origin.gather(indices)))
         for start in range(0, len(indices), self._chunk):
@@ -173,8 +173,10 @@ class _Stepped(ColumnWriter):
 
 
 class _Gathered(ColumnWriter):
-    def __init__(self, origin: Origin, view: Any, outline: Column) -> None:
-        self.outline, self.needs, self.origin = outline, origin.needs, origin
+    """A kernel copies the samples straight into the batch."""
+
+    def __init__(self, origin: Origin, view: Any, column: Column) -> None:
+        self.column, self.needs, self.origin = column, origin.needs, origin
         self._view, self._gather = view, origin.gather_from(view)
         self._form: Hashable = (
             origin.signature(),
@@ -183,18 +185,20 @@ class _Gathered(ColumnWriter):
         )
 
     def signature(self) -> Hashable:
-        return self.outline, self._form
+        return self.column, self._form
 
     def write(self, values: Values, out: Any, words: int) -> None:
-        fill = values.fill
+        batch = values.batch
         indices = self.origin.locate(values, (self.signature(), out))  # type: ignore[union-attr]
         if indices is not None:
-            samples = fill if indices is fill.indices else fill.keep(Selection(indices, fill.rows))
-            fill.calls += self._call(samples, out)
+            samples = (
+                batch if indices is batch.indices else batch.keep(Selection(indices, batch.rows))
+            )
+            batch.calls += self._call(samples, out)
 
     def in_place(self, values: Values) -> InPlace | None:
         view, origin = self._view, self.origin
-        if origin is None or origin.signature() or view.shape[1:] != self.outline.shape:
+        if origin is None or origin.signature() or view.shape[1:] != self.column.shape:
             return None
         rows = origin.locate(values)
         if rows.min() < -len(view) or rows.max() >= len(view):
@@ -209,9 +213,9 @@ class _LookedUp(_Gathered):
     """Bytes go through the `pixels` kernel, whose table is the user's steps run on all 256."""
 
     def __init__(
-        self, origin: Origin, view: Any, source: Node, steps: list[BatchStep], outline: Column
+        self, origin: Origin, view: Any, source: Node, steps: list[BatchStep], column: Column
     ) -> None:
-        self.outline, self.needs, self.origin = outline, origin.needs, origin
+        self.column, self.needs, self.origin = column, origin.needs, origin
         # The table is a copy of the operands, which the guard watches only if they are small.
         if not all(_is_per_channel(each) for step in steps for each in step.operands):
             raise ValueError("the steps differ along more than a few channels")
@@ -225,7 +229,7 @@ class _LookedUp(_Gathered):
         if view.ndim > 4 or (table.numel() == 256 and view[0].flags.c_contiguous):
             view = laid_out(view, [BatchStep("layout", lambda v: v.reshape(len(v), -1))])
             table = table.reshape(256, 1)
-        if view is None or view.ndim == 1 or table.dtype != outline.dtype or table.itemsize > 8:
+        if view is None or view.ndim == 1 or table.dtype != column.dtype or table.itemsize > 8:
             raise ValueError("it does not suit the kernel")
         shape, padding = view.shape[1:], (1,) * (4 - view.ndim)
         sizes, strides = (*padding, *shape), (*padding, *view.strides[1:])
@@ -246,7 +250,7 @@ class _LookedUp(_Gathered):
         self._programs: dict[torch.dtype, Pixels] = {}
 
     def table(self) -> LookupTable | None:
-        table, shape = self._by_byte, self.outline.shape
+        table, shape = self._by_byte, self.column.shape
         fits = self._view.shape[1:] == shape and table.ndim == 1 + len(shape)
         return LookupTable(table) if table.itemsize > 1 and (fits or table.numel() == 256) else None
 

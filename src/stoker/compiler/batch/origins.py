@@ -1,4 +1,4 @@
-"""Where samples lie as they are, so that kernels can read them in place: arrays, or the cache."""
+"""Finds samples that kernels can read in place: rows of an array, or entries of the cache."""
 
 import os
 from collections.abc import Hashable
@@ -15,11 +15,7 @@ from stoker.compiler.batch.values import Values
 from stoker.compiler.batching import dtype_of
 from stoker.compiler.cached_read import CachedRead
 from stoker.compiler.datasets.rows import View, array_over, pieces_of
-from stoker.compiler.graph import (
-    Node,
-    example_of,
-    is_constant,
-)
+from stoker.compiler.graph import Node, example_of, is_constant
 from stoker.errors import FallBack, Unsupported
 from stoker.kernels.wrappers import ALL_MEMORY, Gather
 from stoker.memory.leases import NUMPY_DTYPES
@@ -29,6 +25,8 @@ _INTEGERS = (int, np.int64, np.int32)
 
 
 class Origin:
+    """Where the samples of one column lie."""
+
     view: Any  # a NumPy array with a sample in each row, for its strides
     needs: list[Node]  # what is evaluated for each sample
     on_disk = False
@@ -50,8 +48,8 @@ class Origin:
     def gather_from(self, view: Any) -> Gather:
         return Gather(*self.rows(view), *pieces_of(view.shape[1:], view.strides[1:], view.itemsize))
 
-    def locate(self, values: Values, receipt: Any = None) -> Any:
-        """The indices for a kernel; None if the batch holds these samples already."""
+    def locate(self, values: Values, target: Any = None) -> Any:
+        """The indices for a kernel. None if `target`, a writer and its output, is written."""
         raise NotImplementedError
 
     def rows(self, view: Any) -> tuple[int, int, int]:
@@ -112,7 +110,7 @@ class _InArray(Origin):
         windows = np.lib.stride_tricks.sliding_window_view(whole, self._length, axis=0)
         return np.moveaxis(windows, -1, 1)[:, ::step]
 
-    def locate(self, values: Values, receipt: Any = None) -> Any:
+    def locate(self, values: Values, target: Any = None) -> Any:
         self._data.check()
         starts = values.integers(self._start)
         if self._stop and (
@@ -123,7 +121,7 @@ class _InArray(Origin):
 
 
 class _Entries(Origin):
-    """The indices are addresses."""
+    """Arrays in the cache. A kernel takes all memory as one array, and addresses as indices."""
 
     def __init__(self, node: Node) -> None:
         super().__init__(node)
@@ -148,17 +146,17 @@ class _Entries(Origin):
     def signature(self) -> Hashable:
         return self._read.computation, self._meta
 
-    def locate(self, values: Values, receipt: Any = None) -> Any:
-        paths, fill, read = values.of(self._path), values.fill, self._read
+    def locate(self, values: Values, target: Any = None) -> Any:
+        paths, batch, read = values.of(self._path), values.batch, self._read
         if not PATHS.issuperset(map(type, paths)):
             raise FallBack
-        cache_client = fill.context.cache_client
+        cache_client = batch.context.cache_client
         names = list(map(os.fsencode, paths))
         keys = list(map(read.computation.key, names, [each.value for each in stamps_of(names)]))
-        if receipt and fill.is_written(receipt[0], receipt[1], keys):
+        if target and batch.is_written(target[0], target[1], keys):
             return None
         entries: list[Any] = [cache_client and cache_client.find(key) for key in keys]
-        fill.report(sum(map(bool, entries)))
+        batch.report(sum(map(bool, entries)))
         for number, entry in enumerate(entries):
             if not entry:
                 value = read.compute(paths[number])
@@ -167,5 +165,5 @@ class _Entries(Origin):
                     cache_client.keep(keys[number], entries[number])
         if any(entry.meta != self._meta for entry in entries):
             raise FallBack
-        fill.keep(entries)
+        batch.keep(entries)
         return np.array([entry.address for entry in entries], np.int64)

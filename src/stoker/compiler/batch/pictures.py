@@ -16,10 +16,7 @@ from stoker.compiler.batch.values import Values
 from stoker.compiler.cached_read import CachedRead
 from stoker.compiler.dataset_plan import DatasetPlan, InPlace
 from stoker.compiler.frontend.trace import Trace
-from stoker.compiler.graph import (
-    Graph,
-    Node,
-)
+from stoker.compiler.graph import Graph, Node
 from stoker.errors import Unsupported
 from stoker.ops.image.lookup import LookupTable
 from stoker.ops.image.program import CHANNELS
@@ -28,14 +25,14 @@ from stoker.ops.op import Effect
 from stoker.state.kinds import is_image
 
 
-class Picture(ColumnWriter):
-    node: ImageColumn
+class ImageWriter(ColumnWriter):
+    images: ImageColumn
 
     def signature(self) -> Hashable:
-        return self.node.signature()
+        return self.images.signature()
 
     def table(self) -> LookupTable | None:
-        return self.node.tables()[0]
+        return self.images.tables()[0]
 
 
 def reader_for(image: Node, graph: Graph) -> Reader | None:
@@ -53,7 +50,7 @@ def reader_for(image: Node, graph: Graph) -> Reader | None:
     return None
 
 
-def picture_for(run: Node, trace: Trace) -> Picture:
+def image_writer_for(run: Node, trace: Trace) -> ImageWriter:
     (transforms, image), index = run.args, trace.graph.index
     if reader := reader_for(image, trace.graph):
         length = trace.length() or int(index.example) + 1
@@ -71,8 +68,10 @@ def picture_for(run: Node, trace: Trace) -> Picture:
     raise Unsupported("the image is not straight from a file or an array of bytes")
 
 
-class _FromFiles(Picture):
-    def __init__(self, path: Any, index: Node, length: int, reader: Any, transforms: Any) -> None:
+class _FromFiles(ImageWriter):
+    def __init__(
+        self, path: Any, index: Node, length: int, reader: Reader, transforms: Any
+    ) -> None:
         if type(path) is not Node:
             raise Unsupported("every sample reads the same file")
 
@@ -81,14 +80,14 @@ class _FromFiles(Picture):
             paths = Values(index, some).of(path)
         except Exception:
             raise Unsupported("its samples' paths are not plain strings or paths") from None
-        self.node: FileImages = FileImages(paths, reader, transforms)
-        self.outline, self.needs = self.node.schema, [path]
+        self.images: FileImages = FileImages(paths, reader, transforms)
+        self.column, self.needs = self.images.schema, [path]
 
     def write(self, values: Values, out: Any, words: int) -> None:
-        self.node.write(values.of(self.needs[0]), values.fill, out)
+        self.images.write(values.of(self.needs[0]), values.batch, out)
 
 
-class _FromArrays(Picture):
+class _FromArrays(ImageWriter):
     def __init__(self, image: Node, index: Node, transforms: Any) -> None:
         array = image.varying[0].example
         self._axes = (
@@ -110,13 +109,13 @@ class _FromArrays(Picture):
         )
         self._view = laid_out(origin.view, self._steps) if origin and in_memory else None
         images = np.array(pixels)[None] if self._view is None else self._view
-        self.node: ArrayImages = array_images(self._stack(images), transforms)
-        self.outline = self.node.schema
+        self.images: ArrayImages = array_images(self._stack(images), transforms)
+        self.column = self.images.schema
 
     def in_place(self, values: Values) -> InPlace | None:
         if self.origin is None or self._view is None:
             return None
-        return self.node.in_place(self.origin.locate(values))[0]
+        return self.images.in_place(self.origin.locate(values))[0]
 
     def _stack(self, images: Any) -> ImageArray:
         channel = self._axes.find("c") + 1
@@ -125,11 +124,11 @@ class _FromArrays(Picture):
         return ImageArray(images, self._axes)
 
     def write(self, values: Values, out: Any, words: int) -> None:
-        fill, origin = values.fill, self.origin
+        batch, origin = values.batch, self.origin
         if origin and self._view is not None:
-            return self.node.fill(fill.part(origin.locate(values), fill.rows), [out], words)
+            return self.images.fill(batch.part(origin.locate(values), batch.rows), [out], words)
         stack = origin.gather(origin.locate(values)) if origin else values.stack(self._source)
         for step in self._steps:
             stack = step.apply(stack)
-        node: DatasetPlan = fill.keep(self.node.over(self._stack(stack)))
-        return node.fill(fill.part(np.arange(fill.count), fill.rows), [out], words)
+        node: DatasetPlan = batch.keep(self.images.over(self._stack(stack)))
+        return node.fill(batch.part(np.arange(batch.count), batch.rows), [out], words)

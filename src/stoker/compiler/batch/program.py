@@ -1,4 +1,4 @@
-"""A trace with nothing unknown in it, as writers of whole batches."""
+"""Turns a graph with no unknown call into one writer for each column of the batch."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -9,27 +9,17 @@ from stoker.compiler import primitives
 from stoker.compiler.batch.columns import ColumnWriter, writer_for
 from stoker.compiler.batch.context import SubBatch
 from stoker.compiler.batch.images import ImageColumn
-from stoker.compiler.batch.pictures import picture_for
+from stoker.compiler.batch.pictures import image_writer_for
 from stoker.compiler.batch.values import Values
-from stoker.compiler.dataset_plan import Indices, InPlace
+from stoker.compiler.dataset_plan import Indices, InPlace, Schema
 from stoker.compiler.frontend.trace import Trace
-from stoker.compiler.graph import (
-    NO_EXAMPLE,
-    Node,
-    Scope,
-    example_of,
-    needed_for,
-)
+from stoker.compiler.graph import NO_EXAMPLE, Node, Scope, example_of, needed_for
 from stoker.errors import FallBack, Unsupported
 from stoker.ops.libraries.python import GETITEM
 from stoker.ops.op import Effect
-from stoker.ops.values import (
-    Family,
-    family_of,
-    nbytes_of,
-)
+from stoker.ops.values import Family, family_of, nbytes_of
 
-# Larger values are better made and stacked one sample at a time, while they are in the cache.
+# Larger values are better made and stacked one sample at a time, while in the processor's cache.
 _MAX_HELD_BYTES = 64 * 1024
 
 
@@ -37,58 +27,45 @@ class BatchProgram:
     def __init__(self, trace: Trace) -> None:
         self._trace, graph = trace, trace.graph
         self.writers: list[ColumnWriter] = []
-        self.pictures: dict[Node, ImageColumn] = {}
-        self.outline = self._outline(graph.result)
+        self.images: dict[Node, ImageColumn] = {}
+        self.schema = self._schema(graph.result)
         # What is computed and thrown away may still raise.
         self._checks = [
             node for node in graph.nodes if not graph.users[node] and node is not graph.result
         ]
         needs = [*self._checks, *(node for writer in self.writers for node in writer.needs)]
         evaluated = needed_for(needs, stop=lambda node: node.constant)
-        drawing = sum(node.effect is Effect.DRAW for node in graph.nodes)
-        for node in evaluated:
-            lazy = node.effect is Effect.READ and node.op is not primitives.CACHED_READ
-            if (
-                lazy
-                or node.effect is Effect.DRAW
-                or node.op is primitives.TRANSFORMS
-                or drawing > 1
-            ):
-                raise Unsupported(f"{node.site} needs one sample at a time")
-            if node.op.threaded:
-                raise Unsupported(f"{node.site} may round differently on another number of threads")
-        if drawing > 1:
+        if sum(node.effect is Effect.DRAW for node in graph.nodes) > 1:
             raise Unsupported("more than one field is random")
+        for node in evaluated:
+            # Only an image writer can run these, and none has taken them.
+            is_uncached = node.effect is Effect.READ and node.op is not primitives.CACHED_READ
+            if is_uncached or node.effect is Effect.DRAW or node.op is primitives.TRANSFORMS:
+                raise Unsupported(f"{node.site} needs one sample at a time")
         self.slow = [node for node in evaluated if _is_slow(node)]
         for node in self.slow:
             if node.scope is Scope.SAMPLE and nbytes_of(node.example) > _MAX_HELD_BYTES:
                 raise Unsupported(f"{node.site} has no whole-batch form")
 
-    def _outline(self, value: Any) -> Any:
+    def _schema(self, value: Any) -> Schema:
         if type(value) is not Node:
-            value = Node(
-                primitives.CONSTANT,
-                int,
-                (),
-                self._trace.graph.result.site,
-                example=value,
-                scope=Scope.VIEW,
-            )
+            site = self._trace.graph.result.site
+            value = Node(primitives.CONSTANT, int, (), site, example=value, scope=Scope.VIEW)
         if value.op in (primitives.TUPLE, primitives.LIST) and value.args:
-            return list(map(self._outline, value.args))
+            return list(map(self._schema, value.args))
         if value.op is primitives.DICT and value.args:
-            return dict(zip(value.args[::2], map(self._outline, value.args[1::2]), strict=True))
+            return dict(zip(value.args[::2], map(self._schema, value.args[1::2]), strict=True))
         if value.op is primitives.TRANSFORMS:
-            self.writers.append(picture := picture_for(value, self._trace))
-            self.pictures[value] = picture.node
+            self.writers.append(writer := image_writer_for(value, self._trace))
+            self.images[value] = writer.images
         elif value.example is NO_EXAMPLE:
             raise Unsupported(f"{value.site} needs one sample at a time")
         else:
             self.writers.append(writer_for(value, self._trace.graph.index))
-        return self.writers[-1].outline
+        return self.writers[-1].column
 
-    def fill(self, fill: SubBatch, outs: Sequence[Any], words: int) -> None:
-        values = Values(self._trace.graph.index, fill)
+    def fill(self, batch: SubBatch, outs: Sequence[Any], words: int) -> None:
+        values = Values(self._trace.graph.index, batch)
         try:
             for node in self._checks:
                 values.of(node)
@@ -96,7 +73,7 @@ class BatchProgram:
                 if out is not None:
                     writer.write(values, out, words)
         except Exception:
-            # The plain path raises it, or knows better.
+            # If the error is real, the plain path raises it with the user's traceback.
             raise FallBack from None
 
     def in_place(self, indices: Indices) -> list[InPlace | None]:

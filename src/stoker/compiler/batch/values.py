@@ -9,19 +9,14 @@ import numpy as np
 import torch
 
 from stoker.compiler import primitives
-from stoker.compiler.batch.context import SubBatch
+from stoker.compiler.batch.context import Indices, SubBatch
 from stoker.compiler.batching import dtype_of
 from stoker.compiler.collate import array_form, tensor_form
 from stoker.compiler.datasets.rows import int_array
-from stoker.compiler.graph import (
-    Node,
-    Scope,
-)
+from stoker.compiler.graph import Node, Scope
 from stoker.compiler.passes.pandas_blocks import Position, Row, Text
 from stoker.errors import FallBack
-from stoker.ops.values import (
-    PLAIN_TYPES,
-)
+from stoker.ops.values import PLAIN_TYPES
 
 # How marshal writes an int and a float: a tag, then the number.
 _MARSHALLED = {int: (b"i", "<i4"), float: (b"g", "<f8")}
@@ -29,10 +24,10 @@ _class_and_dtype = attrgetter("__class__", "dtype")
 
 
 class Values:
-    __slots__ = ("_index", "_known", "fill")
+    __slots__ = ("_index", "_known", "batch")
 
-    def __init__(self, index: Node, fill: SubBatch) -> None:
-        self.fill, self._index = fill, index
+    def __init__(self, index: Node, batch: SubBatch) -> None:
+        self.batch, self._index = batch, index
         self._known: dict[Node, list[Any]] = {}
 
     def of(self, node: Node) -> list[Any]:
@@ -40,14 +35,11 @@ class Values:
             values = self._known[node] = self._compute(node)
         return values
 
-    def integers(self, node: Node) -> Any:
+    def integers(self, node: Node) -> Indices:
         if node is self._index:
-            return self.fill.indices
-        if (
-            type(node.function) is Position
-            and node.function.counts
-            and _is_integer(key := node.args[0])
-        ):
+            return self.batch.indices
+        counts = type(node.function) is Position and node.function.counts
+        if counts and _is_integer(key := node.args[0]):
             labels = self.integers(key)
             if labels.min() < 0:
                 raise FallBack
@@ -55,9 +47,9 @@ class Values:
         return int_array(self.of(node))
 
     def stack(self, node: Node) -> Any:
-        """They must all be like the example."""
+        """One array or tensor of the values. It falls back if any is unlike the example."""
         if node is self._index and type(node.example) in (int, np.int64):
-            return self.fill.indices
+            return self.batch.indices
         if type(node.function) is Row:
             return node.function.take(self.integers(node.args[0]))
         values, example = self.of(node), node.example
@@ -81,25 +73,25 @@ class Values:
         return torch.stack(values, out=out)
 
     def _compute(self, node: Node) -> list[Any]:
-        fill = self.fill
+        batch = self.batch
         if node is self._index:
             kind = type(node.example)
             if kind is int:
-                return fill.indices.tolist()  # type: ignore[no-any-return]
+                return batch.indices.tolist()  # type: ignore[no-any-return]
             is_tensor = kind is torch.Tensor
-            return list(torch.tensor(fill.indices) if is_tensor else fill.indices.astype(kind))
+            return list(torch.tensor(batch.indices) if is_tensor else batch.indices.astype(kind))
         if node.constant:
-            return [node.example] * fill.count
+            return [node.example] * batch.count
         if node.op is primitives.CACHED_READ:
             paths = self._column(node.args[0])
-            loaded = [node.function.load(path, fill.context.cache_client) for path in paths]  # type: ignore[attr-defined]
-            fill.report(sum(hit for _, hit in loaded))
+            loaded = [node.function.load(path, batch.context.cache_client) for path in paths]  # type: ignore[attr-defined]
+            batch.report(sum(hit for _, hit in loaded))
             return [value for value, _ in loaded]
         function = node.function
         if type(function) is Row:
             return list(self.stack(node))
         if node.scope is Scope.BATCH:
-            values = [node.evaluate(lambda each: self.of(each)[0])] * fill.count
+            values = [node.evaluate(lambda each: self.of(each)[0])] * batch.count
         elif node.options:
             count, names = len(node.args), list(node.options)
             rows = zip(*map(self._column, node.operands), strict=True)
@@ -120,7 +112,7 @@ class Values:
         return values
 
     def _column(self, value: Any) -> Any:
-        return self.of(value) if type(value) is Node else repeat(value, self.fill.count)
+        return self.of(value) if type(value) is Node else repeat(value, self.batch.count)
 
 
 def _are_tuples(values: list[Any], length: int) -> bool:
@@ -137,10 +129,8 @@ def _stack_lists(values: list[Any], example: list[Any]) -> Any:
         # marshal checks every type and length, and converts, several times as fast as NumPy.
         tag, number = _MARSHALLED[kind]
         items = ([("tag", "S1"), ("value", number)], len(example))
-        row, packed = (
-            np.dtype([("tag", "S1"), ("length", "<i4"), ("items", *items)]),
-            marshal.dumps(values, 2),
-        )
+        row = np.dtype([("tag", "S1"), ("length", "<i4"), ("items", *items)])
+        packed = marshal.dumps(values, 2)
         if len(packed) == 5 + len(values) * row.itemsize:
             rows = np.frombuffer(packed, row, offset=5)
             regular = (rows["tag"] == b"[").all() and (rows["length"] == len(example)).all()

@@ -12,22 +12,11 @@ from stoker.compiler.batch.image_files import are_small
 from stoker.compiler.batch.pictures import reader_for
 from stoker.compiler.batch.program import BatchProgram
 from stoker.compiler.cached_read import CachedRead
-from stoker.compiler.dataset_plan import (
-    DatasetPlan,
-    Indices,
-    InPlace,
-    Runtime,
-    Traits,
-    guard_for,
-)
+from stoker.compiler.dataset_plan import DatasetPlan, Indices, InPlace, Runtime, Traits, guard_for
 from stoker.compiler.frontend.objects import class_attribute, is_readable
 from stoker.compiler.frontend.trace import Trace, trace
 from stoker.compiler.frontend.tracer import CannotTrace
-from stoker.compiler.graph import (
-    Graph,
-    Node,
-    example_of,
-)
+from stoker.compiler.graph import Graph, Node, example_of
 from stoker.compiler.passes.pipeline import optimise
 from stoker.compiler.sample.chains import transform_steps
 from stoker.compiler.sample.program import SampleProgram
@@ -38,10 +27,7 @@ from stoker.ops.image.lookup import LookupTable
 from stoker.ops.image.program import CHANNELS
 from stoker.ops.image.rules import name_of
 from stoker.ops.op import Decoding, Effect, Op
-from stoker.ops.values import (
-    Family,
-    family_of,
-)
+from stoker.ops.values import Family, family_of
 from stoker.state.kinds import is_image
 from stoker.state.snapshot import Snapshot
 from stoker.state.walk import walk
@@ -61,7 +47,7 @@ class TracedDataset(DatasetPlan):
         self._index_type, self._recognise = index_type, recognise
         self._trace: Trace | None = None
         self._whole: BatchProgram | None = None
-        self._gains = False
+        self._gains = False  # whether the graph is faster than the function for single samples too
         try:
             self._plan()
         except Exception as error:
@@ -73,7 +59,7 @@ class TracedDataset(DatasetPlan):
     def _plan(self) -> None:
         found = self._trace = self._traced(with_rows=True)
         graph = found.graph
-        self.taken = list(found.guards.bindings.values())
+        self.bindings = list(found.guards.bindings.values())
         self.traits |= Traits(caches=bool(graph.reads))
         self._gains |= bool(graph.reads) or any(n.op is primitives.TRANSFORMS for n in graph.nodes)
         if found.first_unknown:
@@ -86,18 +72,19 @@ class TracedDataset(DatasetPlan):
             return
         paths = [example_of(node.args[0]) for node in graph.reads if not reader_for(node, graph)]
         in_python = any(_reader_of(node).decoding in _MOSTLY_PYTHON for node in graph.reads)
-        self.schema = whole.outline
+        self.schema = whole.schema
         self.traits = Traits(
             traced=True,
             random=any(node.effect is Effect.DRAW for node in graph.nodes),
             on_disk=any(writer.origin and writer.origin.on_disk for writer in whole.writers),
             caches=bool(graph.reads),
             gil_bound=bool(whole.slow) or in_python or bool(paths and are_small(paths)),
+            threaded=any(node.op.threaded for node in graph.nodes),
             expensive=True,
         )
         # At most one of them draws.
-        for picture in whole.pictures.values():
-            self.traits |= picture.traits
+        for images in whole.images.values():
+            self.traits |= images.traits
 
     def _traced(self, with_rows: bool) -> Trace:
         found = trace(self.dataset, self._index_type)
@@ -117,8 +104,8 @@ class TracedDataset(DatasetPlan):
             *(writer.signature() for writer in self._whole.writers),
         )
 
-    def fill(self, fill: SubBatch, outs: Sequence[Any], words: int) -> None:
-        self._whole.fill(fill, outs, words)  # type: ignore[union-attr]
+    def fill(self, batch: SubBatch, outs: Sequence[Any], words: int) -> None:
+        self._whole.fill(batch, outs, words)  # type: ignore[union-attr]
 
     def tables(self) -> list[LookupTable | None]:
         assert self._whole
@@ -136,11 +123,9 @@ class TracedDataset(DatasetPlan):
                 found = self._trace if self._trace.first_unknown else self._traced(with_rows=False)
                 return SampleProgram(self.dataset, found.graph, runtime, substitutes)
         getitem = substitutes.getitem_of(self.dataset)
-        is_own = getattr(getitem, "__func__", None) in (
-            None,
-            class_attribute(type(self.dataset), "__getitem__"),
-        )
-        return self.dataset if is_own else _AsItIs(self.dataset, getitem, substitutes)
+        original = class_attribute(type(self.dataset), "__getitem__")
+        is_unchanged = getattr(getitem, "__func__", original) is original
+        return self.dataset if is_unchanged else _Substituted(self.dataset, getitem, substitutes)
 
     def _substitutes(self, runtime: Runtime | None) -> Substitutes:
         self._inner: list[DatasetPlan] = []
@@ -148,7 +133,7 @@ class TracedDataset(DatasetPlan):
         def inner(dataset: Any) -> Any:
             if dataset is self.dataset or isinstance(dataset, IterableDataset):
                 return None
-            held = _Held(dataset, self._recognise, runtime or Runtime.idle())
+            held = _InnerDataset(dataset, self._recognise, runtime or Runtime.idle())
             self._inner.append(held.plans[0][0])
             return None if held.plans[0][2] is dataset else held
 
@@ -169,7 +154,7 @@ class TracedDataset(DatasetPlan):
             steps = [Step(name, "opaque" if self.traits.unknown else "pure", AS_IS, why or "")]
             steps += [Step(reader, "pure", CACHED) for reader in sorted(substitutes.readers)]
             inner = (
-                step for node in self._inner for step in node.steps("it is asked for one sample")
+                step for plan in self._inner for step in plan.steps("it is asked for one sample")
             )
             steps += dict.fromkeys(inner)
             fused = Step("known transforms", "random", FUSED, "fused only where given a PIL image")
@@ -184,8 +169,8 @@ class TracedDataset(DatasetPlan):
         if node.effect is Effect.READ:
             about = function.computation.about if type(function) is CachedRead else node.op.target
             return [Step(about, "pure", CACHED)]
-        if whole and self._whole and node in self._whole.pictures:
-            return self._whole.pictures[node].steps(None)
+        if whole and self._whole and node in self._whole.images:
+            return self._whole.images[node].steps(None)
         if node.op is primitives.TRANSFORMS:
             transforms, image = node.args
             known, from_files = is_image(image.example), bool(reader_for(image, self._trace.graph))
@@ -203,11 +188,8 @@ class TracedDataset(DatasetPlan):
 
     def _why_unknown(self, node: Node) -> str:
         called = node.function
-        bodies = (
-            called,
-            getattr(called, "__func__", None),
-            class_attribute(type(called), "__call__"),
-        )
+        bodies = [called, getattr(called, "__func__", None)]
+        bodies.append(class_attribute(type(called), "__call__"))
         reasons = self._trace.not_inlined.items() if self._trace else ()
         found = (why for function, why in reasons if any(function is each for each in bodies))
         return next(found, "no rule covers it")
@@ -232,7 +214,7 @@ def _frame_lookups(graph: Graph) -> int:
     )
 
 
-class _Held:
+class _InnerDataset:
     """A Dataset inside the user's, whose attributes the outer one may set before each sample."""
 
     def __init__(
@@ -243,8 +225,8 @@ class _Held:
         self._plan()
 
     def _plan(self) -> Any:
-        node = self._recognise(self._dataset)
-        self.plans.append((node, guard_for(node), node.stand_in(self._runtime)))
+        plan = self._recognise(self._dataset)
+        self.plans.append((plan, guard_for(plan), plan.stand_in(self._runtime)))
         return self.plans[-1][2]
 
     def __getitem__(self, index: Any) -> Any:
@@ -254,7 +236,9 @@ class _Held:
         return (self._plan() if len(self.plans) < _MAX_HELD_PLANS else self._dataset)[index]
 
 
-class _AsItIs:
+class _Substituted:
+    """A Dataset whose own code runs, with cached readers and fused transforms."""
+
     def __init__(
         self, dataset: Any, getitem: Callable[[Any], Any], substitutes: Substitutes
     ) -> None:

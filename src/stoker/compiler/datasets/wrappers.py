@@ -37,7 +37,7 @@ class WrapperPlan(DatasetPlan):
         super().__init__(dataset)
         self.parts = parts
         self.traits = reduce(or_, {part.traits for part in parts})
-        self.taken = [each for part in parts for each in part.taken]
+        self.bindings = [each for part in parts for each in part.bindings]
         try:
             for part in parts:
                 if part.schema is None:

@@ -11,18 +11,12 @@ from stoker.compiler import primitives
 from stoker.compiler.dataset_plan import ABSENT
 from stoker.compiler.frontend.calls import Calls, Super
 from stoker.compiler.frontend.tracer import Function, LocalContainer, LocalTuple, Value, local_items
-from stoker.compiler.graph import (
-    NO_EXAMPLE,
-    Node,
-)
+from stoker.compiler.graph import NO_EXAMPLE, Node
 from stoker.ops.libraries.pillow import OPEN
 from stoker.ops.libraries.python import BOOL, CONTAINS, FORMAT, SLICE
 from stoker.ops.op import Access
 from stoker.ops.table import function_records
-from stoker.ops.values import (
-    family_of,
-    is_immutable,
-)
+from stoker.ops.values import family_of, is_immutable
 
 _OPERATORS: dict[type[ast.AST], Function] = {
     ast.Add: operator.add,

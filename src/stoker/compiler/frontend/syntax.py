@@ -22,18 +22,11 @@ from stoker.compiler.frontend.tracer import (
     Value,
     local_items,
 )
-from stoker.compiler.graph import (
-    NO_EXAMPLE,
-    Node,
-    Site,
-    example_of,
-)
+from stoker.compiler.graph import NO_EXAMPLE, Node, Site, example_of
 from stoker.ops.libraries.pillow import OPEN
 from stoker.ops.libraries.python import SETITEM
 from stoker.ops.table import function_records
-from stoker.ops.values import (
-    is_immutable,
-)
+from stoker.ops.values import is_immutable
 
 _MAX_DEPTH, _MAX_STATEMENTS = 12, 4000
 _VARIADIC = inspect.CO_VARARGS | inspect.CO_VARKEYWORDS

@@ -11,25 +11,14 @@ import numpy as np
 
 from stoker.adapters.pandas import columns_in
 from stoker.compiler import primitives
-from stoker.compiler.graph import (
-    Graph,
-    Node,
-    example_of,
-    is_constant,
-    needed_for,
-)
+from stoker.compiler.graph import Graph, Node, example_of, is_constant, needed_for
 from stoker.compiler.guards import Guards, is_frame, may_copy
 from stoker.compiler.passes.pandas_blocks import Position, Row, Text, casts_for
 from stoker.ops.libraries.numpy import ASTYPE
 from stoker.ops.libraries.pandas import BY_LABEL, BY_POSITION, COLUMN, DROP
 from stoker.ops.libraries.python import GETITEM
 from stoker.ops.op import BatchRule, Form, Op
-from stoker.ops.values import (
-    Family,
-    family_of,
-    is_immutable,
-    is_indexer,
-)
+from stoker.ops.values import Family, family_of, is_immutable, is_indexer
 from stoker.state.compare import difference
 
 _INDEXERS = (*BY_POSITION, *BY_LABEL)

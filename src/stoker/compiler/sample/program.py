@@ -7,17 +7,12 @@ from typing import Any
 from stoker.compiler import primitives
 from stoker.compiler.batch.pictures import reader_for
 from stoker.compiler.dataset_plan import Runtime
-from stoker.compiler.graph import (
-    Graph,
-    Node,
-)
+from stoker.compiler.graph import Graph, Node
 from stoker.compiler.sample.chains import Chain, ReadingChain
 from stoker.compiler.sample.substitute import Substitutes
 from stoker.errors import add_note
 from stoker.ops.op import Effect
-from stoker.ops.values import (
-    is_immutable,
-)
+from stoker.ops.values import is_immutable
 
 
 class SampleProgram:

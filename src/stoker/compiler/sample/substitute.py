@@ -23,9 +23,7 @@ from stoker.compiler.sample.chains import Chain
 from stoker.ops.image.rules import flatten, identify, is_known, library_change
 from stoker.ops.op import Decoding
 from stoker.ops.table import function_records
-from stoker.ops.values import (
-    PLAIN_TYPES,
-)
+from stoker.ops.values import PLAIN_TYPES
 from stoker.state.code import is_users, names_in, only_reads_attributes
 from stoker.state.snapshot import same_objects
 

@@ -6,13 +6,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from stoker.compiler.dataset_plan import (
-    TEXT,
-    Column,
-    Indices,
-    InPlace,
-    columns_of,
-)
+from stoker.compiler.dataset_plan import TEXT, Column, Indices, InPlace, columns_of
 from stoker.errors import FallBack, Unsupported
 from stoker.kernels.wrappers import torch_words
 from stoker.memory.leases import NUMPY_DTYPES, Buffers
@@ -43,6 +37,8 @@ class ResidentData:
         threads: int,
     ) -> None:
         root = self._root = writer.root
+        if root.traits.threaded:
+            raise Unsupported("the last bit of its samples may depend on the number of threads")
         self._work, self._device = work, device
         self._length, self._tables = len(work.dataset), root.tables()
         self._columns = columns_of(root.schema)
