@@ -48,7 +48,7 @@ class Batches:
             if scaler:
                 scaler.epoch_tuner.end_step()
             self._cursor.pull()
-            if scaler:
+            if scaler and (scaler.epoch_tuner.is_timed or self._workers.count):
                 scaler.adjust()
             task, batch = self._following()
             if task is None:
@@ -112,6 +112,9 @@ class Batches:
         return task, task and self._run_inline(task)
 
     def _run_inline(self, task: Task) -> Any:
+        if not self._workers.plan.work.skip_errors:
+            # There is nothing to report but the batch, and a job would cost microseconds.
+            return self._inline.run(task)
         self._inline.submit(job := Job(task), 1)
         return self._result(self._inline, job)
 

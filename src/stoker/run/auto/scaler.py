@@ -31,8 +31,6 @@ class AutoScaler:
     def adjust(self) -> None:
         """Before a batch: have as many workers as the tuner wants, if any may be used."""
         workers = self._workers
-        if not (self.epoch_tuner.is_timed or workers.count):
-            return
         self.follow_dataset()
         if self._blocked or workers.tasks.finished:
             return

@@ -23,6 +23,7 @@ from stoker.run.options import Options
 _MAX_CRASHES = 3
 # Crashes outside any job are the machine's doing, unless they never stop.
 _MAX_IDLE_CRASHES = 12
+_ANSWERS = (Status.DONE, Status.RAISED)
 
 
 class ExecutorArguments(NamedTuple):
@@ -133,7 +134,7 @@ class BaseExecutor(Executor):
 
     def _request(self, part: Part, state: WorkerState | None = None) -> Request:
         job, task, self._serial = part.job, part.task, self._serial + 1
-        omit = frozenset(each.position for each in job.skipped if each.crashed)
+        omit = frozenset([each.position for each in job.skipped if each.crashed])
         if len(task.positions) > len(part.positions):
             omit |= set(task.positions).difference(part.positions)
         inputs = [each.reply.content for each in part.inputs]
@@ -142,14 +143,15 @@ class BaseExecutor(Executor):
         )
 
     def _add(self, job: Job, *shares: Share) -> None:
+        """Queue a job. If it stays whole, it has the first share's affinity."""
         parts = []
-        for positions, ways, affinity in shares if self._splits else ():
-            if ways := min(ways, len(positions)):
-                edges = pairwise(len(positions) * way // ways for way in range(ways + 1))
+        if (len(shares) > 1 or shares[0].ways > 1) and self._splits:
+            for positions, most, affinity in shares:
+                size, ways = len(positions), max(min(most, len(positions)), 1)
+                edges = pairwise(size * way // ways for way in range(ways + 1))
                 parts += [Part(job, Mode.LOAD, positions[a:b], affinity) for a, b in edges]
         if len(parts) < 2:
-            largest = max(shares, key=lambda share: len(share.positions))
-            parts = [Part(job, Mode.BATCH, job.task.positions, largest.affinity)]
+            parts = [Part(job, Mode.BATCH, job.task.positions, shares[0].affinity)]
         job.parts = parts
         self._unfinished.add(job)
         self._backlog.extend(parts)
@@ -166,16 +168,20 @@ class BaseExecutor(Executor):
             self._notices.give(*notice)
         if not is_wanted:
             return
-        job.cost = job.cost.plus(reply.cost)
+        job.cost = job.cost.plus(reply.cost) if any(job.cost) else reply.cost
         if reply.lookups and self._plan.work.cache_client:
             self._plan.work.cache_client.count(*reply.lookups)
-        if status is Status.DONE:
-            size = reply.size * len(job.task.positions) // max(len(part.positions), 1)
-            self._estimates.batch_bytes = max(self._estimates.batch_bytes or 0, size)
-            job.skipped += [replace(s, index=index_at(job.task, s.position)) for s in reply.skipped]
-        if status in (Status.DONE, Status.RAISED):
+        for each in reply.skipped:
+            job.skipped.append(replace(each, index=index_at(job.task, each.position)))
+        if status in _ANSWERS:
+            size = reply.size * len(job.task.positions) // (len(part.positions) or 1)
+            if status is Status.DONE and size >= (self._estimates.batch_bytes or 0):
+                self._estimates.batch_bytes = size
             part.reply = reply
-            self._advance(job)
+            if part.mode is Mode.LOAD:
+                self._advance(job)
+            else:
+                self._finish(job, status, keep=job.parts)
         elif status is Status.CANCELLED:
             self._redo_whole(job)
         elif status is Status.UNSENDABLE and part.mode is Mode.LOAD:
@@ -218,6 +224,7 @@ class BaseExecutor(Executor):
         return is_wanted
 
     def _advance(self, job: Job) -> None:
+        """One of the job's LOAD parts has been answered."""
         waiting = [part for part in job.parts if not part.reply]
         raised = [part for part in job.parts if part.reply and part.reply.status is Status.RAISED]
         if raised:
@@ -227,7 +234,7 @@ class BaseExecutor(Executor):
                 self._finish(job, Status.RAISED, keep=[first])
         elif waiting:
             return
-        elif job.parts[0].mode is Mode.LOAD and self._joins_in_workers:
+        elif self._joins_in_workers:
             join = Part(job, Mode.JOIN, job.task.positions, None, _most_crashes(job), job.parts)
             job.parts = ()
             self._queue_first(job, [join])
@@ -289,10 +296,11 @@ class BaseExecutor(Executor):
                 self._free(part)
 
     def _free(self, part: Part) -> None:
-        for each in (part, *part.inputs):
-            block, each.block = each.block, None
-            if block:
-                self._free_block(block)
+        block, part.block = part.block, None
+        if block:
+            self._free_block(block)
+        for each in part.inputs:
+            self._free(each)
 
 
 def _most_crashes(job: Job) -> dict[int | None, int]:

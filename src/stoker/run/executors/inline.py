@@ -12,7 +12,7 @@ from stoker.run.executors.protocol import Executor, Job, Status
 
 
 class InlineExecutor(Executor):
-    """A job is finished when `submit` returns."""
+    """`run` makes a task's batch at once. A job is finished when `submit` returns."""
 
     count = idle = 1
 
@@ -24,10 +24,13 @@ class InlineExecutor(Executor):
         self._limit = OneThread() if one_thread else nullcontext()
         self._outcomes: dict[Job, Any] = {}
 
+    def run(self, task: Task) -> Any:
+        with self._limit:
+            return self._run(task)
+
     def submit(self, job: Job, ways: int) -> None:
         try:
-            with self._limit:
-                self._outcomes[job], job.status = self._run(job.task), Status.DONE
+            self._outcomes[job], job.status = self.run(job.task), Status.DONE
         except Exception as error:
             self._outcomes[job], job.status = error, Status.RAISED
         else:

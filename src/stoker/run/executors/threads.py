@@ -28,6 +28,7 @@ from stoker.run.executors.protocol import Job, Status
 from stoker.run.timing import Stopwatch
 
 _EXIT_SECONDS = 2.0
+_TAKEN = Reply(Status.CANCELLED)
 
 # Each part comes with the call that drafts it, unless the thread's own plan is to run it.
 Inbox = SimpleQueue[tuple[Part, Callable[[], Any] | None] | None]
@@ -82,11 +83,13 @@ class ThreadExecutor(BaseExecutor):
                 self._inbox.put((self._take(), draft))
 
     def poll(self, timeout: float | None) -> None:
-        waits = timeout != 0
-        with suppress(Empty):
-            while True:
-                self._finished.get(waits, timeout)
-                self._pending, waits = self._pending - 1, False
+        if timeout != 0:
+            with suppress(Empty):
+                self._finished.get(timeout=timeout)
+                self._pending -= 1
+        while not self._finished.empty():
+            self._finished.get()
+            self._pending -= 1
 
     def cancel(self, job: Job) -> None:
         # A fork may have inherited the lock held, and it has none of the threads.
@@ -119,7 +122,7 @@ class ThreadExecutor(BaseExecutor):
 
     def _open(self, part: Part) -> Any:
         # An error's traceback refers to the part, which must not refer to the error in turn.
-        content, part.reply = part.reply.content, Reply(part.reply.status)
+        content, part.reply = part.reply.content, _TAKEN
         return content
 
     def _shut_down(self) -> None:
@@ -166,28 +169,29 @@ def _serve(
         while part:
             running[thread] = (part, plan)
             stopwatch.start()
-            reply = _attempt(plan, part, draft)._replace(cost=stopwatch.stop())
+            outcome = _attempt(plan, part, draft)
+            where = (plan.take_skipped(), plan.plain.current[0]) if plan else ()
+            reply = Reply(*outcome, stopwatch.stop(), *where)
             del running[thread]
-            if plan:
-                reply = reply._replace(skipped=plan.take_skipped(), position=plan.plain.current[0])
             part = executor.hand_in(part, reply) if (executor := reference()) else None
             # An idle thread must keep neither the batch nor its executor alive.
-            del reply, executor
+            del outcome, reply, executor
         del draft
 
 
-def _attempt(plan: Any, part: Part, draft: Callable[[], Any] | None) -> Reply:
+def _attempt(plan: Any, part: Part, draft: Callable[[], Any] | None) -> tuple[Status, Any, int]:
+    """The status, the value or the error, and its size."""
     if part.job.status:
-        return Reply(Status.CANCELLED)
+        return Status.CANCELLED, None, 0
     try:
         if draft:
             value = draft()
         else:
             plan.plain.current[0] = NO_SAMPLE
             value = perform(plan, part.mode, part.task, [p.reply.content for p in part.inputs])
-        return Reply(Status.DONE, value, bytes_in(value))
+        return Status.DONE, value, bytes_in(value)
     except BaseException as error:
-        return Reply(Status.RAISED, error)
+        return Status.RAISED, error, 0
 
 
 @atexit.register

@@ -71,18 +71,19 @@ class Worker:
         for watch in self.watches:
             self.change = self.change or watch()
         if self.change and self.setup.auto:
-            reply = Reply(Status.UNFIT, f"a sample changed {self.change}")
+            outcome: tuple[Status, Any, int] = (Status.UNFIT, f"a sample changed {self.change}", 0)
         else:
-            reply = self.pack(status, value, request.mode)
+            outcome = self.pack(status, value, request.mode)
         skipped, lookups = self.plan.take_skipped() if self.plan else (), self._lookups()
         position, self.position[0] = self.position[0], IDLE
-        return reply._replace(
-            cost=self._stopwatch.stop(),
-            skipped=[replace(each, index=None) for each in skipped],
-            position=position,
-            lookups=(lookups[0] - hits, lookups[1] - misses),
-            notices=self.setup.spot_check.notices.take(),
-            change=self.change,
+        return Reply(
+            *outcome,
+            self._stopwatch.stop(),
+            [replace(each, index=None) for each in skipped],
+            position,
+            (lookups[0] - hits, lookups[1] - misses),
+            self.setup.spot_check.notices.take(),
+            self.change,
         )
 
     def run(self, request: Request, is_wanted: Callable[[], bool]) -> tuple[Status, Any]:
@@ -94,16 +95,16 @@ class Worker:
         loaded = list(map(self._unpack_input, request.inputs))
         return Status.DONE, perform(self.plan, request.mode, request.task, loaded)
 
-    def pack(self, status: Status, value: Any, mode: Mode = Mode.BATCH) -> Reply:
-        if status is Status.RAISED:
-            return Reply(status, self._packer.pack_error(value, self.number))
+    def pack(self, status: Status, value: Any, mode: Mode = Mode.BATCH) -> tuple[Status, Any, int]:
+        """A reply's status, content and size."""
         if status is not Status.DONE:
-            return Reply(status)
+            is_error = status is Status.RAISED
+            return status, self._packer.pack_error(value, self.number) if is_error else None, 0
         try:
             content = self._packer.pack(value, are_samples=mode is Mode.LOAD)
         except Exception as error:
-            return Reply(Status.UNSENDABLE, f"a result cannot be sent between processes ({error})")
-        return Reply(status, content, content.size)
+            return Status.UNSENDABLE, f"a result cannot be sent between processes ({error})", 0
+        return status, content, content.size
 
     def _unpack_input(self, samples: Serialized) -> Any:
         memory = samples.memory_in(self.allocator.mapping)

@@ -118,7 +118,8 @@ class ProcessWorker(Worker):
                 self._dataset_state.refresh()
             self._state = torch_draws.capture(self._dataset_state.reach.generators)
         reseeded, self._reseeded = self._reseeded, None
-        return reply._replace(state=self._state, reseeded=reseeded)
+        has_more = self._state or reseeded
+        return reply._replace(state=self._state, reseeded=reseeded) if has_more else reply
 
     def run(self, request: Request, is_wanted: Callable[[], bool]) -> tuple[Status, Any]:
         if error := self._init_error:

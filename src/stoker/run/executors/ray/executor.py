@@ -88,7 +88,7 @@ class RayExecutor(BaseExecutor):
         weights = Counter(actor.node for actor in self._actors)
         shares = [Share(job.task.positions, ways)]
         if self._routes and len(weights) > 1 and job.task.positions:
-            homes = positions_by_node(job.task, weights).items()
+            homes = sorted(positions_by_node(job.task, weights).items(), key=lambda h: -len(h[1]))
             shares = [Share(own, min(ways, weights[node]), node) for node, own in homes]
         self._add(job, *shares)
         self._dispatch()

@@ -78,7 +78,7 @@ class Replica(Worker):
                 self.setup.init(self.number)
                 self.plan.choose_again()
         except Exception as error:
-            return self._with_memory(self.pack(Status.RAISED, error), copy=True)
+            return self._with_memory(Reply(*self.pack(Status.RAISED, error)), copy=True)
         # Attributes are compared after each part, and contents now and then.
         snapshot = Snapshot(self.plan.reach).read_contents(ENTRIES_AN_EPOCH, large=True)
         self.watches = [
