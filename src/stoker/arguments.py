@@ -78,6 +78,8 @@ def is_pipe(dataset: Any) -> bool:
 
 
 class Extras(NamedTuple):
+    """Pickled loaders hold one, so its name and the order of its fields are fixed."""
+
     device: Any
     seed: int | None
     compile: bool

@@ -232,7 +232,7 @@ class DataLoader(data.DataLoader[T_co]):
         loop = FitLoop.calling()
         sampling = self._sampling(self._options(quiet=True))
         if loop and not loop.is_mid_epoch:
-            # It saves before the iterator has run out, and then resumes with a new epoch.
+            # Lightning saves before the iterator has run out, and then resumes with a new epoch.
             state = checkpoints.at_the_start_of(loop.epoch, state)
         else:
             checkpoints.check_origin(state, self.dataset, sampling.seed)
@@ -334,7 +334,7 @@ class DataLoader(data.DataLoader[T_co]):
     def __getstate__(self) -> dict[str, Any]:
         schedule = copy.copy(self._schedule)
         dropped = dict.fromkeys(("_resources", "_persistent", "_fit_loop"))
-        # As text, it draws no warning.
+        # Pickling `Auto` would warn, so it goes as text.
         workers = {"num_workers": "auto"} if is_auto(self.num_workers) else {}
         return {**vars(self), "_schedule": schedule, **dropped, **workers}
 
@@ -347,7 +347,7 @@ class DataLoader(data.DataLoader[T_co]):
 
     @property
     def _extras(self) -> Extras:
-        """A subclass written for torch's loader may have attributes of these names."""
+        """Read from the attributes, except in a subclass, which may use their names otherwise."""
         if type(self) is not DataLoader:
             return self._given
         extras = Extras(*map(vars(self).get, Extras._fields))  # type: ignore[arg-type]
@@ -406,7 +406,7 @@ class DataLoader(data.DataLoader[T_co]):
             readers = 1 if options.threads else options.workers or 1
         shard = extras.shard and shard_for(extras.shard)
         basis = (self.dataset, *self._sampling_basis(), self.generator)
-        # To torch's draws, "auto" is no workers.
+        # With rng="torch", "auto" draws as torch does without workers.
         persistent = options.persistent and not (options.torch_rng and options.auto)
         return Sampling(
             *basis,
@@ -449,7 +449,7 @@ class DataLoader(data.DataLoader[T_co]):
             in_order=self.in_order,
             timeout=self.timeout,
             persistent=self.persistent_workers and workers != 0,
-            # Work that is begun ahead would draw.
+            # Work that is begun ahead would move torch's workers' generators.
             overlap=extras.overlap_epochs is True and not (torch_rng and workers),
             init=self.worker_init_fn,
             context=self.multiprocessing_context,

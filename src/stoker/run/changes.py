@@ -72,7 +72,7 @@ class WorkersCopy:
         )
 
 
-class Probe:
+class SideEffectProbe:
     """Sees whether samples that run in the calling thread do what a worker could not."""
 
     def __init__(self, plan: Plan, may_set_up: bool) -> None:

@@ -22,7 +22,7 @@ class Options:
     batch_transform: Callable[[Any], Any] | None
     progress: bool
     overlap_files: bool = False  # overlap_epochs="auto"
-    drafts: bool = False  # the threads are Stoker's own choice, for a plan over files
+    drafts: bool = False  # Stoker has chosen threads itself, to write a compiled plan's batches
     ray: bool = False
     torch_rng: bool = False
 
@@ -47,7 +47,7 @@ class Options:
 
     @property
     def draws_in_workers(self) -> bool:
-        """Whether they also report their generators. A stream's place has those in it."""
+        """Whether workers report their generators' states. A stream's state includes them."""
         return self.has_torchs_workers and not self.stream
 
     @property

@@ -109,7 +109,7 @@ class LoaderResources:
             self.cache_client = None if setting is False else CacheClient(cache)
         client = self.cache_client
         if client and client.cache.memory == "auto" and id(dataset) not in _holds:
-            # A loader that is made anew for each epoch finds what the first one cached.
+            # So that a loader that is made anew for each epoch finds what the first one cached.
             with suppress(TypeError):
                 Finalizer(dataset, partial(_holds.pop, id(dataset), None))
                 _holds[id(dataset)] = client.cache
@@ -138,7 +138,7 @@ class LoaderResources:
         old, self._pool = self._pool, pool
         if old:
             old.close()
-        if pool and pool.is_unasked:
+        if pool and pool.is_kept_by_auto:
             self._bound_idle_workers()
 
     def _bound_idle_workers(self) -> None:
@@ -146,7 +146,7 @@ class LoaderResources:
         _idle.pop(self, None)
         _idle[self], room = None, _IDLE_WORKERS_A_CORE * self.threads
         for resources in reversed(list(_idle)):
-            if (pool := resources._pool) and pool.is_unasked:
+            if (pool := resources._pool) and pool.is_kept_by_auto:
                 room -= pool.executor.count
                 if room < 0 and resources is not self:
                     resources.keep(None)

@@ -30,7 +30,7 @@ class InlineStream:
         except StopIteration:
             if not may_restart:
                 raise
-            # It took the state from the last epoch's end for a place in this one.
+            # The Dataset resumed at the last epoch's end, so it is read from its start.
             self._begin(None)
             batch = self._stream.fetch()
         self.samples += self._size

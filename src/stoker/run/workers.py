@@ -93,7 +93,7 @@ class EpochWorkers:
         if self._places:
             resume = (self._places.readers, self._places.turn)
         pool = pool or resources.new_pool(self.plan, options, self.count, base_seed)
-        tuner.keeps_workers = options.keeps_workers or pool.is_unasked
+        tuner.keeps_workers = options.keeps_workers or pool.is_kept_by_auto
         pool.executor.begin_epoch(self.plan, base_seed, resume)
         self._restarts, self._has_guessed = pool.executor.restarts, False
         batch_seconds = tuner.sample_seconds * tuner.batch_size if tuner.has_measured else None
@@ -160,7 +160,7 @@ class EpochWorkers:
         self.resources.keep_plan(self.plan)
         if window is None:
             return
-        if not (options.keeps_workers or (complete and window.pool.is_unasked)):
+        if not (options.keeps_workers or (complete and window.pool.is_kept_by_auto)):
             window.recall()
             window.pool.close()
             return

@@ -5,7 +5,7 @@ from typing import Any
 
 from stoker.order.tasks import Task
 from stoker.run.auto.epoch_tuner import EpochTuner
-from stoker.run.changes import Probe, objection_to_workers
+from stoker.run.changes import SideEffectProbe, objection_to_workers
 from stoker.run.executors.inline import loads_inline
 from stoker.run.executors.protocol import Job, Status
 from stoker.run.placement import Placement
@@ -64,7 +64,7 @@ class AutoScaler:
         if tuner.trusted and not self.epoch_tuner.is_timed:
             return plan.run(task)
         is_settled = tuner.trusted or self._blocked or self._on_threads
-        probe = None if is_settled else Probe(plan, may_set_up=not self._has_probed)
+        probe = None if is_settled else SideEffectProbe(plan, may_set_up=not self._has_probed)
         self._has_probed |= probe is not None
         try:
             batch = self.epoch_tuner.run(plan, task, partial(self._start_early, probe))
@@ -103,7 +103,7 @@ class AutoScaler:
             self._block(f"workers could not be started ({error!r})")
         return isinstance(error, Exception)
 
-    def _start_early(self, probe: Probe | None) -> None:
+    def _start_early(self, probe: SideEffectProbe | None) -> None:
         """Workers take the next batches while the calling thread finishes the first."""
         self._check(probe)
         if self._workers.window:
@@ -117,7 +117,7 @@ class AutoScaler:
                 self._workers.dismiss()
                 raise
 
-    def _check(self, probe: Probe | None) -> None:
+    def _check(self, probe: SideEffectProbe | None) -> None:
         if probe and (objection := probe.objection()):
             self._block(objection)
         elif probe and not self._blocked:

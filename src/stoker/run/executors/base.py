@@ -1,6 +1,4 @@
-"""What all executors with workers share: they split jobs into parts, join the parts' results,
-and run again what a lost worker had.
-"""
+"""What executors with workers share: splitting jobs, joining their parts, and retrying them."""
 
 import os
 import sys
@@ -78,7 +76,7 @@ class BaseExecutor(Executor):
     It calls `_add` for a job, `_take` as it sends a part, and then `_accept` or `_retry`.
     """
 
-    _closed = True  # until `__init__` has been reached
+    _closed = True  # so that `__del__` does nothing if a subclass fails before `__init__`
     _joins_in_workers = True  # otherwise a job that is DONE may still be in LOAD parts
 
     def __init__(self, arguments: ExecutorArguments, may_split: bool = True) -> None:
@@ -163,6 +161,7 @@ class BaseExecutor(Executor):
         return part
 
     def _accept(self, part: Part, reply: Reply) -> None:
+        """Take in a worker's reply. It may finish the job, or queue more parts for it."""
         job, status, is_wanted = part.job, reply.status, self._take_back(part)
         for notice in reply.notices:
             self._notices.give(*notice)
@@ -189,9 +188,8 @@ class BaseExecutor(Executor):
             self._estimates.sends_samples = False
             self._redo_whole(job)
         else:
-            self._finish(
-                job, Status.UNFIT if status is Status.UNSENDABLE else status, reply.content
-            )
+            status = Status.UNFIT if status is Status.UNSENDABLE else status
+            self._finish(job, status, reply.content)
 
     def _retry(self, part: Part, crash: Crash | None = None) -> None:
         """Queue a part again whose worker is lost. Give `crash` if the part may have killed it."""

@@ -35,14 +35,10 @@ class Environment:
             settings += [(pillow, name) for name in _PILLOW_REGISTRY]
         # What lies in `__main__` or in a local scope is pickled by value, and needs none of this.
         slots = [(s.owner, s.name) for s in found.variables if s.owner and is_imported(s.owner)]
+        names = (*settings, *slots, *_library_settings(found), *patches.patches_seen())
         self._values = [
             (owner, name, vars(owner)[name])
-            for owner, name in (
-                *settings,
-                *slots,
-                *_library_settings(found),
-                *patches.patches_seen(),
-            )
+            for owner, name in names
             if name in vars(owner) and not _is_definition(owner, name)
         ]
 
@@ -100,6 +96,7 @@ def _is_plain(value: Any, depth: int = 3) -> bool:
 
 
 def is_imported(owner: Any) -> bool:
+    """Whether another process gets this class or module by importing it."""
     if isinstance(owner, type):
         # A named tuple that a function made has no "<locals>" in its name.
         found = sys.modules.get(owner.__module__) if owner.__module__ != "__main__" else None

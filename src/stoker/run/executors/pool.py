@@ -42,8 +42,8 @@ class WorkerPool:
         )
         plan.state.refresh()
         self.copy = WorkersCopy(plan.reach, options.keeps_workers) if copies else None
-        # Workers that the user did not ask to keep, and that may outlive the epoch all the same.
-        self.is_unasked = bool(self.copy and self.copy.can_be_proved and not options.threads)
+        # The user did not ask to keep these workers, but their copy can be proved current.
+        self.is_kept_by_auto = bool(self.copy and self.copy.can_be_proved and not options.threads)
         self.executor: Executor
         if options.threads:
             self.executor = (DraftExecutor if options.drafts else ThreadExecutor)(arguments)
@@ -56,22 +56,19 @@ class WorkerPool:
     def fits(self, plan: Plan, options: Options) -> bool:
         """Whether the workers still have what the loader has."""
         old, new, executor = self._work, plan.work, self.executor
-        if self._process != os.getpid() or _worker_options(options) != _worker_options(
-            self._options
-        ):
+        is_alike = _worker_options(options) == _worker_options(self._options)
+        if self._process != os.getpid() or not is_alike:
             return False
         if options.drafts:
             # They copy nothing, and what they did ahead is checked as it is handed over.
             return True
-        if isinstance(executor, RayExecutor) and not (
-            options.keeps_workers and executor.is_current()
-        ):
+        if isinstance(executor, RayExecutor) and not executor.is_current():
             return False
         return (
             (old.dataset is new.dataset and old.collate_fn is new.collate_fn)
             and (old.compile, old.skip_errors, old.cache_client, old.torch_rng)
             == (new.compile, new.skip_errors, new.cache_client, new.torch_rng)
-            and (options.keeps_workers or self.is_unasked)
+            and (options.keeps_workers or self.is_kept_by_auto)
             and (options.has_torchs_workers or self._is_current(plan))
         )
 

@@ -50,7 +50,7 @@ class Actor:
         self._cancelled: dict[int, int] = {}
         self._cache_clients: dict[int, CacheClient] = {}
         self._entered: tuple[Replica | None, ExitStack] = (None, ExitStack())
-        self._running: tuple[int, Request, int] | None = None  # the key, and the thread
+        self._running: tuple[int, Request, int] | None = None  # with its key and its thread
         self._is_new = True
 
     def cpu_capability(self) -> str:

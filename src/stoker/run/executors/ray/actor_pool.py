@@ -46,6 +46,8 @@ class ActorHandle:
 
 
 class ActorPool:
+    """`numbers` names caches and replicas to the actors. `caches` has each cache's number."""
+
     def __init__(self) -> None:
         self._identity = connection.identity()
         # No CPUs are reserved: idle actors would keep the cluster's other work from starting.
@@ -92,6 +94,7 @@ class ActorPool:
     def _start(self, node: ClusterNode, slot: int) -> ActorHandle:
         strategies = library().util.scheduling_strategies
         there = strategies.NodeAffinitySchedulingStrategy(node.id, soft=False)
+        # Only the first actor on a node compiles kernels.
         remote = self._class.options(scheduling_strategy=there).remote(node.id, slot == 0)
         return ActorHandle(node, remote, remote.cpu_capability.remote().future())
 
