@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
-from functools import cached_property
 from math import prod
 from time import perf_counter
 from typing import Any
@@ -58,24 +57,21 @@ class BatchWriter:
         for number, table in enumerate(self.tables):
             self._dtypes[number] = torch.uint8 if table else self._dtypes[number]
         self._is_flat = root.schema == self._columns and not (TEXT in self._columns or self.tables)
-        self._words = root.traits.random_words
+        self.signature = hash(root.signature())
+        self._is_random, self._words = root.traits.random, root.traits.random_words
         # Plans that neither render nor cache never look at the context.
         self._idle = None if root.traits.renders or root.traits.caches else BatchContext()
         self._seeds: SeedTable | None = None
         self._makers: tuple[int, list[Callable[[], Any]]] = (0, [])
         self._runners: dict[int, KernelRunner] = {}
 
-    @cached_property
-    def signature(self) -> int:
-        return hash(self.root.signature())
-
     def write(self, task: Task, threads: int, earlier: Draft | None = None) -> Draft | None:
         """None if the batch must take the plain path.
 
         With `earlier`, what it has made of files is kept if nothing about them has changed.
         """
-        began, root = perf_counter(), self.root
-        seeds = self.seeds(task) if root.traits.random else NO_SEEDS
+        began = perf_counter()
+        seeds = self.seeds(task) if self._is_random else NO_SEEDS
         context = self._idle or BatchContext(seeds, self._cache_client, threads)
         words = torch_words(seeds, self._words) if self._words else None
         try:
@@ -85,7 +81,7 @@ class BatchWriter:
             else:
                 outs = self._allocate(size)
             batch = SubBatch(indices, None, size, [], context)
-            root.fill(batch, outs, 0 if words is None else address_of(words))
+            self.root.fill(batch, outs, 0 if words is None else address_of(words))
         except (FallBack, Unsupported):
             return None
         if batch.calls:

@@ -3,7 +3,7 @@
 import sys
 from collections.abc import Mapping
 from dataclasses import replace
-from functools import cached_property, partial
+from functools import partial
 from time import perf_counter
 from typing import Any
 
@@ -43,6 +43,7 @@ class Plan:
     choice: Choice
     _guard: Snapshot | None  # what the choice rests on in the Dataset
     _plain: SamplePath | None
+    _reference: Reference | None
     _race: Race | None
 
     def __init__(
@@ -86,7 +87,7 @@ class Plan:
         return self._plain
 
     def run(self, task: Task) -> Any:
-        began = perf_counter()
+        began = perf_counter() if self._race else 0
         if self.follows_changes:
             self._follow_changes(len(task.positions))
         choice = self.choice
@@ -147,8 +148,7 @@ class Plan:
             )
             self._guard = guard_for(self.choice.root)
         self._facts = self._read_facts()
-        self._plain = self._race = None
-        vars(self).pop("reference", None)
+        self._plain = self._reference = self._race = None
 
     def _is_over_budget(self) -> bool:
         return self.budgeted and not self._budget.allows()
@@ -244,9 +244,10 @@ class Plan:
             del plain.skipped[before:]
         return self._run_plain(task)
 
-    @cached_property
+    @property
     def reference(self) -> Reference:
-        return Reference(self.work, self.choice)
+        self._reference = self._reference or Reference(self.work, self.choice)
+        return self._reference
 
     def _checked(self, task: Task, draft: Draft) -> Any:
         is_new = self._spot_check.is_new(draft.writer.signature)

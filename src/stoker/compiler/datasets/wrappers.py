@@ -137,15 +137,16 @@ class StackPlan(WrapperPlan):
             raise Unsupported("where a field's draws begin depends on the sample")
         self.traits = self.traits._replace(random_words=sum(t.random_words for t in drawing))
         edges = list(accumulate((len(columns_of(p.schema)) for p in self.parts), initial=0))
-        self._layout = list(zip(self.parts, map(slice, edges, edges[1:]), strict=True))
+        # Each part's columns, and the bytes of a row's random words that come before its own.
+        before = accumulate((4 * each.random_words for each in traits), initial=0)
+        self._layout = list(zip(self.parts, map(slice, edges, edges[1:]), before, strict=False))
         schemas = [part.schema for part in self.parts if part.schema]
         names = vars(self.dataset).get("datasets")
         return dict(zip(names, schemas, strict=True)) if isinstance(names, dict) else schemas
 
     def fill(self, batch: SubBatch, outs: Sequence[torch.Tensor], words: int) -> None:
-        for part, columns in self._layout:
-            part.fill(batch, outs[columns], words)
-            words += 4 * batch.size * part.traits.random_words
+        for part, columns, before in self._layout:
+            part.fill(batch, outs[columns], words + before * batch.size)
 
     def tables(self) -> list[LookupTable | None]:
         return [table for part in self.parts for table in part.tables()]
