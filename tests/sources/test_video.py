@@ -12,6 +12,7 @@ import psutil
 import pytest
 import torch
 from media import remux, run_example, run_page, sequential, write_video
+from op_examples import RECORDS
 from support import (
     TorchLoader,
     assert_same,
@@ -27,7 +28,7 @@ from torchvision.transforms import v2
 from xxhash import xxh3_64_intdigest
 
 from stoker import Cache, DataLoader
-from stoker.ops.image.rules import RULES, RuleKind
+from stoker.ops.image.rules import RuleKind
 from stoker.sources import VideoFrames
 from stoker.sources.video import decoders
 
@@ -224,9 +225,10 @@ def test_whole_batches_equal_the_plain_path(folder, name, length):
 @pytest.mark.filterwarnings("ignore::UserWarning")
 def test_every_compiled_transform_on_tensors(folder, length):
     dataset, compiled = VideoFrames(folder / "c.mov", size=(14, 18), clip_length=length), 0
-    for (version, name), rule in RULES.items():
-        for arguments in rule.examples if rule.stage is not RuleKind.BRANCH else ():
-            transform = getattr(sys.modules[version], name)(**arguments)
+    for op in (op for op in RECORDS if op.image and op.image.stage is not RuleKind.BRANCH):
+        version, name = op.target.rsplit(".", 1)
+        for arguments in op.examples:
+            transform = getattr(sys.modules[version], name)(**eval(f"dict({arguments})"))
             for chain in ([transform], [TO_FLOAT, transform], [v2.ToImage(), transform]):
                 dataset.transform = v1.Compose(chain)
                 loader = DataLoader(dataset, 7, True, num_workers=0)
