@@ -204,3 +204,11 @@ def test_verify_with_a_sampler_that_counts_and_batches_that_are_objects():
     assert loader.sampler.epoch == 0
     calls = itertools.count()
     assert "keeps state" in stoker.verify(DataLoader(Samples(lambda i: next(calls)))).difference
+
+
+@pytest.mark.spot_checked
+def test_its_range_in_torchs_profiler_has_the_documented_name():
+    loader = DataLoader(torch.utils.data.TensorDataset(torch.rand(8, 2)), 4, num_workers=0)
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+        list(loader)
+    assert "stoker.guard" in {event.name for event in profile.events()}

@@ -266,7 +266,7 @@ class Plan:
 
     def _difference(self, task: Task, draft: Draft, rows: int) -> str | None:
         compare = partial(self.reference.compare, task, draft.batch, rows, self._spot_check.checks)
-        with stage("spot check"):
+        with stage("guard"):
             return self._spot_check.check(draft.writer.signature, compare)
 
     def _end_race(self, race: Race, draft: Draft, task: Task) -> None:

@@ -86,7 +86,7 @@ class Substitutes:
             return reader
         if isinstance(value, types.ModuleType):
             users = is_users(value.__name__, vars(value).get("__file__"), self._package)
-            return _View(value, self) if users or value.__name__ in READER_MODULES else value
+            return _Forwarder(value, self) if users or value.__name__ in READER_MODULES else value
         if type(value) is types.FunctionType:
             return self._copy(value, None)
         if type(value) is types.MethodType:
@@ -94,17 +94,21 @@ class Substitutes:
             if copied is value.__func__:
                 return value
             hidden = not isinstance(owner, type) and only_reads_attributes(copied.__code__)
-            return types.MethodType(copied, _View(owner, self) if hidden else owner)
+            return types.MethodType(copied, _Forwarder(owner, self) if hidden else owner)
         if isinstance(value, torch.utils.data.Dataset):
             stand_in = self._inner(value)
-            return value if stand_in is None else _View(value, self, getitem=stand_in.__getitem__)
+            return (
+                value if stand_in is None else _Forwarder(value, self, getitem=stand_in.__getitem__)
+            )
         if identify(value)[1] and any(map(is_known, flatten(value))) and not library_change():
             self.fuses = True
-            return _View(value, self, call=_Fused(value, self._runtime))
+            return _Forwarder(value, self, call=_Fused(value, self._runtime))
         method = class_attribute(type(value), "__call__")
         if not isinstance(value, type) and is_readable(method, self._package):
             bound = types.MethodType(method, value)
-            return value if self.of(bound) is bound else _View(value, self, call=self.of(bound))
+            return (
+                value if self.of(bound) is bound else _Forwarder(value, self, call=self.of(bound))
+            )
         return value
 
     def _copy(self, function: Any, owner: Any) -> Any:
@@ -214,7 +218,7 @@ class _Globals(dict[str, Any]):
                     frame.f_locals["__class__"],
                     frame.f_locals[frame.f_code.co_varnames[0]],
                 )
-            return _View(super(*map(_real, arguments)), substitutes)
+            return _Forwarder(super(*map(_real, arguments)), substitutes)
 
         own = {**vars(builtins), "__import__": imported, "super": parent}
         super().__init__(__name__=real.get("__name__"), __builtins__=own)
@@ -224,7 +228,7 @@ class _Globals(dict[str, Any]):
         return self._of(self._real[name])
 
 
-class _View:
+class _Forwarder:
     """An object whose attributes are its own, or their substitutes."""
 
     __slots__ = ("parts",)
@@ -269,8 +273,8 @@ class _View:
         return repr(_real(self))
 
 
-_parts = vars(_View)["parts"].__get__
+_parts = vars(_Forwarder)["parts"].__get__
 
 
 def _real(value: Any) -> Any:
-    return _parts(value)[0] if type(value) is _View else value
+    return _parts(value)[0] if type(value) is _Forwarder else value
