@@ -1,6 +1,9 @@
 """`explain()` says what runs, and calls no step cached or compiled that is not."""
 
+import numpy as np
 import pytest
+from cells import written
+from scipy.io import wavfile
 from support import photo_folder, picture, settle
 from torchvision import datasets
 from torchvision import transforms as v1
@@ -71,3 +74,18 @@ def test_batches_that_a_compiled_plan_leaves_to_the_plain_path_are_counted(tmp_p
     assert hows(loader)["ToTensor"] == WHOLE and "plain path" not in str(loader.explain())
     list(loader)
     assert "2 of the batches so far could not be compiled" in str(loader.explain())
+
+
+def test_a_reader_whose_arguments_keep_it_from_the_cache_is_not_called_cached(tmp_path):
+    path, cache = str(tmp_path / "sound.wav"), Cache("10MB")
+    wavfile.write(path, 8000, np.arange(9, dtype=np.int16))
+    settle()
+
+    def how(arguments):
+        body = f"for _ in iter(int, 1): return self.read(self.path{arguments})[1].copy()"
+        dataset = written(body, read=wavfile.read, path=path)
+        loader = DataLoader(dataset, 4, num_workers=0, cache=cache)
+        list(loader)
+        return {step.name: step.how for step in loader.explain().steps}["scipy.io.wavfile.read"]
+
+    assert [how(""), how(", mmap=True")] == ["cached", "every epoch"]

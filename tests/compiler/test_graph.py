@@ -24,7 +24,7 @@ def test_it_prints_one_line_a_node():
         "%2 = operator.add(float64[3], 1)  # float64[3], folded",
         "%3 = operator.mul(%1, %2)  # float64[4, 3]",
         "%4 = numpy.log2(%3)  # float64[4, 3]",
-        "%5 = unknown(%4)  # unknown",
+        "%5 = jitter(%4)  # unknown",
         "%6 = position(%0)  # int",
         "%7 = operator.getitem(int64[12], %6)  # int64[]",
         "%8 = tuple(%5, %7)",

@@ -144,7 +144,8 @@ def collatable(name, value):
     if family in (Family.IMAGE, Family.PANDAS):
         return f"np.array({name})"
     if isinstance(value, (list, tuple)) and value:
-        return collatable(f"{name}[0]", value[0])
+        parts = (collatable(f"{name}[{number}]", each) for number, each in enumerate(value))
+        return f"[{', '.join(parts)}]"
     return name if family in ARRAY_FAMILIES or type(value) in (int, float) else f"str({name})"
 
 
@@ -228,7 +229,7 @@ def test_a_read_is_cached_until_its_file_changes(op, example):
 
 def test_a_record_needs_an_example():
     with pytest.raises(TypeError, match="needs an example"):
-        function("numpy", "sinc")
+        function("library", "function")
 
 
 def test_a_function_that_is_put_in_a_librarys_place_has_no_record(monkeypatch):

@@ -70,7 +70,8 @@ def test_hard_values_in_a_frame(value, dtype):
 )
 def test_a_call_with_an_unknown_argument_is_unknown(value):
     steps = DataLoader(written(f"return {value}")).explain().steps
-    assert "is not known to be pure" in steps[0].why
+    called = value.split("(")[0].split(".")[-1].replace("abs", "absolute")
+    assert f"{called} is not known to be pure" in steps[0].why
 
 
 def test_a_transform_with_an_unknown_attribute_is_not_compiled():

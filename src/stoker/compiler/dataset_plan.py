@@ -147,7 +147,7 @@ class DatasetPlan:
         raise FallBack
 
     def tables(self) -> list[LookupTable | None]:
-        """For each column, what `fill` leaves to be looked up if its `out` is of bytes."""
+        """For each column, the table from bytes to its values, if `fill` can write just bytes."""
         return [None] * len(columns_of(self.schema))
 
     def in_place(self, indices: Indices) -> list[InPlace | None]:

@@ -19,7 +19,7 @@ class SpotCheck:
         self.failure: str | None = None
         self.checks = 0
         self.fallbacks = 0  # batches that a compiled plan left to the plain path
-        self.lead = 0  # how many more it has written than left, since a plan was last dropped
+        self.lead = 0  # compiled batches minus fallbacks; far below zero, the plan is dropped
         self.notices = Notices()
         self._dropped: dict[int, str] = {}
         self._seen: set[Hashable] = set()

@@ -70,8 +70,8 @@ class Access(enum.Enum):
 class Decoding(enum.Enum):
     """What an operation that reads a file returns."""
 
-    VALUE = enum.auto()  # decoded arrays and numbers
-    RAW = enum.auto()  # an array that is stored as it is, so that caching it alone gains nothing
+    VALUE = enum.auto()  # arrays and numbers; the right choice if in doubt
+    RAW = enum.auto()  # an array, as quick to read as the cache: cached only in a traced function
     RGB_IMAGE = enum.auto()  # the same as `Image.open(path).convert("RGB")`
     LAZY_IMAGE = enum.auto()  # a PIL image, which decodes when its pixels are first used
     LAZY_DICOM = enum.auto()  # a pydicom Dataset, which does too
@@ -103,7 +103,7 @@ class Op:
     from_array: bool = False  # it makes a PIL image of an array's bytes
     # Its last bit may depend on the thread count, so it is not cached or computed ahead of time.
     threaded: bool = False
-    # A further condition, on the arguments' values for the sample that is traced.
+    # A further condition. It is called like the target, on the sample that is traced.
     when: Callable[..., object] | None = None
     # Settings that the result depends on, besides the library's version. They go into cache keys.
     settings: Callable[[], tuple[object, ...]] = tuple

@@ -66,7 +66,7 @@ def _package_of(function: Any) -> str | None:
 def choose(records: list[Op], args: Sequence[object], options: Mapping[str, object]) -> Op | None:
     """The first record that covers a call with these arguments."""
     fitting = (op for op in records if op.accepts(args, options))
-    return next((op for op in fitting if not op.when or op.when(*args, *options.values())), None)
+    return next((op for op in fitting if not op.when or op.when(*args, **options)), None)
 
 
 def library_state(ops: Iterable[Op]) -> tuple[str, ...]:

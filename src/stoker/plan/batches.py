@@ -60,7 +60,7 @@ class BatchWriter:
         self.signature = hash(root.signature())
         self._is_random, self._words = root.traits.random, root.traits.random_words
         # Plans that neither render nor cache never look at the context.
-        self._idle = None if root.traits.renders or root.traits.caches else BatchContext()
+        self._empty_context = None if root.traits.renders or root.traits.caches else BatchContext()
         self._seeds: SeedTable | None = None
         self._makers: tuple[int, list[Callable[[], Any]]] = (0, [])
         self._runners: dict[int, KernelRunner] = {}
@@ -72,7 +72,7 @@ class BatchWriter:
         """
         began = perf_counter()
         seeds = self.seeds(task) if self._is_random else NO_SEEDS
-        context = self._idle or BatchContext(seeds, self._cache_client, threads)
+        context = self._empty_context or BatchContext(seeds, self._cache_client, threads)
         words = torch_words(seeds, self._words) if self._words else None
         try:
             size = len(indices := self.indices(task))
@@ -88,7 +88,7 @@ class BatchWriter:
             runner = self._runners.get(threads) or self._new_runner(threads)
             if runner.run(batch.calls, size):
                 return None
-        if earlier and not (self._idle or context.hits + context.misses):
+        if earlier and not (self._empty_context or context.hits + context.misses):
             context.hits, context.misses = earlier.context.hits, earlier.context.misses
         result = outs[:] if self._is_flat else self.assemble(outs)
         return Draft(result, outs, self, context, perf_counter() - began)

@@ -92,7 +92,7 @@ class Choice:
         return self.why or self.build_failure
 
     @property
-    def drafts(self) -> bool:
+    def wants_threads(self) -> bool:
         """Whether Stoker's own threads are to write its batches: of files, or large and sent."""
         if not self.compiled or self.traits.gil_bound:
             return False

@@ -45,7 +45,8 @@ class Workload:
     as_it_is: bool = False  # planning has been found to gain nothing, so a worker skips it
     index_type: type = int  # what the sampler is expected to give
     torch_rng: bool = False  # samples draw from the generators as they stand
-    twins: Mapping[str, str] | None = None  # for a worker: `twins_in` the loader's Dataset
+    # The generators that share a seed. A worker is told, as its copies may have drawn since.
+    twins: Mapping[str, str] | None = None
 
     def is_same_as(self, other: "Workload") -> bool:
         return all(map(is_, vars(self).values(), vars(other).values()))
@@ -89,7 +90,7 @@ class PlainPath:
         as_torch = work.torch_rng and not work.skip_errors
         has_any = bool(getattr(work.dataset, "__getitems__", None))
         # Whether the Dataset takes a batch's indices in one call, so that it cannot be split.
-        self.whole = work.batched and (has_any if as_torch else takes_batches(work.dataset))
+        self.takes_batches = work.batched and (has_any if as_torch else takes_batches(work.dataset))
         self.begin_epoch()
 
     def begin_epoch(self) -> None:
@@ -136,7 +137,7 @@ class PlainPath:
     def _load(self, task: Task) -> tuple[Any, Any]:
         indices, dataset = task.index_list(), self._work.dataset
         forward = self._work.batched and getattr(dataset, "__getitems__", None)
-        if self.whole and not self.omit:
+        if self.takes_batches and not self.omit:
             try:
                 self._seed_batch(task, GETITEMS, self.seeding)
                 return dataset.__getitems__(indices), indices

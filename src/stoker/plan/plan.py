@@ -55,7 +55,7 @@ class Plan:
         sent_rows: int = 0,
         budgeted: bool = False,
     ) -> None:
-        """`sent_rows` is the batch size if batches go to a device, where they may be decoded.
+        """`sent_rows` is the batch size if batches are sent to a device, and otherwise 0.
 
         If `budgeted`, it puts off planning where that has been taking too much of the time.
         """

@@ -23,7 +23,7 @@ _QUICK_SECONDS = 2e-5
 
 
 class SamplePath(PlainPath):
-    """It leaves out only the seeding that nothing could see."""
+    """The plain path, made faster: it calls a stand-in, and seeds only generators in use."""
 
     def __init__(
         self,

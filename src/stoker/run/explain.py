@@ -102,8 +102,9 @@ def _why_nothing_is_cached(client: CacheClient | None, has_run: bool, on_ray: bo
     if not has_run or client.hits:
         return None
     # What Ray's nodes and the disk hold is not counted here, so a miss is taken to be kept there.
-    elsewhere = client.misses and (on_ray or (client.disk and not client.disk.failure))
-    return None if elsewhere or (client.store and client.store.count) else "nothing has been kept"
+    elsewhere = on_ray or (client.disk and not client.disk.failure)
+    is_kept = client.misses and (elsewhere or (client.store and client.store.count))
+    return None if is_kept else "nothing has been kept"
 
 
 def _collate_step(plan: Plan) -> Step:

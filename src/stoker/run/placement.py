@@ -37,7 +37,7 @@ def place(plan: Plan, options: Options, quiet: bool = False) -> Placement:
         return Placement(options.workers, f'num_workers={options.workers}, with rng="torch"')
     if options.torch_rng and options.auto and (traits.random or OPENCV in choice.rng_ids):
         return Placement(0, TORCH_DRAWS_HERE)
-    if not (options.custom_init or options.ray) and choice.drafts:
+    if not (options.custom_init or options.ray) and choice.wants_threads:
         return Placement(options.workers, f"num_workers={options.workers}", drafts=True)
     waits = traits.on_disk or traits.caches or traits.renders or traits.gil_bound
     if choice.compiled and not options.custom_init and not waits:

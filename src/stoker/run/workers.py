@@ -47,7 +47,10 @@ class EpochWorkers:
             epoch.progress.streams = self._places.state
 
     def place(self) -> Callable[[Task], Any] | None:
-        """Plan, and decide where the work runs. Returns the function, if one makes a batch."""
+        """Plan, and decide where the work runs.
+
+        If each batch is just one call in the calling thread, it returns the function to call.
+        """
         resources, options = self.resources, self.options
         self.plan = plan = resources.plan(self._work, budgeted=True)
         choice, resources.tuned = plan.choice, None
@@ -57,7 +60,7 @@ class EpochWorkers:
             return resident
         placement = place(plan, options)
         if placement.drafts:
-            # Nothing could check what was read from memory during the epoch before.
+            # A batch is begun in the epoch before only from files, as their stamps show a change.
             options = replace(options, overlap_files=options.overlap_files and choice.traits.caches)
             options = self.options = options.for_drafts()
         self.count, self.is_tuned = placement.workers or 0, placement.workers is None

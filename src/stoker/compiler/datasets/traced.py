@@ -27,6 +27,7 @@ from stoker.ops.image.lookup import LookupTable
 from stoker.ops.image.program import CHANNELS
 from stoker.ops.image.rules import name_of
 from stoker.ops.op import Decoding, Effect, Op
+from stoker.ops.table import function_records
 from stoker.ops.values import Family, family_of
 from stoker.state.kinds import is_image
 from stoker.state.snapshot import Snapshot
@@ -63,7 +64,8 @@ class TracedDataset(DatasetPlan):
         self.traits |= Traits(caches=bool(graph.reads))
         self._gains |= bool(graph.reads) or any(n.op is primitives.TRANSFORMS for n in graph.nodes)
         if found.first_unknown:
-            self.why = f"{found.first_unknown} is not known to be pure"
+            first = next(node for node in graph.nodes if node.effect is Effect.UNKNOWN)
+            self.why = f"{found.first_unknown}: {first.label} is not known to be pure"
             return
         try:
             whole = self._whole = BatchProgram(found)
@@ -181,7 +183,9 @@ class TracedDataset(DatasetPlan):
             how, why = (COMPILED, "") if whole else (AS_IS, "it is not given a PIL image")
             return [Step(node.op.name, "random" if node.op.image.random else "pure", how, why)]
         if node.effect is Effect.UNKNOWN:
-            return [Step(_label(node), "opaque", AS_IS, self._why_unknown(node))]
+            is_transform = callable(function) and not _is_named(function)
+            name = name_of(function) if is_transform else str(node.site)
+            return [Step(name, "opaque", AS_IS, self._why_unknown(node))]
         if whole and self._whole and node in self._whole.slow:
             return [Step(str(node.site), "pure", AS_IS, "it has no whole-batch form")]
         return []
@@ -192,16 +196,13 @@ class TracedDataset(DatasetPlan):
         bodies.append(class_attribute(type(called), "__call__"))
         reasons = self._trace.not_inlined.items() if self._trace else ()
         found = (why for function, why in reasons if any(function is each for each in bodies))
-        return next(found, "no rule covers it")
+        if function_records(called):
+            return f"no rule covers {node.label} with these arguments"
+        return next(found, f"no rule covers {node.label if _is_named(called) else 'it'}")
 
 
-def _label(node: Node) -> str:
-    """A transform goes by its class, and any other call by its line."""
-    function = node.function
-    is_object = (
-        not hasattr(function, "__name__") and type(function).__module__ != primitives.__name__
-    )
-    return name_of(function) if is_object and callable(function) else str(node.site)
+def _is_named(function: object) -> bool:
+    return hasattr(function, "__name__") or type(function).__module__ == primitives.__name__
 
 
 def _reader_of(node: Node) -> Op:

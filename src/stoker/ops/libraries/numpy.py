@@ -89,6 +89,7 @@ function("clip", *_CLIP, "floats, a_min=0.5, a_max=None", batch=BatchRule.ELEMEN
 method("clip", *_CLIP, batch=BatchRule.ELEMENTWISE)
 function("absolute sqrt cbrt exp exp2 expm1 log log2 log10 log1p", "ints, dtype='f4'")
 function("sin cos tan sinh cosh tanh arcsin arccos arctan deg2rad rad2deg", "floats, dtype='f8'")
+function("sinc", "floats", "ints")
 function("sign reciprocal isnan isinf isfinite logical_not", "floats")
 function("maximum minimum power remainder floor_divide arctan2 hypot", "floats, row, dtype='f8'")
 function("logical_and logical_or logical_xor", "mask, True")

@@ -8,7 +8,7 @@ from stoker.ops.op import Decoding, Effect
 from stoker.ops.values import Family
 
 
-def is_unpatched(*_: object) -> bool:
+def is_unpatched(*_: object, **__: object) -> bool:
     return not library_change()
 
 

@@ -20,9 +20,9 @@ def _is_data(first: object = None) -> bool:
     return type(first) in (list, np.ndarray, torch.Tensor)
 
 
-def _is_dtype(_tensor: object, *targets: object) -> bool:
+def _is_dtype(_tensor: object, target: object = None, dtype: object = None) -> bool:
     """`to` and `type` also take devices."""
-    return all(isinstance(each, (torch.dtype, type(torch.FloatTensor))) for each in targets)
+    return isinstance(dtype if target is None else target, (torch.dtype, type(torch.FloatTensor)))
 
 
 # Conversions

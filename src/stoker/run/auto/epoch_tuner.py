@@ -83,7 +83,7 @@ class EpochTuner:
         """Time a batch in the calling thread. `on_slow` is called early in a slow first batch."""
         # Only a batch that is loaded sample by sample is the same if it is cut.
         is_whole = plan.choice.compiled or plan.in_background or len(task.positions) < 2
-        if self._tuner.has_measured or is_whole or plan.plain.whole:
+        if self._tuner.has_measured or is_whole or plan.plain.takes_batches:
             self._load_watch.start()
             batch, cost = plan.run(task), self._load_watch.stop()
         else:
@@ -167,7 +167,7 @@ class EpochTuner:
             return 0
         usable_cores, most = self._limits
         # Workers can do nothing for a batch that is neither known ahead nor can be split.
-        most = max(most, current) if self._reads_ahead or not plan.plain.whole else 0
+        most = max(most, current) if self._reads_ahead or not plan.plain.takes_batches else 0
         self._report_pace(current)
         work = (left, self._batch_size, *costs, self._reads_ahead)
         count = tuner.choose(Conditions(usable_cores, most, current, *work, self._least(plan)))

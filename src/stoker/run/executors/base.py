@@ -82,7 +82,7 @@ class BaseExecutor(Executor):
     def __init__(self, arguments: ExecutorArguments, may_split: bool = True) -> None:
         self.count, self._plan = arguments.workers, arguments.plan
         self._estimates, self._notices = arguments.estimates, arguments.spot_check.notices
-        self._may_split = may_split and not arguments.plan.plain.whole
+        self._may_split = may_split and not arguments.plan.plain.takes_batches
         self._backlog: deque[Part] = deque()
         self._unfinished: set[Job] = set()
         self._epoch, self._serial = (0, arguments.base_seed), 0

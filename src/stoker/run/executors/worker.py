@@ -29,7 +29,10 @@ class Worker:
     def __init__(
         self, number: int, setup: Setup, allocator: BlockAllocator, position: Any, strict: bool
     ) -> None:
-        """`position[0]` is kept at the position being loaded. `strict` is the `Packer`'s."""
+        """`position[0]` is kept at the position being loaded.
+
+        If `strict`, a result that would be different in another process is refused.
+        """
         self.number, self.setup, self.allocator, self.position = number, setup, allocator, position
         self.plan: Plan | None = None  # a stream has none
         # Each names what a sample has changed, or gives None.
@@ -40,7 +43,7 @@ class Worker:
         self._stopwatch = Stopwatch()
 
     def seed(self, base_seed: int, accelerators: bool = False) -> None:
-        """Become what torch's worker of this number is. Under "auto" nothing may show a worker."""
+        """Seed as torch's worker does. Not under "auto", which must act as the calling thread."""
         setup, seed = self.setup, base_seed + self.number
         if setup.auto:
             return

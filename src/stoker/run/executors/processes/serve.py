@@ -153,7 +153,7 @@ class ProcessWorker(Worker):
         if not self._protection.apply():
             self.change = "an array that cannot be watched"
         if setup.work.torch_rng:
-            # In states that no sample would set, so that reseeding shows too.
+            # Start from states that no sample would set, so that one which reseeds is noticed.
             generators = Generators(found.generators)
             generators.seed(generators.seeds(os.getpid(), SAMPLE, range(1))[0])
             has_drawn = draw_check(plan)
