@@ -3,6 +3,7 @@
 import io
 import pickle
 from itertools import islice
+from types import SimpleNamespace
 from unittest import mock
 
 import numpy as np
@@ -163,6 +164,16 @@ def test_a_plan_is_dropped_if_the_plain_path_measures_faster(compiled, plain, mo
         assert_same(list(loader), list(TorchLoader(loader.dataset, 4)))
     assert is_compiled(loader) == (compiled < plain)
     assert ("measured slower" in str(loader.explain())) == (plain < compiled)
+
+
+def test_one_stall_does_not_lose_a_race(monkeypatch):
+    compiled_times = iter([1e-3, 2e-6, 2e-6, 2e-6])
+    plain = SimpleNamespace(run=lambda _: 1e-5)
+    monkeypatch.setattr(race, "_seconds_a_sample", lambda run, task: run(task))
+    task, stalled = SimpleNamespace(positions=[0], part=lambda *_: None), race.Race()
+    stalled._times = [1e-4] * 8
+    assert not stalled.plain_wins(lambda _: next(compiled_times), plain, task)
+    assert stalled.plain_wins(lambda _: 1e-3, plain, task)
 
 
 @pytest.mark.spot_checked

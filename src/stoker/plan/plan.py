@@ -270,7 +270,8 @@ class Plan:
             return self._spot_check.check(draft.writer.signature, compare)
 
     def _end_race(self, race: Race, draft: Draft, task: Task) -> None:
-        self._race, write = None, partial(draft.writer.write, threads=self._threads)
+        # One thread, as the plain path has: on a busy host, threads wait for each other.
+        self._race, write = None, partial(draft.writer.write, threads=1)
         with self.allocator.scratch():
             lost = not self.in_background and race.plain_wins(write, self.reference, task)
         if lost:

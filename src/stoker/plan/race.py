@@ -33,8 +33,12 @@ class Race:
             to_beat = min(usual, _seconds_a_sample(compiled, task))
             for attempt in range(_TRIES):
                 ratio = _seconds_a_sample(plain.run, rows) / to_beat
-                if ratio < _MARGIN or (attempt and ratio > _CLEAR_MARGIN):
-                    return ratio < _MARGIN
+                if ratio < _MARGIN:
+                    # A plan is dropped for good, so one stall on a busy host must not decide it.
+                    again = min(_seconds_a_sample(compiled, task) for _ in range(_TRIES))
+                    return ratio * to_beat < _MARGIN * again
+                if attempt and ratio > _CLEAR_MARGIN:
+                    return False
         except Exception:
             return False
         return False
