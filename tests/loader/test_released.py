@@ -68,3 +68,10 @@ def test_every_documented_name_imports(tmp_path):
     imports = ["from {} import {}".format(*name.rsplit(".", 1)) for name in DOCUMENTED]
     report = f"print(sum(map(callable, [{', '.join(DOCUMENTED)}])))"
     assert int(run_script(tmp_path, "\n".join([*imports, "import stoker", report]))) == len(imports)
+
+
+@pytest.mark.parametrize(
+    "name", ["integrations.accelerate\n_Wrapped", "plan.files.cached\ncall_cached"]
+)
+def test_a_name_that_other_pickles_of_the_release_hold_is_found(name):
+    assert callable(pickle.loads(f"cstoker.{name}\n.".encode()))

@@ -15,15 +15,19 @@ import torch
 from stoker.cache.store import Entry, empty_entry
 from stoker.errors import Unsupported
 from stoker.memory.pages import bytes_at, extent
+from stoker.memory.strides import copy_with_strides, strides_of
 from stoker.state.kinds import is_image
 
 _PLAIN = (type(None), bool, int, float, str)
 _SEQUENCES = {"tuple": tuple, "list": list, "Size": torch.Size}
 
 
-def pack(value: object) -> Entry:
-    """An entry that is in no cache yet. It may share memory with `value`."""
-    encoder = _Encoder()
+def pack(value: object, closes_gaps: bool = False) -> Entry:
+    """An entry that is in no cache yet. It may share memory with `value`.
+
+    With `closes_gaps`, a small part of a large array comes back as a dense array.
+    """
+    encoder = _Encoder(closes_gaps)
     meta = json.dumps(encoder.node(value), separators=(",", ":")).encode()
     if len(encoder.pieces) == 1:
         return Entry(meta, encoder.pieces[0][1], encoder.size, encoder)
@@ -36,8 +40,8 @@ def pack(value: object) -> Entry:
 class _Encoder:
     """Describes a value in JSON, and collects the pieces of memory that hold its elements."""
 
-    def __init__(self) -> None:
-        self.size = 0
+    def __init__(self, closes_gaps: bool) -> None:
+        self.size, self._closes_gaps = 0, closes_gaps
         self.pieces: list[tuple[int, int, int, object]] = []  # offset, address, size, its owner
 
     def node(self, value: Any) -> Any:
@@ -51,7 +55,7 @@ class _Encoder:
         if cls is bytes:
             return ["bytes", value.decode("latin-1")]
         if cls is np.ndarray and _is_plain(value.dtype):
-            return ["array", value.dtype.str, *self._elements(value), value.flags.writeable]
+            return ["array", value.dtype.str, *self._elements(value, value.flags.writeable)]
         if isinstance(value, np.generic) and _is_plain(value.dtype):
             return ["scalar", value.dtype.str, self.node(value.tobytes())]
         if cls is torch.Tensor and _is_plain_tensor(value):
@@ -63,16 +67,21 @@ class _Encoder:
             return self._image(value)
         raise Unsupported(f"a {cls.__module__}.{cls.__qualname__} cannot be cached")
 
-    def _elements(self, value: Any) -> list[Any]:
-        """The shape, the strides in bytes, and where the first element lies."""
-        is_tensor = isinstance(value, torch.Tensor)
+    def _elements(self, value: Any, *flags: bool) -> list[Any]:
+        """The arguments of `_array`."""
+        is_tensor, own_strides = isinstance(value, torch.Tensor), []
         if extent(value)[1] > 2 * value.nbytes:
-            # A small part of a large array: strides like these would waste the cache.
+            # A small part of a large array is stored without its gaps. Its own strides go into
+            # the data, so that crops of one size from files of any size have one description.
+            if not self._closes_gaps:
+                kept = np.array(strides_of(value), "<i8")
+                own_strides = [self._add(kept.ctypes.data, kept.nbytes, kept)]
+                flags = flags or (True,)
             value = value.clone() if is_tensor else value.copy(order="K")
         lowest, size = extent(value)
         first = (value.data_ptr() if is_tensor else value.ctypes.data) - lowest if size else 0
-        strides = [s * value.itemsize for s in value.stride()] if is_tensor else value.strides
-        return [list(value.shape), list(strides), self._add(lowest, size, value), size, first]
+        place = (self._add(lowest, size, value), size, first)
+        return [list(value.shape), strides_of(value), *place, *flags, *own_strides]
 
     def _image(self, image: Any) -> Any:
         pixels = np.frombuffer(image.tobytes(), np.uint8)
@@ -139,7 +148,15 @@ def _array(
     size: int,
     first: int,
     writeable: bool = True,
+    own_strides_at: int | None = None,
 ) -> Any:
+    if own_strides_at is not None:
+        dense = _array(tag, data, name, shape, strides, offset, size, first)
+        own_strides = np.frombuffer(data, "<i8", len(shape), own_strides_at).tolist()
+        spread = copy_with_strides(dense, own_strides)
+        if tag == "array":
+            spread.flags.writeable = writeable
+        return spread
     source = np.frombuffer(data[offset : offset + size], np.uint8)
     if tag == "tensor":
         dtype = getattr(torch, name)

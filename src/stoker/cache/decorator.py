@@ -7,6 +7,7 @@ import threading
 import warnings
 from collections import Counter
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any, ParamSpec, TypeVar
 
 import torch
@@ -66,7 +67,7 @@ def cached(function: Callable[P, T]) -> Callable[P, T]:
 def call_cached(function: Any, arguments: tuple[Any, ...], options: dict[str, Any]) -> Any:
     cache_client, memo = scope_now()
     if cache_client is None:
-        return function(*arguments, **options)
+        return _as_if_cached(function(*arguments, **options))
     name = getattr(function, "__qualname__", type(function).__name__)
     try:
         identity = identity_of(function, memo)
@@ -78,7 +79,7 @@ def call_cached(function: Any, arguments: tuple[Any, ...], options: dict[str, An
         ) from None
     stamps = identity.stamps
     if None in stamps:
-        return _pure_result(function, arguments, options, identity, name)
+        return _as_if_cached(_pure_result(function, arguments, options, identity, name))
     # It seems to find a file by itself, so a change to that file would go unseen.
     is_blind = not stamps and identity.names & _READERS - {getattr(function, "__name__", "")}
     readers = [OPEN] if "PIL.Image" in identity.libraries else []
@@ -97,8 +98,7 @@ def call_cached(function: Any, arguments: tuple[Any, ...], options: dict[str, An
                 stacklevel=5,
             )
         try:
-            # The first call gets the same kind of copy as later ones.
-            return unpack(pack(result))
+            return _copy_of(result)
         except Unsupported as reason:
             raise TypeError(
                 f"stoker.cached cannot keep what {name} returned: {reason}. Return arrays, "
@@ -107,6 +107,17 @@ def call_cached(function: Any, arguments: tuple[Any, ...], options: dict[str, An
 
     result, hit = find_or_compute(cache_client, key, compute)
     cache_client.count(hit, not hit)
+    return result
+
+
+def _copy_of(result: object) -> Any:
+    """The same kind of copy as a hit gives. It is dense, as `result` may be a view of huge data."""
+    return unpack(pack(result, closes_gaps=True))
+
+
+def _as_if_cached(result: object) -> Any:
+    with suppress(Unsupported):
+        return _copy_of(result)
     return result
 
 

@@ -12,7 +12,7 @@ from stoker.cache.scope import scope_now
 from stoker.compiler.graph import Node, example_of
 from stoker.compiler.primitives import EXPECT
 from stoker.ops.libraries.pillow import CONVERT, OPEN
-from stoker.ops.op import Decoding, Form, Op
+from stoker.ops.op import Decoding, Form
 from stoker.ops.table import library_state
 
 
@@ -46,7 +46,7 @@ class CachedRead:
         self.reader, ops = nodes[0].op, [node.op for node in nodes]
         converts = ops == [OPEN, CONVERT] and nodes[1].operands[1:] == ("RGB",)
         self.is_rgb_loader = converts or (len(ops) == 1 and ops[0].decoding is Decoding.RGB_IMAGE)
-        about = ", ".join(_label(op) for op in ops if op is not EXPECT)
+        about = ", ".join(_label(node) for node in nodes if node.op is not EXPECT)
         code = Identity((self._calls, self._outputs), {}).code
         self.computation = Computation.of(about, code, library_state(ops))
 
@@ -76,5 +76,8 @@ class CachedRead:
         return value
 
 
-def _label(op: Op) -> str:
+def _label(node: Node) -> str:
+    op = node.op
+    if node.function is getattr:
+        return str(node.args[1])
     return op.target if op.form is Form.FUNCTION and op.package != "operator" else op.name

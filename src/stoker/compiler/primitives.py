@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from stoker.memory.strides import copy_with_strides, is_dense, strides_of
 from stoker.ops.op import Effect, Op
 from stoker.ops.values import is_immutable
 
@@ -100,6 +101,14 @@ class OnCopy:
     def __call__(self, target: object, *arguments: object) -> object:
         if isinstance(target, np.ndarray) and not target.flags.writeable:
             raise ValueError("assignment destination is read-only")
-        copied = target.clone() if isinstance(target, torch.Tensor) else copy.copy(target)
-        result = self.function(copied, *arguments)
+        result = self.function(copied := _copy_of(target), *arguments)
         return copied if self.function is operator.setitem else result
+
+
+def _copy_of(target: Any) -> Any:
+    is_tensor = isinstance(target, torch.Tensor)
+    is_plain = type(target) is np.ndarray and not target.dtype.hasobject
+    has_strides = is_plain or (is_tensor and target.layout == torch.strided and target.is_cpu)
+    if has_strides and not is_dense(target):
+        return copy_with_strides(target, strides_of(target))
+    return target.clone() if is_tensor else copy.copy(target)

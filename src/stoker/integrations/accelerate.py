@@ -120,3 +120,6 @@ def _for_accelerate(loader: DataLoader[Any]) -> data.DataLoader[Any]:
     if not torchs.num_workers:
         vars(torchs).update(_FOR_WORKERS)
     return torchs
+
+
+_Wrapped = _InnerLoader  # its name in the pickles of version 0.1.0

@@ -71,7 +71,7 @@ class Decoding(enum.Enum):
     """What an operation that reads a file returns."""
 
     VALUE = enum.auto()  # arrays and numbers; the right choice if in doubt
-    RAW = enum.auto()  # an array, as quick to read as the cache: cached only in a traced function
+    RAW = enum.auto()  # an array that is cached only in a traced function: quick to read, or a part
     RGB_IMAGE = enum.auto()  # the same as `Image.open(path).convert("RGB")`
     LAZY_IMAGE = enum.auto()  # a PIL image, which decodes when its pixels are first used
     LAZY_DICOM = enum.auto()  # a pydicom Dataset, which does too

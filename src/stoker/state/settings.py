@@ -27,17 +27,18 @@ _DYNAMIC = {"eval", "exec", "globals", "import_module", "__import__", "modules"}
 
 def library_settings() -> list[Any]:
     """The settings that a compiled plan may depend on."""
+    opencv = sys.modules.get("cv2")
     return [
         *(getattr(sys.modules.get(module), name, None) for module, name in SETTINGS),
         *collate.default_collate_fn_map.items(),
         global_hook_count(),
         torch.get_default_dtype(),
+        opencv is None or opencv.useOptimized(),
     ]
 
 
 def process_settings() -> list[Any]:
     """The settings that a worker has its own copy of, which would miss a later change."""
-    opencv = sys.modules.get("cv2")
     return [
         *library_settings(),
         dict(os.environ),
@@ -45,7 +46,6 @@ def process_settings() -> list[Any]:
         torch.is_grad_enabled(),
         torch.are_deterministic_algorithms_enabled(),
         np.geterr(),
-        opencv and opencv.useOptimized(),
         pandas_options(),
     ]
 

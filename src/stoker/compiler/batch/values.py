@@ -89,7 +89,7 @@ class Values:
             return [value for value, _ in loaded]
         function = node.function
         if type(function) is Row:
-            return list(self.stack(node))
+            return function.each(self.integers(node.args[0]))
         if node.scope is Scope.BATCH:
             values = [node.evaluate(lambda each: self.of(each)[0])] * batch.count
         elif node.options:

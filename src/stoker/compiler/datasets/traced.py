@@ -16,7 +16,7 @@ from stoker.compiler.dataset_plan import DatasetPlan, Indices, InPlace, Runtime,
 from stoker.compiler.frontend.objects import class_attribute, is_readable
 from stoker.compiler.frontend.trace import Trace, trace
 from stoker.compiler.frontend.tracer import CannotTrace
-from stoker.compiler.graph import Graph, Node, example_of
+from stoker.compiler.graph import NO_EXAMPLE, Graph, Node, example_of
 from stoker.compiler.passes.pipeline import optimise
 from stoker.compiler.sample.chains import transform_steps
 from stoker.compiler.sample.program import SampleProgram
@@ -154,7 +154,8 @@ class TracedDataset(DatasetPlan):
             substitutes = self._substitutes(None)
             substitutes.getitem_of(self.dataset)
             steps = [Step(name, "opaque" if self.traits.unknown else "pure", AS_IS, why or "")]
-            steps += [Step(reader, "pure", CACHED) for reader in sorted(substitutes.readers)]
+            covered = "cached only where a rule covers its arguments"
+            steps += [Step(name, "pure", CACHED, covered) for name in sorted(substitutes.readers)]
             inner = (
                 step for plan in self._inner for step in plan.steps("it is asked for one sample")
             )
@@ -163,14 +164,21 @@ class TracedDataset(DatasetPlan):
             return steps + [fused] * substitutes.fuses
         own = Step(name, "pure", FUSED if why else COMPILED, why or "")
         nodes = (step for node in self._trace.graph.nodes for step in self._steps_of(node, not why))
-        return [own, *dict.fromkeys(nodes)]
+        # One row for a line, with the reason of its first call.
+        first: dict[tuple[str, str], Step] = {}
+        for step in nodes:
+            first.setdefault((step.name, step.how), step)
+        return [own, *first.values()]
 
     def _steps_of(self, node: Node, whole: bool) -> list[Step]:
         assert self._trace
         function = node.function
         if node.effect is Effect.READ:
-            about = function.computation.about if type(function) is CachedRead else node.op.target
-            return [Step(about, "pure", CACHED)]
+            if type(function) is CachedRead:
+                return [Step(function.computation.about, "pure", CACHED)]
+            if node.op.decoding is Decoding.RAW:
+                return [Step(node.op.target, "pure", AS_IS, "its result is not cached")]
+            return [Step(node.op.target, "pure", CACHED)]
         if whole and self._whole and node in self._whole.images:
             return self._whole.images[node].steps(None)
         if node.op is primitives.TRANSFORMS:
@@ -196,6 +204,9 @@ class TracedDataset(DatasetPlan):
         bodies.append(class_attribute(type(called), "__call__"))
         reasons = self._trace.not_inlined.items() if self._trace else ()
         found = (why for function, why in reasons if any(function is each for each in bodies))
+        is_known = bool(function_records(called)) or node.op is not primitives.UNKNOWN_CALL
+        if is_known and any(each.example is NO_EXAMPLE for each in node.inputs):
+            return "its input is random or comes from unknown code"
         if function_records(called):
             return f"no rule covers {node.label} with these arguments"
         return next(found, f"no rule covers {node.label if _is_named(called) else 'it'}")

@@ -3,7 +3,6 @@
 from stoker.compiler.graph import NO_EXAMPLE, Node, example_of, needed_for
 from stoker.compiler.primitives import CONTAINER_OPS
 from stoker.memory.leases import NUMPY_DTYPES
-from stoker.ops.libraries.python import GETITEM
 from stoker.ops.op import BatchRule
 from stoker.ops.values import ARRAY_FAMILIES, Family, family_of, is_immutable
 
@@ -27,13 +26,16 @@ class Aliases:
             # A new list may still hold the Dataset's objects, as `self.rows[i] + [0]` does.
             holds = _holds_objects(node.example) and any(map(_holds_objects, node.args))
             return None if holds else node
-        source = next(filter(_has_memory, node.args), node)
+        source, *others = [*filter(_has_memory, node.args)] or [node]
+        if others and not node.op.batch and family_of(node.example) in ARRAY_FAMILIES:
+            return None  # it may be any of them, as in `max(a, b)`
         if type(source) is not Node:
             return None
         if source is node or _changes_dtype(node, source):
             return node
         if source.op in CONTAINER_OPS:
-            is_new_array = family_of(node.example) in ARRAY_FAMILIES and node.op is not GETITEM
+            is_array = family_of(node.example) in ARRAY_FAMILIES
+            is_new_array = is_array and node.op.batch is BatchRule.CONVERT
             return node if is_new_array else None
         return self.owners.get(source)
 
@@ -41,9 +43,8 @@ class Aliases:
         """`target` has been written to. Only `result` stands for its new content."""
         for node, owner in self.owners.items():
             is_stale = owner is self.owners[target] and node is not result and _is_mutable(node)
-            if is_stale or (
-                node.op in CONTAINER_OPS and self.overwritten.intersection(node.inputs)
-            ):
+            may_hold = node.op in CONTAINER_OPS or (owner is None and _is_mutable(node))
+            if is_stale or (may_hold and self.overwritten.intersection(node.inputs)):
                 self.overwritten.add(node)
 
     def expose(self, call: Node) -> list[object]:

@@ -43,7 +43,9 @@ def _guard_outside(node: Node, data: Any, guards: Guards) -> bool:
         is_array = type(data) in ARRAYS
         # While pandas sees a view of a column, it copies the column at every write.
         measures = op.access is Access.SHAPE and not is_frame(node.example)
-        is_view = op.aliases and not op.writes and is_array and _lies_inside(node.example, data)
+        # Only a batching rule promises that the values do not decide the view, as in `max(data)`.
+        may_be_view = op.aliases and op.batch and not op.writes
+        is_view = may_be_view and is_array and _lies_inside(node.example, data)
         if not (is_view or (measures and (is_array or is_frame(data)))):
             return False
         guards.form(data)

@@ -8,7 +8,7 @@ from stoker.compiler.cached_read import CachedRead
 from stoker.compiler.cached_readers import cached_reader
 from stoker.compiler.graph import Graph, Node, example_of, is_constant, is_folded, needed_for
 from stoker.compiler.guards import Guards, may_copy
-from stoker.compiler.primitives import CACHED_READ, TRANSFORMS
+from stoker.compiler.primitives import CACHED_READ, CONTAINER_OPS, TRANSFORMS
 from stoker.errors import Unsupported
 from stoker.ops.libraries.python import GETITEM
 from stoker.ops.op import Effect, Form
@@ -73,6 +73,8 @@ def _derived_from(reader: Node, graph: Graph) -> list[Node]:
     found = [reader]
     for node in graph.nodes[graph.nodes.index(reader) + 1 :]:
         is_pure = node.effect is Effect.PURE and node.op is not TRANSFORMS and not node.op.threaded
+        # The sample's own tuple or dict stays, so that each field is a column of the batch.
+        is_pure = is_pure and not (node is graph.result and node.op in CONTAINER_OPS)
         if is_pure and node.varying and set(node.varying) <= set(found) and _may_freeze(node):
             found.append(node)
     return found

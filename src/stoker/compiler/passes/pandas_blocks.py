@@ -9,6 +9,7 @@ from stoker.adapters.pandas import Source, arrow_array
 from stoker.compiler.batching import EXACT_IN_FLOAT64
 from stoker.errors import FallBack
 from stoker.kernels.wrappers import Gather
+from stoker.memory.strides import copy_with_strides
 
 # Rows are gathered this much at a time, so that they are cast while in the processor's cache.
 _CHUNK_BYTES = 1 << 19
@@ -83,7 +84,8 @@ class _Group:
 class Row:
     """Some numeric columns of one row, as an array that has been through the dtypes of `steps`."""
 
-    def __init__(self, sources: list[Source], steps: tuple[Any, ...]) -> None:
+    def __init__(self, sources: list[Source], steps: tuple[Any, ...], stride: int) -> None:
+        """`stride` is that of the array which pandas gives for a row."""
         alike: dict[Any, list[int]] = {}
         for place, (block, _) in enumerate(sources):
             if type(block) is not np.ndarray or block.ndim != 2:
@@ -91,6 +93,8 @@ class Row:
             alike.setdefault((block.dtype, block.strides[-1]), []).append(place)
         self._groups = [_Group([sources[p] for p in ps], ps, steps) for ps in alike.values()]
         self._width, self._dtype = len(sources), steps[-1]
+        widest = 2 * self._dtype.itemsize
+        self._stride = max(-widest, min(stride, widest))
         self._chunk = max(_CHUNK_BYTES // (8 * max(self._width, 1)), 1)
 
     def __call__(self, position: int) -> Any:
@@ -103,6 +107,13 @@ class Row:
             except FallBack:
                 raise ValueError("a value does not convert") from None
         return row
+
+    def each(self, positions: Any) -> list[Any]:
+        """The rows one by one, with gaps if pandas leaves any: a sum depends on those."""
+        rows = self.take(positions)
+        if self._stride not in (0, rows.itemsize):
+            rows = copy_with_strides(rows, (self._width * abs(self._stride), self._stride))
+        return list(rows)
 
     def take(self, positions: Any) -> Any:
         if len(self._groups) == 1 and len(positions) <= self._chunk:

@@ -186,7 +186,7 @@ class _Rewriter:
             numeric = type(node.example) is np.ndarray and node.example.dtype.kind in "biuf"
             converted = [user.op.batch for user in self._graph.users[node]] == [BatchRule.ASTYPE]
             if numeric and self._with_rows and not converted:
-                row = Row(columns_in(part.frame, part.columns), part.casts)
+                row = Row(columns_in(part.frame, part.columns), part.casts, *node.example.strides)
                 self._replace(node, part, _call(node, primitives.ROW, row, self._position(part)))
 
     def _replace_cell(self, node: Node, part: _FramePart) -> None:

@@ -15,6 +15,12 @@ reader("load", "saved(numpy.save, '.npy', floats)")
 _RAW = "saved(Path.write_bytes, '.bin', floats.tobytes())"
 reader("fromfile", f"{_RAW}, 'f4', 9", f"{_RAW}, dtype='f4', count=9, offset=4")
 
+
+def _has_number_bounds(_array: object, *bounds: object, **named: object) -> bool:
+    """With an array for a bound, which of 0.0 and -0.0 is kept depends on the loop."""
+    return not any(getattr(each, "ndim", type(each) is list) for each in (*bounds, *named.values()))
+
+
 # Conversions
 _DTYPE = ("floats, 'f8'", "ints, dtype='f4'")
 convert = partial(function, batch=BatchRule.CONVERT)
@@ -85,8 +91,17 @@ function("subtract", *_TWO, batch=BatchRule.SUBTRACT)
 function("multiply", *_TWO, batch=BatchRule.MULTIPLY)
 function("divide", *_TWO, batch=BatchRule.DIVIDE)
 _CLIP = ("floats, 0.2, 0.8", "ints, min=2, max=7")
-function("clip", *_CLIP, "floats, a_min=0.5, a_max=None", batch=BatchRule.ELEMENTWISE)
-method("clip", *_CLIP, batch=BatchRule.ELEMENTWISE)
+_BY_NUMBERS = {"batch": BatchRule.ELEMENTWISE, "when": _has_number_bounds}
+function("clip", *_CLIP, "floats, a_min=0.5, a_max=None", **_BY_NUMBERS)
+method("clip", *_CLIP, **_BY_NUMBERS)
+function(
+    "clip",
+    "floats, a_min=row, a_max=None",
+    "floats, min=row, max=1",
+    "floats, row, 1",
+    keeps_form=True,
+)
+method("clip", "floats, min=row, max=1", "floats, row, 1", keeps_form=True)
 function("absolute sqrt cbrt exp exp2 expm1 log log2 log10 log1p", "ints, dtype='f4'")
 function("sin cos tan sinh cosh tanh arcsin arccos arctan deg2rad rad2deg", "floats, dtype='f8'")
 function("sinc", "floats", "ints")

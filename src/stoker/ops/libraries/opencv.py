@@ -1,11 +1,12 @@
 """OpenCV. Its functions write to `dst` if they are given one, so no example may reach that far."""
 
+import sys
 from functools import partial
 
 from stoker.ops import op
 from stoker.ops.op import Effect
 
-function = partial(op.function, "cv2")
+function = partial(op.function, "cv2", settings=lambda: (sys.modules["cv2"].useOptimized(),))
 
 _FILE = "saved(cv2.imwrite, '.png', pixels)"
 function("imread", f"{_FILE}, 0", f"{_FILE}, flags=cv2.IMREAD_COLOR", effect=Effect.READ)

@@ -31,7 +31,7 @@ method = partial(op.method, Family.IMAGE, when=is_unpatched)
 [OPEN] = function(
     "PIL.Image",
     "open",
-    "saved(cv2.imwrite, '.png', pixels), mode='r', formats=('PNG',)",
+    "saved(cv2.imwrite, '.png', pixels), mode='r'",
     "saved(cv2.imwrite, '.jpg', pixels)",
     effect=Effect.READ,
     decoding=Decoding.LAZY_IMAGE,

@@ -257,8 +257,8 @@ class BaseExecutor(Executor):
             return True
         reason = (
             f"{crash.summary} A worker died {count} times ({crash.cause}) in "
-            f"{name_at(job.task, position)}. Too little memory is a usual cause. To debug it, load "
-            'it with num_workers=0; to drop such samples, pass on_error="skip".'
+            f"{name_at(job.task, position)}. If it was killed, memory may have run out. To debug "
+            'it, load it with num_workers=0; to drop such samples, pass on_error="skip".'
         )
         self._finish(job, Status.FAILED, reason)
         return False
