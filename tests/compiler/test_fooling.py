@@ -8,6 +8,8 @@ import itertools
 import multiprocessing
 import os
 import random
+import threading
+import weakref
 
 import numpy as np
 import pytest
@@ -270,6 +272,20 @@ def test_buffers_are_reused(workers):
     loader = DataLoader(Samples(lambda i: torch.zeros(9000), 800), 2, num_workers=workers)
     # While a busy host holds one worker up, the window stretches to 32 batches.
     assert len({batch.data_ptr() for batch in loader}) <= (2 if workers == 0 else 40)
+
+
+def test_the_first_batch_is_freed_at_once_while_another_thread_runs():
+    done = threading.Event()
+    threading.Thread(target=done.wait).start()
+    gc.disable()
+    try:
+        batches = iter(DataLoader(Samples(lambda i: torch.zeros(3)), 2, num_workers=0))
+        first = weakref.ref(next(batches))
+        next(batches)
+        assert first() is None
+    finally:
+        gc.enable()
+        done.set()
 
 
 Pair = collections.namedtuple("Pair", "left right")

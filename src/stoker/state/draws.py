@@ -54,9 +54,10 @@ def rng_ids_in(reach: Reach) -> frozenset[int]:
 def rng_ids_in_other_threads() -> tuple[frozenset[int], str]:
     """The generators that the user's code on other threads names, and one such thread's name."""
     frames, rng_ids, name = sys._current_frames(), set[int](), ""
+    # This frame would hold itself, and so its callers and their batch, until a collection.
+    del frames[threading.get_ident()]
     for thread in threading.enumerate():
-        is_own = thread is threading.current_thread() or thread.name.startswith("stoker")
-        frame = None if is_own else frames.get(thread.ident or 0)
+        frame = None if thread.name.startswith("stoker") else frames.get(thread.ident or 0)
         while frame:
             if frame.f_code not in _in_code:
                 _in_code[frame.f_code] = _rng_ids_in_code(frame.f_code, frame.f_globals)
