@@ -217,8 +217,6 @@ class DataLoader(data.DataLoader[T_co]):
         lost = ["OpenCV's generator, whose state cannot be read"] * (OPENCV in found.rng_ids)
         if state["place"] and options.draws_in_workers and not options.in_order:
             lost.append("the workers' generators under in_order=False")
-        if options.stream and options.persistent and state["epoch"] and not state["place"]:
-            lost.append("the generators that a stream's persistent workers carry between epochs")
         if state["place"] and holds_one and not options.draws_in_workers:
             lost.append("the draws of the batch that Lightning has taken early")
         draws = self._schedule.draws.state(
@@ -230,12 +228,14 @@ class DataLoader(data.DataLoader[T_co]):
         """Have the next `iter()` go on from where `state_dict()` was taken."""
         checkpoints.check_format(state)
         loop = FitLoop.calling()
-        sampling = self._sampling(self._options(quiet=True))
+        sampling = self._sampling(options := self._options(quiet=True))
         if loop and not loop.is_mid_epoch:
             # Lightning saves before the iterator has run out, and then resumes with a new epoch.
             state = checkpoints.at_the_start_of(loop.epoch, state)
         else:
             checkpoints.check_origin(state, self.dataset, sampling.seed)
+        if options.keeps_streams and sampling.seed is None:
+            checkpoints.warn_of_lost_draws(state)
         for run in list(self._resources.runs):
             run.close()
         self._schedule.load(state, sampling)

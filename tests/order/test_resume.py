@@ -2,6 +2,7 @@
 
 import io
 import random
+import time
 import warnings
 from itertools import islice
 from pathlib import Path
@@ -353,6 +354,57 @@ def test_streams_resume_by_their_own_state_or_say_that_they_replay(cls, workers,
         warnings.simplefilter("always")
         assert_same(three_epochs(make, stops), three_epochs(make))
     assert any("batches again" in str(each.message) for each in caught) == (cls is Lines)
+
+
+@pytest.mark.parametrize("seed", [None, 3])
+@pytest.mark.parametrize("stop", [2, 5, 7, 8, None])
+def test_a_streams_persistent_workers_resume_exactly_or_say_why_not(stop, seed):
+    def make():
+        return DataLoader(Bookmarked(), 4, num_workers=2, persistent_workers=True, seed=seed)
+
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        resumed = three_epochs(make, {stop}, ends=stop is None)
+    # After 5 batches a worker has ended, and after 7 one has not begun its second epoch.
+    is_exact = seed is not None or stop in (2, 8)
+    assert any("persistent workers carry" in str(each.message) for each in caught) != is_exact
+    if is_exact:
+        assert_same(resumed, three_epochs(make))
+
+
+class Stalling(data.IterableDataset):
+    """One worker is late with its second batch, so the other has time to run ahead."""
+
+    def __iter__(self):
+        for line in range(200):
+            time.sleep(0.2 * ((data.get_worker_info().id, line) == (0, 4)))
+            yield random.random()
+
+
+@pytest.mark.parametrize("stop", [1, 3])
+def test_a_streams_persistent_workers_draw_as_torchs_after_a_break(stop):
+    def two_epochs(cls):
+        seed_all()
+        loader = cls(Stalling(), 4, num_workers=2, persistent_workers=True)
+        return [list(islice(loader, count)) for count in (stop, 4)]
+
+    assert_same(two_epochs(DataLoader), two_epochs(data.DataLoader))
+
+
+@pytest.mark.parametrize(
+    "order",
+    [
+        {"batch_size": 4},
+        {"batch_size": 4, "sampler": list(range(23))},
+        {"batch_sampler": [[0], [1, 2, 3], [4, 5], [6], [7, 8], [9]]},
+    ],
+)
+def test_a_resumed_batch_goes_to_the_worker_whose_turn_it_is(order):
+    def make():
+        dataset = Samples(lambda i: (i, data.get_worker_info().id), 23)
+        return DataLoader(dataset, num_workers=2, **order)
+
+    assert_same(three_epochs(make, {1, 9}), three_epochs(make))
 
 
 class Endless(Bookmarked):

@@ -359,6 +359,21 @@ def test_a_streams_persistent_workers_are_said_to_be_lost_between_epochs():
         loader.load_state_dict(loader.state_dict())
 
 
+class OneSided(data.IterableDataset):
+    def __iter__(self):
+        return map(noisy, range(20 * data.get_worker_info().id))
+
+
+@pytest.mark.parametrize("stop", [1, 5, None])
+def test_a_break_after_one_workers_stream_has_run_out_is_announced(stop):
+    loader = DataLoader(OneSided(), 2, num_workers=2, persistent_workers=True, rng="torch")
+    list(islice(loader, stop))
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        assert len(list(loader)) == 10
+    assert any("had run out" in str(each.message) for each in caught) == (stop is not None)
+
+
 def test_the_variable_sets_the_default_and_a_seed_overrides_it(monkeypatch):
     with pytest.raises(ValueError, match="seed="):
         DataLoader(Held(), seed=0, rng="torch")

@@ -122,8 +122,8 @@ def open_cursor(
     """A cursor where the epoch begins or resumes, and the index before that place."""
     sampler, batched, snapshot = sampling.sampler, sampling.batched, progress.snapshot
     if sampling.readers:
-        # With rng="torch", batches that persistent workers load ahead change their later draws.
-        reads_ahead = not (sampling.torch_rng and sampling.persistent)
+        # Batches that persistent workers load ahead change their later draws.
+        reads_ahead = not sampling.persistent
         return SamplerCursor(as_tasks(as_batches(iter(sampler), batched), key), reads_ahead), None
     inner, start = sampling.inner, progress.done
     if sampling.seeded and type(inner) in _RANDOM_SAMPLERS:
@@ -144,6 +144,7 @@ def open_cursor(
             array = ArrayCursor(
                 inner, size, sampling.drop_last, key, snapshot.note, shard, followed
             )
+            array.batches_before = start // size // shard.ranks
             return array, array.begin(start) if resumes else None
         if begun is None:
             unknown = inner is None and sampling.seeded
@@ -162,7 +163,9 @@ def open_cursor(
     reads_ahead = inner is not None and not visible
     # Batches need cutting again only if they are not read from the BatchSampler just when due.
     rebatches = (reads_ahead or resumes or sampling.shard) and not sampling.drop_last
-    return SamplerCursor(tasks, reads_ahead, followed if rebatches else None), sharded.passed
+    cursor = SamplerCursor(tasks, reads_ahead, followed if rebatches else None)
+    cursor.batches_before = (start // size if size else sharded.batches_passed) // shard.ranks
+    return cursor, sharded.passed
 
 
 def own_rank(sampler: Any) -> int | None:

@@ -31,6 +31,7 @@ class ShardedTasks:
 
     def __init__(self, key: int, shard: Shard, start: int, drop_last: bool) -> None:
         self.passed: Any = None  # the last index before `start`
+        self.batches_passed = 0  # by `batches`, over all ranks
         self._key, self._shard, self._start, self._drop_last = key, shard, start, drop_last
 
     def samples(self, batches: Iterator[Any], batch_size: int) -> Iterator[Task]:
@@ -46,7 +47,7 @@ class ShardedTasks:
         batches, position = chain(head, batches), 0
         while position < self._start and (indices := next(batches, None)) is not None:
             position += len(indices)
-            self.passed = last_of(indices)
+            self.passed, self.batches_passed = last_of(indices), self.batches_passed + 1
         return self._by_batch(batches, head)
 
     def _by_sample(self, indices: Iterator[Any], head: list[Any], size: int) -> Iterator[Task]:

@@ -62,6 +62,7 @@ class Cursor:
         """`batch_sampler`, unless it is None, has the `batch_size` to follow."""
         self.reads_ahead = reads_ahead
         self.may_withdraw = True  # no task that was taken early has reached the user
+        self.batches_before = 0  # in a resumed epoch, those that this rank has had already
         self._batch_sampler = batch_sampler
         self._batch_size: int = getattr(batch_sampler, "batch_size", 0)
         self._ready: deque[Task] = deque()  # read, and not yet taken

@@ -51,6 +51,11 @@ class Options:
         return self.has_torchs_workers and not self.stream
 
     @property
+    def keeps_streams(self) -> bool:
+        """Whether a stream's workers take their generators from one epoch into the next."""
+        return self.stream and self.persistent and bool(self.workers) and not self.threads
+
+    @property
     def keeps_workers(self) -> bool:
         """The user has declared the data frozen."""
         return self.persistent or self.overlap

@@ -41,11 +41,13 @@ class Window:
         self.jobs: deque[Job] = deque()
         self.adopted = 0  # jobs that were begun during the epoch before
         self.peak_bytes = 0
+        self._ended: list[Job] = []  # those that found their worker's stream at its end
         self._executor, self._tasks, self._options = pool.executor, tasks, options
         self._batch_seconds = batch_seconds
         self._is_awaited = True  # the user is waiting for the first job
         self._guess: Cursor | None = None
-        self._turn = 0
+        # With rng="torch" the checkpoint says whose turn it is.
+        self._turn = 0 if options.has_torchs_workers else tasks.cursor.batches_before
         tasks.cursor.may_withdraw = options.in_order
 
     def fill(self, stretch: int = 1) -> None:
@@ -105,6 +107,7 @@ class Window:
                 if job.status is not Status.ENDED:
                     return job
                 # Another worker's stream takes the turn of the one that has run out.
+                self._ended.append(job)
                 self._tasks.cursor.pull()
                 self.fill()
                 continue
@@ -129,12 +132,12 @@ class Window:
             self._tasks.returned.appendleft(job.task)
 
     def submit_the_rest(self) -> list[Job]:
-        """Every job that has been asked of the sampler and not handed over. They stay running."""
+        """Every job that has been asked of the sampler and gave no batch yet. They stay running."""
         while not self._executor.exhausted and (task := self._tasks.take()):
             self.jobs.append(Job(task, self._turn))
             self._executor.submit(self.jobs[-1], 1)
             self._turn += 1
-        return list(self.jobs)
+        return [*self._ended, *self.jobs]
 
     def _take_finished(self) -> Job | None:
         self._time_finished_jobs()

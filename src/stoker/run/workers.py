@@ -167,7 +167,7 @@ class EpochWorkers:
             window.recall()
             window.pool.close()
             return
-        if options.has_torchs_workers:
+        if options.has_torchs_workers or options.keeps_streams:
             window.pool.owed = window.submit_the_rest()
         elif not complete:
             window.recall()

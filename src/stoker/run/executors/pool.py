@@ -6,11 +6,12 @@ from operator import attrgetter
 from time import perf_counter
 
 from stoker.memory.limits import available_bytes
+from stoker.order.torch_draws import warn_inexact
 from stoker.plan.plan import Plan
 from stoker.run.changes import WorkersCopy
 from stoker.run.executors.base import ExecutorArguments
 from stoker.run.executors.processes.executor import ProcessExecutor
-from stoker.run.executors.protocol import Executor, Job, WorkerState
+from stoker.run.executors.protocol import Executor, Job, Status, WorkerState
 from stoker.run.executors.ray.connection import own_store_bytes
 from stoker.run.executors.ray.executor import RayExecutor
 from stoker.run.executors.threads import DraftExecutor, ThreadExecutor
@@ -87,6 +88,9 @@ class WorkerPool:
                     raise RuntimeError(message)
                 self.executor.poll(max(deadline - perf_counter(), 0) if timeout else None)
         owed, self.owed = self.owed, []
+        if self._options.torch_rng and {Status.ENDED, Status.DONE} <= {job.status for job in owed}:
+            # How far torch's other workers would have read depends on when it learnt of that end.
+            warn_inexact("torch's draws after a break, as one worker's stream had run out")
         for job in owed:
             self.executor.cancel(job)
         return [job.worker_state for job in owed if job.worker_state]
