@@ -234,10 +234,10 @@ class DataLoader(data.DataLoader[T_co]):
             state = checkpoints.at_the_start_of(loop.epoch, state)
         else:
             checkpoints.check_origin(state, self.dataset, sampling.seed)
-        if options.keeps_streams and sampling.seed is None:
-            checkpoints.warn_of_lost_draws(state)
         for run in list(self._resources.runs):
             run.close()
+        if options.keeps_streams:
+            self._resources.keep(None)
         self._schedule.load(state, sampling)
         self._load_draws(state)
         if disabled.is_disabled():

@@ -357,19 +357,35 @@ def test_streams_resume_by_their_own_state_or_say_that_they_replay(cls, workers,
 
 
 @pytest.mark.parametrize("seed", [None, 3])
-@pytest.mark.parametrize("stop", [2, 5, 7, 8, None])
+@pytest.mark.parametrize("stop", [2, 5, 7, 8])
 def test_a_streams_persistent_workers_resume_exactly_or_say_why_not(stop, seed):
     def make():
         return DataLoader(Bookmarked(), 4, num_workers=2, persistent_workers=True, seed=seed)
 
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
-        resumed = three_epochs(make, {stop}, ends=stop is None)
+        resumed = three_epochs(make, {stop})
     # After 5 batches a worker has ended, and after 7 one has not begun its second epoch.
     is_exact = seed is not None or stop in (2, 8)
     assert any("persistent workers carry" in str(each.message) for each in caught) != is_exact
     if is_exact:
         assert_same(resumed, three_epochs(make))
+
+
+@pytest.mark.parametrize("cause", ["assignment", "resume", "resume after a break"])
+def test_workers_that_replace_a_streams_persistent_ones_do_not_repeat_their_draws(cause):
+    loader, draws = DataLoader(Lines(), 4, num_workers=2, persistent_workers=True), []
+    for epoch in range(5):
+        if epoch in (1, 3) and cause == "assignment":
+            loader.dataset.epoch = epoch
+        elif epoch in (1, 3):
+            state = stored(loader.state_dict())
+            loader = DataLoader(Lines(), 4, num_workers=2, persistent_workers=True)
+            loader.load_state_dict(state)
+        loader.set_epoch(epoch)
+        for _, drawn in islice(loader, 3 if "break" in cause else None):
+            draws += drawn.tolist()
+    assert len(set(draws)) == len(draws) >= 60
 
 
 class Stalling(data.IterableDataset):

@@ -355,8 +355,9 @@ def test_a_checkpoint_says_what_it_cannot_restore(dataset, before, after, said):
 def test_a_streams_persistent_workers_are_said_to_be_lost_between_epochs():
     loader = DataLoader(Stream(), 2, num_workers=2, persistent_workers=True, rng="torch")
     list(loader)
+    loader.load_state_dict(loader.state_dict())
     with pytest.warns(RuntimeWarning, match="a stream's persistent workers"):
-        loader.load_state_dict(loader.state_dict())
+        list(loader)
 
 
 class OneSided(data.IterableDataset):

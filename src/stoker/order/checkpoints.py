@@ -60,20 +60,6 @@ def check_origin(state: Mapping[str, Any], dataset: Any, seed: int | None) -> No
         )
 
 
-def warn_of_lost_draws(state: Mapping[str, Any]) -> None:
-    """For a stream's persistent workers. It has the generators only of those in mid-stream."""
-    streams = state["place"] and state["place"]["streams"]
-    readers = streams["readers"] if streams else [None]
-    if any(place["ended"] if place else state["epoch"] for place in readers):
-        warnings.warn(
-            "This checkpoint lacks the generators that a stream's persistent workers carry between "
-            "epochs, so random draws in the stream may repeat earlier ones. For an exact resume, "
-            "pass seed= or leave out persistent_workers.",
-            RuntimeWarning,
-            stacklevel=3,
-        )
-
-
 def at_the_start_of(epoch: int, state: Mapping[str, Any]) -> dict[str, Any]:
     """The checkpoint, without what was left of its own epoch."""
     carried = carried_over(state["place"]["streams"]) if state["place"] else state["carried"]

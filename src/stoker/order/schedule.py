@@ -30,6 +30,7 @@ class Epoch:
     # Pulls to make once the workers have started. torch's workers copy the Dataset before the
     # sampler runs, and the two may share a generator.
     pulls_due: int = 0
+    reuses_workers: bool = False  # torch's would be those of the last epoch, and not be reseeded
 
 
 @dataclass(frozen=True)
@@ -137,7 +138,7 @@ class Schedule:
         if not self.alone:
             self._remind_of_set_epoch(sampling)
         self.next_epoch, self.progress = number + 1, progress
-        return Epoch(cursor, progress, worker_draws, pulls_due)
+        return Epoch(cursor, progress, worker_draws, pulls_due, reuses_workers)
 
     def guess_next(self, sampling: Sampling) -> Cursor | None:
         """The next epoch's order if nothing draws before it begins. Leaves no trace."""

@@ -91,6 +91,8 @@ class EpochWorkers:
         if self._lost_streams:
             raise RuntimeError("The workers' streams were lost. Start the epoch again.")
         resources, options, tuner = self.resources, self.options, self.resources.tuner
+        if options.keeps_streams and self.epoch.reuses_workers:
+            self._choose_streams_seed(pool)
         base_seed, draws = self.epoch.progress.base_seed, self.epoch.worker_draws
         resume = (draws.states, draws.turn) if draws and pool is None else None
         if self._places:
@@ -113,6 +115,26 @@ class EpochWorkers:
                 self.dismiss()
                 raise
         return window
+
+    def _choose_streams_seed(self, pool: WorkerPool | None) -> None:
+        """Persistent workers draw on. Any that replace them must not repeat their draws."""
+        progress, readers = self.epoch.progress, self._places.readers if self._places else ()
+        if pool:
+            progress.base_seed = pool.base_seed
+            return
+        resumes = bool(progress.resumed.get("streams"))
+        if progress.number and not resumes:
+            progress.base_seed = progress.seed
+        # A checkpoint has the generators only of workers that are in mid-stream.
+        is_lost = any(place["ended"] if place else progress.number for place in readers)
+        if is_lost and (resumes or self.options.torch_rng) and self.plan.state.rng_ids:
+            warnings.warn(
+                "Stoker cannot restore the generators that a stream's persistent workers carry "
+                "between epochs, so the stream may draw other numbers than in an unbroken run, or "
+                "repeat earlier ones. For an exact resume, leave out persistent_workers.",
+                RuntimeWarning,
+                stacklevel=2,
+            )
 
     def resize(self, count: int) -> None:
         self.count = self._stats.workers = count

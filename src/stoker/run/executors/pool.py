@@ -34,6 +34,7 @@ class WorkerPool:
         plan, options, self.estimates = arguments.plan, arguments.options, arguments.estimates
         self.ahead: deque[Job] = deque()  # begun for the next epoch
         self.owed: list[Job] = []  # what torch's workers would finish after a `break`
+        self.base_seed = arguments.base_seed
         self.most_bytes = available_bytes() // _MEMORY_SHARE
         self._process, self._renewals = os.getpid(), _renewals(plan)
         self._work, self._options, self._twins = plan.work, options, plan.twins
