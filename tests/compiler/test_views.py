@@ -1,5 +1,7 @@
 """A view behaves as in the user's own code: its strides decide last bits, and writes reach it."""
 
+import tracemalloc
+
 import cv2
 import numpy as np
 import pandas as pd
@@ -83,8 +85,28 @@ def test_the_largest_element_is_looked_for_again(folder):
     assert_like_torch(body, folder, lambda dataset: dataset.weights[:1].fill_(100))
 
 
-def test_a_crop_that_torch_refuses_is_refused_from_the_cache_too(folder):
-    loader = DataLoader(dataset_for("return np.load(self.paths[i])[:9, 8::-1]", folder), 4)
+@pytest.mark.parametrize("use", ["np.roll(x, i)", "np.roll(x, i), len(whole)"])
+def test_a_batch_of_thin_slices_does_not_take_the_room_of_their_files(use, tmp_path):
+    for number in range(SIZE):
+        np.save(tmp_path / f"{number}.npy", np.full((500, 500), number, np.float32))
+    settle()
+    body = f"whole = np.load(self.paths[i])\nx = whole[:, 5]\nreturn {use}"
+    loader = DataLoader(dataset_for(body, tmp_path), SIZE, num_workers=0)
+    want = list(loader)
+    tracemalloc.start()
+    try:
+        got, (_, peak) = list(loader), tracemalloc.get_traced_memory()
+    finally:
+        tracemalloc.stop()
+    assert_same(got, want)
+    assert loader.stats().cache_hits == SIZE and peak < 4_000_000  # of 1 MB a file
+
+
+@pytest.mark.parametrize(
+    "view", ["np.load(self.paths[i])[:9, 8::-1]", "self.table.iloc[i, ::-1].values"]
+)
+def test_a_view_that_torch_refuses_is_refused_from_a_cache_or_a_frame_too(view, folder):
+    loader = DataLoader(dataset_for(f"return {view}", folder), 4)
     for _ in range(3):
         with pytest.raises(ValueError, match="negative"):
             list(loader)

@@ -53,11 +53,12 @@ def rng_ids_in(reach: Reach) -> frozenset[int]:
 
 def rng_ids_in_other_threads() -> tuple[frozenset[int], str]:
     """The generators that the user's code on other threads names, and one such thread's name."""
-    frames, rng_ids, name = sys._current_frames(), set[int](), ""
-    # This frame would hold itself, and so its callers and their batch, until a collection.
-    del frames[threading.get_ident()]
+    rng_ids, name = set[int](), ""
     for thread in threading.enumerate():
-        frame = None if thread.name.startswith("stoker") else frames.get(thread.ident or 0)
+        if thread is threading.current_thread() or thread.name.startswith("stoker"):
+            continue
+        # The dict holds this frame. Keeping it would keep the caller's batch until a collection.
+        frame = sys._current_frames().get(thread.ident or 0)
         while frame:
             if frame.f_code not in _in_code:
                 _in_code[frame.f_code] = _rng_ids_in_code(frame.f_code, frame.f_globals)

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
+import torch
 
 from stoker.compiler import primitives
 from stoker.compiler.batch.columns import ColumnWriter, writer_for
@@ -13,8 +14,9 @@ from stoker.compiler.batch.pictures import image_writer_for
 from stoker.compiler.batch.values import Values
 from stoker.compiler.dataset_plan import Indices, InPlace, Schema
 from stoker.compiler.frontend.trace import Trace
-from stoker.compiler.graph import NO_EXAMPLE, Node, Scope, example_of, needed_for
+from stoker.compiler.graph import NO_EXAMPLE, Graph, Node, Scope, example_of, needed_for
 from stoker.errors import FallBack, Unsupported
+from stoker.memory.pages import extent
 from stoker.ops.libraries.python import GETITEM
 from stoker.ops.op import Effect
 from stoker.ops.values import Family, family_of, nbytes_of
@@ -44,7 +46,7 @@ class BatchProgram:
                 raise Unsupported(f"{node.site} needs one sample at a time")
         self.slow = [node for node in evaluated if _is_slow(node)]
         for node in self.slow:
-            if node.scope is Scope.SAMPLE and nbytes_of(node.example) > _MAX_HELD_BYTES:
+            if node.scope is Scope.SAMPLE and _held_bytes(node, graph) > _MAX_HELD_BYTES:
                 raise Unsupported(f"{node.site} has no whole-batch form")
 
     def _schema(self, value: Any) -> Schema:
@@ -82,6 +84,16 @@ class BatchProgram:
             return [writer.in_place(values) for writer in self.writers]
         except Exception:
             raise FallBack from None
+
+
+def _held_bytes(node: Node, graph: Graph) -> int:
+    """A thin slice of a file keeps its strides, and so takes as much room as the file."""
+    if node.effect is not Effect.READ:
+        return nbytes_of(node.example)
+    parts = graph.users[node] if type(node.example) is tuple else [node]
+    arrays = [each.example for each in parts if type(each.example) in (np.ndarray, torch.Tensor)]
+    thin = [size for each in arrays if (size := extent(each)[1]) > 2 * each.nbytes]
+    return max([nbytes_of(node.example), *thin])
 
 
 def _is_slow(node: Node) -> bool:

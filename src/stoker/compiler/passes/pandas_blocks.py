@@ -106,7 +106,8 @@ class Row:
                 row[group.places] = group.cast(np.array(cells, group.dtype))
             except FallBack:
                 raise ValueError("a value does not convert") from None
-        return row
+        # torch refuses a row that runs backwards, so the plan must see that it does.
+        return copy_with_strides(row, [self._stride]) if self._stride < 0 else row
 
     def each(self, positions: Any) -> list[Any]:
         """The rows one by one, with gaps if pandas leaves any: a sum depends on those."""
