@@ -367,7 +367,7 @@ def test_a_streams_persistent_workers_resume_exactly_or_say_why_not(stop, seed):
         resumed = three_epochs(make, {stop})
     # After 5 batches a worker has ended, and after 7 one has not begun its second epoch.
     is_exact = seed is not None or stop in (2, 8)
-    assert any("persistent workers carry" in str(each.message) for each in caught) != is_exact
+    assert any("stream's persistent workers" in str(each.message) for each in caught) != is_exact
     if is_exact:
         assert_same(resumed, three_epochs(make))
 
@@ -383,8 +383,11 @@ def test_workers_that_replace_a_streams_persistent_ones_do_not_repeat_their_draw
             loader = DataLoader(Lines(), 4, num_workers=2, persistent_workers=True)
             loader.load_state_dict(state)
         loader.set_epoch(epoch)
-        for _, drawn in islice(loader, 3 if "break" in cause else None):
-            draws += drawn.tolist()
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always")
+            for _, drawn in islice(loader, 3 if "break" in cause else None):
+                draws += drawn.tolist()
+        assert any("has restarted" in str(each.message) for each in caught) == (epoch in (1, 3))
     assert len(set(draws)) == len(draws) >= 60
 
 

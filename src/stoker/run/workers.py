@@ -122,16 +122,16 @@ class EpochWorkers:
         if pool:
             progress.base_seed = pool.base_seed
             return
-        resumes = bool(progress.resumed.get("streams"))
-        if progress.number and not resumes:
+        if progress.number and not progress.resumed.get("streams"):
             progress.base_seed = progress.seed
         # A checkpoint has the generators only of workers that are in mid-stream.
         is_lost = any(place["ended"] if place else progress.number for place in readers)
-        if is_lost and (resumes or self.options.torch_rng) and self.plan.state.rng_ids:
+        if is_lost and self.plan.state.rng_ids:
             warnings.warn(
-                "Stoker cannot restore the generators that a stream's persistent workers carry "
-                "between epochs, so the stream may draw other numbers than in an unbroken run, or "
-                "repeat earlier ones. For an exact resume, leave out persistent_workers.",
+                "A resume or a change to the Dataset has restarted a stream's persistent workers, "
+                "without the random generators that they carry between epochs. If the stream "
+                "draws, its numbers differ from an unbroken run's. Leave out persistent_workers "
+                "for the same numbers either way.",
                 RuntimeWarning,
                 stacklevel=2,
             )
