@@ -4,11 +4,12 @@ import ast
 import enum
 import sys
 from collections import defaultdict
-from collections.abc import Callable, Collection, Sized
+from collections.abc import Callable, Collection, Iterable, Sized
 from dataclasses import dataclass
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
+from stoker.ops.objects import ObjectType
 from stoker.ops.values import Family
 
 if TYPE_CHECKING:
@@ -27,6 +28,7 @@ class Form(enum.Enum):
 class Effect(enum.IntEnum):
     PURE = enum.auto()  # the result depends on the arguments alone
     READ = enum.auto()  # it also depends on the file that the first argument names
+    QUERY = enum.auto()  # it asks the system something, so quickly that it can be asked again
     DRAW = enum.auto()  # it draws random numbers
     UNKNOWN = enum.auto()  # the call is not in the table
 
@@ -64,6 +66,7 @@ class Access(enum.Enum):
     TYPE = enum.auto()
     SHAPE = enum.auto()  # the length, shape, dtype or labels
     ENTRY = enum.auto()  # it looks something up
+    ENTRIES = enum.auto()  # it moves the entries of its arguments about, and looks into none
     ALL = enum.auto()
 
 
@@ -71,7 +74,7 @@ class Decoding(enum.Enum):
     """What an operation that reads a file returns."""
 
     VALUE = enum.auto()  # arrays and numbers; the right choice if in doubt
-    RAW = enum.auto()  # an array that is cached only in a traced function: quick to read, or a part
+    RAW = enum.auto()  # an array that is quick to read, or a part of the file that may be random
     RGB_IMAGE = enum.auto()  # the same as `Image.open(path).convert("RGB")`
     LAZY_IMAGE = enum.auto()  # a PIL image, which decodes when its pixels are first used
     LAZY_DICOM = enum.auto()  # a pydicom Dataset, which does too
@@ -103,10 +106,24 @@ class Op:
     from_array: bool = False  # it makes a PIL image of an array's bytes
     # Its last bit may depend on the thread count, so it is not cached or computed ahead of time.
     threaded: bool = False
-    # A further condition. It is called like the target, on the sample that is traced.
+    # A further condition. It is called like the target.
     when: Callable[..., object] | None = None
+    # Why the library cannot be trusted at present, as when it is patched; None if it can.
+    unless: Callable[[], str | None] | None = None
     # Settings that the result depends on, besides the library's version. They go into cache keys.
     settings: Callable[[], tuple[object, ...]] = tuple
+
+    # Whether a whole-batch plan may use it. The fields below are for recorded runs alone.
+    traced: bool = True
+    # For a READ, the files and folders that it depends on, if that is not its first argument. It
+    # is called like the target.
+    files: Callable[..., Iterable[Any]] | None = None
+    # It decodes bytes or text, which are the same in each epoch even if a draw has chosen them.
+    decodes: bool = False
+    # The first argument keeps the result, and gives it again. This makes it keep a given one.
+    attach: Callable[[Any, Any], object] | None = None
+    # Python that does the same, and is recorded in its place. It is called like the target.
+    polyfill: Callable[..., Any] | None = None
 
     @property
     def name(self) -> str:
@@ -140,17 +157,25 @@ def function(module: str, names: str, *examples: str, **traits: Any) -> list[Op]
     return _record(Form.FUNCTION, module, names, examples, traits)
 
 
-def method(family: Family, names: str, *examples: str, **traits: Any) -> list[Op]:
+def method(owner: Family | ObjectType, names: str, *examples: str, **traits: Any) -> list[Op]:
     """An example's first argument is the object."""
-    return _record(Form.METHOD, family.value, names, examples, traits)
+    return _member(Form.METHOD, owner, names, examples, traits)
 
 
-def attribute(family: Family, names: str, *examples: str, **traits: Any) -> list[Op]:
-    return _record(Form.ATTRIBUTE, family.value, names, examples, {"aliases": True, **traits})
+def attribute(owner: Family | ObjectType, names: str, *examples: str, **traits: Any) -> list[Op]:
+    return _member(Form.ATTRIBUTE, owner, names, examples, {"aliases": True, **traits})
 
 
 def transform(module: str, names: str, *examples: str, **traits: Any) -> list[Op]:
     return _record(Form.TRANSFORM, module, names, examples, {"aliases": True, **traits})
+
+
+def _member(
+    form: Form, owner: Family | ObjectType, names: str, examples: tuple[str, ...], traits: Any
+) -> list[Op]:
+    if isinstance(owner, Family):
+        return _record(form, owner.value, names, examples, traits)
+    return _record(form, owner.target, names, examples, {**traits, "traced": False})
 
 
 def _record(

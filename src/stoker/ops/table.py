@@ -11,24 +11,29 @@ import numpy as np
 import torch
 
 from stoker.ops import libraries
+from stoker.ops.objects import object_type
 from stoker.ops.op import TABLE, Form, Op
 from stoker.ops.values import TYPE_PACKAGES, family_of
+from stoker.state.kinds import LRU_CACHE
 
 for _library in pkgutil.iter_modules(libraries.__path__):
     import_module(f"{libraries.__name__}.{_library.name}")
 
 _FUNCTION_TYPES = (
     *(types.FunctionType, types.BuiltinFunctionType, types.MethodDescriptorType, type),
-    *(np.ufunc, type(np.stack)),
+    *(np.ufunc, type(np.stack), LRU_CACHE),
 )
 
 
-def function_records(function: Any) -> list[Op]:
-    """None are found for a function that someone has put into a library's module."""
+def function_records(function: Any, traced: bool = True) -> list[Op]:
+    """None are found for a function that someone has put into a library's module.
+
+    Here and below, `traced` leaves out the records that only a recorded run may use.
+    """
     if not issubclass(type(function), _FUNCTION_TYPES):
         return []
     records = TABLE.get((Form.FUNCTION, function.__name__), ())
-    return [op for op in records if _is_target(function, op)]
+    return [op for op in records if op.traced >= traced and _is_target(function, op)]
 
 
 def _is_target(function: Any, op: Op) -> bool:
@@ -38,22 +43,24 @@ def _is_target(function: Any, op: Op) -> bool:
     return _package_of(function) in (None, module.__name__.partition(".")[0])
 
 
-def method_records(value: object, name: str) -> list[Op]:
-    method = getattr(type(value), name, None)
-    if method is None or _package_of(method) not in (None, *TYPE_PACKAGES):
+def method_records(value: object, name: str, traced: bool = True) -> list[Op]:
+    method, package = getattr(type(value), name, None), type(value).__module__.partition(".")[0]
+    if method is None or _package_of(method) not in (None, package, "collections", *TYPE_PACKAGES):
         return []
-    return _of_family(Form.METHOD, value, name)
+    return _of_owner(Form.METHOD, value, name, traced)
 
 
-def attribute_record(value: object, name: str) -> Op | None:
-    records = _of_family(Form.ATTRIBUTE, value, name) or _of_family(Form.ATTRIBUTE, value, "*")
+def attribute_record(value: object, name: str, traced: bool = True) -> Op | None:
+    named = _of_owner(Form.ATTRIBUTE, value, name, traced)
+    records = named or _of_owner(Form.ATTRIBUTE, value, "*", traced)
     return next((op for op in records if not op.when or op.when(value, name)), None)
 
 
-def _of_family(form: Form, value: object, name: str) -> list[Op]:
-    family = family_of(value)
-    target = family and f"{family.value}.{name}"
-    return [op for op in TABLE.get((form, name), ()) if op.target == target]
+def _of_owner(form: Form, value: object, name: str, traced: bool) -> list[Op]:
+    family, kind = family_of(value), object_type(type(value))
+    targets = (family and f"{family.value}.{name}", kind and f"{kind.target}.{name}")
+    records = TABLE.get((form, name), ())
+    return [op for op in records if op.target in targets and op.traced >= traced]
 
 
 def _package_of(function: Any) -> str | None:
@@ -65,7 +72,7 @@ def _package_of(function: Any) -> str | None:
 
 def choose(records: list[Op], args: Sequence[object], options: Mapping[str, object]) -> Op | None:
     """The first record that covers a call with these arguments."""
-    fitting = (op for op in records if op.accepts(args, options))
+    fitting = (op for op in records if op.accepts(args, options) and not (op.unless and op.unless()))
     return next((op for op in fitting if not op.when or op.when(*args, **options)), None)
 
 

@@ -8,10 +8,6 @@ from stoker.ops.op import Decoding, Effect
 from stoker.ops.values import Family
 
 
-def is_unpatched(*_: object, **__: object) -> bool:
-    return not library_change()
-
-
 def pillow_settings() -> tuple[object, ...]:
     from PIL import Image, ImageFile
 
@@ -25,8 +21,8 @@ def _codec_versions() -> str:
     return str([features.version(name) for name in ("libjpeg_turbo", "jpg", "jpg_2000", "webp")])
 
 
-function = partial(op.function, when=is_unpatched)
-method = partial(op.method, Family.IMAGE, when=is_unpatched)
+function = partial(op.function, unless=library_change)
+method = partial(op.method, Family.IMAGE, unless=library_change)
 
 [OPEN] = function(
     "PIL.Image",

@@ -5,16 +5,16 @@ from functools import partial
 
 from stoker.ops import op
 from stoker.ops.image import augmentations, transforms  # noqa: F401  (they add their records)
-from stoker.ops.image.rules import BOTH
-from stoker.ops.libraries.pillow import is_unpatched, pillow_settings
+from stoker.ops.image.rules import BOTH, library_change
+from stoker.ops.libraries.pillow import pillow_settings
 from stoker.ops.op import Decoding, Effect
 
-function = partial(op.function, when=is_unpatched)
+function = partial(op.function, unless=library_change)
 functional = partial(function, "torchvision.transforms.functional")
 
 
 def _loads_with_pillow(*_: object) -> bool:
-    return is_unpatched() and sys.modules["torchvision"].get_image_backend() == "PIL"
+    return bool(sys.modules["torchvision"].get_image_backend() == "PIL")
 
 
 def _loader_settings() -> tuple[object, ...]:
