@@ -1,19 +1,26 @@
 """The names that the examples of an `Op` can use. Any other name is imported as a module."""
 
 import builtins
+import io
 import itertools
+import re
 import tempfile
+from collections.abc import Iterator, Mapping, MappingView
+from functools import cache
 from importlib import import_module
 from pathlib import Path
+from xml.etree import ElementTree
 
 import numpy as np
 import pandas as pd
 import pydicom
 import torch
 from media import write_series
-from PIL import Image
+from PIL import Image, ImageEnhance, ImageFilter
 
 from stoker.ops import table
+from stoker.ops.objects import Slow, object_type
+from stoker.ops.values import Family, family_of, is_indexer
 
 RECORDS = [op for records in table.TABLE.values() for op in records]
 _FOLDER = tempfile.TemporaryDirectory()
@@ -23,18 +30,85 @@ _SERIAL = itertools.count()
 def saved(write, suffix, *arguments):
     """The path of a new file, which `write(path, *arguments)` has made."""
     path = Path(_FOLDER.name, f"{next(_SERIAL)}{suffix}")
-    write(path if write is Path.write_bytes else str(path), *arguments)
+    write(path if write in (Path.write_bytes, Path.write_text) else str(path), *arguments)
     return str(path)
 
 
-def dicom(random):
+def write_mat(path, arrays):
+    """Without the time, which is in the usual header."""
+    import_module("scipy.io").savemat(path, arrays)
+    Path(path).write_bytes(b"MATLAB 5.0".ljust(116) + Path(path).read_bytes()[116:])
+
+
+def dicom(random, **elements):
     folder = Path(_FOLDER.name, str(next(_SERIAL)))
-    write_series(folder, 1, int(random.integers(1000)), (4, 4))
+    write_series(folder, 1, int(random.integers(1000)), (4, 4), **elements)
     return pydicom.dcmread(str(next(folder.iterdir())))
 
 
 def pixels(random):
     return random.integers(0, 256, (8, 10, 3), np.uint8)
+
+
+def document(random):
+    return f"<r id='{random.integers(99)}'>t<a><b>{random.integers(99)}</b></a><a/></r>"
+
+
+WORDS = ["a", "the", "cat", "dog", "sat", "ran", "on", "mat"]
+
+
+def sentence(random):
+    return " ".join(random.choice(WORDS, 6))
+
+
+def backend(_random=None):
+    from tokenizers import Tokenizer, models, normalizers, pre_tokenizers, processors
+
+    vocabulary = {word: n for n, word in enumerate(["[PAD]", "[UNK]", "[SEP]", *WORDS])}
+    made = Tokenizer(models.WordPiece(vocabulary, unk_token="[UNK]"))
+    made.normalizer, made.pre_tokenizer = normalizers.Lowercase(), pre_tokenizers.Whitespace()
+    made.post_processor = processors.TemplateProcessing("$A [SEP]", "$A [SEP] $B:1", [("[SEP]", 2)])
+    return made
+
+
+def tokenizer(_random=None):
+    from transformers import PreTrainedTokenizerFast
+
+    special = {"pad_token": "[PAD]", "unk_token": "[UNK]", "sep_token": "[SEP]"}
+    return PreTrainedTokenizerFast(tokenizer_object=backend(), **special)
+
+
+def byte_pairs(_random=None, merged=b"at"):
+    ranks = {bytes([n]): n for n in range(256)} | {merged: 256}
+    return import_module("tiktoken").Encoding(
+        "bytes", pat_str=r"\s?\S+", mergeable_ranks=ranks, special_tokens={"<|endoftext|>": 257}
+    )
+
+
+@cache
+def piece_model(words=tuple(WORDS)):
+    model = io.BytesIO()
+    import_module("sentencepiece").SentencePieceTrainer.train(
+        sentence_iterator=iter(words),
+        model_writer=model,
+        model_type="bpe",
+        vocab_size=20,
+        normalization_rule_name="identity",
+        num_threads=1,
+        minloglevel=2,
+    )
+    return model.getvalue()
+
+
+def pieces(_random=None, **options):
+    make = import_module("sentencepiece").SentencePieceProcessor
+    return make(model_proto=piece_model(), **options)
+
+
+def nifti(random):
+    nibabel = import_module("nibabel")
+    image = nibabel.Nifti1Image(pixels(random).astype("i2"), np.diag([-1, 2, 3, 1]))
+    return nibabel.load(saved(image.to_filename, ".nii.gz"))
 
 
 VALUES = {
@@ -55,6 +129,12 @@ VALUES = {
     "series": lambda random: pd.Series(random.random(3), list("abc")),
     "frame": lambda random: pd.DataFrame(random.random((4, 3)), columns=list("abc")),
     "dicom": dicom,
+    "windowed": lambda random: dicom(random, WindowCenter=[40, 5], WindowWidth=[400, 6]),
+    "wave": lambda random: random.random(2048, np.float32) - 0.5,
+    "pattern": lambda _: re.compile(r"(?P<id>\d+)|a/"),
+    "element": lambda random: ElementTree.fromstring(document(random)),
+    **{make.__name__: make for make in (document, sentence, nifti)},
+    **{make.__name__: make for make in (backend, tokenizer, byte_pairs, pieces)},
 }
 
 
@@ -62,7 +142,8 @@ class Names(dict):
     """Each seed gives other values of the same shapes, and each use a new copy."""
 
     def __init__(self, seed):
-        super().__init__(saved=saved, Path=Path)
+        super().__init__(saved=saved, write_mat=write_mat, Path=Path, ET=ElementTree)
+        self.update(Image=Image, ImageEnhance=ImageEnhance, ImageFilter=ImageFilter)
         self._seed = seed
 
     def __missing__(self, name):
@@ -73,3 +154,49 @@ class Names(dict):
 
 def arguments(example, seed):
     return eval(f"(lambda *args, **options: (args, options))({example})", {}, Names(seed))
+
+
+# What can be seen of a library's object, for those with neither a `split` nor a `state`.
+VIEWS = {
+    "re.Match": lambda match: (match.string, match.regs),
+    "xml.etree.ElementTree.Element": ElementTree.tostring,
+    "xml.etree.ElementTree.ElementTree": ElementTree.ElementTree.getroot,
+    "nibabel.Nifti1Image": lambda image: (image.dataobj, image.affine, image.header),
+    "nibabel.Nifti1Header": lambda header: header.binaryblock,
+    "nibabel.arrayproxy.ArrayProxy": np.array,
+    "pydicom.dataset.Dataset": lambda meta: (meta.TransferSyntaxUID, len(meta)),
+    "pydicom.DataElement": lambda element: element.value,
+    "pydicom.multival.ConstrainedList": list,
+}
+
+
+def comparable(value):
+    """Arrays, numbers and text in place of objects. It uses up an iterator."""
+    family, kind = family_of(value), object_type(type(value))
+    if family is Family.DICOM:
+        return value.pixel_array if "PixelData" in value else list(map(str, value))
+    if family is Family.IMAGE:
+        return pixels_of(value)
+    if family is Family.PANDAS:
+        return value.obj.to_numpy() if is_indexer(value) else np.array(value)
+    if kind and (view := VIEWS.get(kind.target) or kind.split or kind.state):
+        return comparable(view(value))
+    if type(value) is Slow:
+        return comparable(value.read(value.owner))
+    if isinstance(value, io.IOBase):
+        return value.closed or (getattr(value, "getvalue", tuple)(), value.tell())
+    if isinstance(value, Mapping):
+        return {key: comparable(each) for key, each in value.items()}
+    if isinstance(value, (list, tuple, MappingView, Iterator)):
+        return list(map(comparable, itertools.islice(value, 10_000)))
+    if type(value) is str or isinstance(value, Path):
+        # Each use of an example has files of its own.
+        return re.sub(rf"{re.escape(_FOLDER.name)}/\d+", "", str(value))
+    return value
+
+
+def pixels_of(image):
+    try:
+        return np.array(image), image.mode, image.getpalette()
+    except (AssertionError, AttributeError, ValueError):
+        return "closed"

@@ -3,23 +3,28 @@
 The transforms that have image rules are tested by theirs in `test_transforms.py`.
 """
 
+import io
 import operator
+import os
 import pkgutil
 import random
 import shutil
 import sys
 import warnings
+from collections.abc import Hashable, Iterator
 
 import numpy as np
 import pytest
 import torch
 from cells import SIZE, written
 from hard_values import assert_each_batch_like_torch, hard_values
-from op_examples import RECORDS, Names, arguments
+from op_examples import RECORDS, Names, arguments, comparable
+from PIL import Image
 from support import TorchLoader, assert_same, epoch, runs_compiled, settle
 
 from stoker import DataLoader
 from stoker.compiler.frontend.trace import trace
+from stoker.ops.objects import object_type
 from stoker.ops.op import Effect, Form, function
 from stoker.ops.table import attribute_record, choose, function_records, method_records
 from stoker.ops.values import ARRAY_FAMILIES, Family, family_of, is_indexer
@@ -51,24 +56,34 @@ def call_of(op, example, seed=0):
     return target, args, options
 
 
-def comparable(value):
-    """Arrays, numbers and text in place of objects, so that they can be compared and collated."""
-    family = family_of(value)
-    if family is Family.DICOM:
-        return value.pixel_array
-    if family is Family.IMAGE or (family is Family.PANDAS and not is_indexer(value)):
-        return np.array(value)
-    if isinstance(value, (list, tuple)):
-        return list(map(comparable, value))
-    return value.obj.to_numpy() if is_indexer(value) else value
+def parts_of(value):
+    """The value, and all that it holds if it is a plain container."""
+    if isinstance(value, (list, tuple, dict)):
+        entries = value.values() if isinstance(value, dict) else value
+        return [value, *(part for each in entries for part in parts_of(each))]
+    return [value]
 
 
 def arrays_in(value):
-    if isinstance(value, (list, tuple)):
-        return [array for each in value for array in arrays_in(each)]
-    if type(value) in (np.ndarray, torch.Tensor) or hasattr(value, "to_numpy"):
-        return [np.asarray(value)]
-    return []
+    parts = parts_of(value)
+    arrays = (each for each in parts if isinstance(each, (np.ndarray, torch.Tensor)))
+    frames = (each for each in parts if hasattr(type(each), "to_numpy"))
+    return [np.asarray(each) for each in (*arrays, *frames)]
+
+
+def can_change(value):
+    kinds = (list, dict, set, bytearray, Image.Image)
+    return isinstance(value, kinds) or (
+        object_type(type(value)) and not isinstance(value, Hashable)
+    )
+
+
+def holds_a_file(value):
+    return type(value).__module__.partition(".")[0] in ("nibabel", "zarr")
+
+
+def for_traced(wanted=lambda op: True):
+    return for_examples(lambda op: op.traced and wanted(op))
 
 
 def generator_states():
@@ -78,40 +93,62 @@ def generator_states():
 @for_examples(lambda op: op.form is not Form.TRANSFORM)
 def test_the_table_finds_the_record(op, example):
     target, args, options = call_of(op, example)
+
+    def records_for(traced):
+        if op.form is Form.ATTRIBUTE:
+            return [attribute_record(*args, traced)]
+        if op.form is Form.METHOD:
+            return method_records(args[0], op.name, traced)
+        return function_records(target, traced)
+
+    records = records_for(traced=False)
+    assert op in records and (op in records_for(traced=True)) == op.traced
     if op.form is Form.ATTRIBUTE:
-        assert attribute_record(*args) is op
         return
-    is_method = op.form is Form.METHOD
-    records = method_records(args[0], op.name) if is_method else function_records(target)
-    assert op in records and choose([op], args, options) is op
+    assert choose([op], args, options) is op
     if "**" not in "".join(each for record in records for each in record.examples):
         assert choose(records, args, {**options, "out": None}) is None
+    if op.files:
+        assert all(os.path.exists(each) for each in list(op.files(*args, **options))[:1])
 
 
-@for_examples()
+@for_examples(lambda op: op.effect is not Effect.DRAW)
 def test_the_library_does_what_the_record_says(op, example):
     target, args, options = call_of(op, example)
     first = comparable(target(*args, **options))
     target, args, options = call_of(op, example)
+    given = [*args, *options.values()]
+    may_open = op.effect in (Effect.READ, Effect.QUERY) or any(map(holds_a_file, given))
     states = generator_states()
     opened.append("watching")
     try:
         result = target(*args, **options)
-        assert op.effect is Effect.READ or len(opened) == 1, "it opens a file"
+        assert may_open or len(opened) == 1, "it opens a file"
     finally:
         opened.clear()
     assert difference(generator_states(), states) is None, "it draws"
-    assert difference(comparable(result), first) is None, "it gives another result each time"
 
-    given = [*args, *options.values()]
-    if op.effect is Effect.PURE and family_of(given[0]) is not Family.DICOM:
+    # The tracer takes a result to lie in the first argument's memory, if in any.
+    apart = given[1:] if op.traced and op.aliases else [] if op.aliases else given
+    for each in arrays_in(apart):
+        assert not any(np.shares_memory(each, made) for made in arrays_in(result)), "it aliases"
+    held = {id(each) for each in parts_of(given) if can_change(each)}
+    assert op.aliases or held.isdisjoint(map(id, parts_of(result))), "it returns an argument"
+
+    if op.effect is Effect.PURE and given:
         _, fresh, named = call_of(op, example)
         pairs = zip(given, [*fresh, *named.values()], strict=True)
-        changed = [difference(comparable(a), comparable(b)) is not None for a, b in pairs]
-        assert changed == [op.writes] + [False] * (len(given) - 1), "it writes, or does not"
-    # The tracer takes a result to lie in the first argument's memory, if in any.
-    for each in arrays_in(given[op.aliases :]):
-        assert not any(np.shares_memory(each, made) for made in arrays_in(result)), "it aliases"
+        # Looking into an iterator would use it up, and the result may need it.
+        changed = [
+            None if is_iterator(a) else difference(comparable(a), comparable(b)) is not None
+            for a, b in pairs
+        ]
+        assert changed[0] in (op.writes, None) and not any(changed[1:]), "it writes, or does not"
+    assert difference(comparable(result), first) is None, "it gives another result each time"
+
+
+def is_iterator(value):
+    return isinstance(value, Iterator) and not isinstance(value, io.IOBase)
 
 
 def dataset_for(op, example, firsts):
@@ -172,7 +209,7 @@ def assert_like_torch(dataset):
     return want
 
 
-@for_examples()
+@for_traced()
 def test_a_dataset_that_makes_the_call_is_traced_and_gives_torchs_batches(op, example):
     firsts = first_arguments(op, example)
     dataset = dataset_for(op, example, firsts)
@@ -185,7 +222,7 @@ def test_a_dataset_that_makes_the_call_is_traced_and_gives_torchs_batches(op, ex
     assert_like_torch(dataset_for(op, example, firsts))
 
 
-@for_examples(lambda op: op.batch or op.keeps_form)
+@for_traced(lambda op: op.batch or op.keeps_form)
 def test_a_batch_rule_gives_the_same_bits_for_hard_values(op, example):
     first = first_arguments(op, example)[0]
     if family_of(first) not in ARRAY_FAMILIES:
@@ -213,7 +250,7 @@ def test_a_batch_rule_is_used(op):
     assert any(map(needs_no_call_for_each_sample, on_arrays))
 
 
-@for_examples(lambda op: op.effect is Effect.READ)
+@for_traced(lambda op: op.effect is Effect.READ)
 def test_a_read_is_cached_until_its_file_changes(op, example):
     paths = first_arguments(op, example)
     settle()
