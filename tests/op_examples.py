@@ -3,10 +3,11 @@
 import builtins
 import io
 import itertools
+import operator
 import re
 import tempfile
 from collections.abc import Iterator, Mapping, MappingView
-from functools import cache
+from functools import cache, partial
 from importlib import import_module
 from pathlib import Path
 from xml.etree import ElementTree
@@ -28,8 +29,9 @@ _SERIAL = itertools.count()
 
 
 def saved(write, suffix, *arguments):
-    """The path of a new file, which `write(path, *arguments)` has made."""
-    path = Path(_FOLDER.name, f"{next(_SERIAL)}{suffix}")
+    """The path of a new file, which `write(path, *arguments)` has made in a new folder."""
+    path = Path(_FOLDER.name, str(next(_SERIAL)), f"file{suffix}")
+    path.parent.mkdir()
     write(path if write in (Path.write_bytes, Path.write_text) else str(path), *arguments)
     return str(path)
 
@@ -111,6 +113,67 @@ def nifti(random):
     return nibabel.load(saved(image.to_filename, ".nii.gz"))
 
 
+def video(random):
+    cv2 = import_module("cv2")
+
+    def write(path):
+        writer = cv2.VideoWriter(path, cv2.VideoWriter.fourcc(*"MJPG"), 10, (16, 16))
+        for frame in random.integers(0, 256, (4, 16, 16, 3), np.uint8):
+            writer.write(frame)
+        writer.release()
+
+    return saved(write, ".avi")
+
+
+def grabbed(random):
+    capture = import_module("cv2").VideoCapture(video(random))
+    capture.grab()
+    return capture
+
+
+def geotiff(random):
+    return saved(import_module("tifffile").imwrite, ".tif", pixels(random))
+
+
+def volume(random):
+    return import_module("SimpleITK").GetImageFromArray(pixels(random))
+
+
+def write_volume(path, voxels):
+    itk = import_module("SimpleITK")
+    itk.WriteImage(itk.GetImageFromArray(voxels), path)
+
+
+def write_hdf5(path, values):
+    with import_module("h5py").File(path, "w") as file:
+        file["g/x"] = values
+        file["g"].attrs["label"] = values[0]
+
+
+def hdf5(random):
+    return import_module("h5py").File(saved(write_hdf5, ".h5", random.random((4, 6))), "r")
+
+
+def write_lmdb(path, value):
+    environment = import_module("lmdb").open(path, map_size=1 << 16, sync=False)
+    with environment, environment.begin(write=True) as transaction:
+        transaction.put(b"a", value)
+
+
+def database(random):
+    path = saved(write_lmdb, ".lmdb", random.bytes(8))
+    return import_module("lmdb").open(path, readonly=True, lock=False)
+
+
+def write_zarr(path, values):
+    import_module("zarr").open_group(path, mode="w").create_array("x", data=values, chunks=(2, 6))
+
+
+def chunks(random):
+    return import_module("zarr").open(saved(write_zarr, ".zarr", random.random((4, 6))), mode="r")
+
+
+WRITERS = {each.__name__: each for each in (write_mat, write_volume, write_hdf5, write_zarr)}
 VALUES = {
     "floats": lambda random: random.random((4, 6), np.float32),
     "row": lambda random: random.random(6, np.float32),
@@ -130,6 +193,8 @@ VALUES = {
     "frame": lambda random: pd.DataFrame(random.random((4, 3)), columns=list("abc")),
     "dicom": dicom,
     "windowed": lambda random: dicom(random, WindowCenter=[40, 5], WindowWidth=[400, 6]),
+    "planes": lambda random: torch.from_numpy(random.random((3, 8, 10), np.float32)),
+    **{make.__name__: make for make in (video, grabbed, geotiff, volume, hdf5, database, chunks)},
     "wave": lambda random: random.random(2048, np.float32) - 0.5,
     "pattern": lambda _: re.compile(r"(?P<id>\d+)|a/"),
     "element": lambda random: ElementTree.fromstring(document(random)),
@@ -142,7 +207,7 @@ class Names(dict):
     """Each seed gives other values of the same shapes, and each use a new copy."""
 
     def __init__(self, seed):
-        super().__init__(saved=saved, write_mat=write_mat, Path=Path, ET=ElementTree)
+        super().__init__(WRITERS, saved=saved, Path=Path, ET=ElementTree)
         self.update(Image=Image, ImageEnhance=ImageEnhance, ImageFilter=ImageFilter)
         self._seed = seed
 
@@ -156,7 +221,19 @@ def arguments(example, seed):
     return eval(f"(lambda *args, **options: (args, options))({example})", {}, Names(seed))
 
 
-# What can be seen of a library's object, for those with neither a `split` nor a `state`.
+def transaction_view(transaction):
+    try:
+        return transaction.get(b"a")
+    except import_module("lmdb").Error:
+        return "closed"
+
+
+def volume_view(image):
+    voxels = import_module("SimpleITK").GetArrayFromImage(image)
+    return voxels, image.GetSpacing(), image.GetOrigin(), image.GetDirection()
+
+
+# What can be seen of a library's object, where its `split` or its `state` will not do.
 VIEWS = {
     "re.Match": lambda match: (match.string, match.regs),
     "xml.etree.ElementTree.Element": ElementTree.tostring,
@@ -167,6 +244,23 @@ VIEWS = {
     "pydicom.dataset.Dataset": lambda meta: (meta.TransferSyntaxUID, len(meta)),
     "pydicom.DataElement": lambda element: element.value,
     "pydicom.multival.ConstrainedList": list,
+    "numpy.lib.npyio.NpzFile": lambda archive: archive.zip and dict(archive),
+    **{
+        f"PIL.ImageEnhance.{name}": vars
+        for name in ("Brightness", "Color", "Contrast", "Sharpness")
+    },
+    "cv2.VideoCapture": lambda capture: (capture.isOpened(), capture.get(1)),
+    "soundfile.SoundFile": lambda sound: sound.closed or (sound.frames, sound.tell()),
+    "soundfile._SoundFileInfo": lambda info: (info.frames, info.samplerate),
+    "rasterio.io.DatasetReader": lambda reader: reader.closed or reader.read(),
+    "SimpleITK.Image": volume_view,
+    "h5py.Group": lambda group: bool(group) and dict(group),
+    "h5py.Dataset": np.array,
+    "h5py.AttributeManager": dict,
+    "h5py._hl.base.KeysViewHDF5": list,
+    "lmdb.Transaction": transaction_view,
+    "zarr.Array": np.array,
+    "zarr.Group": lambda group: group["x"],
 }
 
 
@@ -184,7 +278,19 @@ def comparable(value):
     if type(value) is Slow:
         return comparable(value.read(value.owner))
     if isinstance(value, io.IOBase):
-        return value.closed or (getattr(value, "getvalue", tuple)(), value.tell())
+        return value.closed or (getattr(value, "getvalue", tuple)(), position_in(value))
+    if type(value) in (
+        partial,
+        operator.itemgetter,
+        operator.attrgetter,
+        operator.methodcaller,
+        super,
+    ):
+        return repr(value)
+    if type(value).__name__ == "PixelAccess":
+        return value[0, 0]
+    if isinstance(value, (set, frozenset)):
+        return sorted(map(repr, value))
     if isinstance(value, Mapping):
         return {key: comparable(each) for key, each in value.items()}
     if isinstance(value, (list, tuple, MappingView, Iterator)):
@@ -193,6 +299,13 @@ def comparable(value):
         # Each use of an example has files of its own.
         return re.sub(rf"{re.escape(_FOLDER.name)}/\d+", "", str(value))
     return value
+
+
+def position_in(file):
+    try:
+        return file.tell()
+    except OSError:  # a text file does not tell while it is being iterated
+        return file.buffer.tell()
 
 
 def pixels_of(image):

@@ -3,11 +3,12 @@
 The transforms that have image rules are tested by theirs in `test_transforms.py`.
 """
 
+import inspect
 import io
 import operator
-import os
 import pkgutil
 import random
+import re
 import shutil
 import sys
 import warnings
@@ -24,6 +25,7 @@ from support import TorchLoader, assert_same, epoch, runs_compiled, settle
 
 from stoker import DataLoader
 from stoker.compiler.frontend.trace import trace
+from stoker.errors import add_note
 from stoker.ops.objects import object_type
 from stoker.ops.op import Effect, Form, function
 from stoker.ops.table import attribute_record, choose, function_records, method_records
@@ -31,6 +33,17 @@ from stoker.ops.values import ARRAY_FAMILIES, Family, family_of, is_indexer
 from stoker.state.compare import difference
 
 EXAMPLES = [(op, example) for op in RECORDS if not op.image for example in op.examples]
+# Records with the same examples share a test, as a test costs more than most calls do.
+ALIKE = {}
+for record in (op for op in RECORDS if not op.image):
+    ALIKE.setdefault((record.package, record.form, record.examples), []).append(record)
+# Parameters that make a call write, map a file or draw.
+DANGEROUS = {
+    *("out", "output", "dst", "inplace", "in_place", "mdict", "mmap", "mmap_mode", "memory_map"),
+    *("overwrite_input", "overwrite_x", "overwrite_data", "rng", "seed", "random_state", "dither"),
+}
+# Here, such a name means something else, or is that of the first argument of a call that writes.
+HARMLESS = {"PIL.Image.Image.convert", "scipy.signal.butter", "numpy.copyto"}
 opened = []
 sys.addaudithook(lambda event, _: event == "open" and opened and opened.append(event))
 pytestmark = pytest.mark.filterwarnings("ignore")
@@ -90,8 +103,20 @@ def generator_states():
     return random.getstate(), np.random.get_state()[1:3], torch.get_rng_state()
 
 
-@for_examples(lambda op: op.form is not Form.TRANSFORM)
-def test_the_table_finds_the_record(op, example):
+@pytest.mark.parametrize("ops", ALIKE.values(), ids=lambda ops: " ".join(map(str, ops)))
+def test_the_library_does_what_the_record_says(ops):
+    for op, example in [(each, text) for each in ops for text in each.examples]:
+        try:
+            if op.form is not Form.TRANSFORM:
+                assert_the_table_finds(op, example)
+            if op.effect is not Effect.DRAW:
+                assert_the_claims_hold(op, example)
+        except Exception as error:
+            add_note(error, f"in {op}({example})")
+            raise
+
+
+def assert_the_table_finds(op, example):
     target, args, options = call_of(op, example)
 
     def records_for(traced):
@@ -108,12 +133,29 @@ def test_the_table_finds_the_record(op, example):
     assert choose([op], args, options) is op
     if "**" not in "".join(each for record in records for each in record.examples):
         assert choose(records, args, {**options, "out": None}) is None
-    if op.files:
-        assert all(os.path.exists(each) for each in list(op.files(*args, **options))[:1])
+    if op.when:
+        # It is also called with arguments that the library would refuse.
+        kept = args[: op.form is Form.METHOD]
+        for strange in (None, "a\0", np.ones((2, 2))):
+            op.when(*kept, *[strange] * (len(args) - len(kept)), **dict.fromkeys(options, strange))
+    elif op.target not in HARMLESS:
+        names = parameters_of(getattr(args[0], op.name) if op.form is Form.METHOD else target)
+        assert DANGEROUS.isdisjoint([*names[: len(args) - (op.form is Form.METHOD)], *options])
 
 
-@for_examples(lambda op: op.effect is not Effect.DRAW)
-def test_the_library_does_what_the_record_says(op, example):
+def parameters_of(function):
+    """The names of its positional parameters, as far as they can be found."""
+    try:
+        found = inspect.signature(function).parameters.values()
+    except (TypeError, ValueError):
+        # OpenCV gives them in the first line of the docstring.
+        line = re.match(r"\w+\((.*)\) -> ", function.__doc__ or "")
+        is_opencv = line and "@" in function.__doc__ and "Transform(src, dst" not in line[0]
+        return re.findall(r"\w+", line[1]) if is_opencv else []
+    return [each.name for each in found if each.kind <= each.POSITIONAL_OR_KEYWORD]
+
+
+def assert_the_claims_hold(op, example):
     target, args, options = call_of(op, example)
     first = comparable(target(*args, **options))
     target, args, options = call_of(op, example)

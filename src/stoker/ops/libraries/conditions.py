@@ -4,7 +4,7 @@ import contextlib
 import io
 import os
 import pathlib
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from functools import cache
 from typing import Any
 
@@ -75,7 +75,13 @@ def open_file(path: Any, descriptor: int) -> File:
     raise Unsupported("its file has been moved or replaced since it was opened")
 
 
-def refuse_own_methods(value: object) -> None:
+def refuse_own_methods(value: object, but: str = "") -> None:
     """The table looks a method up in the class, and would miss one that the object overrides."""
-    if any(callable(each) and hasattr(type(value), name) for name, each in vars(value).items()):
+    own = (name for name, each in vars(value).items() if callable(each) and name != but)
+    if any(hasattr(type(value), name) for name in own):
         raise Unsupported("one of its methods has been replaced")
+
+
+def with_side_files(path: Any, candidates: Iterable[str]) -> list[Any]:
+    """For `files=`. The folder's listing stands for the candidates that are not there yet."""
+    return [path, *filter(os.path.exists, candidates), os.path.dirname(path) or "."]

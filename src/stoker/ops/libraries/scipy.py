@@ -79,7 +79,7 @@ ndimage("center_of_mass sum_labels mean", "floats, ints, 1", "floats, labels=int
 # Designs and filters that solve equations or take dot products go through BLAS.
 signal = partial(function, "scipy.signal", threaded=True)
 signal(
-    "butter",
+    "butter",  # its `output` is the name of a form
     "2, 0.2, 'low', False, 'sos'",
     "N=2, Wn=9, btype='high', analog=False, output='ba', fs=99",
 )

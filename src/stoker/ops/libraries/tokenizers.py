@@ -19,7 +19,6 @@ def pipeline_state(tokenizer: Any) -> tuple[object, ...]:
         raise Unsupported("the tokenizer drops merges at random")
     if getattr(model, "alpha", None) is not None:
         raise Unsupported("the tokenizer samples its tokens at random")
-    refuse_own_methods(tokenizer)
     return _added_count(tokenizer), Slow(_digest, tokenizer)
 
 
@@ -41,6 +40,7 @@ def _digest(tokenizer: Any) -> str:
 
 
 def _state(tokenizer: Any) -> tuple[object, ...]:
+    refuse_own_methods(tokenizer)
     options = tokenizer.padding, tokenizer.truncation, tokenizer.encode_special_tokens
     return *options, *pipeline_state(tokenizer)
 

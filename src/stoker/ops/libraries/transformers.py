@@ -45,6 +45,8 @@ def _state(tokenizer: Any) -> tuple[object, ...]:
     if name := _own_method(type(tokenizer)):
         raise Unsupported(f"{type(tokenizer).__name__} has its own {name}")
     refuse_own_methods(tokenizer)
+    # CLIP's tokenizer replaces that one, and its `decode` then has no record.
+    refuse_own_methods(tokenizer.backend_tokenizer, but="decode")
     settings = repr([getattr(tokenizer, name, None) for name in _SETTINGS])
     return settings, *pipeline_state(tokenizer.backend_tokenizer)
 
@@ -92,7 +94,12 @@ encoder(
     "tokenizer, text=sentence, pair=None, add_special_tokens=True, is_split_into_words=False",
 )
 _DECODE = "skip_special_tokens=True, clean_up_tokenization_spaces=False"
-method("decode", "tokenizer, numbers, True", f"tokenizer, token_ids=numbers, {_DECODE}")
+method(
+    "decode",
+    "tokenizer, numbers, True",
+    f"tokenizer, token_ids=numbers, {_DECODE}",
+    when=lambda tokenizer, *_, **__: "decode" not in vars(tokenizer.backend_tokenizer),
+)
 method("convert_tokens_to_ids", "tokenizer, sentence.split()", "tokenizer, tokens='cat'")
 method(
     "convert_ids_to_tokens",
