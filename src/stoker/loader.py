@@ -289,7 +289,7 @@ class DataLoader(data.DataLoader[T_co]):
         ordered = torch_sampler_in(*self._sampling_basis()) is not None
         options = self._options(quiet=True)
         self._set_delivery(self._options(quiet=not self._resources.delivery))
-        return explain(self._resources, self._work(), options, ordered)
+        return explain(self._resources, self._work(), options, ordered, self.stats())
 
     def stats(self) -> Stats:
         """Waits, rates and workers of the current or last epoch."""

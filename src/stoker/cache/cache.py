@@ -13,7 +13,7 @@ from pathlib import Path
 from time import monotonic
 from typing import Any
 
-from stoker.cache.codec import pack, unpack
+from stoker.cache.codec import Encoded, pack, unpack
 from stoker.cache.disk import Disk
 from stoker.cache.keys import Key
 from stoker.cache.store import Entry, Store, empty_entry, mapping_size
@@ -227,12 +227,12 @@ class CacheClient:
         store = self._handle.opened
         return store.used if store else 0
 
-    def find(self, key: Key | None) -> Entry | None:
+    def find(self, key: Key | None, is_hit: bool = True) -> Entry | None:
         if key is None:
             return None
         # Another thread may replace the store at any moment.
         store = self._handle.store
-        entry = store.find(key.digest) if store else None
+        entry = store.find(key.digest, is_hit) if store else None
         if entry or not (self.disk and key.durable):
             return entry
         entry = self.disk.read(key.computation, *key.on_disk())
@@ -249,6 +249,12 @@ class CacheClient:
         ctypes.memmove(copy.address, entry.address, entry.size)
         self.commit([(key, copy)])
         return copy
+
+    def keep_encoded(self, key: Key, meta: bytes, value: Encoded | None = None) -> Entry | None:
+        """The new entry, or None if there is no room."""
+        if entry := self.reserve([(meta, value.size if value else 0)])[0]:
+            self.commit([(key, value.write_to(entry) if value else entry)])
+        return entry
 
     def reserve(self, wanted: Sequence[tuple[bytes, int]]) -> list[Entry | None]:
         """Room for each (meta, size) that will be kept. Fill it, then `commit` it."""

@@ -4,9 +4,16 @@ Each JSON node is a string, number, bool or null, or a list that starts with a t
 """
 
 import ctypes
+import enum
 import json
+import math
+import struct
 import sys
-from functools import lru_cache
+from array import array as packed_array
+from collections import OrderedDict
+from contextlib import suppress
+from functools import lru_cache, reduce
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -16,56 +23,127 @@ from stoker.cache.store import Entry, empty_entry
 from stoker.errors import Unsupported
 from stoker.memory.pages import bytes_at, extent
 from stoker.memory.strides import copy_with_strides, strides_of
+from stoker.ops.objects import object_type
 from stoker.state.kinds import is_image
 
-_PLAIN = (type(None), bool, int, float, str)
+_PLAIN = (type(None), bool, int, str)
 _SEQUENCES = {"tuple": tuple, "list": list, "Size": torch.Size}
+_DICTS = {"dict": dict, "OrderedDict": OrderedDict}
+_RANGES = {"range": range, "slice": slice}
+_TYPE_CODES = {int: "iq", float: "d"}
+# From these lengths on, a list of numbers and bytes are kept as data, and not in the JSON.
+_PACKED_NUMBERS, _PACKED_BYTES = 8, 256
+_MAX_INLINE_BYTES = 4096
 
 
 def pack(value: object, closes_gaps: bool = False) -> Entry:
-    """An entry that is in no cache yet. It may share memory with `value`.
-
-    With `closes_gaps`, a small part of a large array comes back as a dense array.
-    """
-    encoder = _Encoder(closes_gaps)
-    meta = json.dumps(encoder.node(value), separators=(",", ":")).encode()
-    if len(encoder.pieces) == 1:
-        return Entry(meta, encoder.pieces[0][1], encoder.size, encoder)
-    entry = empty_entry(meta, encoder.size)
-    for offset, address, size, _ in encoder.pieces:
-        ctypes.memmove(entry.address + offset, address, size)
-    return entry
+    """An entry that is in no cache yet. It may share memory with `value`."""
+    encoded = Encoded(value, closes_gaps)
+    meta = to_json(encoded.root)
+    if len(encoded.pieces) == 1:
+        return Entry(meta, encoded.pieces[0][1], encoded.size, encoded)
+    return encoded.write_to(empty_entry(meta, encoded.size))
 
 
-class _Encoder:
-    """Describes a value in JSON, and collects the pieces of memory that hold its elements."""
+def to_json(node: Any) -> bytes:
+    return json.dumps(node, separators=(",", ":")).encode()
 
-    def __init__(self, closes_gaps: bool) -> None:
+
+def inline(value: object) -> Any:
+    """A node that holds all of a small value, and so is built without any data."""
+    if type(value) in _PLAIN:
+        return value
+    encoded = Encoded(value)
+    if encoded.size > _MAX_INLINE_BYTES:
+        raise Unsupported(f"a {type(value).__name__} is too large")
+    if not encoded.pieces:
+        return encoded.root
+    entry = encoded.write_to(empty_entry(b"", encoded.size))
+    return ["inline", encoded.root, bytes_at(entry.address, entry.size).hex()]
+
+
+class Encoded:
+    """A value's description, as a JSON node, and the pieces of memory that hold its elements."""
+
+    def __init__(self, value: object, closes_gaps: bool = False) -> None:
+        """With `closes_gaps`, a small part of a large array comes back as a dense array, and an
+        image of any class as a plain one."""
         self.size, self._closes_gaps = 0, closes_gaps
         self.pieces: list[tuple[int, int, int, object]] = []  # offset, address, size, its owner
+        self.mutable: list[Any] = []  # the parts that can be written to
+        self.root = self.node(value)
+
+    def write_to(self, entry: Entry) -> Entry:
+        for offset, address, size, _ in self.pieces:
+            ctypes.memmove(entry.address + offset, address, size)
+        return entry
+
+    def has_aliases(self) -> bool:
+        """Whether a write to one part could show in another, as it would not in a copy."""
+        arrays = (each for each in self.mutable if isinstance(each, (np.ndarray, torch.Tensor)))
+        spans = sorted(span for span in map(extent, arrays) if span[1])
+        overlap = any(a + size > b for (a, size), (b, _) in zip(spans, spans[1:], strict=False))
+        return overlap or len(set(map(id, self.mutable))) < len(self.mutable)
 
     def node(self, value: Any) -> Any:
         cls = type(value)
         if cls in _PLAIN:
             return value
-        if cls in _SEQUENCES.values():
+        if cls is float:
+            return value if not math.isnan(value) else ["float", struct.pack("<d", value).hex()]
+        if cls in (tuple, torch.Size):
             return [cls.__name__, *map(self.node, value)]
-        if cls is dict:
-            return ["dict", *(self.node(part) for item in value.items() for part in item)]
         if cls is bytes:
-            return ["bytes", value.decode("latin-1")]
+            if len(value) < _PACKED_BYTES:
+                return ["bytes", value.decode("latin-1")]
+            return ["blob", self._add_buffer(value), len(value)]
+        if isinstance(value, np.generic) and _is_plain(value.dtype) and value.itemsize:
+            return ["scalar", value.dtype.str, value.tobytes().decode("latin-1")]
+        if found := self._constant(value):
+            return found
+        self.mutable.append(value)
+        if cls is list:
+            return self._numbers(value) or ["list", *map(self.node, value)]
+        if cls in _DICTS.values():
+            return [cls.__name__, *(self.node(part) for item in value.items() for part in item)]
         if cls is np.ndarray and _is_plain(value.dtype):
             return ["array", value.dtype.str, *self._elements(value, value.flags.writeable)]
-        if isinstance(value, np.generic) and _is_plain(value.dtype):
-            return ["scalar", value.dtype.str, self.node(value.tobytes())]
         if cls is torch.Tensor and _is_plain_tensor(value):
             name = str(value.dtype).removeprefix("torch.")
             return ["tensor", name, *self._elements(value.resolve_conj().resolve_neg())]
+        if is_image(value) and (self._closes_gaps or cls is sys.modules["PIL.Image"].Image):
+            return self._image(value)
+        if (kind := object_type(cls)) and kind.split:
+            return ["object", _name_of(cls), self.node(kind.split(value))]
+        raise Unsupported(f"a {cls.__module__}.{cls.__qualname__} cannot be cached")
+
+    def _constant(self, value: Any) -> list[Any] | None:
+        cls = type(value)
+        if cls in _RANGES.values():
+            return [cls.__name__, *map(self.node, (value.start, value.stop, value.step))]
+        if value is ...:
+            return ["..."]
+        if cls is type(Path()):
+            return ["path", str(value)]
+        if cls is torch.dtype:
+            return ["torch.dtype", str(value).removeprefix("torch.")]
+        if isinstance(value, np.dtype) and _is_plain(value):
+            return ["dtype", value.str]
+        if isinstance(value, enum.Enum) and cls.__members__.get(value.name) is value:
+            return ["enum", _name_of(cls), value.name]
+        if isinstance(value, tuple) and hasattr(cls, "_fields") and not hasattr(value, "__dict__"):
+            return ["namedtuple", _name_of(cls), *map(self.node, value)]
         if cls is getattr(sys.modules.get("PIL.TiffImagePlugin"), "IFDRational", None):
             return ["rational", self.node(value.numerator), self.node(value.denominator)]
-        if is_image(value):
-            return self._image(value)
-        raise Unsupported(f"a {cls.__module__}.{cls.__qualname__} cannot be cached")
+        return None
+
+    def _numbers(self, values: list[Any]) -> list[Any] | None:
+        if len(values) >= _PACKED_NUMBERS and len(kinds := set(map(type, values))) == 1:
+            for code in _TYPE_CODES.get(kinds.pop(), ""):
+                with suppress(OverflowError):
+                    numbers = packed_array(code, values)
+                    return ["numbers", code, self._add_buffer(numbers), len(values)]
+        return None
 
     def _elements(self, value: Any, *flags: bool) -> list[Any]:
         """The arguments of `_array`."""
@@ -84,18 +162,38 @@ class _Encoder:
         return [list(value.shape), strides_of(value), *place, *flags, *own_strides]
 
     def _image(self, image: Any) -> Any:
-        pixels = np.frombuffer(image.tobytes(), np.uint8)
-        offset = self._add(pixels.ctypes.data, pixels.size, pixels)
+        pixels = image.tobytes()
+        offset = self._add_buffer(pixels)
         palette = image.palette if image.mode in ("P", "PA") else None
         palette = palette and (palette.mode, bytes(image.getpalette(palette.mode)))
         parts = (image.size, image.info, palette)
-        return ["image", image.mode, offset, pixels.size, *map(self.node, parts)]
+        return ["image", image.mode, offset, len(pixels), *map(self.node, parts)]
+
+    def _add_buffer(self, buffer: Any) -> int:
+        data = np.frombuffer(buffer, np.uint8)
+        return self._add(data.ctypes.data, data.size, data)
 
     def _add(self, address: int, size: int, owner: Any) -> int:
         offset = -(-self.size // 64) * 64
         self.pieces.append((offset, address, size, owner))
         self.size = offset + size
         return offset
+
+
+def _name_of(cls: type) -> str:
+    name = f"{cls.__module__}:{cls.__qualname__}"
+    if class_named(name) is not cls:
+        raise Unsupported(f"the class {cls.__qualname__} cannot be found by its name")
+    return name
+
+
+def class_named(name: str) -> Any:
+    """Nothing is imported, as the name may come from a file."""
+    module, _, path = name.partition(":")
+    found = reduce(lambda a, b: getattr(a, b, None), path.split("."), sys.modules.get(module))
+    if not isinstance(found, type):
+        raise Unsupported(f"the class {path} cannot be found by its name")
+    return found
 
 
 def _is_plain(dtype: np.dtype[Any]) -> bool:
@@ -117,25 +215,43 @@ def parse(meta: bytes) -> Any:
     return json.loads(meta)
 
 
-def build(node: Any, data: memoryview) -> Any:
+def build(node: Any, data: memoryview = memoryview(b"")) -> Any:  # noqa: B008
     """The value that a parsed `meta` describes, made from copies of the bytes in `data`."""
     if type(node) is not list:
         return node
     tag, *parts = node
-    if tag == "bytes":
-        return parts[0].encode("latin-1")
     if tag in ("array", "tensor"):
         return _array(tag, data, *parts)
-    values = [build(part, data) for part in parts]
-    if tag == "dict":
-        return dict(zip(values[::2], values[1::2], strict=True))
-    if tag == "scalar":
-        return np.frombuffer(values[1], values[0])[0]
-    if tag == "rational":
-        from PIL.TiffImagePlugin import IFDRational
+    if tag == "inline":
+        return build(parts[0], memoryview(bytes.fromhex(parts[1])))
+    values = [build(part, data) if type(part) is list else part for part in parts]
+    if tag in _SEQUENCES:
+        return _SEQUENCES[tag](values)
+    if tag in _DICTS:
+        return _DICTS[tag](zip(values[::2], values[1::2], strict=True))
+    return _BUILDERS[tag](data, *values)
 
-        return IFDRational(*values)
-    return _image(data, *values) if tag == "image" else _SEQUENCES[tag](values)
+
+def numbers_in(data: memoryview, code: Any, offset: int, count: int) -> Any:
+    """A view of the list that a node with the tag "numbers" describes."""
+    return data[offset : offset + count * (4 if code == "i" else 8)].cast(code)
+
+
+def _scalar(_: memoryview, dtype: str, content: str | bytes) -> Any:
+    return np.frombuffer(content.encode("latin-1") if type(content) is str else content, dtype)[0]
+
+
+def _rational(_: memoryview, numerator: Any, denominator: Any) -> Any:
+    from PIL.TiffImagePlugin import IFDRational
+
+    return IFDRational(numerator, denominator)
+
+
+def _object(_: memoryview, name: str, parts: Any) -> Any:
+    kind = object_type(cls := class_named(name))
+    if not (kind and kind.join):
+        raise Unsupported(f"a {name} cannot be cached")
+    return kind.join(cls, parts)
 
 
 def _array(
@@ -186,3 +302,23 @@ def _image(
         image.putpalette(palette[1], palette[0])
     image.info = info
     return image
+
+
+_BUILDERS: dict[str, Any] = {
+    "numbers": lambda *place: numbers_in(*place).tolist(),
+    "bytes": lambda _, text: text.encode("latin-1"),
+    "blob": lambda data, offset, size: bytes(data[offset : offset + size]),
+    "float": lambda _, digits: struct.unpack("<d", bytes.fromhex(digits))[0],
+    "range": lambda _, *bounds: range(*bounds),
+    "slice": lambda _, *bounds: slice(*bounds),
+    "...": lambda _: ...,
+    "path": lambda _, text: Path(text),
+    "dtype": lambda _, name: np.dtype(name),
+    "torch.dtype": lambda _, name: vars(torch)[name],
+    "enum": lambda _, name, member: class_named(name).__members__[member],
+    "namedtuple": lambda _, name, *fields: tuple.__new__(class_named(name), fields),
+    "scalar": _scalar,
+    "rational": _rational,
+    "object": _object,
+    "image": _image,
+}

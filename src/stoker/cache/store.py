@@ -136,17 +136,31 @@ class Store:
         share = (room - promised) * _AUTO_SHARE / self._sharers
         return int(max(min(share, left / 2, self.mapping.size), 0))
 
-    def find(self, key: bytes) -> Entry | None:
+    def find(self, key: bytes, is_hit: bool = True, before: Entry | None = None) -> Entry | None:
+        """The newest entry with this key, or the newest that is older than `before`.
+
+        Without `is_hit`, to find it does not show that the store is in use.
+        """
         memory, at = self._memory, self._words[self._bucket(key)]
+        if before:
+            at = _ENTRY.unpack_from(memory, before.address - self._base - _ENTRY.size)[0]
         while at:
             following, found, size, meta_size = _ENTRY.unpack_from(memory, at)
             if found == key:
                 at += _ENTRY.size
-                self._words[_HITS] += 1
+                self._words[_HITS] += is_hit
                 meta = memory[at + size : at + size + meta_size].tobytes()
                 return Entry(meta, self._base + at, size, self)
             at = following
         return None
+
+    def note_use(self, entry: Entry) -> None:
+        """It is written in the last spare byte of the entry's header."""
+        self._memory[entry.address - self._base - 1] = 1
+        self._words[_HITS] += 1
+
+    def was_used(self, entry: Entry) -> bool:
+        return bool(self._memory[entry.address - self._base - 1])
 
     def reserve(self, wanted: Sequence[tuple[bytes, int]]) -> list[Entry | None]:
         """Room for each (meta, size) that fits. Fill it, then `publish` it."""

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 
 from stoker.compiler import primitives
-from stoker.compiler.collate import TORCH_DTYPES
+from stoker.compiler.collation.default import TORCH_DTYPES
 from stoker.compiler.graph import Node, example_of, is_constant
 from stoker.compiler.guards import ARRAYS, is_small, may_copy
 from stoker.errors import FallBack

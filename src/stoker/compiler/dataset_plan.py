@@ -9,10 +9,8 @@ from typing import Any, NamedTuple
 import torch
 from numpy.typing import NDArray
 
-from stoker.cache.cache import CacheClient
 from stoker.compiler.batch.context import Indices as Indices
 from stoker.compiler.batch.context import SubBatch
-from stoker.compiler.spot_check import SpotCheck
 from stoker.compiler.steps import AS_IS, COMPILED, Kind, Step
 from stoker.errors import FallBack
 from stoker.ops.image.lookup import LookupTable
@@ -23,18 +21,6 @@ from stoker.state.snapshot import Snapshot
 from stoker.state.walk import identity_fields, walk_data
 
 _OF_FUNCTIONS = ("__code__", "__defaults__")
-
-
-class Runtime(NamedTuple):
-    """What the compiled parts of a single sample work with."""
-
-    spot_check: SpotCheck
-    cache_client: CacheClient | None
-
-    @staticmethod
-    def idle() -> "Runtime":
-        """For a stand-in that is only looked at."""
-        return Runtime(SpotCheck(), None)
 
 
 class Binding(NamedTuple):
@@ -106,15 +92,6 @@ def assemble(schema: Schema | None, outs: Iterator[Any]) -> Any:
     return next(outs)
 
 
-def copy_with(dataset: Any, /, **changes: Any) -> Any:
-    """A shallow copy, unless its `__del__` would clean up after the original."""
-    if hasattr(dataset, "__del__"):
-        return dataset
-    twin = object.__new__(type(dataset))
-    vars(twin).update(vars(dataset), **changes)
-    return twin
-
-
 class DatasetPlan:
     """A Dataset that is called as it is. Subclasses are those that Stoker knows more about."""
 
@@ -153,10 +130,6 @@ class DatasetPlan:
     def in_place(self, indices: Indices) -> list[InPlace | None]:
         """For each column, where these samples lie, if that is in one array."""
         return [None] * len(columns_of(self.schema))
-
-    def stand_in(self, runtime: Runtime) -> Any:
-        """A Dataset that gives the same samples, with what can be compiled per sample."""
-        return self.dataset
 
     def steps(self, why: str | None) -> list[Step]:
         """`why` says what keeps the whole plan from batches; None if nothing does."""

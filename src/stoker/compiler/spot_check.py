@@ -4,6 +4,7 @@ import warnings
 from collections.abc import Callable, Hashable
 from time import perf_counter
 
+from stoker.compiler.recorded.report import Recording
 from stoker.notices import Notices
 
 # The share of the compiled steps' time that goes to checking them.
@@ -21,6 +22,7 @@ class SpotCheck:
         self.fallbacks = 0  # batches that a compiled plan left to the plain path
         self.lead = 0  # compiled batches minus fallbacks; far below zero, the plan is dropped
         self.notices = Notices()
+        self.recording = Recording()
         self._dropped: dict[int, str] = {}
         self._seen: set[Hashable] = set()
         self._credit = 0.0
@@ -30,6 +32,7 @@ class SpotCheck:
         spot_check.failure, spot_check._credit = self.failure, self._credit
         spot_check._seen = {each for each in self._seen if type(each) is int}
         spot_check._dropped = dict(self._dropped)
+        spot_check.recording.merge(self.recording)
         spot_check.notices.held_back = []
         return spot_check
 

@@ -122,6 +122,8 @@ class Op:
     decodes: bool = False
     # The first argument keeps the result, and gives it again. This makes it keep a given one.
     attach: Callable[[Any, Any], object] | None = None
+    # The positions and keywords of the arguments that it calls, such as a sort's `key`.
+    calls: tuple[int | str, ...] = ()
     # Python that does the same, and is recorded in its place. It is called like the target.
     polyfill: Callable[..., Any] | None = None
 

@@ -1,5 +1,6 @@
 """Finds the record for a function, a method or an attribute. It imports no optional library."""
 
+import os
 import pkgutil
 import sys
 import types
@@ -40,6 +41,9 @@ def _is_target(function: Any, op: Op) -> bool:
     module = sys.modules.get(op.target.rpartition(".")[0])
     if module is None or vars(module).get(op.name) is not function:
         return False
+    # `os.path` is another module, which takes some of its functions from a third.
+    if module is os.path:
+        return _package_of(function) in (None, module.__name__, "genericpath")
     return _package_of(function) in (None, module.__name__.partition(".")[0])
 
 
@@ -72,7 +76,9 @@ def _package_of(function: Any) -> str | None:
 
 def choose(records: list[Op], args: Sequence[object], options: Mapping[str, object]) -> Op | None:
     """The first record that covers a call with these arguments."""
-    fitting = (op for op in records if op.accepts(args, options) and not (op.unless and op.unless()))
+    fitting = (
+        op for op in records if op.accepts(args, options) and not (op.unless and op.unless())
+    )
     return next((op for op in fitting if not op.when or op.when(*args, **options)), None)
 
 

@@ -7,11 +7,11 @@ import torch
 from torch.utils.data import default_convert
 
 from stoker.adapters.torch import dispatch_modes, function_modes, modes_test, module_test
-from stoker.compiler.collate import added_types, why_not_stock
+from stoker.compiler.collation.default import added_types, why_not_stock
+from stoker.compiler.collation.trainer import converter_for, why_not_stacked
 from stoker.compiler.dataset_plan import DatasetPlan, columns_of
 from stoker.compiler.datasets.recognise import recognise
 from stoker.compiler.spot_check import SpotCheck
-from stoker.compiler.trainer_collate import converter_for, why_not_stacked
 from stoker.kernels.layout import MAX_WORDS
 from stoker.kernels.native import kernels, photo_kernels
 from stoker.memory.leases import Allocator

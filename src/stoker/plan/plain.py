@@ -42,7 +42,7 @@ class Workload:
     skip_errors: bool = False
     seeded: bool = True  # False where the user has declared the code not random
     cache_client: CacheClient | None = None
-    as_it_is: bool = False  # planning has been found to gain nothing, so a worker skips it
+    as_it_is: bool = False  # no whole-batch plan was found, so a worker looks for none
     index_type: type = int  # what the sampler is expected to give
     torch_rng: bool = False  # samples draw from the generators as they stand
     # The generators that share a seed. A worker is told, as its copies may have drawn since.
@@ -135,12 +135,12 @@ class PlainPath:
         return seeding if seeding and self._puts_back and not seeding.is_idle else _UNSEEDED
 
     def _load(self, task: Task) -> tuple[Any, Any]:
-        indices, dataset = task.index_list(), self._work.dataset
+        indices, dataset = task.index_list(), self.dataset
         forward = self._work.batched and getattr(dataset, "__getitems__", None)
         if self.takes_batches and not self.omit:
             try:
                 self._seed_batch(task, GETITEMS, self.seeding)
-                return dataset.__getitems__(indices), indices
+                return self._load_batch(indices), indices
             except Exception as error:
                 if not self._work.skip_errors:
                     add_note(error, f"Stoker: raised by __getitems__({indices!r:.200}).")
@@ -174,6 +174,9 @@ class PlainPath:
             kept = zip(indices, task.positions, strict=False)
             return samples or EmptyBatch, [index for index, at in kept if at not in dropped]
         return samples, indices
+
+    def _load_batch(self, indices: Any) -> Any:
+        return self.dataset.__getitems__(indices)
 
     def collate(self, task: Task, samples: Any, indices: Any) -> Any:
         if samples is EmptyBatch:

@@ -11,7 +11,9 @@ import torch
 
 from stoker import patches
 from stoker.adapters.torch import dispatch_modes, function_modes
+from stoker.compiler.collation.choice import is_known
 from stoker.compiler.dataset_plan import guard_for
+from stoker.compiler.recorded.run import RecordedRun
 from stoker.compiler.spot_check import SpotCheck
 from stoker.kernels.native import kernels, photo_kernels
 from stoker.memory.leases import Allocator
@@ -63,6 +65,7 @@ class Plan:
         self._spot_check, self._threads, self.budgeted = spot_check, threads, budgeted
         self.follows_changes = True  # False in a worker, whose loader tells it of changes
         self.in_background = False
+        self._recorded: RecordedRun | None = None  # it outlives a choice, with what it has learnt
         self.state = DatasetState.of(work.dataset, work.collate_fn)
         self.twins: Mapping[str, str] = {}
         self._budget = Budget.of(type(work.dataset))
@@ -78,13 +81,24 @@ class Plan:
         if self._plain is None:
             work = replace(self.work, seeded=False) if self.in_background else self.work
             with self._budget.spending():
-                self._plain = SamplePath(
-                    work, self.choice, self.state, self._spot_check, self.allocator, self.twins
-                )
-            if self.choice.writer is None and self._plain.dataset is work.dataset:
-                # The Dataset itself is called, so nothing can be stale.
+                shared = (self.state, self._spot_check, self.allocator, self.twins)
+                self._plain = SamplePath(work, self.choice, *shared, self._recorded_run(work))
+            if self.choice.writer is None and self.choice.traits.unknown:
+                # The Dataset's own code runs, and a recorded run checks what it keeps.
                 self._guard = None
         return self._plain
+
+    def _recorded_run(self, work: Workload) -> RecordedRun | None:
+        choice, traits = self.choice, self.choice.traits
+        if not work.seeded or choice.veto or choice.is_put_off:
+            return None
+        if not (traits.caches or (choice.writer is None and (traits.unknown or traits.expensive))):
+            return None
+        may_share = work.batched and is_known(work.collate_fn)
+        if self._recorded is None or self._recorded.may_share != may_share:
+            parts = (work.cache_client, self._spot_check, work.batched, may_share)
+            self._recorded = RecordedRun(work.dataset, *parts)
+        return self._recorded
 
     def run(self, task: Task) -> Any:
         began = perf_counter() if self._race else 0

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from stoker.compiler.collate import Collator
+from stoker.compiler.collation.default import Collator
 from stoker.memory.leases import Buffers
 from stoker.ops.image.lookup import EncodedTensor
 from stoker.order.tasks import Task

@@ -1,18 +1,22 @@
-"""The path that takes one sample at a time: the plain path, with whatever fuses or caches."""
+"""The path that takes one sample at a time: the plain path, recorded where that gains."""
 
 import threading
 import warnings
 from collections.abc import Mapping
-from dataclasses import replace
+from contextlib import suppress
 from functools import partial
+from time import perf_counter
 from typing import Any
 
-from stoker.compiler.collate import Collator
-from stoker.compiler.dataset_plan import Runtime
+from stoker.cache.scope import current
+from stoker.compiler.collation.choice import Collation
+from stoker.compiler.recorded.run import RecordedRun
 from stoker.compiler.spot_check import SpotCheck
+from stoker.errors import FallBack, Unsupported
 from stoker.memory.leases import Allocator
+from stoker.order.tasks import Task
 from stoker.plan.choice import Choice
-from stoker.plan.plain import PlainPath, Workload
+from stoker.plan.plain import PlainPath, Workload, takes_batches
 from stoker.plan.reseeding import shared_with_threads
 from stoker.plan.seeding import Seeding, warn_of_repeat
 from stoker.state.dataset import DatasetState
@@ -23,7 +27,7 @@ _QUICK_SECONDS = 2e-5
 
 
 class SamplePath(PlainPath):
-    """The plain path, made faster: it calls a stand-in, and seeds only generators in use."""
+    """The plain path, made faster: it records samples, and seeds only generators in use."""
 
     def __init__(
         self,
@@ -33,13 +37,14 @@ class SamplePath(PlainPath):
         spot_check: SpotCheck,
         allocator: Allocator,
         twins: Mapping[str, str],
+        recorded: RecordedRun | None,
     ) -> None:
         self._choice, self._state, self._notices = choice, state, spot_check.notices
-        self._threads_seen = 1
-        if work.seeded and not choice.veto and (choice.writer is None or choice.traits.caches):
-            stand_in = choice.root.stand_in(Runtime(spot_check, work.cache_client))
-            work = replace(work, dataset=stand_in)
-        collate = None if choice.veto or choice.collate_why else Collator(allocator)
+        self._threads_seen, self._recorded = 1, recorded
+        self._collation = None
+        if work.batched and not choice.veto:
+            self._collation = Collation(work.collate_fn, allocator, spot_check)
+        collate = self._collation and self._collation.function
         samples = batches = None
         if work.seeded and not work.torch_rng:
             held_by = state.generators_of_sample
@@ -50,6 +55,72 @@ class SamplePath(PlainPath):
             if not choice.collates_plainly:
                 batches = Seeding(state.rng_ids | EVERY_GLOBAL, choice.generators, twins)
         super().__init__(work, collate, samples, batches)
+
+    def begin_epoch(self) -> None:
+        super().begin_epoch()
+        self._mixes_samples = self.takes_batches and takes_batches(self._work.dataset)
+        if self._recorded:
+            self._recorded.begin_epoch(self._choice.held)
+
+    def run(self, task: Task) -> Any:
+        recorded = self._recorded
+        if not recorded or self._mixes_samples or self.omit or not self._begin_batch(recorded):
+            return super().run(task)
+        began, indices = perf_counter(), task.index_list()
+        if recorded.wants_plain_batch:
+            self._recorded = None
+            try:
+                batch = super().run(task)
+            finally:
+                self._recorded = recorded
+            recorded.count_plain_batch(len(task.positions), perf_counter() - began)
+            return batch
+        # Kept samples draw nothing, so no generator is seeded for them.
+        outer, current.scope = current.scope, self._scope
+        try:
+            kept = recorded.kept_samples(indices)
+        finally:
+            current.scope = outer
+        if not kept:
+            return super().run(task)
+        try:
+            batch = self._collate_kept(task, kept, indices)
+        except Unsupported:
+            return super().run(task)
+        recorded.count_batch(kept, perf_counter() - began)
+        return batch
+
+    def _collate_kept(self, task: Task, kept: Any, indices: Any) -> Any:
+        if self._collation:
+            with suppress(FallBack):
+                return self._collation.of_kept(kept)
+        return self.collate(task, [each.build() for each in kept], indices)
+
+    def _begin_batch(self, recorded: RecordedRun) -> bool:
+        """Whether its samples are to be recorded."""
+        if not recorded.is_current():
+            recorded.begin_epoch(self._choice.held)
+        # While the kernels of a whole-batch plan are built, the same data is not kept twice.
+        is_used = not recorded.is_idle and (self._choice.writer is None or self._choice.ready)
+        if is_used:
+            recorded.begin_batch()
+        return is_used
+
+    def load(self, task: Task) -> tuple[Any, Any]:
+        is_recorded = self._recorded and self._begin_batch(self._recorded)
+        self.dataset = self._recorded if is_recorded else self._work.dataset
+        return super().load(task)
+
+    def _load_batch(self, indices: Any) -> Any:
+        if self.dataset is self._recorded:
+            return self.dataset.load_batch(indices)
+        return super()._load_batch(indices)
+
+    def collate(self, task: Task, samples: Any, indices: Any) -> Any:
+        if self._collation and self._collation.pads:
+            with suppress(FallBack):
+                return self._collation.of_samples(samples)
+        return super().collate(task, samples, indices)
 
     def follow_draws(self, planned_version: Any) -> None:
         """A change to the Dataset may bring code that draws, and another thread may draw too."""

@@ -6,19 +6,23 @@ from torch.utils.data import default_collate, default_convert
 
 from stoker.adapters.selftest import failures
 from stoker.cache.cache import CacheClient
-from stoker.compiler.steps import AS_IS, CACHED, COMPILED, FUSED, Explanation, Step
+from stoker.compiler.collation.padding import is_padding_collator
+from stoker.compiler.recorded.report import Recording
+from stoker.compiler.steps import CACHED, COMPILED, FUSED, Explanation, Step
 from stoker.kernels.native import all_ready
 from stoker.plan.plain import Workload
 from stoker.plan.plan import Plan
 from stoker.run.options import Options
 from stoker.run.placement import Placement, place
 from stoker.run.resources import LoaderResources
+from stoker.run.stats import Stats
+from stoker.units import spell_bytes
 
 _PER_BATCH = "as it is, per batch"
 
 
 def explain(
-    resources: LoaderResources, work: Workload, options: Options, stock_sampler: bool
+    resources: LoaderResources, work: Workload, options: Options, stock_sampler: bool, stats: Stats
 ) -> Explanation:
     plan = resources.plan(work)
     resources.keep_plan(plan)
@@ -32,13 +36,13 @@ def explain(
         workers = (resources.tuned and resources.tuned.workers) or 0
         reason = (resources.tuned and resources.tuned.reason) or resources.tuner.reason(workers)
     on_ray, choice = bool(options.ray and workers), plan.choice
+    recording = resources.spot_check.recording
+    on_threads = bool(options.threads and workers and not placement.drafts)
     if options.stream:
         why = "a stream has no indices to plan for"
         steps = [Step(f"iter({type(work.dataset).__name__})", "opaque", "as it is", why)]
     else:
-        steps = _dataset_steps(
-            plan, on_threads=bool(options.threads and workers and not placement.drafts)
-        )
+        steps = _dataset_steps(plan, recording, on_threads)
     has_run = resources.stats.batches > 0 and not resources.device_cache.resident
     if unkept := _why_nothing_is_cached(work.cache_client, has_run, on_ray):
         steps = [replace(s, how="every epoch", why=unkept) if s.how == CACHED else s for s in steps]
@@ -46,7 +50,7 @@ def explain(
     if options.batch_transform:
         steps.append(Step("batch_transform", "opaque", _PER_BATCH))
 
-    notes = []
+    notes = [] if options.stream or on_threads else _recording_notes(plan, recording, stats)
     hows = {step.how for step in steps}
     if (COMPILED in hows and not choice.ready) or (hows & {FUSED, CACHED} and not all_ready()):
         notes.append(
@@ -81,19 +85,36 @@ def explain(
     )
 
 
-def _dataset_steps(plan: Plan, on_threads: bool) -> list[Step]:
-    """The plan's own account, less what is fused or cached only by a stand-in that is not used."""
+def _dataset_steps(plan: Plan, recording: Recording, on_threads: bool) -> list[Step]:
     choice = plan.choice
     steps = choice.root.steps(choice.why or choice.build_failure)
-    unfused = "threads run the library's own code" if on_threads else choice.build_failure
-    if not (unfused or choice.compiled) and plan.plain.dataset is plan.work.dataset:
-        unfused = "nothing can stand in for the Dataset"
-    if not unfused:
+    if choice.compiled or on_threads or choice.veto:
         return steps
-    return [
-        replace(s, how=AS_IS, why=unfused) if s.how in (FUSED, CACHED) and not s.built_in else s
-        for s in steps
-    ]
+    if recording.whole_bytes:
+        steps = [Step(f"{type(plan.work.dataset).__name__}[i]", "pure", CACHED)]
+    elif recording.why_not_whole:
+        steps[0] = replace(steps[0], why=recording.why_not_whole)
+    return [*steps, *(each for each in recording.steps.values() if each not in steps)]
+
+
+def _recording_notes(plan: Plan, recording: Recording, stats: Stats) -> list[str]:
+    choice = plan.choice
+    if choice.compiled or choice.veto or not (choice.traits.unknown or choice.traits.expensive):
+        return []
+    if not recording.has_run:
+        return ["What can be cached or fused shows here once a batch has been loaded."]
+    notes = []
+    if recording.whole_bytes:
+        notes.append(f"Samples are kept whole, at about {spell_bytes(recording.whole_bytes)} each.")
+    if stats.cache_hits + stats.cache_misses:
+        notes.append(f"This epoch had {stats.cache_hits:,} hits and {stats.cache_misses:,} misses.")
+    if "no record of" in recording.why_not_whole and not recording.whole_bytes:
+        notes.append(
+            "A call that Stoker has no record of might be random, so samples are not kept whole. If "
+            "it always gives the same result, call it from a function of yours that has "
+            "@stoker.cached, or once in __init__."
+        )
+    return notes
 
 
 def _why_nothing_is_cached(client: CacheClient | None, has_run: bool, on_ray: bool) -> str | None:
@@ -114,5 +135,7 @@ def _collate_step(plan: Plan) -> Step:
         return Step(name, "pure", COMPILED)
     if not (choice.collate_why or choice.veto):
         return Step(name, "pure", "stacked into reused memory")
+    if is_padding_collator(collate_fn) and not choice.veto:
+        return Step(name, "pure", "padded from packed numbers", "")
     is_torchs = collate_fn in (default_collate, default_convert)
     return Step(name, "pure" if is_torchs else "opaque", _PER_BATCH)

@@ -11,12 +11,11 @@ from stoker.compiler.batch.images import kind_of
 from stoker.compiler.dataset_plan import Column, Indices, Traits
 from stoker.compiler.datasets.rows import Numbers, Rows
 from stoker.compiler.datasets.vision import WithTransform
-from stoker.compiler.sample.chains import why_unknown
 from stoker.compiler.steps import AS_IS, COMPILED, Step
 from stoker.errors import FallBack, Unsupported
 from stoker.kernels.threads import KernelRunner
 from stoker.kernels.wrappers import Call, Gather, Selection
-from stoker.ops.image.rules import is_known, library_change, name_of
+from stoker.ops.image.rules import is_known, library_change, name_of, why_unknown
 
 
 class SourcePlan(WithTransform):

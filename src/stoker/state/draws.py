@@ -93,6 +93,14 @@ def _named_rng_ids(reach: Reach) -> set[int]:
     return rng_ids
 
 
+def names_a_draw(name: str) -> bool:
+    """Whether a native function with this dotted name is known to draw."""
+    home, _, last = name.rpartition(".")
+    if package_of(home) in ("torch", "Tensor"):
+        return last not in _TORCH_PARTS and _draws_in_torch(last)
+    return "random" in home.split(".") or (last in OPENCV_DRAWS and home in ("", "cv2"))
+
+
 @cache
 def _draws_in_torch(name: str) -> bool:
     """torch tags each of its operations that draws."""

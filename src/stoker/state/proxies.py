@@ -115,6 +115,10 @@ class _DictProxy(_LoggedDict):  # type: ignore[misc]
         return self[key]
 
 
+# What each proxy stands for.
+PROXIED: dict[type, type] = {_ListProxy: list, _DictProxy: dict}
+
+
 class ContainerProxies:
     """They are made before a fork, so that the workers share them, and installed after it."""
 

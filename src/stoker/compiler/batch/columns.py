@@ -12,7 +12,7 @@ from xxhash import xxh3_128_hexdigest
 from stoker.compiler.batch.origins import Origin, origin_of
 from stoker.compiler.batch.values import Values
 from stoker.compiler.batching import BatchStep, batch_steps, dtype_of
-from stoker.compiler.collate import TORCH_DTYPES, stacks_contiguously
+from stoker.compiler.collation.default import TORCH_DTYPES, stacks_contiguously
 from stoker.compiler.dataset_plan import TEXT, Column, InPlace
 from stoker.compiler.datasets.rows import scalars_collate
 from stoker.compiler.graph import Node

@@ -50,7 +50,7 @@ class Reader(NamedTuple):
         return self.channels == 3 and self.computation is None
 
 
-class File(NamedTuple):
+class SampleFile(NamedTuple):
     row: int
     path: Any
     name: bytes
@@ -60,7 +60,7 @@ class File(NamedTuple):
 
 
 class OpenImage(NamedTuple):
-    file: File
+    file: SampleFile
     program: ImageProgram  # it reads or decodes the pixels, and stores them in `entry`
     jpeg: memoryview | None = None  # the file's bytes, if the kernel is to decode them
     entry: Entry | None = None  # room in the cache
@@ -118,20 +118,20 @@ class FileStages:
         facts = (library_state([PIL_LOADER]), mode, reader.converts, with_info)
         self.computation = Computation.of(about, *facts, pipeline.prefix, own)
 
-    def stamp(self, paths: list[Any], rows: Sequence[int]) -> list[File]:
+    def stamp(self, paths: list[Any], rows: Sequence[int]) -> list[SampleFile]:
         if not PATHS.issuperset(map(type, paths)):
             raise Unsupported("a path is not a plain string or path")
         names, key = list(map(os.fsencode, paths)), self.computation.key
         return [
-            File(row, path, name, size, key(name, stamp))
+            SampleFile(row, path, name, size, key(name, stamp))
             for row, path, name, (size, stamp) in zip(
                 rows, paths, names, stamps_of(names), strict=True
             )
         ]
 
     def look_up(
-        self, files: list[File], cache_client: CacheClient | None
-    ) -> tuple[list[OpenImage], list[File]]:
+        self, files: list[SampleFile], cache_client: CacheClient | None
+    ) -> tuple[list[OpenImage], list[SampleFile]]:
         """Those that are in the cache, and the rest."""
         cached, missing = [], []
         for file in files:
@@ -142,7 +142,7 @@ class FileStages:
         return cached, missing
 
     def open(
-        self, queue: list[File], cache_client: CacheClient | None, threads: int
+        self, queue: list[SampleFile], cache_client: CacheClient | None, threads: int
     ) -> Iterator[list[OpenImage]]:
         """Empty the queue, which may grow meanwhile. Files that cannot be opened are left out.
 
@@ -159,7 +159,7 @@ class FileStages:
 
     def commit(
         self, images: list[OpenImage], failed: bytearray, cache_client: CacheClient | None
-    ) -> list[File]:
+    ) -> list[SampleFile]:
         """Publish the entries that the kernel has filled. Returns the files to try again."""
         filled, refused = [], []
         for (file, _, _, entry), bad in zip(images, failed, strict=True):
@@ -182,7 +182,7 @@ class FileStages:
             program.info = build(parse(entry.meta[IMAGE_META.size :]), memoryview(b""))
         return program.read(entry.address, program.dense_strides(planar))
 
-    def _open(self, files: list[File]) -> Iterator[OpenImage]:
+    def _open(self, files: list[SampleFile]) -> Iterator[OpenImage]:
         native = self._reader.is_native and jpeg.decoder()
         jpegs = [
             f for f in files if native and f.size > 0 and not f.refused and jpeg.has_suffix(f.name)
@@ -193,7 +193,7 @@ class FileStages:
             if image := self._open_jpeg(file, found.get(file.row)) or self._open_by_reader(file):
                 yield image
 
-    def _open_jpeg(self, file: File, data: memoryview | None) -> OpenImage | None:
+    def _open_jpeg(self, file: SampleFile, data: memoryview | None) -> OpenImage | None:
         header = None if data is None else jpeg.header_of(data, self._with_info)
         if not header or (header.channels != 3 and (self._with_info or not self._reader.converts)):
             return None
@@ -201,7 +201,7 @@ class FileStages:
         program.info = header.info
         return OpenImage(file, program, data)
 
-    def _open_by_reader(self, file: File) -> OpenImage | None:
+    def _open_by_reader(self, file: SampleFile) -> OpenImage | None:
         try:
             with quick_switches:
                 image = self._reader.read(file.path)
@@ -264,7 +264,7 @@ def sizes_of(paths: list[Any], reader: Reader) -> Iterator[tuple[int, int]]:
             yield image.height, image.width
 
 
-def _file_bytes(file: File) -> int:
+def _file_bytes(file: SampleFile) -> int:
     return file.size
 
 

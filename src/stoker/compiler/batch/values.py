@@ -11,7 +11,7 @@ import torch
 from stoker.compiler import primitives
 from stoker.compiler.batch.context import Indices, SubBatch
 from stoker.compiler.batching import dtype_of
-from stoker.compiler.collate import array_form, tensor_form
+from stoker.compiler.collation.default import array_form, tensor_form
 from stoker.compiler.datasets.rows import int_array
 from stoker.compiler.graph import Node, Scope
 from stoker.compiler.passes.pandas_blocks import Position, Row, Text

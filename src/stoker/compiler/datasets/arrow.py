@@ -11,8 +11,8 @@ import torch
 
 from stoker.adapters.datasets import READING_METHODS, row_numbers, rows_test
 from stoker.compiler.batch.context import SubBatch
+from stoker.compiler.collation.trainer import LIST, is_own
 from stoker.compiler.dataset_plan import Column, DatasetPlan, Indices, Traits
-from stoker.compiler.trainer_collate import LIST, is_own
 from stoker.errors import FallBack, Unsupported
 from stoker.kernels.wrappers import Gather
 

@@ -97,7 +97,7 @@ def _traced(dataset: Any, planner: _Planner) -> DatasetPlan:
     on_class = class_attribute(type(dataset), "__getitems__") is not ABSENT
     if on_class or "__getitems__" in getattr(dataset, "__dict__", ()):
         raise Unsupported(_OWN_GETITEMS)
-    return TracedDataset(dataset, planner.index_type, recognise)
+    return TracedDataset(dataset, planner.index_type)
 
 
 def _known(dataset: Any, why: str) -> DatasetPlan:

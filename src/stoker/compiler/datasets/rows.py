@@ -9,7 +9,7 @@ import numpy as np
 import torch
 
 from stoker.compiler.batch.context import SubBatch
-from stoker.compiler.collate import TORCH_DTYPES, stacks_contiguously
+from stoker.compiler.collation.default import TORCH_DTYPES, stacks_contiguously
 from stoker.compiler.dataset_plan import Column, DatasetPlan, Indices, Traits
 from stoker.errors import FallBack, Unsupported
 from stoker.kernels.wrappers import Gather

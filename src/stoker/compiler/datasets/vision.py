@@ -1,30 +1,21 @@
 """torchvision's Datasets, which hand a PIL image to their transforms and pair it with a label."""
 
 import sys
-from collections.abc import Hashable, Iterable, Sequence
+from collections.abc import Hashable, Sequence
 from typing import Any
 
 import numpy as np
 import torch
 
 from stoker.compiler.batch.context import SubBatch
-from stoker.compiler.batch.image_files import FileImages, Reader, sampled_indices, sizes_of
+from stoker.compiler.batch.image_files import FileImages, Reader, sampled_indices
 from stoker.compiler.batch.images import ImageArray, ImageColumn, array_images
-from stoker.compiler.dataset_plan import (
-    Column,
-    DatasetPlan,
-    Indices,
-    InPlace,
-    Runtime,
-    Traits,
-    copy_with,
-)
+from stoker.compiler.dataset_plan import Column, DatasetPlan, Indices, InPlace, Traits
 from stoker.compiler.datasets.rows import Numbers, Rows
-from stoker.compiler.sample.chains import Chain, ReadingChain, chains_in, transform_steps
-from stoker.compiler.steps import AS_IS, CACHED, Step
+from stoker.compiler.steps import CACHED, Step
 from stoker.errors import Unsupported
 from stoker.ops.image.lookup import LookupTable
-from stoker.ops.image.rules import flatten, is_known, library_change, rule_for
+from stoker.ops.image.rules import chains_in, flatten, is_known, library_change, rule_for
 from stoker.patches import patch_in
 
 # A worker's stand-in for a long list is a subclass.
@@ -45,18 +36,16 @@ class WithTransform(DatasetPlan):
         return [self.dataset, *chains_in(self.dataset.transform)]
 
     def depends_on(self) -> list[Any]:
-        # One sample at a time, each run of fused transforms watches its own parameters.
         return self._transforms if self.schema else []
 
 
 class _Labelled(WithTransform):
     """Each sample is a pair of an image and its label."""
 
-    def __init__(self, dataset: Any, channels: int, label: Column) -> None:
+    def __init__(self, dataset: Any, label: Column) -> None:
         if reason := library_change():
             raise Unsupported(reason)
         super().__init__(dataset)
-        self._channels = channels
         self.traits |= Traits(unknown=dataset.target_transform is not None)
         try:
             self._images = self._plan_images()
@@ -71,20 +60,14 @@ class _Labelled(WithTransform):
     def _plan_images(self) -> ImageColumn:
         raise NotImplementedError
 
-    def _file_sizes(self) -> Iterable[tuple[int, int]]:
-        return ()
-
     def tables(self) -> list[LookupTable | None]:
         return [*self._images.tables(), None]
 
     def steps(self, why: str | None) -> list[Step]:
-        steps = [self._own_step(why), *[Step("decode", "pure", CACHED)] * self.traits.caches]
-        if why is None:
-            return steps + self._images.steps(None)
-        steps += transform_steps(self._transforms, self._channels, self._file_sizes())
-        if self.dataset.target_transform is not None:
-            steps.append(Step("target_transform", "opaque", AS_IS, "no rule covers it"))
-        return steps
+        if why:
+            return [self._own_step(why)]
+        decoding = [Step("decode", "pure", CACHED)] * self.traits.caches
+        return [self._own_step(why), *decoding, *self._images.steps(None)]
 
 
 class InMemory(_Labelled):
@@ -92,7 +75,7 @@ class InMemory(_Labelled):
 
     def __init__(self, dataset: Any, axes: str, labels: Rows | Numbers) -> None:
         self._array, self._labels = ImageArray(dataset.data, axes), labels
-        super().__init__(dataset, self._array.shape[0], labels.schema)
+        super().__init__(dataset, labels.schema)
 
     def _plan_images(self) -> ImageColumn:
         return array_images(self._array, self._transforms)
@@ -107,11 +90,6 @@ class InMemory(_Labelled):
     def in_place(self, indices: Indices) -> list[InPlace | None]:
         return [*self._images.in_place(indices), None]
 
-    def stand_in(self, runtime: Runtime) -> Any:
-        if not any(map(is_known, self._transforms)):
-            return self.dataset
-        return copy_with(self.dataset, transform=Chain(self._transforms, runtime.spot_check))
-
 
 class Folder(_Labelled):
     """`DatasetFolder`, and so `ImageFolder` and `ImageNet`, with Pillow as its loader."""
@@ -123,16 +101,12 @@ class Folder(_Labelled):
         if not isinstance(samples, (list, tuple)) or type(samples).__name__ not in _SEQUENCES:
             raise Unsupported("its samples are not in a list")
         self._reader = Reader(dataset.loader, 3, converts=True)
-        self._some_paths: list[Any] = []
-        super().__init__(dataset, 3, Column("int", (), torch.int64))
+        super().__init__(dataset, Column("int", (), torch.int64))
         self.traits |= Traits(caches=True)
 
     def _plan_images(self) -> FileImages:
-        self._some_paths, _ = self._samples(sampled_indices(len(self.dataset.samples)))
-        return FileImages(self._some_paths, self._reader, self._transforms)
-
-    def _file_sizes(self) -> Iterable[tuple[int, int]]:
-        return sizes_of(self._some_paths, self._reader)
+        some_paths, _ = self._samples(sampled_indices(len(self.dataset.samples)))
+        return FileImages(some_paths, self._reader, self._transforms)
 
     def signature(self) -> Hashable:
         return self._images.signature()
@@ -153,14 +127,6 @@ class Folder(_Labelled):
         except (IndexError, ValueError, OverflowError):
             pass
         raise Unsupported("its samples are not pairs of a path and a plain integer")
-
-    def stand_in(self, runtime: Runtime) -> Any:
-        chain = ReadingChain(self._reader, self._transforms, runtime)
-        return copy_with(self.dataset, loader=_unchanged, transform=chain)
-
-
-def _unchanged(path: Any) -> Any:
-    return path
 
 
 def is_pillow_loader(loader: Any) -> bool:

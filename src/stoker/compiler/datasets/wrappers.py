@@ -10,16 +10,7 @@ import numpy as np
 import torch
 
 from stoker.compiler.batch.context import SubBatch
-from stoker.compiler.dataset_plan import (
-    DatasetPlan,
-    Indices,
-    InPlace,
-    Runtime,
-    Schema,
-    Traits,
-    columns_of,
-    copy_with,
-)
+from stoker.compiler.dataset_plan import DatasetPlan, Indices, InPlace, Schema, Traits, columns_of
 from stoker.compiler.datasets.rows import index_type_of, int_array
 from stoker.compiler.steps import Step
 from stoker.errors import FallBack, Unsupported
@@ -60,17 +51,6 @@ class WrapperPlan(DatasetPlan):
 
     def signature(self) -> Hashable:
         return type(self), *(part.signature() for part in self.parts)
-
-    def stand_in(self, runtime: Runtime) -> Any:
-        parts = [part.stand_in(runtime) for part in self.parts]
-        if all(new is old.dataset for new, old in zip(parts, self.parts, strict=True)):
-            return self.dataset
-        return copy_with(self.dataset, **self._holding(parts))
-
-    def _holding(self, parts: list[Any]) -> dict[str, Any]:
-        """The attributes that make the Dataset hold these parts in place of its own."""
-        old = self.dataset.datasets
-        return {"datasets": dict(zip(old, parts, strict=True)) if isinstance(old, dict) else parts}
 
     def steps(self, why: str | None) -> list[Step]:
         why = why and (self.why or why)
@@ -121,9 +101,6 @@ class SubsetPlan(WrapperPlan):
 
     def in_place(self, indices: Indices) -> list[InPlace | None]:
         return self.parts[0].in_place(self._inner(indices))
-
-    def _holding(self, parts: list[Any]) -> dict[str, Any]:
-        return {"dataset": parts[0]}
 
 
 class StackPlan(WrapperPlan):

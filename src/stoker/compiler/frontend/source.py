@@ -3,64 +3,118 @@
 import __future__
 
 import ast
+import copy
 import linecache
+import threading
 import types
 import warnings
 from collections.abc import Iterator
 from functools import lru_cache
-from typing import Any
+from typing import Any, NamedTuple
 
 Definition = ast.FunctionDef | ast.Lambda
 
 _FUTURE_FLAGS = __future__.annotations.compiler_flag
 # A line number that no real definition has, to find one again among the compiled code.
-_MARK = 1 << 28
+_MARK = 1 << 20
+_FUNCTIONS = (ast.FunctionDef, ast.AsyncFunctionDef)
+# The trees are shared, and a definition is changed for a moment to compile it.
+_compiling = threading.RLock()
 
 
-@lru_cache(maxsize=512)
-def _definition(code: types.CodeType, filename: str) -> Definition | None:
-    try:
-        with warnings.catch_warnings():
+class Source(NamedTuple):
+    definition: Definition
+    module: ast.Module  # as little of the file as compiles the definition in the same way
+    class_name: str  # of the innermost class around it, which private names are mangled with
+
+    def compile(self, code: types.CodeType, body: Any = None) -> types.CodeType | None:
+        """The definition's code, or what it would be with another `body`."""
+        node = self.definition
+        with _compiling, warnings.catch_warnings():
             warnings.simplefilter("ignore")
-            tree = ast.parse("".join(linecache.getlines(filename)))
-            for statement in tree.body:
-                for node in ast.walk(statement):
-                    # A notebook compiles each statement alone, which can give other bytecode.
-                    contexts = (tree, ast.Module([statement], []))
-                    if _may_define(node, code) and any(_gives(c, node, code) for c in contexts):
-                        return node  # type: ignore[return-value]
-    except (SyntaxError, ValueError, RecursionError):
-        pass
-    return None
+            before = dict(vars(node))
+            node.body = body or node.body
+            first = code.co_firstlineno
+            if isinstance(node, ast.Lambda):
+                first, node.lineno, node.end_lineno = _MARK, _MARK, _MARK + 1
+            try:
+                flags = code.co_flags & _FUTURE_FLAGS
+                module = compile(self.module, code.co_filename, "exec", flags, dont_inherit=True)
+            finally:
+                vars(node).update(before)
+        place = (code.co_name, first)
+        return next((c for c in _inside(module) if (c.co_name, c.co_firstlineno) == place), None)
+
+
+def source_of(code: types.CodeType) -> Source | None:
+    return _source(code, code.co_filename)
 
 
 def definition_of(function: types.FunctionType) -> Definition | None:
-    return _definition(function.__code__, function.__code__.co_filename)
+    source = source_of(function.__code__)
+    return source and source.definition
 
 
 def line_of(filename: str, number: int) -> str:
     return linecache.getline(filename, number).strip()
 
 
-def _may_define(node: ast.AST, code: types.CodeType) -> bool:
-    if isinstance(node, ast.FunctionDef):
-        first = node.decorator_list[0].lineno if node.decorator_list else node.lineno
-        return (node.name, first) == (code.co_name, code.co_firstlineno)
-    return isinstance(node, ast.Lambda) and node.lineno == code.co_firstlineno
-
-
-def _gives(tree: ast.Module, node: Any, code: types.CodeType) -> bool:
-    lines, wanted = (node.lineno, node.end_lineno), code.co_firstlineno
-    if isinstance(node, ast.Lambda):
-        wanted, node.lineno, node.end_lineno = _MARK, _MARK, _MARK + 1
+@lru_cache(maxsize=2048)
+def _source(code: types.CodeType, filename: str) -> Source | None:
     try:
-        compiled = compile(tree, "", "exec", code.co_flags & _FUTURE_FLAGS, dont_inherit=True)
-    finally:
-        node.lineno, node.end_lineno = lines
-    same_place = (
-        c for c in _inside(compiled) if (c.co_name, c.co_firstlineno) == (code.co_name, wanted)
-    )
-    return essence(code) in map(essence, same_place)
+        tree, imports = _parse("".join(linecache.getlines(filename)))
+        for path in _paths_to(code, tree):
+            classes = [node.name for node in path if isinstance(node, ast.ClassDef)]
+            # Imports change a function's bytecode, and a notebook compiles each statement alone.
+            for before in (imports, []):
+                module = ast.Module([*before, _pruned(path)], [])
+                source = Source(path[-1], module, classes[-1] if classes else "")
+                if essence(source.compile(code)) == essence(code):
+                    return source
+    except (SyntaxError, ValueError, RecursionError):
+        pass
+    return None
+
+
+@lru_cache(maxsize=32)
+def _parse(text: str) -> tuple[ast.Module, list[Any]]:
+    """A file's tree, and the imports of its top level."""
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        tree = ast.parse(text)
+    imports, statements = [], list[Any](tree.body)
+    for node in statements:
+        if isinstance(node, (ast.Import, ast.ImportFrom)):
+            imports += [node] * (getattr(node, "module", "") != "__future__")
+        elif not isinstance(node, (*_FUNCTIONS, ast.ClassDef, ast.expr)):
+            statements += ast.iter_child_nodes(node)
+    return tree, imports
+
+
+def _paths_to(code: types.CodeType, parent: ast.AST) -> Iterator[list[Any]]:
+    """The nodes from the top level down to each definition that starts where the code does."""
+    line = code.co_firstlineno
+    for node in ast.iter_child_nodes(parent):
+        decorators = getattr(node, "decorator_list", None)
+        first = getattr(decorators[0] if decorators else node, "lineno", line)
+        if not first <= line <= getattr(node, "end_lineno", line):
+            continue
+        name = "<lambda>" if isinstance(node, ast.Lambda) else getattr(node, "name", None)
+        if isinstance(node, Definition) and (name, first) == (code.co_name, line):
+            yield [node]
+        yield from ([node, *rest] for rest in _paths_to(code, node))
+
+
+def _pruned(path: list[Any]) -> Any:
+    """The outermost function or simple statement, inside its classes, without their other parts."""
+    node, rest = path[0], path[1:]
+    if isinstance(node, _FUNCTIONS) or not any(isinstance(each, ast.stmt) for each in rest):
+        return node
+    if not isinstance(node, ast.ClassDef):
+        return _pruned(rest)
+    emptied = copy.copy(node)
+    emptied.body = [_pruned(rest)]
+    return emptied
 
 
 def _inside(code: types.CodeType) -> Iterator[types.CodeType]:

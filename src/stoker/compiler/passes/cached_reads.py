@@ -1,17 +1,16 @@
 """Puts one cached call in the place of a file's reader and the pure calls that follow it."""
 
 import operator
-from dataclasses import replace
 
 from stoker.compiler.batching import batch_steps
 from stoker.compiler.cached_read import CachedRead
-from stoker.compiler.cached_readers import cached_reader
+from stoker.compiler.frontend.tracer import CannotTrace
 from stoker.compiler.graph import Graph, Node, example_of, is_constant, is_folded, needed_for
 from stoker.compiler.guards import Guards, may_copy
 from stoker.compiler.primitives import CACHED_READ, CONTAINER_OPS, TRANSFORMS
 from stoker.errors import Unsupported
 from stoker.ops.libraries.python import GETITEM
-from stoker.ops.op import Effect, Form
+from stoker.ops.op import Decoding, Effect, Form
 from stoker.ops.values import Family, family_of, is_immutable, nbytes_of
 
 # A call with no whole-batch form is cached too, if it makes the entry at most this much larger.
@@ -43,8 +42,9 @@ def _cache(graph: Graph, reader: Node, guards: Guards) -> Graph:
 
     cut = _best_cut([node for node in large if reader not in after(node)])
     if cut is None and exits:
-        function = cached_reader(reader.function) or reader.function
-        return graph.rewrite({reader: replace(reader, function=function)})
+        if reader.op.decoding is not Decoding.RAW:
+            raise CannotTrace(f"{reader.site}: no one value holds what is used of the file")
+        return graph
     still_computed = after(cut)
     replaced = [node for node in derived if node not in still_computed]
     outputs = [cut] if cut and exits else []

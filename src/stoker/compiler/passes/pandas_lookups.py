@@ -35,11 +35,10 @@ class _FramePart(NamedTuple):
     casts: tuple[Any, ...] = ()  # the dtypes that it has been through
 
 
-def replace_lookups(graph: Graph, guards: Guards, with_rows: bool) -> Graph:
-    """Without `with_rows`, only cells are replaced: a row's array may differ in its strides."""
+def replace_lookups(graph: Graph, guards: Guards) -> Graph:
     if "pandas" not in sys.modules:
         return graph
-    rewriter = _Rewriter(graph, guards, with_rows)
+    rewriter = _Rewriter(graph, guards)
     for node in graph.nodes:
         if node.op in (GETITEM, COLUMN, DROP, *_INDEXERS) or node.op.batch in _CASTS:
             # Each of these errors means that the node stays as it is.
@@ -60,8 +59,8 @@ def _no_rows() -> object:
 
 
 class _Rewriter:
-    def __init__(self, graph: Graph, guards: Guards, with_rows: bool) -> None:
-        self._graph, self._guards, self._with_rows = graph, guards, with_rows
+    def __init__(self, graph: Graph, guards: Guards) -> None:
+        self._graph, self._guards = graph, guards
         self._pandas = sys.modules["pandas"]
         self._parts: dict[Node, _FramePart] = {}
         self._positions: dict[tuple[int, Node], Node] = {}
@@ -185,7 +184,7 @@ class _Rewriter:
             part = self._parts[node] = part._replace(casts=(*part.casts, node.example.dtype))
             numeric = type(node.example) is np.ndarray and node.example.dtype.kind in "biuf"
             converted = [user.op.batch for user in self._graph.users[node]] == [BatchRule.ASTYPE]
-            if numeric and self._with_rows and not converted:
+            if numeric and not converted:
                 row = Row(columns_in(part.frame, part.columns), part.casts, *node.example.strides)
                 self._replace(node, part, _call(node, primitives.ROW, row, self._position(part)))
 

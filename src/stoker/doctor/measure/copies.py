@@ -1,6 +1,7 @@
 """Copies of a loader, as torch's or as Stoker's, that can be run without disturbing it."""
 
 import copy
+import sys
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
@@ -11,7 +12,7 @@ from torch.utils import data
 
 from stoker.arguments import is_pipe
 from stoker.compiler.steps import CACHED, COMPILED, FUSED
-from stoker.kernels.native import kernels, photo_kernels
+from stoker.kernels.native import all_ready, kernels, photo_kernels
 from stoker.loader import Auto, DataLoader
 from stoker.order.generators import Generators
 from stoker.state.kinds import Kind, kind_of
@@ -35,7 +36,9 @@ def settings_of(loader: data.DataLoader[Any]) -> dict[str, Any]:
 
 def wait_for_kernels(loader: DataLoader[Any]) -> None:
     """Until they are compiled the plain path runs, and would be timed in their place."""
-    if any(step.how in (COMPILED, FUSED, CACHED) for step in loader.explain().steps):
+    # A recorded run fuses torchvision's transforms, which shows only once it has run.
+    may_fuse = "torchvision.transforms" in sys.modules and not all_ready()
+    if any(step.how in (COMPILED, FUSED, CACHED) for step in loader.explain().steps) or may_fuse:
         kernels.wait()
         if photo_kernels.asked_for:
             photo_kernels.wait()

@@ -74,10 +74,15 @@ def rule(
     def register(apply: Apply) -> Apply:
         image = ImageRule(apply, stage, random, MODULE_STATE.union(knows.split()))
         for version in versions:
-            op.transform(version, name, *texts, effect=effect, image=image, batch=batch)
+            traits = {"image": image, "batch": batch, "unless": library_change}
+            op.transform(version, name, *texts, effect=effect, settings=_pillow_version, **traits)
         return apply
 
     return register
+
+
+def _pillow_version() -> tuple[object, ...]:
+    return (sys.modules["PIL"].__version__,)
 
 
 def transform_record(transform: object) -> Op | None:
@@ -102,11 +107,15 @@ def rule_for(transform: Any) -> ImageRule:
 
 
 def is_known(transform: Any) -> bool:
+    return not why_unknown(transform)
+
+
+def why_unknown(transform: Any) -> str:
     try:
         rule_for(transform)
-    except Unsupported:
-        return False
-    return True
+    except Unsupported as reason:
+        return str(reason)
+    return ""
 
 
 def branch_of(transform: Any) -> list[Any]:
@@ -141,6 +150,16 @@ def flatten(transform: Any) -> list[Any]:
         if type(parts) in (list, tuple) and parts and all(map(callable, parts)):
             return [leaf for part in parts for leaf in flatten(part)]
     return [transform]
+
+
+def chains_in(transform: Any) -> list[Any]:
+    """Every `Compose` and `Sequential` that `flatten` opens, and their lists of steps."""
+    if transform is None or any(leaf is transform for leaf in flatten(transform)):
+        return []
+    own = vars(transform)
+    parts = own["transforms"] if "transforms" in own else own[SUBMODULES]
+    inner = parts.values() if isinstance(parts, dict) else parts
+    return [transform, parts, *(each for part in inner for each in chains_in(part))]
 
 
 def chain_holders(chain: Any) -> list[Any]:

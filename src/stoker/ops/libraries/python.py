@@ -1,5 +1,8 @@
 """Python's operators, built-in functions and standard library."""
 
+from functools import partial
+
+from stoker.ops.objects import objects
 from stoker.ops.op import Access, BatchRule, attribute, function, method
 from stoker.ops.values import Family, family_of
 
@@ -93,3 +96,35 @@ method(Family.STR, "format", "text + '{}{a}', *numbers, **mapping")
 method(Family.DICT, "get", "mapping, 'a', 0", aliases=True, access=Access.ENTRY)
 method(Family.SEQUENCE, "index", "[*numbers, 3], 3, 0, 9", access=Access.ENTRY)
 method(Family.SEQUENCE, "count", "numbers, 3", access=Access.ENTRY)
+
+# For recorded runs alone. Their runtime follows `len`, `getattr`, `isinstance` and the like itself.
+recorded = partial(function, traced=False)
+
+recorded("builtins", "sum", "numbers, 0", "[numbers], start=[]", aliases=True)
+recorded("builtins", "any all", "numbers")
+recorded("builtins", "pow", "count, 2, 5")
+recorded("builtins", "hex bin oct", "count")
+recorded("builtins", "complex", "number, 2")
+recorded("builtins", "bytes", "numbers", "text, 'ascii', 'strict'", "text, encoding='ascii'")
+recorded("builtins", "bytearray", "numbers")
+recorded("builtins", "issubclass", "int, int", access=Access.TYPE)
+recorded("builtins", "super", "bool, True", access=Access.TYPE, aliases=True)
+recorded("operator", "index", "count")
+recorded("typing", "cast", "int, count", access=Access.TYPE, aliases=True)
+recorded("math", "asin acos atan sinh cosh expm1 erf", "number - 1")
+recorded("math", "copysign fmod gcd lcm comb", "count, 3")
+recorded("math", "isqrt factorial", "count")
+recorded("math", "prod fsum", "numbers")
+recorded("math", "isclose", "number, 1, rel_tol=0.1, abs_tol=0.1")
+
+method(Family.STR, "encode", "text, encoding='utf-8', errors='strict'", traced=False)
+BYTES, INT, FLOAT = (objects(f"builtins.{name}") for name in ("bytes", "int", "float"))
+method(BYTES, "decode", "b'a', 'ascii', 'strict'", "b'a', encoding='ascii', errors='strict'")
+method(BYTES, "strip lstrip rstrip startswith endswith find count", "b'ab', b'a'")
+method(BYTES, "split rsplit", "b'a b', b' ', 1")
+method(BYTES, "replace", "b'a', b'a', b'b'")
+method(BYTES, "join", "b'a', [b'a', b'b']")
+method(BYTES, "splitlines hex lower upper", "b'a'")
+method(INT, "bit_length", "count")
+method(INT, "to_bytes", "count, 2, 'big', signed=True", "count, length=2, byteorder='big'")
+method(FLOAT, "is_integer", "number")

@@ -82,6 +82,7 @@ class BaseExecutor(Executor):
     def __init__(self, arguments: ExecutorArguments, may_split: bool = True) -> None:
         self.count, self._plan = arguments.workers, arguments.plan
         self._estimates, self._notices = arguments.estimates, arguments.spot_check.notices
+        self._recording = arguments.spot_check.recording
         self._may_split = may_split and not arguments.plan.plain.takes_batches
         self._backlog: deque[Part] = deque()
         self._unfinished: set[Job] = set()
@@ -165,6 +166,8 @@ class BaseExecutor(Executor):
         job, status, is_wanted = part.job, reply.status, self._take_back(part)
         for notice in reply.notices:
             self._notices.give(*notice)
+        if reply.recording:
+            self._recording.merge(reply.recording)
         if not is_wanted:
             return
         job.cost = job.cost.plus(reply.cost) if any(job.cost) else reply.cost

@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+from stoker.compiler.recorded.report import Recording
 from stoker.compiler.spot_check import SpotCheck
 from stoker.memory.arena import Block
 from stoker.order.tasks import Task
@@ -66,3 +67,4 @@ class Reply(NamedTuple):
     change: str | None = None  # what a sample has changed in the worker's copy of the Dataset
     state: WorkerState | None = None  # the worker's, after this part
     reseeded: dict[str, int] | None = None  # what worker_init_fn reseeded, with a digest of each
+    recording: Recording | None = None  # if there is news for `explain()`

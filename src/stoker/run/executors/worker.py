@@ -11,7 +11,7 @@ import numpy as np
 import torch
 
 from stoker.adapters.torch import set_worker_info, worker_numpy_seed
-from stoker.compiler.collate import stack_privately, why_not_stock
+from stoker.compiler.collation.default import stack_privately, why_not_stock
 from stoker.kernels import intraop
 from stoker.kernels.native import Build
 from stoker.plan.plain import Abandoned, Workload
@@ -87,6 +87,7 @@ class Worker:
             (lookups[0] - hits, lookups[1] - misses),
             self.setup.spot_check.notices.take(),
             self.change,
+            recording=self.setup.spot_check.recording.take_news(),
         )
 
     def run(self, request: Request, is_wanted: Callable[[], bool]) -> tuple[Status, Any]:

@@ -238,7 +238,7 @@ def _setup_for(arguments: ExecutorArguments, arena: Arena) -> ProcessSetup:
     found, auto = plan.reach, options.auto
     if plan.work.cache_client:
         plan.work.cache_client.open()
-    as_it_is = plan.choice.traits.unknown and plan.plain.dataset is plan.work.dataset
+    as_it_is = plan.choice.traits.unknown and plan.choice.writer is None
     setup = ProcessSetup(
         work=replace(plan.work, as_it_is=as_it_is and not plan.in_background, twins=plan.twins),
         count=count,

@@ -11,7 +11,7 @@ from dataclasses import dataclass, field, replace
 from multiprocessing.connection import Connection
 from typing import Any
 
-from stoker.compiler.collate import Collator, why_not_stock
+from stoker.compiler.collation.default import Collator, why_not_stock
 from stoker.memory.arena import Block, SharedMapping
 from stoker.memory.pages import CAN_PROTECT
 from stoker.order import torch_draws

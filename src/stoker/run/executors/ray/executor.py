@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from stoker.compiler.collate import added_types, why_not_stock
+from stoker.compiler.collation.default import added_types, why_not_stock
 from stoker.errors import add_note
 from stoker.kernels.intraop import OneThread
 from stoker.memory.leases import Buffers

@@ -25,14 +25,8 @@ def converter_for(collate_fn: Any, schema: Schema | None) -> Callable[[Any], Any
     module = sys.modules.get("transformers.data.data_collator")
     if module is None or type(schema) is not dict:
         return None
-    utilities = sys.modules.get("transformers.trainer_utils")
-    if type(collate_fn) is getattr(utilities, "RemoveColumnsCollator", None):
-        if not is_own(utilities, *map(vars(type(collate_fn)).get, ("__call__", "_remove_columns"))):
-            return None
-        if not _REMOVER_ATTRIBUTES.issuperset(vars(collate_fn)):
-            return None
-        schema = {n: part for n, part in schema.items() if n in collate_fn.signature_columns}
-        collate_fn = collate_fn.data_collator
+    collate_fn, columns = without_remover(collate_fn)
+    schema = {name: part for name, part in schema.items() if columns is None or name in columns}
     if type(collate_fn) is module.DefaultDataCollator and is_own(module, type(collate_fn).__call__):
         is_usual = vars(collate_fn) == {"return_tensors": "pt"}
         collate_fn = module.default_data_collator if is_usual else None
@@ -41,6 +35,17 @@ def converter_for(collate_fn: Any, schema: Schema | None) -> Callable[[Any], Any
         return None
     fields = _fields(schema, _takes_numpy_labels(module.default_data_collator))
     return fields and partial(_convert, fields)  # type: ignore[return-value]
+
+
+def without_remover(collate_fn: Any) -> tuple[Any, Any]:
+    """The collator inside the Trainer's wrapper, and the columns that it is given; None for all."""
+    utilities, cls = sys.modules.get("transformers.trainer_utils"), type(collate_fn)
+    if cls is not getattr(utilities, "RemoveColumnsCollator", None):
+        return collate_fn, None
+    is_stock = is_own(utilities, *map(vars(cls).get, ("__call__", "_remove_columns")))
+    if not (is_stock and _REMOVER_ATTRIBUTES.issuperset(vars(collate_fn))):
+        return collate_fn, None
+    return collate_fn.data_collator, collate_fn.signature_columns
 
 
 def why_not_stacked(schema: Schema | None) -> str | None:

@@ -1,0 +1,1 @@
+"""What `collate_fn` gives, made faster where it is known."""

@@ -1,0 +1,1 @@
+"""Keeps the deterministic start of samples that draw, behind lazy handles."""

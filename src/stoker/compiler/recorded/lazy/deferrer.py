@@ -1,0 +1,384 @@
+"""The runtime for samples that cannot be kept whole: it keeps their deterministic start.
+
+All of the user's Python runs, so nothing needs to be known of what it reads or writes. Only calls
+that the table knows are put off, and their keys cover all of their inputs.
+"""
+
+import operator
+import sys
+import types
+from abc import ABCMeta
+from collections.abc import Callable
+from functools import partial
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+
+from stoker.adapters.torch import CALL_HOOKS, global_hook_count
+from stoker.cache.cache import CacheClient
+from stoker.cache.codec import class_named
+from stoker.compiler.batch.image_files import Reader
+from stoker.compiler.datasets.vision import is_pillow_loader
+from stoker.compiler.frontend.objects import class_attribute
+from stoker.compiler.primitives import Method
+from stoker.compiler.recorded.hooks import OPERATORS, Hooks
+from stoker.compiler.recorded.lazy.fusion import Fusion
+from stoker.compiler.recorded.lazy.graph import AS_IT_IS, Callee, KeyedGraph, OpenedImage
+from stoker.compiler.recorded.lazy.nodes import Handle
+from stoker.compiler.recorded.lazy.results import size_of
+from stoker.compiler.recorded.report import Recording
+from stoker.compiler.spot_check import SpotCheck
+from stoker.errors import Unsupported
+from stoker.ops.image.rules import flatten, identify, library_change
+from stoker.ops.objects import object_type
+from stoker.ops.op import Access, Effect, Op
+from stoker.ops.records import Records, is_library_value, records_named
+from stoker.state.code import is_users
+from stoker.state.kinds import ABSENT, ATOMS, is_image
+
+_HANDLES = frozenset({Handle, OpenedImage})
+_SUBSCRIPTED = frozenset({list, tuple, dict, str, np.ndarray, torch.Tensor})
+# A function that has led to no gain in this many calls is then followed only now and then.
+_TRIES, _NOW_AND_THEN = 8, 64
+# A call on less than this is not worth a key, unless it reads or decodes.
+_LEAST_BYTES = 4096
+_FOLDER_ITEM = ("torchvision.datasets.folder", "DatasetFolder.__getitem__")
+
+
+class _MethodOf(NamedTuple):
+    handle: Handle
+    name: str
+
+
+class Deferrer(Hooks):
+    def __init__(
+        self, records: Records, client: CacheClient | None, spot_check: SpotCheck, report: Recording
+    ) -> None:
+        super().__init__(records)
+        self.graph = KeyedGraph(client, spot_check, report)
+        self.graph.on_gain = self._note_callers
+        self.fusion = Fusion(self.graph, self, spot_check, report)
+        self.is_learning = True
+        self._visits: dict[types.CodeType, int] = {}
+        self._gainful: set[int] = set()  # the ids of rewritten code
+        self._callees: dict[Any, Callee] = {}
+
+    def run(self, load: Callable[[], Any], has_drawn: Callable[[], bool] | None) -> Any:
+        """Load one sample."""
+        self.is_learning = has_drawn is not None
+        self.graph.begin_sample(has_drawn)
+        with self.graph.warnings:
+            sample = load()
+        self.graph.end_sample()
+        return sample
+
+    def real(self, value: Any) -> Any:
+        return self.graph.force(value) if type(value) in _HANDLES else value
+
+    use = test = operand = mapping = real
+
+    def iterate(self, value: Any, pattern: Any) -> Any:
+        return self.graph.force(value) if type(value) in _HANDLES else value
+
+    def reals(self, values: Any) -> Any:
+        if type(values) is dict:
+            return {name: self.real(each) for name, each in values.items()}
+        return values if _HANDLES.isdisjoint(map(type, values)) else tuple(map(self.real, values))
+
+    # Calls
+
+    def bind(self, function: Any, /, *args: Any, **options: Any) -> Callable[[], Any]:
+        kind = type(function)
+        if kind is _MethodOf:
+            return partial(self._on_handle, *function, args, options)
+        if kind in _HANDLES:
+            return partial(self._on_handle, function, "__call__", args, options)
+        if identify(function)[1] or kind is torch.nn.Sequential:
+            if len(args) == 1 and not options and self._may_fuse(args[0]):
+                return partial(self.fusion.apply, flatten(function), args[0])
+        return self._bind(function, args, options)
+
+    def bind_step(self, transform: Any, value: Any) -> Callable[[], Any]:
+        """For a step that `Fusion` does not know."""
+        return self._bind(transform, (value,), {})
+
+    def _bind(self, function: Any, args: Any, options: Any) -> Callable[[], Any]:
+        kind = type(function)
+        has_handle = not _HANDLES.isdisjoint(map(type, (*args, *options.values())))
+        if function is operator.getitem and len(args) == 2:
+            return partial(self.item, *args, False)
+        if has_handle and function is isinstance and len(args) == 2:
+            return partial(self._isinstance, *args)
+        if records := self.records.of_function(function):
+            if ready := self._known(records, function, args, options, has_handle):
+                return ready
+        if kind is types.FunctionType:
+            if ready := self._python(function, args, options, has_handle):
+                return ready
+        elif kind is partial:
+            return self.bind(
+                function.func, *function.args, *args, **{**function.keywords, **options}
+            )
+        elif kind in (types.MethodType, types.BuiltinMethodType):
+            owner, name = function.__self__, getattr(function, "__name__", "")
+            if type(owner) not in ATOMS and (
+                ready := self._method(owner, name, args, options, has_handle)
+            ):
+                return ready
+            if kind is types.MethodType:
+                return self._bind(function.__func__, (owner, *args), options)
+        elif object_type(kind):
+            if ready := self._method(function, "__call__", args, options, has_handle):
+                return ready
+        elif type(method := class_attribute(kind, "__call__")) is types.FunctionType:
+            if method is not torch.nn.Module.__call__:
+                return self._bind(method, (function, *args), options)
+            if not (any(map(vars(function).get, CALL_HOOKS)) or global_hook_count()):
+                return self._bind(function.forward, args, options)
+        if has_handle:
+            args, options = self.reals(args), self.reals(options)
+        return Hooks.bind(self, function, *args, **options)
+
+    def _may_fuse(self, value: Any) -> bool:
+        has_pixels = type(value) in _HANDLES or is_image(value)
+        return has_pixels and not self.records.objection_to(library_change)
+
+    def _python(self, function: Any, args: Any, options: Any, has_handle: bool) -> Any:
+        code = function.__code__
+        visits = self._visits[code] = self._visits.get(code, 0) + 1
+        if visits == 1 and not (has_handle or self._may_lead_to_gain(function, args)):
+            self._visits[code] = 0
+            return None
+        new = self.rewritten(function)
+        if isinstance(new, str):
+            return None
+        if not (has_handle or id(new.code) in self._gainful or visits <= _TRIES):
+            if visits % _NOW_AND_THEN:
+                return None
+            self.is_learning = True
+        if (function.__module__, function.__qualname__) == _FOLDER_ITEM and len(args) == 2:
+            if is_pillow_loader(args[0].loader) and not self.records.objection_to(library_change):
+                self._gainful.add(id(new.code))
+                return partial(self._folder_item, args[0], self.real(args[1]))
+        if has_handle and not new.takes_handles:
+            args, options = self.reals(args), self.reals(options)
+        self.is_learning |= visits <= _TRIES
+        return partial(self.copy_of(function, new), *args, **options)
+
+    def _may_lead_to_gain(self, function: Any, args: Any) -> bool:
+        """Rewriting takes milliseconds, and most of what a library does with real pixels is native."""
+        is_own = is_users(function.__globals__.get("__name__"), function.__code__.co_filename, "")
+        return is_own or not self.graph.has_escaped or any(map(is_image, args))
+
+    def _note_callers(self) -> None:
+        frame: Any = sys._getframe(1) if self.is_learning else None
+        while frame:
+            self._gainful.add(id(frame.f_code))
+            frame = frame.f_back
+
+    def _folder_item(self, dataset: Any, index: Any) -> Any:
+        """`DatasetFolder.__getitem__`, with the cache entries that its whole batches use."""
+        path, target = dataset.samples[index]
+        reader = Reader(dataset.loader, 3, converts=True)
+        sample = self.real(self.fusion.apply(flatten(dataset.transform), path, reader))
+        if dataset.target_transform is not None:
+            target = self.call(dataset.target_transform, target)
+        return sample, target
+
+    def _method(self, owner: Any, name: str, args: Any, options: Any, has_handle: bool) -> Any:
+        if type(owner) in (list, dict) or not is_library_value(owner):
+            return None
+        records = self.records.of_method(owner, name)
+        if not records or name in getattr(owner, "__dict__", ()):
+            return None
+        return self._known(records, Method(name), (owner, *args), options, has_handle)
+
+    def _known(
+        self, records: list[Op], function: Any, args: Any, options: Any, has_handle: bool
+    ) -> Any:
+        first, root = records[0], None
+        if first.polyfill:
+            real = (self.reals(args), self.reals(options))
+            op = self.records.choose(records, *real)
+            if op and op.polyfill:
+                return self._bind(op.polyfill, *real)
+            return None
+        if first.access is Access.ENTRIES or first.effect > Effect.READ:
+            return None
+        if not (has_handle and any(map(_is_lazy, (*args, *options.values())))):
+            is_costly = first.effect is Effect.READ or first.decodes
+            if not (is_costly or (args and self._is_large(self.real(args[0]), args))):
+                return None
+            args, options = self.reals(args), self.reals(options)
+            root = self.records.choose(records, args, options)
+            if root is None or root.writes or (root.aliases and not is_costly):
+                return None
+        callee = Callee(
+            first.target, function, partial(self.records.choose, records), first.decodes
+        )
+        return partial(self._apply, callee, args, options, root)
+
+    @staticmethod
+    def _is_large(first: Any, args: Any) -> bool:
+        if type(first) in (np.ndarray, torch.Tensor) or is_image(first):
+            return size_of(first) >= _LEAST_BYTES
+        kind = object_type(type(first))
+        return bool(kind and kind.state) and len(args) > 1
+
+    def _apply(self, callee: Callee, args: Any, options: Any, root: Op | None = None) -> Any:
+        result = self.graph.apply(callee, args, options, root)
+        if result is AS_IT_IS:
+            return callee.function(*self.reals(tuple(args)), **self.reals(options))
+        return result
+
+    def _on_handle(self, handle: Handle, name: str, args: Any, options: Any) -> Any:
+        if _is_lazy(handle):
+            callee = Callee(name, Method(name), partial(self._choose_method, name))
+            if (result := self.graph.apply(callee, (handle, *args), options)) is not AS_IT_IS:
+                return result
+        return self.bind(getattr(self.real(handle), name), *args, **options)()
+
+    def _choose_method(self, name: str, args: Any, options: Any) -> Op | None:
+        return self.records.choose(self.records.of_method(args[0], name), args, options)
+
+    def _isinstance(self, value: Any, classes: Any) -> bool:
+        cls = _class_of(value)
+        kinds = classes if type(classes) is tuple else (classes,)
+        if cls and all(type(each).__instancecheck__ in _PLAIN_CHECKS for each in kinds):
+            return issubclass(cls, classes)
+        return isinstance(self.real(value), self.real(classes))
+
+    # Syntax
+
+    def attribute(self, value: Any, name: str) -> Any:
+        if type(value) not in _HANDLES:
+            return getattr(value, name)
+        choose = partial(self._choose_attribute, name)
+        return self._apply(Callee(name, operator.attrgetter(name), choose), (value,), {})
+
+    def _choose_attribute(self, name: str, args: Any, _: Any) -> Op | None:
+        return self.records.of_attribute(args[0], name)
+
+    def method(self, value: Any, name: str) -> Any:
+        return _MethodOf(value, name) if type(value) in _HANDLES else getattr(value, name)
+
+    def item(self, value: Any, key: Any, is_literal: bool) -> Any:
+        kind = type(value)
+        if kind in _HANDLES:
+            return self._operation("getitem", value, key)
+        key = self.real(key)
+        if kind in _SUBSCRIPTED:
+            return value[key]
+        if object_type(kind):
+            ready = self._method(value, "__getitem__", (key,), {}, False)
+            return ready() if ready else value[key]
+        method = class_attribute(kind, "__getitem__")
+        return (
+            self._bind(method, (value, key), {})()
+            if type(method) is types.FunctionType
+            else value[key]
+        )
+
+    def operate(self, name: str, *operands: Any) -> Any:
+        if type(operands[0]) in _HANDLES or type(operands[-1]) in _HANDLES:
+            return self._operation(name, *operands)
+        return OPERATORS[name](*operands)
+
+    def _operation(self, name: str, *operands: Any) -> Any:
+        if (callee := self._callees.get(name)) is None:
+            choose = partial(self._choose_operator, name)
+            callee = self._callees[name] = Callee(name, OPERATORS[name], choose)
+        return self._apply(callee, operands, {})
+
+    def _choose_operator(self, name: str, args: Any, options: Any) -> Op | None:
+        if object_type(type(args[0])) and name in ("getitem", "contains"):
+            return self._choose_method(f"__{name}__", args, options)
+        records = records_named(f"operator.{name}")
+        return self.records.choose(records, args, options) if all(map(_is_operand, args)) else None
+
+    def contains(self, member: Any, container: Any) -> bool:
+        if type(container) in _HANDLES:
+            return bool(self._operation("contains", container, member))
+        return self.real(member) in container
+
+    def split(self, value: Any, count: int) -> Any:
+        if (
+            _is_lazy(value)
+            and value.node.note.cls == "builtins:tuple"
+            and value.node.note.form == count
+        ):
+            return [self._operation("getitem", value, number) for number in range(count)]
+        return self.real(value)
+
+    def target(self, value: Any) -> Any:
+        if type(value) not in _HANDLES:
+            return value
+        return _Item(self, value) if _is_lazy(value) else value.value
+
+    def updated(self, value: Any) -> Any:
+        return self.real(value)
+
+    def manager(self, value: Any, takes_handles: bool) -> Any:
+        if type(value) is OpenedImage and takes_handles and _is_lazy(value):
+            return _Closing(value)
+        return self.real(value)
+
+
+_PLAIN_CHECKS = (type.__instancecheck__, ABCMeta.__instancecheck__)
+
+
+def _is_lazy(value: Any) -> bool:
+    return type(value) in _HANDLES and value.value is ABSENT
+
+
+def _is_operand(value: Any) -> bool:
+    return is_library_value(value) or type(value) is slice
+
+
+def _class_of(value: Any) -> type | None:
+    try:
+        return class_named(value.node.note.cls) if _is_lazy(value) else None
+    except Unsupported:
+        return None
+
+
+class _Item:
+    """Takes the place of a handle that an assignment writes to."""
+
+    __slots__ = ("parts",)
+
+    def __init__(self, runtime: Deferrer, handle: Handle) -> None:
+        object.__setattr__(self, "parts", (runtime, handle))
+
+    def __setitem__(self, key: Any, value: Any) -> None:
+        self.parts[0]._operation("setitem", self.parts[1], key, value)
+
+    def __delitem__(self, key: Any) -> None:
+        del self.parts[0].real(self.parts[1])[key]
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        setattr(self.parts[0].real(self.parts[1]), name, value)
+
+    def __delattr__(self, name: str) -> None:
+        delattr(self.parts[0].real(self.parts[1]), name)
+
+
+class _Closing(NamedTuple):
+    """For `with Image.open(path) as image`."""
+
+    handle: OpenedImage
+
+    def __enter__(self) -> OpenedImage:
+        return self.handle
+
+    def __exit__(self, *error: Any) -> None:
+        handle = self.handle
+        if handle.value is not ABSENT:
+            handle.value.__exit__(*error)
+            return
+        handle.is_closed, image = True, handle.node.value
+        if image is not ABSENT and image.tile:
+            # Its file is opened again if a call that was put off needs it.
+            handle.node.value = ABSENT
+            image.__exit__(*error)

@@ -1,0 +1,57 @@
+"""Chooses which value to keep, among those that lead to one that real code needs."""
+
+from math import inf
+
+from stoker.cache.codec import Encoded
+from stoker.compiler.recorded.lazy.nodes import Expression
+from stoker.errors import Unsupported
+from stoker.ops.op import Decoding, Effect
+from stoker.state.kinds import ABSENT
+
+# What a byte in the cache is taken to cost, in seconds of each epoch. It is many times the cost of
+# copying it, so a conversion to floats is done again, and a filter or a resize is not.
+_SECONDS_A_BYTE = 5e-9
+# A value that is not decoded from a file must at least save what its key and its copy cost.
+_LEAST_SECONDS, _LEAST_A_BYTE = 4e-5, 1e-9
+
+
+def choose(target: Expression, room: float) -> tuple[Expression, Encoded] | None:
+    """None if nothing more is worth keeping. `room` is the cache's bytes for each sample."""
+    lineage, needed = list(target.lineage()), _needed(target, None)
+    total = sum(node.note.seconds for node in needed)
+    decoders = set(filter(_decodes, needed))
+    price = _SECONDS_A_BYTE if any(node.has_entry for node in lineage) else _LEAST_A_BYTE
+
+    def cost(node: Expression) -> float:
+        still_needed, size = _needed(target, node), node.note.nbytes
+        saved = total - sum(each.note.seconds for each in still_needed)
+        if decoders.issubset(still_needed) and (decoders or saved < _LEAST_SECONDS + size * price):
+            return inf
+        # If not every sample will fit, those that do should save the most for each byte.
+        return (size * _SECONDS_A_BYTE - saved) * min(room / size, 1)
+
+    held = (n for n in needed if n.value is not ABSENT and n.note.nbytes)
+    for value, node in sorted(((cost(node), node) for node in held), key=lambda pair: pair[0]):
+        try:
+            if value < inf and not (encoded := Encoded(node.value)).has_aliases():
+                return node, encoded
+        except Unsupported:
+            continue
+    return None
+
+
+def _decodes(node: Expression) -> bool:
+    is_read = node.op.effect is Effect.READ and node.op.decoding is not Decoding.RAW
+    return is_read or (node.op.decodes and node.note.seconds > _LEAST_SECONDS)
+
+
+def _needed(target: Expression, kept: Expression | None) -> list[Expression]:
+    """The nodes that must be computed for the target, if one more is in the cache."""
+    seen, nodes, needed = {target}, [target], []
+    for node in nodes:
+        if node is not kept and not node.has_entry:
+            needed.append(node)
+            fresh = [each for each in node.inputs if each not in seen]
+            seen.update(fresh)
+            nodes += dict.fromkeys(fresh)
+    return needed

@@ -1,0 +1,80 @@
+"""Open files as arguments, and the images that Pillow decodes from them on first use."""
+
+import io
+import os
+import weakref
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from xxhash import xxh3_128_digest
+
+from stoker.adapters.pillow import loading_test, record_load, replay_load
+from stoker.cache.codec import Encoded, unpack
+from stoker.cache.keys import stamp_of
+from stoker.compiler.recorded.lazy.nodes import Expression, Remade
+from stoker.errors import Unsupported
+
+FILES = (io.BufferedReader, io.BytesIO)
+_CACHED_FORMATS = ("JPEG", "PNG")
+
+
+class FileSource(NamedTuple):
+    identity: bytes
+    remade: Remade  # another file with the same bytes
+    stamps: list[tuple[Any, bytes]]
+
+
+def open_file(file: Any) -> FileSource:
+    """It raises `Unsupported` if the file's bytes cannot be told again."""
+    if file.closed:
+        raise Unsupported("the file is closed")
+    if type(file) is io.BytesIO:
+        content = file.getvalue()
+        return FileSource(xxh3_128_digest(content), Remade(partial(io.BytesIO, content)), [])
+    path = file.name
+    stamp = isinstance(path, (str, os.PathLike)) and stamp_of(path).value
+    if not stamp or os.fstat(file.fileno()).st_ino != os.stat(path).st_ino:
+        raise Unsupported("the file has no stamp")
+    return FileSource(stamp, Remade(lambda: io.BytesIO(Path(path).read_bytes())), [(path, stamp)])
+
+
+def load_through_cache(image: Any, node: Expression, on_load: Callable[[bool], object]) -> None:
+    """Have the first `load` of a file's own image take the pixels from the cache, or put them there.
+
+    `on_load` is told if they were found.
+    """
+    is_stock = type(image).__module__.startswith("PIL.") and image.format in _CACHED_FORMATS
+    is_still = is_stock and not getattr(image, "is_animated", False)
+    if is_still and image.tile and "load" not in vars(image) and not loading_test.failure:
+        # A weak reference, so that the file still closes as soon as the image is dropped.
+        image.load = partial(_load, weakref.ref(image), _state(image), node, on_load)
+
+
+def _state(image: Any) -> tuple[Any, ...]:
+    parts = (image.size, image.mode, dict(image.info), image.decoderconfig, id(image.palette))
+    return list(image.tile), *parts
+
+
+def _load(reference: Any, opened: Any, node: Expression, on_load: Callable[[bool], object]) -> Any:
+    if (image := reference()) is None:
+        return node.compute().load()
+    vars(image).pop("load", None)
+    if _state(image) != opened or getattr(image.fp, "closed", True):
+        return image.load()
+    file = image.fp
+    if entry := node.client.find(node.cache_key):
+        pixels, changes, position = unpack(entry)
+        file.seek(position)
+        on_load(True)
+        return replay_load(image, pixels, changes)
+    before = dict(vars(image))
+    access = image.load()
+    if image.mode == opened[2] != "P":
+        try:
+            node.keep(Encoded((*record_load(image, before), 0 if file.closed else file.tell())))
+        except Unsupported:
+            return access
+        on_load(False)
+    return access

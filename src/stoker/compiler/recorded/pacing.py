@@ -1,0 +1,96 @@
+"""Keeps what recording costs within the contract: never much slower than the plain path."""
+
+import weakref
+from statistics import median
+from typing import Any
+
+from stoker.cache.cache import CacheClient
+from stoker.cache.keys import Computation
+from stoker.memory.pages import bytes_at
+
+# Each class of Dataset may cost this much at once, and then this share of its samples' time.
+_SECONDS, _SHARE = 0.25, 0.07
+_by_class: "weakref.WeakKeyDictionary[type, Allowance]" = weakref.WeakKeyDictionary()
+_MARKS = Computation.of("which samples have been seen", "marks 1")
+_MOST_MARKS = 1 << 27
+# A fast path is timed against the plain path once it has run for this long, if its samples are short.
+_RACE_AFTER, _CLOSE_SECONDS, _RACE_SAMPLES = 0.1, 5e-4, 48
+
+SEEN, NOT_WHOLE, DEFERRED = 1, 2, 4
+
+
+class Allowance:
+    """A token bucket for samples that are seen for the first time, as many runs have one epoch."""
+
+    def __init__(self) -> None:
+        self.seconds = _SECONDS
+
+    @staticmethod
+    def of(cls: type) -> "Allowance":
+        return _by_class.get(cls) or _by_class.setdefault(cls, Allowance())
+
+    def account(self, useful: float, overhead: float = 0.0) -> None:
+        self.seconds = min(self.seconds + useful * _SHARE - overhead, _SECONDS)
+
+
+class Marks:
+    """A byte for each index, in the cache, so that all workers and epochs share it."""
+
+    def __init__(self, client: CacheClient, name: Any, length: int) -> None:
+        key = _MARKS.key(b"", b"marks", ascii((name, length)).encode())
+        assert key
+        self._client, self._key, self._length = client, key._replace(durable=False), length
+        self.look_again()
+
+    def look_again(self) -> None:
+        """Two workers may each have made one, and the store may have been replaced."""
+        self._entry: Any = None
+        self._bytes: Any = None
+
+    def swap(self, index: Any, mark: int) -> int:
+        """Add a mark, and return the earlier ones. Without room for any, a sample counts as seen."""
+        if self._bytes is None:
+            self._bytes = self._open()
+        try:
+            before = self._bytes[index]
+            self._bytes[index] = before | mark
+        except (TypeError, IndexError, NotImplementedError):
+            return SEEN
+        return before if type(before) is int else SEEN
+
+    def _open(self) -> Any:
+        store = self._client.store
+        if not store or self._length > _MOST_MARKS:
+            return ()
+        entry = store.find(self._key.digest, is_hit=False)
+        if entry is None and (entry := store.reserve([(b"", self._length)])[0]):
+            store.publish([(self._key.digest, entry)])
+        self._entry = entry
+        return bytes_at(entry.address, entry.size) if entry else ()
+
+
+class SampleRace:
+    """Times warm samples against plain ones, where the two may be close."""
+
+    def __init__(self) -> None:
+        self.is_over = self.is_lost = False
+        self._total = 0.0
+        self._fast: list[float] = []
+        self._plain: list[float] = []
+
+    @property
+    def wants_plain(self) -> bool:
+        return len(self._plain) < len(self._fast) and not self.is_over
+
+    def saw_fast(self, seconds: float, samples: int = 1) -> None:
+        self._total += seconds
+        if self._total > _RACE_AFTER and not self.is_over:
+            self._fast += [seconds / samples] * min(samples, _RACE_SAMPLES // 4)
+            self.is_over = len(self._fast) >= 3 and median(self._fast) > _CLOSE_SECONDS
+
+    def saw_plain(self, seconds: float, samples: int = 1) -> None:
+        self._plain += [seconds / samples] * min(samples, _RACE_SAMPLES // 4)
+        ratio = median(self._fast) / median(self._plain)
+        is_clear = len(self._plain) >= 3 and ratio < 0.5
+        if is_clear or len(self._plain) >= _RACE_SAMPLES:
+            self.is_over, self.is_lost = True, ratio > 1.05

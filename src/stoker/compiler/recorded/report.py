@@ -1,0 +1,35 @@
+"""What recorded runs have done, for `explain()`. Workers send theirs to their loader."""
+
+from dataclasses import dataclass, field
+
+from stoker.compiler.steps import Step
+
+_MOST_STEPS = 40
+
+
+@dataclass
+class Recording:
+    steps: dict[tuple[str, str], Step] = field(default_factory=dict)
+    whole_bytes: int = 0  # the size of a sample that is kept whole; 0 if none is
+    why_not_whole: str = ""
+    has_run: bool = False
+    # When samples may be watched again, after that has come to nothing. It is `time.monotonic`.
+    watch_at: float = 0.0
+    defer_at: float = 0.0  # the same for handles
+    is_changed: bool = field(default=False, compare=False)
+
+    def add(self, step: Step) -> None:
+        if (step.name, step.how) not in self.steps and len(self.steps) < _MOST_STEPS:
+            self.steps[step.name, step.how], self.is_changed = step, True
+
+    def set(self, **facts: object) -> None:
+        self.is_changed |= any(getattr(self, name) != fact for name, fact in facts.items())
+        vars(self).update(facts)
+
+    def take_news(self) -> "Recording | None":
+        is_changed, self.is_changed = self.is_changed, False
+        return self if is_changed else None
+
+    def merge(self, news: "Recording") -> None:
+        steps = {**self.steps, **news.steps}
+        vars(self).update(vars(news), steps=steps, is_changed=False)

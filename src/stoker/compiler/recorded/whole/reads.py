@@ -1,0 +1,357 @@
+"""What a sample has read of the state that was there before it, as steps that can be taken again.
+
+A step is `[kind, parent, key]`. It reads one value from the value of an earlier step, and runs none
+of the user's code. Its *fact* is as much of that value as the sample may depend on without a
+further step: all of a number, but only the type of a list.
+
+Steps that do not depend on the sample, such as `self.size`, are *shared*. They are numbered from 1,
+after the Dataset itself, and make a `Context`. The sample's *own* steps are numbered from -1 down.
+"""
+
+import builtins
+import marshal
+import operator
+import platform
+import sys
+import types
+import warnings
+from collections.abc import Callable
+from functools import cache
+from typing import Any
+
+import numpy as np
+import torch
+from xxhash import xxh3_128_hexdigest
+
+from stoker import __version__
+from stoker.adapters.torch import global_hook_count
+from stoker.cache.codec import build, class_named, inline
+from stoker.cache.content import (
+    DICTS,
+    SEQUENCES,
+    SETS,
+    Content,
+    is_constant_type,
+    path_stamp,
+    plain_type,
+    spell_constant,
+)
+from stoker.cache.facts import code_digest
+from stoker.cache.scope import scope_now
+from stoker.compiler.frontend.objects import class_attribute
+from stoker.ops.op import Effect
+from stoker.ops.records import records_named
+from stoker.ops.table import function_records, library_state, method_records
+from stoker.ops.values import Family, family_of
+from stoker.state.code import is_users
+from stoker.state.kinds import ABSENT, ATOMS, per_class
+
+ROOT = 0
+ARRAYS = frozenset({np.ndarray, np.memmap, torch.Tensor})
+# A sample that uses more than this of one object is not worth checking at each hit.
+_MOST_BYTES = 32 << 20
+# What a step gives if it raises, or if it would have to run code.
+FAILED: Any = type("Failed", (), {})()
+_NATIVE_FIELDS = ("member_descriptor", "_tuplegetter")
+
+
+class Reads:
+    """The steps of one sample, as it takes them."""
+
+    def __init__(self, root: object, on_part: Callable[[Any], object]) -> None:
+        """`on_part` is told of each object inside one whose content is read."""
+        self.shared: list[list[Any]] = []
+        self.own: list[list[Any]] = []
+        self.shared_facts: list[Any] = []
+        self.own_facts: list[Any] = []
+        self.values = {ROOT: root}
+        # For each object that was there before the sample, by its id: the step that gave it, or
+        # None if it is a part of another's content.
+        self.slots: dict[int, int | None] = {id(root): ROOT}
+        self._parts: list[Any] = []
+        self._taken: dict[Any, int] = {}
+        self._on_part = on_part
+
+    def take(self, kind: str, parent: int, key: Any = None, is_shared: bool = True) -> Any:
+        """The step's value. It raises `Unsupported` if the step could not be checked later."""
+        node = key if type(key) is str or key is None else inline(key)
+        name = (kind, parent, node if type(node) is str else ascii(node))
+        if type(key) is not str:
+            name += (None,)  # type: ignore[assignment]
+        if (slot := self._taken.get(name)) is not None:
+            return self.values[slot]
+        if kind == "content":
+            value = Content(scope_now().memo, self._note_part, _MOST_BYTES).of(self.values[parent])
+        else:
+            value = READERS[kind](self.values[parent], key)
+        is_shared = parent >= 0 and (is_shared or _is_code(value))
+        slot = self._taken[name] = self._add([kind, parent, node], value, is_shared)
+        if not is_constant_type(type(value)) and value is not ABSENT and value is not FAILED:
+            if (first := self.slots.get(id(value))) is None:
+                self.slots[id(value)] = slot
+            else:
+                self.are_same(slot, first)
+        return value
+
+    def are_same(self, first: int, second: int) -> None:
+        if (name := ("is", first, second)) not in self._taken:
+            answer = self.values[first] is self.values[second]
+            self._taken[name] = self._add(list(name), answer, min(first, second) >= 0)
+
+    def _add(self, step: list[Any], value: Any, is_shared: bool) -> int:
+        steps = self.shared if is_shared else self.own
+        (self.shared_facts if is_shared else self.own_facts).append(fact_of(value))
+        steps.append(step)
+        slot = len(steps) if is_shared else -len(steps)
+        self.values[slot] = value
+        return slot
+
+    def _note_part(self, part: Any) -> None:
+        self.slots.setdefault(id(part), None)
+        self._parts.append(part)
+        self._on_part(part)
+
+
+def _is_code(value: object) -> bool:
+    """Such an entry is one of few, as a `ConcatDataset`'s parts are, whatever its key."""
+    return type(value) is types.FunctionType or isinstance(value, torch.utils.data.Dataset)
+
+
+def digest_of(*data: Any) -> str:
+    return xxh3_128_hexdigest(marshal.dumps(data, 2))
+
+
+class Context:
+    """Shared steps, and the digest of the facts that they once gave."""
+
+    def __init__(self, root: object, steps: list[list[Any]], digest: str) -> None:
+        self.values: list[Any] = [root]
+        self._root, self._steps, self._digest = root, steps, digest
+        self._facts: list[Any] = []
+
+    def holds(self) -> bool:
+        """Whether the steps give those facts now."""
+        before, known, values, facts = self.values, self._facts, [self._root], []
+        try:
+            for number, (kind, parent, key) in enumerate(self._steps):
+                if kind == "is":
+                    value = values[parent] is values[key]
+                else:
+                    value = READERS[kind](values[parent], build(key) if type(key) is list else key)
+                values.append(value)
+                if known and value is before[number + 1] and type(value) not in ARRAYS:
+                    facts.append(known[number])
+                    continue
+                fact = fact_of(value)
+                # Equal numbers may differ, as 1 and 1.0 do.
+                is_same = known and type(fact) in (bytes, str, tuple) and fact == known[number]
+                facts.append(known[number] if is_same else fact)
+        except Exception:
+            return False
+        if not (known and all(map(operator.is_, facts, known))):
+            if digest_of(self._steps, facts) != self._digest:
+                return False
+        self.values, self._facts = values, facts
+        return True
+
+    def own_digest(self, steps: list[list[Any]]) -> str | None:
+        """The digest of what a sample's own steps give now. The context must hold."""
+        shared, facts = self.values, []
+        values: list[Any] = []
+        try:
+            for kind, parent, key in steps:
+                owner = shared[parent] if parent >= 0 else values[~parent]
+                if kind == "is":
+                    value = owner is (shared[key] if key >= 0 else values[~key])
+                else:
+                    value = READERS[kind](owner, build(key) if type(key) is list else key)
+                values.append(value)
+                facts.append(value if type(value) in ATOMS else fact_of(value))
+        except Exception:
+            return None
+        return digest_of(facts)
+
+
+def fact_of(value: Any) -> Any:
+    cls = type(value)
+    if cls in ATOMS:
+        return value
+    if cls in ARRAYS:
+        is_plain = cls is not torch.Tensor or (family_of(value) and not value.is_nested)
+        return cls.__name__, is_plain and (str(value.dtype), *value.shape)
+    if is_constant_type(cls):
+        return spell_constant(value)
+    if cls is types.FunctionType:
+        return str(value.__globals__.get("__name__")), value.__code__.co_name
+    if cls is types.CodeType:
+        return code_digest(value), value.co_freevars, value.co_posonlyargcount
+    if issubclass(cls, types.ModuleType):
+        return "module", str(vars(value).get("__name__"))
+    if issubclass(cls, type):
+        return "class", _lineage(value)
+    if cls in _NATIVE_FUNCTIONS or cls.__name__ == "cython_function_or_method":
+        owner = getattr(value, "__objclass__", None) or getattr(value, "__module__", None)
+        return cls.__name__, str(owner), value.__name__
+    return value is ABSENT, _lineage(cls)
+
+
+_NATIVE_FUNCTIONS = (
+    *(types.BuiltinFunctionType, types.MethodDescriptorType, types.WrapperDescriptorType),
+    *(types.MethodWrapperType, np.ufunc, type(np.stack), type(cache(len))),
+)
+
+
+@per_class
+def _lineage(cls: type) -> tuple[str, ...]:
+    """A worker's proxy counts as what it stands for, and its script's name as the loader's."""
+    bases = (cls if issubclass(cls, tuple) else plain_type(cls)).__mro__
+    names = (f"{base.__module__}.{base.__qualname__}" for base in bases)
+    return *(name.replace("__mp_main__", "__main__") for name in names), *_fields_of(cls)
+
+
+def _fields_of(cls: type) -> tuple[str, ...]:
+    return getattr(cls, "_fields", ()) if issubclass(cls, tuple) else ()
+
+
+@per_class
+def has_stock_lookup(cls: type) -> bool:
+    lookup = class_attribute(cls, "__getattribute__")
+    return type(lookup) is types.WrapperDescriptorType and lookup.__objclass__ in _STOCK
+
+
+_STOCK = (object, dict, tuple, list, set, str, int, types.SimpleNamespace, BaseException)
+
+
+def field(owner: Any, name: str) -> Any:
+    """What the object itself holds under this name, if that is what the attribute is."""
+    cls = type(owner)
+    if not has_stock_lookup(cls):
+        return FAILED
+    for base in cls.__mro__:
+        if name in base.__dict__:
+            held = base.__dict__[name]
+            if type(held).__name__ in _NATIVE_FIELDS or name in ("__dict__", "__class__"):
+                return _attempt(held.__get__, owner, cls) if _is_native(held) else ABSENT
+            if hasattr(type(held), "__set__") or hasattr(type(held), "__delete__"):
+                return ABSENT
+            break
+    return owner.__dict__.get(name, ABSENT) if cls.__dictoffset__ else ABSENT
+
+
+def _is_native(held: object) -> bool:
+    return type(held).__name__ in (*_NATIVE_FIELDS, "getset_descriptor")
+
+
+def _attempt(function: Callable[..., Any], *args: Any) -> Any:
+    try:
+        return function(*args)
+    except (LookupError, AttributeError, TypeError, ValueError):
+        return FAILED
+
+
+def _item(owner: Any, key: Any) -> Any:
+    cls = type(owner)
+    if cls is list or cls in ARRAYS or plain_type(cls) in SEQUENCES:
+        try:
+            return owner[key]
+        except (LookupError, TypeError, ValueError):
+            return FAILED
+    if isinstance(owner, dict):
+        # A worker's proxy must see the look-up, and a user's subclass must not.
+        return owner.get(key, ABSENT) if plain_type(cls) is dict else dict.get(owner, key, ABSENT)
+    return _attempt(operator.getitem, owner, key) if family_of(owner) is Family.PANDAS else FAILED
+
+
+def _native_attribute(owner: Any, name: str) -> Any:
+    """Of a function, a wrapper of one, an array or a frame."""
+    is_safe = type(owner).__module__ in ("builtins", "functools") or family_of(owner)
+    return _attempt(getattr, owner, name) if is_safe else FAILED
+
+
+def _of_module(module: Any, name: str) -> Any:
+    """Libraries import some of their parts when they are first asked for."""
+    namespace = vars(module)
+    if name in namespace or is_users(namespace.get("__name__"), namespace.get("__file__"), ""):
+        return namespace.get(name, ABSENT)
+    return getattr(module, name, ABSENT)
+
+
+def _global(namespace: dict[str, Any], name: str) -> Any:
+    return namespace[name] if name in namespace else vars(builtins).get(name, ABSENT)
+
+
+def _inherited(cls: type, key: Any) -> Any:
+    """`key` is a name, or for `super()`, how many classes to skip and a name."""
+    skipped, name = (0, key) if type(key) is str else key
+    for base in cls.__mro__[skipped:]:
+        if name in base.__dict__:
+            return base.__dict__[name]
+    return ABSENT
+
+
+def _length(owner: Any, _: None) -> Any:
+    is_safe = plain_type(type(owner)) in (*SEQUENCES, *DICTS, *SETS) or family_of(owner)
+    return _attempt(len, owner) if is_safe else FAILED
+
+
+def _has(owner: Any, key: Any) -> Any:
+    base = next((each for each in (dict, set, frozenset) if isinstance(owner, each)), None)
+    return _attempt(base.__contains__, owner, key) if base else FAILED
+
+
+def _ask(owner: Any, key: Any) -> Any:
+    name, args = key
+    records = method_records(owner, name, False) if name else function_records(owner, False)
+    if not any(op.effect is Effect.QUERY for op in records):
+        return FAILED
+    return _attempt(getattr(owner, name) if name else owner, *args)
+
+
+def _library(_: Any, target: str) -> Any:
+    ops, memo = records_named(target), scope_now().memo
+    for check in {op.unless for op in ops if op.unless} - memo.keys():
+        memo[check] = check()
+    patches = [memo[op.unless] for op in ops if op.unless]
+    threads = torch.get_num_threads() if any(op.threaded for op in ops) else 0
+    return ascii((library_state(ops), patches, threads))
+
+
+def process_facts() -> str:
+    """What any operation may depend on."""
+    modes = (torch.get_default_dtype(), torch.is_inference_mode_enabled(), global_hook_count())
+    return ascii((_machine(), modes, *np.geterr().values()))
+
+
+@cache
+def _machine() -> str:
+    versions = (__version__, sys.version_info[:2], np.__version__, torch.__version__)
+    return ascii((*versions, platform.machine(), torch.backends.cpu.get_cpu_capability()))
+
+
+READERS: dict[str, Callable[[Any, Any], Any]] = {
+    "field": field,
+    "type": lambda owner, _: (
+        plain_type(type(owner)) if isinstance(owner, (list, dict)) else type(owner)
+    ),
+    "inherited": _inherited,
+    "attribute": _native_attribute,
+    "module": _of_module,
+    "global": _global,
+    "cell": lambda function, number: _attempt(lambda: function.__closure__[number].cell_contents),
+    "item": _item,
+    "length": _length,
+    "has": _has,
+    "keys": lambda owner, _: (
+        Content({}).of(list(owner)) if plain_type(type(owner)) in DICTS else FAILED
+    ),
+    "content": lambda owner, _: Content(scope_now().memo, most=_MOST_BYTES).of(owner),
+    "ask": _ask,
+    # These need no parent.
+    "import": lambda _, name: sys.modules.get(name, ABSENT),
+    "class": lambda _, name: class_named(name),
+    "file": lambda _, path: path_stamp(path),
+    "library": _library,
+    "process": lambda *_: process_facts(),
+    "filters": lambda *_: ascii([each for each in warnings.filters if type(each) is tuple]),
+    "hash": lambda *_: hash("the order of a set of strings"),
+}

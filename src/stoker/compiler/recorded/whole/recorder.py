@@ -1,0 +1,92 @@
+"""Runs one sample under the watcher, and decides whether it can be kept."""
+
+from collections.abc import Callable
+from time import perf_counter
+from typing import Any
+
+from stoker.cache.codec import Encoded
+from stoker.compiler.recorded.warned import Warnings
+from stoker.compiler.recorded.whole.calls import DRAWS, CallWatcher
+from stoker.compiler.recorded.whole.reads import ROOT, Reads
+from stoker.compiler.recorded.whole.watcher import Impure
+from stoker.errors import Unsupported
+from stoker.ops.records import Records
+from stoker.order.generators import Generators
+
+# The share of the watched Python's time that it would take as it is.
+_PYTHON_SHARE = 0.1
+
+
+class NotKept(Exception):
+    def __init__(self, why: str, is_passing: bool = False, outcome: tuple[Any, ...] = ()) -> None:
+        """`outcome` holds the sample, unless it was stopped before it had any effect."""
+        self.why, self.is_passing, self.outcome = why, is_passing, outcome
+
+
+class Recorder:
+    def __init__(self, records: Records, may_share: bool) -> None:
+        self._watcher, self._warnings, self._may_share = CallWatcher(records), Warnings(), may_share
+        self._has_warned = False
+        self._reads: Reads | None = None
+        # Of the latest sample:
+        self.may_have_written = False
+        self.useful_seconds = 0.0  # about what it would have taken as it is
+        self.rewriting_seconds = 0.0
+
+    def run(
+        self, dataset: Any, index: Any, load: Callable[..., Any], generators: Generators
+    ) -> tuple[Any, Encoded]:
+        """`load(call, index)` gives the sample. It raises `NotKept`."""
+        watcher, states, began = self._watcher, generators.states(), perf_counter()
+        watcher.known_seconds = watcher.rewriting_seconds = 0.0
+        watcher.begin(dataset, may_stop=True)
+        self.may_have_written, outcome = True, ()
+        try:
+            with self._warnings:
+                # The sampler may go on to use an index that can be written to.
+                watcher.reads.slots.setdefault(id(index), None)
+                watcher.take("process", ROOT)
+                outcome = (load(watcher.call, index),)
+            watcher.may_stop = False
+            encoded = self._encoded(outcome[0], generators.states() != states)
+            self._reads = watcher.reads
+        except Impure:
+            pass
+        finally:
+            watcher.end()
+            self.rewriting_seconds = watcher.rewriting_seconds
+        if watcher.why:
+            raise NotKept(watcher.why, watcher.is_passing, outcome)
+        python = perf_counter() - began - watcher.known_seconds - watcher.rewriting_seconds
+        self.useful_seconds = watcher.known_seconds + python * _PYTHON_SHARE
+        self.may_have_written = False
+        return outcome[0], encoded
+
+    def take_reads(self) -> Reads:
+        reads, self._reads = self._reads, None
+        assert reads
+        return reads
+
+    def _encoded(self, sample: Any, has_drawn: bool) -> Any:
+        watcher = self._watcher
+        if has_drawn:
+            watcher.spoil(DRAWS)
+        if warning := self._warnings.shown():
+            watcher.spoil(f"it gives a warning ({warning})", is_passing=True)
+        # A warning that is ignored or has been shown may be shown, or raised, under other filters.
+        self._has_warned |= self._warnings.were_given
+        if self._has_warned:
+            watcher.take("filters", ROOT)
+        if sample is None:
+            watcher.spoil("it is None", is_passing=True)
+        if watcher.why:
+            return None
+        try:
+            encoded = Encoded(sample)
+        except Unsupported as reason:
+            return watcher.spoil(f"of what it returns, {reason}")
+        watcher.use(sample)
+        is_shared = encoded.has_aliases() or any(map(watcher.is_outside, encoded.mutable))
+        if is_shared and not self._may_share:
+            watcher.spoil("collate_fn is given the Dataset's own objects, or one object twice")
+        return encoded

@@ -1,1 +1,0 @@
-"""The back end that loads one sample at a time, with cached reads and fused transforms."""
