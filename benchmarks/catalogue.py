@@ -9,6 +9,7 @@ from benchmarks.workloads import (
     overheads,
     own_classes,
     photos,
+    recorded,
     scale,
     stacks,
     unknown_code,
@@ -17,6 +18,18 @@ from benchmarks.workloads import (
 
 warnings.filterwarnings("ignore", "This DataLoader will create")
 
-GROUPS = (in_memory, unknown_code, photos, own_classes, video, dicom, scale, stacks, overheads, gpu)
+GROUPS = (
+    in_memory,
+    unknown_code,
+    photos,
+    own_classes,
+    recorded,
+    video,
+    dicom,
+    scale,
+    stacks,
+    overheads,
+    gpu,
+)
 NAMED = {name: make for group in GROUPS for name, make in group.WORKLOADS.items()}
 WORKLOADS = {**NAMED, **own_classes.EXHIBITS}

@@ -10,6 +10,7 @@ from hypothesis import HealthCheck, settings
 from ray_cluster import driver, ray_folder  # noqa: F401
 from support import workers_of
 
+from stoker.compiler.recorded.pacing import Allowance, SampleRace
 from stoker.compiler.spot_check import SpotCheck
 from stoker.kernels import store
 from stoker.kernels.libjpeg import libjpeg_test
@@ -58,6 +59,8 @@ def plan_at_any_cost(request, monkeypatch):
     """
     if "budgeted" not in request.keywords:
         monkeypatch.setattr(Race, "is_over", lambda *_: False)
+        monkeypatch.setattr(SampleRace, "saw_fast", lambda *_: None)
+        monkeypatch.setattr(Allowance, "account", lambda *_: None)
         monkeypatch.setattr(Budget, "allows", lambda _: True)
 
 

@@ -4,6 +4,7 @@ import builtins
 import io
 import itertools
 import operator
+import pkgutil
 import re
 import tempfile
 from collections.abc import Iterator, Mapping, MappingView
@@ -21,9 +22,14 @@ from PIL import Image, ImageEnhance, ImageFilter
 
 from stoker.ops import table
 from stoker.ops.objects import Slow, object_type
+from stoker.ops.op import Form
 from stoker.ops.values import Family, family_of, is_indexer
 
 RECORDS = [op for records in table.TABLE.values() for op in records]
+# Records with the same examples share a test, as a test costs more than most calls do.
+ALIKE = {}
+for record in (op for op in RECORDS if not op.image):
+    ALIKE.setdefault((record.package, record.form, record.examples), []).append(record)
 _FOLDER = tempfile.TemporaryDirectory()
 _SERIAL = itertools.count()
 
@@ -313,3 +319,17 @@ def pixels_of(image):
         return np.array(image), image.mode, image.getpalette()
     except (AssertionError, AttributeError, ValueError):
         return "closed"
+
+
+def call_of(op, example, seed=0):
+    """The function, arguments and options that an example stands for."""
+    args, options = arguments(example, seed)
+    if op.form is Form.METHOD:
+        return lambda x, *a, **k: getattr(x, op.name)(*a, **k), args, options
+    if op.form is Form.ATTRIBUTE:
+        return getattr, (args[0], args[1] if op.name == "*" else op.name), {}
+    module, _, name = op.target.rpartition(".")
+    target = getattr(pkgutil.resolve_name(module), name)
+    if op.form is Form.TRANSFORM:
+        return target(*args, **options), (Names(seed)["pixels"],), {}
+    return target, args, options

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from stoker import integrations, sources
     from stoker.cache.cache import Cache
-    from stoker.cache.decorator import cached
+    from stoker.compiler.recorded.decorator import cached
     from stoker.doctor.profiling import profile
     from stoker.doctor.verify import verify
     from stoker.loader import DataLoader
@@ -19,7 +19,7 @@ _HOMES = {
     "verify": "stoker.doctor.verify",
     "profile": "stoker.doctor.profiling",
     "Cache": "stoker.cache.cache",
-    "cached": "stoker.cache.decorator",
+    "cached": "stoker.compiler.recorded.decorator",
 }
 
 

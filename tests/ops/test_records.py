@@ -6,7 +6,6 @@ The transforms that have image rules are tested by theirs in `test_transforms.py
 import inspect
 import io
 import operator
-import pkgutil
 import random
 import re
 import shutil
@@ -19,7 +18,7 @@ import pytest
 import torch
 from cells import SIZE, written
 from hard_values import assert_each_batch_like_torch, hard_values
-from op_examples import RECORDS, Names, arguments, comparable
+from op_examples import ALIKE, RECORDS, call_of, comparable
 from PIL import Image
 from support import TorchLoader, assert_same, epoch, runs_compiled, settle
 
@@ -33,10 +32,6 @@ from stoker.ops.values import ARRAY_FAMILIES, Family, family_of, is_indexer
 from stoker.state.compare import difference
 
 EXAMPLES = [(op, example) for op in RECORDS if not op.image for example in op.examples]
-# Records with the same examples share a test, as a test costs more than most calls do.
-ALIKE = {}
-for record in (op for op in RECORDS if not op.image):
-    ALIKE.setdefault((record.package, record.form, record.examples), []).append(record)
 # Parameters that make a call write, map a file or draw.
 DANGEROUS = {
     *("out", "output", "dst", "inplace", "in_place", "mdict", "mmap", "mmap_mode", "memory_map"),
@@ -53,20 +48,6 @@ def for_examples(wanted=lambda op: True):
     chosen = [(op, example) for op, example in EXAMPLES if wanted(op)]
     ids = [f"{op}({example})" for op, example in chosen]
     return pytest.mark.parametrize(("op", "example"), chosen, ids=ids)
-
-
-def call_of(op, example, seed=0):
-    """The function, arguments and options that an example stands for."""
-    args, options = arguments(example, seed)
-    if op.form is Form.METHOD:
-        return lambda x, *a, **k: getattr(x, op.name)(*a, **k), args, options
-    if op.form is Form.ATTRIBUTE:
-        return getattr, (args[0], args[1] if op.name == "*" else op.name), {}
-    module, _, name = op.target.rpartition(".")
-    target = getattr(pkgutil.resolve_name(module), name)
-    if op.form is Form.TRANSFORM:
-        return target(*args, **options), (Names(seed)["pixels"],), {}
-    return target, args, options
 
 
 def parts_of(value):

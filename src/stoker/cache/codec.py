@@ -13,6 +13,7 @@ from array import array as packed_array
 from collections import OrderedDict
 from contextlib import suppress
 from functools import lru_cache, reduce
+from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
@@ -34,6 +35,7 @@ _TYPE_CODES = {int: "iq", float: "d"}
 # From these lengths on, a list of numbers and bytes are kept as data, and not in the JSON.
 _PACKED_NUMBERS, _PACKED_BYTES = 8, 256
 _MAX_INLINE_BYTES = 4096
+_NO_DATA = memoryview(b"")
 
 
 def pack(value: object, closes_gaps: bool = False) -> Entry:
@@ -71,6 +73,8 @@ class Encoded:
         self.size, self._closes_gaps = 0, closes_gaps
         self.pieces: list[tuple[int, int, int, object]] = []  # offset, address, size, its owner
         self.mutable: list[Any] = []  # the parts that can be written to
+        self._nodes: dict[int, Any] = {}  # theirs, by id
+        self._repeated = 0
         self.root = self.node(value)
 
     def write_to(self, entry: Entry) -> Entry:
@@ -79,11 +83,10 @@ class Encoded:
         return entry
 
     def has_aliases(self) -> bool:
-        """Whether a write to one part could show in another, as it would not in a copy."""
-        arrays = (each for each in self.mutable if isinstance(each, (np.ndarray, torch.Tensor)))
+        """Whether a write to one array could show in another, as it would not in a copy."""
+        arrays = (each for each in self.mutable if type(each) in (np.ndarray, torch.Tensor))
         spans = sorted(span for span in map(extent, arrays) if span[1])
-        overlap = any(a + size > b for (a, size), (b, _) in zip(spans, spans[1:], strict=False))
-        return overlap or len(set(map(id, self.mutable))) < len(self.mutable)
+        return any(a + size > b for (a, size), (b, _) in pairwise(spans))
 
     def node(self, value: Any) -> Any:
         cls = type(value)
@@ -101,7 +104,24 @@ class Encoded:
             return ["scalar", value.dtype.str, value.tobytes().decode("latin-1")]
         if found := self._constant(value):
             return found
+        if id(value) in self._nodes:
+            return self._again(value)
         self.mutable.append(value)
+        self._nodes[id(value)] = None
+        node = self._nodes[id(value)] = self._mutable(value)
+        return node
+
+    def _again(self, value: Any) -> list[Any]:
+        """One object that stands in two places is built once."""
+        if (node := self._nodes[id(value)]) is None:
+            raise Unsupported(f"a {type(value).__name__} holds itself")
+        if node[0] != "first":
+            self._repeated += 1
+            node[:] = ["first", self._repeated, node[:]]
+        return ["again", node[1]]
+
+    def _mutable(self, value: Any) -> Any:
+        cls = type(value)
         if cls is list:
             return self._numbers(value) or ["list", *map(self.node, value)]
         if cls in _DICTS.values():
@@ -215,16 +235,21 @@ def parse(meta: bytes) -> Any:
     return json.loads(meta)
 
 
-def build(node: Any, data: memoryview = memoryview(b"")) -> Any:  # noqa: B008
+def build(node: Any, data: memoryview = _NO_DATA, seen: dict[int, Any] | None = None) -> Any:
     """The value that a parsed `meta` describes, made from copies of the bytes in `data`."""
     if type(node) is not list:
         return node
     tag, *parts = node
     if tag in ("array", "tensor"):
         return _array(tag, data, *parts)
+    seen = {} if seen is None else seen
+    if tag == "again":
+        return seen[parts[0]]
+    if tag == "first":
+        return seen.setdefault(parts[0], build(parts[1], data, seen))
     if tag == "inline":
         return build(parts[0], memoryview(bytes.fromhex(parts[1])))
-    values = [build(part, data) if type(part) is list else part for part in parts]
+    values = [build(part, data, seen) if type(part) is list else part for part in parts]
     if tag in _SEQUENCES:
         return _SEQUENCES[tag](values)
     if tag in _DICTS:

@@ -15,6 +15,7 @@ class ObjectType:
     """Its methods and attributes have records of their own. So do the functions that make one."""
 
     target: str  # "h5py.Dataset"; it covers the subclasses from the same package too
+    covers: Callable[[type], bool] | None = None  # only the subclasses for which this is true
     # All that its recorded methods depend on, as plain data, `File`s, `Slow`s and other such
     # objects. It is read for each batch, and raises `Unsupported` with the reason if the object is
     # random or may change unseen. Without it, only an object that the sample made can be used.
@@ -54,5 +55,5 @@ def object_type(cls: type) -> ObjectType | None:
             module = sys.modules.get(record.target.rpartition(".")[0])
             is_target = module is not None and vars(module).get(base.__name__) is base
             if is_target and package_of(cls.__module__) == package_of(base.__module__):
-                return record
+                return record if record.covers is None or record.covers(cls) else None
     return None

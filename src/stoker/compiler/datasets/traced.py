@@ -1,7 +1,10 @@
 """The plan for a Dataset whose `__getitem__` the user wrote."""
 
+import warnings
 from collections.abc import Hashable, Sequence
 from typing import Any
+
+import numpy as np
 
 from stoker.compiler.batch.context import SubBatch
 from stoker.compiler.batch.image_files import are_small
@@ -31,7 +34,10 @@ class TracedDataset(DatasetPlan):
         self._trace: Trace | None = None
         self._whole: BatchProgram | None = None
         try:
-            self._plan()
+            # What the library calls warn of is for the samples themselves to say.
+            with warnings.catch_warnings(), np.errstate(all="ignore"):
+                warnings.simplefilter("ignore")
+                self._plan()
         except Exception as error:
             # The plain path has no need of a plan, so no fault in making one may stop it.
             self.why = str(error) if isinstance(error, CannotTrace) else f"{FAULT}: {error!r:.200}"

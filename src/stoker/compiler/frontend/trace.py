@@ -1,11 +1,9 @@
 """Traces a Dataset's `__getitem__` into a graph."""
 
-import warnings
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 
-import numpy as np
 import torch
 
 from stoker.compiler.frontend.calls import Calls
@@ -34,29 +32,27 @@ def trace(dataset: object, index_type: type = int) -> Trace:
         raise CannotTrace(f"no rule covers {type(dataset).__name__}.__getitem__")
     not_inlined: dict[object, str] = {}
     length, examples = partial(_length, dataset, package), [0]
-    with warnings.catch_warnings(), np.errstate(all="ignore"):
-        warnings.simplefilter("ignore")
-        while True:
-            index = (torch.tensor if index_type is torch.Tensor else index_type)(examples[0])
-            tracer = Calls(index, package, not_inlined, Inliner())
-            try:
-                graph = _follow(tracer, dataset)
-                return Trace(graph, tracer.guards, length, tracer.first_unknown, not_inlined)
-            except BadExample:
-                if examples == [0]:
-                    count = length() or 3
-                    examples = list(dict.fromkeys((0, count // 2, count - 1)))
-                if not (examples := examples[1:]):
-                    raise
-            except CannotInline as failure:
-                if len(not_inlined) == _MAX_NOT_INLINED:
-                    raise CannotTrace(failure.reason) from None
-                not_inlined[failure.function] = failure.reason
-            except CannotTrace as reason:
-                # What a helper could not follow is often why its caller cannot go on.
-                raise CannotTrace(next(iter(not_inlined.values()), str(reason))) from None
-            except Exception as error:
-                raise CannotTrace(f"{tracer.site}: {error!r:.80}") from None
+    while True:
+        index = (torch.tensor if index_type is torch.Tensor else index_type)(examples[0])
+        tracer = Calls(index, package, not_inlined, Inliner())
+        try:
+            graph = _follow(tracer, dataset)
+            return Trace(graph, tracer.guards, length, tracer.first_unknown, not_inlined)
+        except BadExample:
+            if examples == [0]:
+                count = length() or 3
+                examples = list(dict.fromkeys((0, count // 2, count - 1)))
+            if not (examples := examples[1:]):
+                raise
+        except CannotInline as failure:
+            if len(not_inlined) == _MAX_NOT_INLINED:
+                raise CannotTrace(failure.reason) from None
+            not_inlined[failure.function] = failure.reason
+        except CannotTrace as reason:
+            # What a helper could not follow is often why its caller cannot go on.
+            raise CannotTrace(next(iter(not_inlined.values()), str(reason))) from None
+        except Exception as error:
+            raise CannotTrace(f"{tracer.site}: {error!r:.80}") from None
 
 
 def _length(dataset: object, package: str) -> int:

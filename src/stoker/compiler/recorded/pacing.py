@@ -14,7 +14,7 @@ _by_class: "weakref.WeakKeyDictionary[type, Allowance]" = weakref.WeakKeyDiction
 _MARKS = Computation.of("which samples have been seen", "marks 1")
 _MOST_MARKS = 1 << 27
 # A fast path is timed against the plain path once it has run for this long, if its samples are short.
-_RACE_AFTER, _CLOSE_SECONDS, _RACE_SAMPLES = 0.1, 5e-4, 48
+_RACE_AFTER, _CLOSE_SECONDS, _RACE_SAMPLES = 0.3, 5e-4, 48
 
 SEEN, NOT_WHOLE, DEFERRED = 1, 2, 4
 

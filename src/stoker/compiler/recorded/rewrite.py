@@ -45,7 +45,7 @@ _REAL = (
 class Rewritten(NamedTuple):
     code: types.CodeType  # it has `RUNTIME` among its constants
     takes_handles: bool  # a generator does not, as it may outlive its sample
-    assigns_outside: bool  # it has a `global` or `nonlocal` statement
+    has_global: bool  # it has a `global` statement
     sees_any_error: bool  # it has a `finally`, or a handler for `BaseException`
 
 
@@ -70,7 +70,7 @@ def _rewritten(code: types.CodeType, _filename: str) -> Rewritten | str:
     if new is None or new.co_freevars != code.co_freevars:
         return "it cannot be rewritten"
     takes_handles = not code.co_flags & CO_GENERATOR
-    return Rewritten(new, takes_handles, rewriter.assigns_outside, rewriter.sees_any_error)
+    return Rewritten(new, takes_handles, rewriter.has_global, rewriter.sees_any_error)
 
 
 def with_runtime(code: types.CodeType, runtime: object) -> types.CodeType:
@@ -117,13 +117,13 @@ class _SyntaxRewriter:
         self._class_name = source.class_name.lstrip("_")
         body = self._definition.body
         nodes = [n for each in (body if type(body) is list else [body]) for n in ast.walk(each)]
-        self.assigns_outside = self.sees_any_error = False
+        self.has_global = self.sees_any_error = False
         # The variables that code which is not rewritten can read.
         self._visible: set[str] = set()
         for node in nodes:
             if isinstance(node, (ast.Global, ast.Nonlocal)):
                 self._visible.update(node.names)
-                self.assigns_outside |= type(node) is ast.Global or bool(code.co_freevars)
+                self.has_global |= type(node) is ast.Global
             elif isinstance(node, (ast.Lambda, ast.FunctionDef, ast.GeneratorExp)):
                 inner = (each for each in ast.walk(node) if isinstance(each, ast.Name))
                 self._visible.update(each.id for each in inner)
@@ -451,5 +451,7 @@ class _SyntaxRewriter:
 
 def _pattern(target: ast.AST) -> Any:
     """How an assignment to this target takes a value apart: None for not at all, or a tuple."""
+    if isinstance(target, ast.Starred):
+        return ...
     is_sequence = isinstance(target, (ast.Tuple, ast.List))
     return tuple(map(_pattern, target.elts)) if is_sequence else None  # type: ignore[attr-defined]

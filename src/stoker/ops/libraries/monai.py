@@ -4,7 +4,6 @@ import os
 import sys
 from typing import Any
 
-from stoker.errors import Unsupported
 from stoker.ops import op
 from stoker.ops.libraries.conditions import has_suffix, refuse_own_methods, versions
 from stoker.ops.objects import objects
@@ -71,8 +70,7 @@ _UNUSUAL = ("overrides", "threading", "log_stats", "unpack_items")
 
 
 def _draws_first(data: Any, transforms: Any, start: int = 0, **_: Any) -> bool:
-    randomizable = sys.modules["monai.transforms.traits"].RandomizableTrait
-    return start < len(transforms) and isinstance(transforms[start], randomizable)
+    return start < len(transforms) and not _is_not_random(type(transforms[start]))
 
 
 def deterministic_start(data: Any, transforms: Any, map_items: Any) -> Any:
@@ -89,13 +87,23 @@ def _in_two_parts(data: Any, transforms: Any, map_items: Any = True, **_: Any) -
     return execute_compose(data, transforms=transforms, start=count, map_items=map_items)
 
 
+def _is_not_random(cls: type) -> bool:
+    return not issubclass(cls, sys.modules["monai.transforms.traits"].RandomizableTrait)
+
+
 def _state(transform: Any) -> object:
     """Its `id` counts, as MONAI notes that in each result, to invert the transform later."""
-    if isinstance(transform, sys.modules["monai.transforms.traits"].RandomizableTrait):
-        raise Unsupported(f"{type(transform).__name__} draws random numbers")
     refuse_own_methods(transform)
     own = {name: _named(each) for name, each in vars(transform).items() if name != "_tracing"}
-    return id(transform), getattr(transform, "tracing", None), own
+    # The property would set the attribute.
+    by_default = os.environ.get("MONAI_TRACE_TRANSFORM", "1") != "0"
+    return id(transform), getattr(vars(transform).get("_tracing"), "value", by_default), own
+
+
+def _reader_state(reader: Any) -> object:
+    """It notes the files of each call, for that call alone."""
+    refuse_own_methods(reader)
+    return {name: each for name, each in vars(reader).items() if name != "filenames"}
 
 
 def _named(value: Any) -> Any:
@@ -115,8 +123,8 @@ def _join(cls: Any, parts: Any) -> Any:
     return tensor
 
 
-objects("monai.transforms.transform.Transform", state=_state)
-objects("monai.data.image_reader.ImageReader", state=lambda reader: dict(vars(reader)))
+objects("monai.transforms.transform.Transform", covers=_is_not_random, state=_state)
+objects("monai.data.image_reader.ImageReader", state=_reader_state)
 objects(
     "monai.data.meta_tensor.MetaTensor",
     split=lambda tensor: (tensor.as_tensor(), dict(vars(tensor))),

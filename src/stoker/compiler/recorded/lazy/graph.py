@@ -65,6 +65,14 @@ class OpenedImage(Handle):
         super().__init__(node)
         self.file, self.is_closed, self.is_loaded = file, False, False
 
+    def open_its_file(self) -> None:
+        """Before the pixels may be read, so that the user's own file moves as it would."""
+        node, file = self.node, self.file
+        if node.value is ABSENT and file and not (file.closed or self.is_loaded):
+            position = file.tell()
+            node.value = node.call.function(file, *node.call.args[1:], **node.call.options)
+            file.seek(position)
+
 
 class KeyedGraph:
     def __init__(
@@ -97,6 +105,12 @@ class KeyedGraph:
     def end_sample(self) -> None:
         notes, self._notes = self._notes, {}
         for each in notes.values():
+            # Only small results were needed, such as a size or a mean, and the notes hold those.
+            root = each.root
+            if root and keeping.decodes(root) and each.has_small and self.may_keep:
+                if not (each.is_worthwhile or each.lacks_room):
+                    self._count(root, not each.has_news)
+            each.root = None
             each.save()
 
     # Operations
@@ -212,8 +226,10 @@ class KeyedGraph:
         lazy = [each for each in given if isinstance(each, Handle)]
         opened = [each for each in lazy if type(each) is OpenedImage]
         is_steady = bool(call) and site.is_steady(is_sure=callee.decodes)
-        for each in opened if not is_steady else ():
-            self._cache_pixels(each.node, each.node.get())
+        for each in opened:
+            each.open_its_file()
+            if not is_steady:
+                self._cache_pixels(each.node, each.node.get())
         inputs, named = list(map(_node_of, args)), {n: _node_of(v) for n, v in options.items()}
         values = [value_of(each) for each in inputs]
         named_values = {name: value_of(each) for name, each in named.items()}
@@ -291,6 +307,7 @@ class KeyedGraph:
             if note.position is not None and not (file := _file_behind(args)).closed:
                 file.seek(note.position)
         if note.small:
+            notes.has_small = True
             return build(note.small[0]) if value is ABSENT else value
         if op.attach and not isinstance(first, Handle):
             return AS_IT_IS
@@ -303,6 +320,7 @@ class KeyedGraph:
         node.is_new = value is not ABSENT
         node.value = ABSENT if note.is_view else value
         site.results += 1
+        notes.root = notes.root or node
         self.on_gain()
         if op.writes:
             first.node = node  # type: ignore[union-attr]
@@ -342,10 +360,7 @@ class KeyedGraph:
 
     def _opened(self, handle: OpenedImage) -> Any:
         node, file = handle.node, handle.file
-        if node.value is ABSENT and file and not (file.closed or handle.is_loaded):
-            position = file.tell()
-            node.value = node.call.function(file, *node.call.args[1:], **node.call.options)
-            file.seek(position)
+        handle.open_its_file()
         is_remade = node.value is ABSENT and file is not None
         image = node.take()
         self._cache_pixels(node, image)

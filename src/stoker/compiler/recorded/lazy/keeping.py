@@ -19,7 +19,7 @@ def choose(target: Expression, room: float) -> tuple[Expression, Encoded] | None
     """None if nothing more is worth keeping. `room` is the cache's bytes for each sample."""
     lineage, needed = list(target.lineage()), _needed(target, None)
     total = sum(node.note.seconds for node in needed)
-    decoders = set(filter(_decodes, needed))
+    decoders = set(filter(decodes, needed))
     price = _SECONDS_A_BYTE if any(node.has_entry for node in lineage) else _LEAST_A_BYTE
 
     def cost(node: Expression) -> float:
@@ -40,7 +40,7 @@ def choose(target: Expression, room: float) -> tuple[Expression, Encoded] | None
     return None
 
 
-def _decodes(node: Expression) -> bool:
+def decodes(node: Expression) -> bool:
     is_read = node.op.effect is Effect.READ and node.op.decoding is not Decoding.RAW
     return is_read or (node.op.decodes and node.note.seconds > _LEAST_SECONDS)
 

@@ -53,16 +53,17 @@ class Notes:
         entry = client.find(self._key, is_hit=False)
         self.by_call: dict[str, Any] = json.loads(entry.meta) if entry else {}
         self.were_found = entry is not None
-        self._has_news = self.is_worthwhile = self.lacks_room = False
+        self.has_news = self.is_worthwhile = self.lacks_room = self.has_small = False
+        self.root: Expression | None = None
 
     def add(self, call: str, note: Note) -> bool:
         if len(self.by_call) >= _MOST_NOTES:
             return False
-        self.by_call[call], self._has_news = note, True
+        self.by_call[call], self.has_news = note, True
         return True
 
     def save(self) -> None:
-        if self._has_news and (self.is_worthwhile or self.were_found) and not self.lacks_room:
+        if self.has_news and (self.is_worthwhile or self.were_found) and not self.lacks_room:
             self._client.keep_encoded(self._key, to_json(self.by_call))
 
 

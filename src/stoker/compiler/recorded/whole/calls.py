@@ -100,14 +100,20 @@ class CallWatcher(LookupWatcher):
         if isinstance(new, str):
             return self._unknown(function, "" if "record" in new else f", and {new}")
         namespace = function.__globals__
-        if new.assigns_outside and (slot is not None or names_in(function.__code__).stored):
+        code, cells = function.__code__, function.__closure__ or ()
+        for cell in cells if slot is not None else ():
+            self.reads.note_part(cell)
+        outside = {
+            name for name, c in zip(code.co_freevars, cells, strict=True) if id(c) in self._slots
+        }
+        if new.has_global or not outside.isdisjoint(names_in(code).stored):
             return self.spoil(f"{name_of(function)} assigns to a global or a closure's variable")
         if slot is not None:
             for name in ("__code__", "__globals__"):
                 self.take("attribute", slot, name)
             for name in ("__defaults__", "__kwdefaults__"):
                 self.look(self.take("attribute", slot, name) or ())
-            for number in range(len(function.__closure__ or ())):
+            for number in range(len(cells)):
                 self.take("cell", slot, number)
         elif self._slots.get(id(namespace)) is None:
             self.take(
@@ -116,7 +122,7 @@ class CallWatcher(LookupWatcher):
                 "__dict__",
             )
         names = self._slots.get(id(namespace))
-        for name in names_in(function.__code__).globals if names is not None else ():
+        for name in names_in(code).globals if names is not None else ():
             self.take("global", names, name)
         return partial(self.copy_of(function, new), *args, **options)
 

@@ -81,7 +81,7 @@ class Reads:
         if (slot := self._taken.get(name)) is not None:
             return self.values[slot]
         if kind == "content":
-            value = Content(scope_now().memo, self._note_part, _MOST_BYTES).of(self.values[parent])
+            value = Content(scope_now().memo, self.note_part, _MOST_BYTES).of(self.values[parent])
         else:
             value = READERS[kind](self.values[parent], key)
         is_shared = parent >= 0 and (is_shared or _is_code(value))
@@ -106,7 +106,7 @@ class Reads:
         self.values[slot] = value
         return slot
 
-    def _note_part(self, part: Any) -> None:
+    def note_part(self, part: Any) -> None:
         self.slots.setdefault(id(part), None)
         self._parts.append(part)
         self._on_part(part)

@@ -88,5 +88,7 @@ class Recorder:
         watcher.use(sample)
         is_shared = encoded.has_aliases() or any(map(watcher.is_outside, encoded.mutable))
         if is_shared and not self._may_share:
-            watcher.spoil("collate_fn is given the Dataset's own objects, or one object twice")
+            watcher.spoil(
+                "collate_fn is given the Dataset's own objects, or arrays that share memory"
+            )
         return encoded

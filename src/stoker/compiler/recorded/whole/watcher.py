@@ -236,13 +236,15 @@ class Watcher(Hooks):
 
     def unpacked(self, value: Any, pattern: Any) -> Any:
         self.look(value)
-        if any(each is not None for each in pattern) and type(value) not in ARRAYS:
-            if plain_type(type(value)) in SEQUENCES and len(value) == len(pattern):
-                for entry, inner in zip(value, pattern, strict=True):
-                    if inner is not None:
-                        self.unpacked(entry, inner)
-            else:
-                self.unwatched("an assignment that takes this value apart")
+        inner = [(place, each) for place, each in enumerate(pattern) if type(each) is tuple]
+        if inner and plain_type(type(value)) in SEQUENCES:
+            # What comes after a starred target is counted from the end.
+            star = pattern.index(...) if ... in pattern else len(pattern)
+            for place, each in inner if len(value) >= len(pattern) - 1 else ():
+                for entry in [*value][place if place < star else place - len(pattern) :][:1]:
+                    self.unpacked(entry, each)
+        elif inner and type(value) not in ARRAYS:
+            self.unwatched("an assignment that takes this value apart")
         return value
 
     def entries(self, iterable: Any, pattern: Any) -> Iterator[Any] | Any:

@@ -6,8 +6,8 @@ import numpy as np
 from numpy.typing import NDArray
 from xxhash import xxh3_64_intdigest
 
-from stoker.cache.decorator import cached
 from stoker.compiler.datasets.rows import int_array
+from stoker.compiler.recorded.decorator import cached
 from stoker.errors import Unsupported
 from stoker.order.tasks import Task
 from stoker.run.executors.ray.connection import ClusterNode

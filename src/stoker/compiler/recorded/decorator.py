@@ -1,23 +1,27 @@
 """`@stoker.cached`."""
 
 import functools
+import json
 import pickle
 import sys
 import threading
 import warnings
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from typing import Any, ParamSpec, TypeVar
 
 import torch
+from xxhash import xxh3_128_hexdigest
 
-from stoker.cache.cache import find_or_compute
-from stoker.cache.codec import pack, unpack
+from stoker.cache.codec import Encoded, build, pack, to_json, unpack
+from stoker.cache.content import path_stamp
 from stoker.cache.identity import Identity, identity_of
 from stoker.cache.keys import Computation
 from stoker.cache.scope import scope_now, shared
+from stoker.compiler.recorded.side_files import Findings, per_thread
 from stoker.errors import Unsupported
+from stoker.memory.pages import bytes_at
 from stoker.ops.libraries.pillow import OPEN
 from stoker.ops.table import library_state
 from stoker.order.generators import state_of
@@ -37,6 +41,8 @@ _READERS = {
 # Any other library might draw from a generator of its own.
 _WITHOUT_OWN_DRAWS = {"numpy", "torch", "torchvision", "PIL", "cv2", "pydicom", "pandas", "scipy"}
 _TRIES = 3
+# An entry's `meta` is `[the files that the call read, a digest of their stamps, the result's node]`.
+_FORMAT = "cached call 2"
 
 # How often each function has been run twice to see if it is random.
 _repeated: Counter[bytes] = Counter()
@@ -47,8 +53,8 @@ def cached(function: Callable[P, T]) -> Callable[P, T]:
 
     It may return arrays, tensors, PIL images, numbers and strings, alone or in tuples, lists and
     dicts. Each call gets a copy of its own. A result is used again only while the function's code,
-    the globals and attributes that it reads, its arguments, and any file or folder that an
-    argument names are unchanged.
+    the globals and attributes that it reads, its arguments, and the files that it reads or is
+    given are unchanged.
     """
     if not callable(function) or isinstance(function, (type, staticmethod, classmethod)):
         raise TypeError(
@@ -79,35 +85,52 @@ def call_cached(function: Any, arguments: tuple[Any, ...], options: dict[str, An
         ) from None
     stamps = identity.stamps
     if None in stamps:
-        return _as_if_cached(_pure_result(function, arguments, options, identity, name))
-    # It seems to find a file by itself, so a change to that file would go unseen.
-    is_blind = not stamps and identity.names & _READERS - {getattr(function, "__name__", "")}
+        return _as_if_cached(_pure_result(function, arguments, options, identity, name)[0])
     readers = [OPEN] if "PIL.Image" in identity.libraries else []
     stamp = ascii((stamps, library_state(readers))).encode()
-    key = Computation.of(f"{name}()", identity.code).key(b"", stamp, part=call)
-    if key and is_blind:
+    key = Computation.of(f"{name}()", _FORMAT, identity.code).key(b"", stamp, part=call)
+    assert key
+    if entry := cache_client.find(key):
+        paths, digest, node = json.loads(entry.meta)
+        if digest == _digest_of(paths, map(_stamp, paths)):
+            cache_client.count(1, 0)
+            per_thread.runtime.note(paths)
+            return build(node, bytes_at(entry.address, entry.size))
+    result, found = _pure_result(function, arguments, options, identity, name)
+    # It seems to find a file by itself, in code that could not be watched.
+    own_name = getattr(function, "__name__", "")
+    if found.has_gaps and not (stamps or found.stamps) and identity.names & _READERS - {own_name}:
         key = key._replace(durable=False)
+        warnings.warn(
+            f"{name} seems to read a file, but its source cannot be read and none of its arguments "
+            "is a path, so stoker.cached cannot notice if the file changes. Pass the path as an "
+            "argument.",
+            RuntimeWarning,
+            stacklevel=3,
+        )
+    try:
+        encoded = Encoded(result, closes_gaps=True)
+    except Unsupported as reason:
+        raise TypeError(
+            f"stoker.cached cannot keep what {name} returned: {reason}. Return arrays, "
+            "tensors, PIL images, numbers or strings, alone or in tuples, lists and dicts."
+        ) from None
+    # A decoder gives None for a file that it could not read, which may be a passing fault.
+    if result is not None and None not in found.stamps.values():
+        digest = _digest_of(list(found.stamps), found.stamps.values())
+        cache_client.keep_encoded(key, to_json([list(found.stamps), digest, encoded.root]), encoded)
+    cache_client.count(0, 1)
+    return _copy_of(result)
 
-    def compute() -> Any:
-        result = _pure_result(function, arguments, options, identity, name)
-        if is_blind:
-            warnings.warn(
-                f"{name} seems to read a file, but none of its arguments is a path, so "
-                "stoker.cached cannot notice if the file changes. Pass the path as an argument.",
-                RuntimeWarning,
-                stacklevel=5,
-            )
-        try:
-            return _copy_of(result)
-        except Unsupported as reason:
-            raise TypeError(
-                f"stoker.cached cannot keep what {name} returned: {reason}. Return arrays, "
-                "tensors, PIL images, numbers or strings, alone or in tuples, lists and dicts."
-            ) from None
 
-    result, hit = find_or_compute(cache_client, key, compute)
-    cache_client.count(hit, not hit)
-    return result
+def _stamp(path: str) -> bytes | None:
+    with suppress(Unsupported):
+        return path_stamp(path)
+    return None
+
+
+def _digest_of(paths: list[str], stamps: Iterable[bytes | None]) -> str:
+    return xxh3_128_hexdigest(ascii((paths, list(stamps))).encode())
 
 
 def _copy_of(result: object) -> Any:
@@ -121,7 +144,9 @@ def _as_if_cached(result: object) -> Any:
     return result
 
 
-def _pure_result(function: Any, arguments: Any, options: Any, identity: Identity, name: str) -> Any:
+def _pure_result(
+    function: Any, arguments: Any, options: Any, identity: Identity, name: str
+) -> tuple[Any, Findings]:
     """Call the function, and raise if it drew random numbers."""
 
     def states() -> bytes:
@@ -131,13 +156,13 @@ def _pure_result(function: Any, arguments: Any, options: Any, identity: Identity
         )
 
     before = states()
-    result = function(*arguments, **options)
+    result, found = per_thread.runtime.watch(function, arguments, options)
     random = states() != before
     packages = {name.partition(".")[0] for name in identity.libraries}
     unseen = packages - _WITHOUT_OWN_DRAWS - sys.stdlib_module_names - {"stoker"}
     # OpenCV's generator cannot be read either.
     hidden = _FRESH_RANDOMNESS | (OPENCV_DRAWS if "cv2" in packages else set())
-    if identity.names & hidden or (unseen and _repeated[identity.code] < _TRIES):
+    if found.may_draw or identity.names & hidden or (unseen and _repeated[identity.code] < _TRIES):
         _repeated[identity.code] += 1
         random = random or difference(function(*arguments, **options), result) is not None
     elif random and threading.current_thread() is not threading.main_thread():
@@ -148,4 +173,4 @@ def _pure_result(function: Any, arguments: Any, options: Any, identity: Identity
             f"{name} draws random numbers, so stoker.cached would give every epoch the same ones. "
             "Move the random part out of it, and cache only the reading and decoding."
         )
-    return result
+    return result, found
