@@ -140,14 +140,14 @@ class FolderWithPaths(datasets.ImageFolder):
         return (*super().__getitem__(index), self.imgs[index][0])
 
 
-@exhibit("sample")
+@exhibit("start kept")
 class TwoViews(Files):
     def __getitem__(self, index):
         image = Image.open(self.paths[index]).convert("RGB")
         return self.transform(image), self.transform(image)
 
 
-@exhibit("sample")
+@exhibit("start kept")
 class WithAlbumentations(Files):
     def __init__(self, m):
         import albumentations as A
@@ -164,7 +164,7 @@ class WithAlbumentations(Files):
         return image, torch.tensor(self.labels[index]).long()
 
 
-@exhibit("sample")
+@exhibit("start kept")
 class MaskWithAlbumentations(WithAlbumentations):
     def __getitem__(self, index):
         image = np.array(Image.open(self.paths[index]).convert("RGB"))
@@ -181,14 +181,14 @@ class Cutout:
         return image
 
 
-@exhibit("sample")
+@exhibit("start kept")
 class OwnTransform(PathsAndLabels):
     def __init__(self, m):
         super().__init__(m)
         self.transform.transforms.append(Cutout())
 
 
-@exhibit("sample")
+@exhibit("kept")
 class Boxes(Files):
     def __getitem__(self, index):
         image = Image.open(self.paths[index]).convert("RGB")

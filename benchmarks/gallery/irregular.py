@@ -12,7 +12,7 @@ from benchmarks.gallery.images import Files, PathsAndLabels
 from benchmarks.gallery.materials import exhibit
 
 
-@exhibit("readers")
+@exhibit("start kept")
 class InlineFlip(Files):
     def __getitem__(self, index):
         image = cv2.resize(cv2.imread(self.paths[index]), (self.size, self.size))
@@ -21,7 +21,7 @@ class InlineFlip(Files):
         return torch.from_numpy(image).permute(2, 0, 1), self.labels[index]
 
 
-@exhibit("readers")
+@exhibit("start kept")
 class ConvertIfNeeded(Files):
     def __getitem__(self, index):
         image = Image.open(self.paths[index])
@@ -30,7 +30,7 @@ class ConvertIfNeeded(Files):
         return self.transform(image), self.labels[index]
 
 
-@exhibit("readers")
+@exhibit("start kept")
 class RetryOnError(Files):
     def read(self, index):
         with open(self.paths[index], "rb") as file:
@@ -44,7 +44,7 @@ class RetryOnError(Files):
         return self.transform(image), self.labels[index]
 
 
-@exhibit("readers")
+@exhibit("start kept")
 class Mixup(Files):
     def __init__(self, m):
         super().__init__(m)
@@ -57,7 +57,7 @@ class Mixup(Files):
         return image, label
 
 
-@exhibit("readers")
+@exhibit("kept")
 class Clips(Files):
     def __getitem__(self, index):
         frames = []

@@ -10,7 +10,7 @@ GALLERY = {}
 
 
 def exhibit(runs):
-    """`runs` is how it should be planned: "whole", "sample", "readers" or "as it is"."""
+    """`runs` is how it should be loaded: in "whole" batches, "kept", "start kept" or "as it is"."""
 
     def register(cls):
         cls.runs = runs

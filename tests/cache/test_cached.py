@@ -19,6 +19,7 @@ from support import (
     assert_same,
     eager_workers,
     epoch,
+    opaque,
     pixels,
     run_script,
     settle,
@@ -186,10 +187,20 @@ def test_what_cannot_be_kept_or_compared_gets_a_clear_error():
         stoker.cached("8GB")
 
 
-def test_a_file_that_is_not_an_argument_draws_a_warning(tmp_path):
+def test_a_file_that_it_finds_by_itself_is_checked_too(tmp_path):
+    paths = arrays(tmp_path, 1)
+    inner = stoker.cached(lambda index: np.load(paths[index]))
+    outer = stoker.cached(lambda index: inner(index) + 1)
+    inner(0), outer(0)
+    np.save(paths[0], np.full(3, 7))
+    settle()
+    assert outer(0).tolist() == [8] * 3
+
+
+def test_a_file_that_code_without_source_finds_draws_a_warning(tmp_path):
     paths = arrays(tmp_path, 1)
     with pytest.warns(RuntimeWarning, match="Pass the path"):
-        stoker.cached(lambda index: np.load(paths[index]))(0)
+        stoker.cached(opaque(lambda index: np.load(paths[index])))(0)
 
 
 def test_a_later_run_finds_it_on_disk_until_the_code_changes(tmp_path):

@@ -31,7 +31,9 @@ def test_a_resize_is_cached_only_if_it_shrinks(
         def __getitem__(self, index):
             return super().__getitem__(index)
 
-    dataset = photo_folder(tmp_path, resizing(side))
+    # Without a draw, the samples that `list` collates would be kept whole.
+    steps = [*resizing(side).transforms, v1.RandomErasing()]
+    dataset = photo_folder(tmp_path, v1.Compose(steps))
     dataset.__class__ = Own if read_from_source else datasets.ImageFolder
     loader = DataLoader(dataset, 4, num_workers=0, collate_fn=collate_fn, cache="50MB")
     list(loader)
@@ -52,19 +54,6 @@ def test_nothing_is_called_cached_once_the_cache_has_kept_nothing(tmp_path, on_d
     assert bool(loader.stats().cache_hits) == on_disk
 
 
-def test_a_dataset_that_cannot_be_copied_is_neither_fused_nor_cached(tmp_path):
-    class Closing(datasets.ImageFolder):
-        def __del__(self):
-            pass
-
-    dataset = photo_folder(tmp_path, resizing(20))
-    dataset.__class__ = Closing
-    loader = DataLoader(dataset, 4, num_workers=0, collate_fn=list, cache="50MB")
-    assert [hows(loader)[name] for name in ("decode", "Resize", "ToTensor")] == [AS_IS] * 3
-    list(loader), list(loader)
-    assert loader.stats().cache_hits == 0
-
-
 def test_batches_that_a_compiled_plan_leaves_to_the_plain_path_are_counted(tmp_path):
     dataset = photo_folder(tmp_path, v1.ToTensor(), count=16)
     for number, (path, _) in enumerate(dataset.samples):
@@ -81,11 +70,11 @@ def test_a_reader_whose_arguments_keep_it_from_the_cache_is_not_called_cached(tm
     wavfile.write(path, 8000, np.arange(9, dtype=np.int16))
     settle()
 
-    def how(arguments):
-        body = f"for _ in iter(int, 1): return self.read(self.path{arguments})[1].copy()"
+    def cached_steps(arguments):
+        body = f"random.random()\nreturn self.read(self.path{arguments})[1].copy()"
         dataset = written(body, read=wavfile.read, path=path)
         loader = DataLoader(dataset, 4, num_workers=0, cache=cache)
         list(loader)
-        return {step.name: step.how for step in loader.explain().steps}["scipy.io.wavfile.read"]
+        return [step.name for step in loader.explain().steps if step.how == "cached"]
 
-    assert [how(""), how(", mmap=True")] == ["cached", "every epoch"]
+    assert "wavfile.read" in cached_steps("")[0] and not cached_steps(", mmap=True")

@@ -40,7 +40,9 @@ def test_there_are_at_least_forty():
 
 def plan_lines(name, materials):
     """Each line names its Dataset, so that a diff needs no context."""
-    for step in DataLoader(GALLERY[name](materials), 7, True, cache="50MB").explain().steps:
+    loader = DataLoader(GALLERY[name](materials), 7, True, num_workers=0, cache="50MB")
+    epoch(loader)
+    for step in loader.explain().steps:
         without_place = re.sub(r"^\S+\.py:\d+ ", "", step.name)
         yield f"{name:24} {step.how:27} {step.kind:7} {without_place}\n"
 
@@ -63,15 +65,14 @@ def test_plans_are_as_recorded(materials):
 def test_cold_and_warm(name, materials):
     dataset = GALLERY[name](materials)
     loader = DataLoader(dataset, 7, True, cache="50MB")
-    steps = loader.explain().steps
+    load = compiled_epoch if dataset.runs == "whole" else epoch
+    assert_same(load(loader), plain(dataset, shuffle=True))
+    for seed in (1, 2):
+        assert_same(epoch(loader, seed), plain(dataset, seed, shuffle=True))
+    steps, stats = loader.explain().steps, loader.stats()
     cached = any(step.how == "cached" for step in steps)
-    runs = {"compiled, whole batch": "whole", "compiled, per sample": "sample"}.get(steps[0].how)
-    assert (runs or ("readers" if cached else "as it is")) == dataset.runs, str(loader.explain())
-    assert_same(
-        (compiled_epoch if runs == "whole" else epoch)(loader), plain(dataset, shuffle=True)
-    )
-    assert_same(epoch(loader, 1), plain(dataset, 1, shuffle=True))
-    stats = loader.stats()
+    runs = {"compiled, whole batch": "whole", "cached": "kept"}.get(steps[0].how)
+    assert (runs or ("start kept" if cached else "as it is")) == dataset.runs, str(loader.explain())
     assert stats.cache_misses == 0 and (stats.cache_hits >= len(dataset)) == cached
 
 

@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 from cells import SIZE, written
 from support import TorchLoader, assert_same, epoch
+from torchvision.transforms import RandomHorizontalFlip
 
 from stoker import DataLoader
 from stoker.compiler.frontend.trace import trace
@@ -14,28 +15,31 @@ from stoker.compiler.graph import Graph, Scope
 from stoker.compiler.passes.pipeline import optimise
 from stoker.ops.op import Effect
 
-BODY = "x = np.log2(self.f64[i] * (self.mean + 1))\nreturn jitter(x), self.frame.n[i]"
+BODY = "x = np.log2(self.f64[i] * (self.mean + 1))\nreturn self.jitter(torch.tensor(x)), self.frame.n[i]"
 
 
 def test_it_prints_one_line_a_node():
-    assert str(optimise(trace(written(BODY)), with_rows=True).graph).splitlines() == [
+    assert str(
+        optimise(trace(written(BODY, jitter=RandomHorizontalFlip()))).graph
+    ).splitlines() == [
         "%0 = index  # int",
         "%1 = operator.getitem(float64[17, 4, 3], %0)  # float64[4, 3]",
         "%2 = operator.add(float64[3], 1)  # float64[3], folded",
         "%3 = operator.mul(%1, %2)  # float64[4, 3]",
         "%4 = numpy.log2(%3)  # float64[4, 3]",
-        "%5 = jitter(%4)  # unknown",
-        "%6 = position(%0)  # int",
-        "%7 = operator.getitem(int64[12], %6)  # int64[]",
-        "%8 = tuple(%5, %7)",
-        "return %8",
+        "%5 = torch.tensor(%4)  # torch.float64[4, 3]",
+        "%6 = torchvision.transforms.RandomHorizontalFlip(%5)  # draw",
+        "%7 = position(%0)  # int",
+        "%8 = operator.getitem(int64[12], %7)  # int64[]",
+        "%9 = tuple(%6, %8)",
+        "return %9",
     ]
 
 
 def test_passes_leave_the_graph_that_they_were_given():
-    found = trace(written(BODY))
+    found = trace(written(BODY, jitter=RandomHorizontalFlip()))
     before = str(found.graph)
-    assert str(optimise(found, with_rows=True).graph) != before == str(found.graph)
+    assert str(optimise(found).graph) != before == str(found.graph)
     with pytest.raises(dataclasses.FrozenInstanceError):
         found.graph.result.args = ()
 
@@ -52,13 +56,13 @@ def changed(graph, number, **fields):
         (lambda g: Graph(g.index, (g.nodes[0], *g.nodes), g.result), "occurs twice"),
         (lambda g: Graph(g.index, g.nodes[:-1], g.result), "result is not in the graph"),
         (lambda g: changed(g, 3, scope=Scope.FOLDED), "outlasts an input"),
-        (lambda g: changed(g, 4, effect=Effect.PURE), "weaker effect"),
-        (lambda g: changed(g, 4, optional=True), "does not run for each sample"),
-        (lambda g: changed(g, 4, example=1), "was run while the plan was made"),
+        (lambda g: changed(g, 5, effect=Effect.PURE), "weaker effect"),
+        (lambda g: changed(g, 5, optional=True), "does not run for each sample"),
+        (lambda g: changed(g, 5, example=1), "was run while the plan was made"),
     ],
 )
 def test_the_verifier_names_the_fault(spoil, fault):
-    graph = trace(written(BODY)).graph
+    graph = trace(written(BODY, jitter=RandomHorizontalFlip())).graph
     graph.verify()
     with pytest.raises(AssertionError, match=fault):
         spoil(graph).verify()

@@ -121,7 +121,7 @@ def test_a_write_shows_in_the_next_batch(value, change, first):
 def test_no_call_of_pandas_is_left_for_each_sample(value, monkeypatch):
     dataset = dataset_for(f"return {value}")
     assert compiled_epoch(DataLoader(dataset, 4))
-    names = {node.op.name for node in TracedDataset(dataset, int, None)._trace.graph.nodes}
+    names = {node.op.name for node in TracedDataset(dataset, int)._trace.graph.nodes}
     assert names & {"row", "cell"} or names <= {"getitem", "position", ".astype"}
 
 
@@ -138,10 +138,10 @@ def test_planning_a_frame_copies_none_of_it():
     dataset = written(
         "row = self.t.iloc[i]\nreturn row.values[:-1].astype('f4'), row['y']", t=table
     )
-    TracedDataset(dataset, int, None)
+    TracedDataset(dataset, int)
     tracemalloc.start()
     try:
-        assert TracedDataset(dataset, int, None).schema
+        assert TracedDataset(dataset, int).schema
         assert tracemalloc.get_traced_memory()[1] < len(table)
     finally:
         tracemalloc.stop()
@@ -153,7 +153,7 @@ def test_planning_a_frame_copies_none_of_it():
 def test_a_plan_does_not_make_pandas_copy_at_a_write(value):
     memory = np.zeros((SIZE, 2))
     dataset = written(f"return {value}", t=pd.DataFrame(memory, copy=False))
-    node = TracedDataset(dataset, int, None)
+    node = TracedDataset(dataset, int)
     dataset.t.iloc[3, 0] = 5
     assert node.schema and memory[3, 0] == 5
 
@@ -174,13 +174,13 @@ def test_a_plan_does_not_make_pandas_copy_at_a_write(value):
 )
 def test_what_a_plan_depends_on(value, names):
     dataset = dataset_for(f"return {value}", scale=transforms.ToTensor())
-    listed = set(map(id, TracedDataset(dataset, int, None).depends_on()))
+    listed = set(map(id, TracedDataset(dataset, int).depends_on()))
     assert {name for name, each in vars(dataset).items() if id(each) in listed} == {*names.split()}
 
 
 def test_a_small_view_of_a_large_array_is_watched_by_content():
     dataset = dataset_for("return self.u8[i] / self.big[1:4]")
-    listed = TracedDataset(dataset, int, None).depends_on()
+    listed = TracedDataset(dataset, int).depends_on()
     assert any(each.shape == (3,) and np.shares_memory(each, dataset.big) for each in listed)
 
 

@@ -115,18 +115,18 @@ USES = {
 }
 
 
-def assert_cached_and_exact(dataset, hits=True, **arguments):
+def assert_cached_and_exact(dataset, **arguments):
     loader = DataLoader(dataset, 3, collate_fn=list, num_workers=0, cache="90MB", **arguments)
     want = epoch(DataLoader(dataset, 3, collate_fn=list, num_workers=0, compile=False))
     for _ in range(3):
         assert_same(epoch(loader), want)
-    assert bool(loader.stats().cache_hits) == hits
+    assert loader.stats().cache_hits, str(loader.explain())
     return loader
 
 
 @pytest.mark.parametrize("use", USES)
 def test_any_use_of_an_image(paths, use):
-    assert_cached_and_exact(Files(paths, USES[use]), hits=use != "closed_too_early")
+    assert_cached_and_exact(Files(paths, USES[use]))
 
 
 def test_a_rewritten_file(paths):
@@ -235,12 +235,10 @@ def counted(path):
     return cv2.imread(path)
 
 
-def test_what_could_tell_a_substitute_apart(paths):
+def test_what_could_tell_a_rewritten_function_apart(paths):
     counted.calls, options = 0, [cv2.imread]
     assert_cached_and_exact(Files(paths, lambda path: counted(path)))
     assert counted.calls == 4 * len(paths)
-    assert_cached_and_exact(
-        Files(paths, lambda p: (cv2.imread(p), options[0] is cv2.imread)), False
-    )
+    assert_cached_and_exact(Files(paths, lambda p: (cv2.imread(p), options[0] is cv2.imread)))
     dropped = Files(paths[:3], lambda path: (Image.open(path).load()[1, 1], cv2.imread(path)))
     assert_cached_and_exact(dropped)

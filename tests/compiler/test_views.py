@@ -127,12 +127,6 @@ def test_random_crops_of_a_sound_do_not_fill_the_cache(folder):
     assert "cached" not in [step.how for step in loader.explain().steps]
 
 
-def test_explain_has_one_row_for_a_line_that_follows_unknown_code(folder):
-    body = "x = cv2.imread(self.paths[i] + '.png')\nreturn np.array(scribble(x)[0])"
-    text = str(DataLoader(dataset_for(body, folder), 4).explain())
-    assert text.count("scribble(x)[0]") == 2  # the Dataset's own row names it too
-
-
 @pytest.mark.parametrize("key", [np.s_[:, 3], np.s_[5:9, :4], np.s_[::9, None, :2]])
 @pytest.mark.parametrize("make", [np.asarray, np.flip, np.transpose, torch.tensor])
 def test_a_small_view_is_stored_small_and_comes_back_with_its_strides(key, make):

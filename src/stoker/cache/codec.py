@@ -67,9 +67,10 @@ def inline(value: object) -> Any:
 class Encoded:
     """A value's description, as a JSON node, and the pieces of memory that hold its elements."""
 
-    def __init__(self, value: object, closes_gaps: bool = False) -> None:
+    def __init__(self, value: object, closes_gaps: bool = False, packs: bool = True) -> None:
         """With `closes_gaps`, a small part of a large array comes back as a dense array, and an
-        image of any class as a plain one."""
+        image of any class as a plain one. Without `packs`, all bytes and numbers stay in the JSON."""
+        self._packs = packs
         self.size, self._closes_gaps = 0, closes_gaps
         self.pieces: list[tuple[int, int, int, object]] = []  # offset, address, size, its owner
         self.mutable: list[Any] = []  # the parts that can be written to
@@ -97,7 +98,7 @@ class Encoded:
         if cls in (tuple, torch.Size):
             return [cls.__name__, *map(self.node, value)]
         if cls is bytes:
-            if len(value) < _PACKED_BYTES:
+            if len(value) < _PACKED_BYTES or not self._packs:
                 return ["bytes", value.decode("latin-1")]
             return ["blob", self._add_buffer(value), len(value)]
         if isinstance(value, np.generic) and _is_plain(value.dtype) and value.itemsize:
@@ -123,7 +124,7 @@ class Encoded:
     def _mutable(self, value: Any) -> Any:
         cls = type(value)
         if cls is list:
-            return self._numbers(value) or ["list", *map(self.node, value)]
+            return (self._packs and self._numbers(value)) or ["list", *map(self.node, value)]
         if cls in _DICTS.values():
             return [cls.__name__, *(self.node(part) for item in value.items() for part in item)]
         if cls is np.ndarray and _is_plain(value.dtype):

@@ -11,10 +11,9 @@ from functools import cached_property
 from typing import Any, NamedTuple, final
 
 from stoker.compiler.frontend.source import line_of
-from stoker.compiler.primitives import UNKNOWN_CALL, Method
 from stoker.ops.op import Effect, Op
 
-# The example of a node that draws or is unknown. Those are not run while a plan is made.
+# The example of a node that draws, which is not run while a plan is made.
 NO_EXAMPLE: Any = object()
 
 
@@ -73,15 +72,6 @@ class Node:
     @cached_property
     def varying(self) -> list["Node"]:
         return [each for each in self.inputs if not each.constant]
-
-    @property
-    def label(self) -> str:
-        """The op's name, or failing that the function's."""
-        if self.op is not UNKNOWN_CALL:
-            return self.op.target
-        function = self.function
-        name = function.name if type(function) is Method else getattr(function, "__name__", "")
-        return str(name or type(function).__name__)
 
     def evaluate(self, value_of: Callable[["Node"], Any]) -> Any:
         args, options = self._mapped(value_of)
@@ -159,7 +149,7 @@ class Graph:
             args = [*map(spell, node.args), *(f"{n}={spell(v)}" for n, v in node.options.items())]
             notes = [_describe(node.example, values=False), node.effect.name, node.scope.name]
             notes = [note.lower() for note in notes if note not in ("", "PURE", "SAMPLE")]
-            call = f"{names[node]} = {node.label}({', '.join(args)})"
+            call = f"{names[node]} = {node.op.target}({', '.join(args)})"
             lines.append(f"{call}  # {', '.join(notes)}" if notes else call)
         return "\n".join([*lines, f"return {spell(self.result)}"])
 

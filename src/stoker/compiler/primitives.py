@@ -15,7 +15,6 @@ from stoker.ops.values import is_immutable
 
 INDEX = Op("index")
 CONSTANT = Op("constant")
-UNKNOWN_CALL = Op("unknown", effect=Effect.UNKNOWN)
 TUPLE, LIST, DICT = CONTAINER_OPS = Op("tuple"), Op("list"), Op("dict")
 JOIN = Op("join")  # the parts of an f-string
 UNPACK = Op("unpack", aliases=True)
@@ -58,10 +57,6 @@ def unpack(values: Iterable[object], count: int) -> tuple[object, ...]:
         many = "too many" if len(items) > count else "not enough"
         raise ValueError(f"{many} values to unpack (expected {count}, got {len(items)})")
     return items
-
-
-def invoke(function: Callable[..., object], /, *arguments: object, **options: object) -> object:
-    return function(*arguments, **options)
 
 
 def apply_in_turn(transforms: Iterable[Callable[[Any], Any]], value: object) -> Any:

@@ -30,7 +30,6 @@ class Effect(enum.IntEnum):
     READ = enum.auto()  # it also depends on the file that the first argument names
     QUERY = enum.auto()  # it asks the system something, so quickly that it can be asked again
     DRAW = enum.auto()  # it draws random numbers
-    UNKNOWN = enum.auto()  # the call is not in the table
 
 
 class BatchRule(enum.Enum):

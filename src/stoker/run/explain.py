@@ -90,9 +90,11 @@ def _dataset_steps(plan: Plan, recording: Recording, on_threads: bool) -> list[S
     steps = choice.root.steps(choice.why or choice.build_failure)
     if choice.compiled or on_threads or choice.veto:
         return steps
+    # A whole-batch plan was found, and could not be used.
+    dropped = (choice.why or "") if choice.root.schema and not choice.collate_why else ""
     if recording.whole_bytes:
-        steps = [Step(f"{type(plan.work.dataset).__name__}[i]", "pure", CACHED)]
-    elif recording.why_not_whole:
+        steps = [Step(f"{type(plan.work.dataset).__name__}[i]", "pure", CACHED, dropped)]
+    elif recording.why_not_whole and not dropped:
         steps[0] = replace(steps[0], why=recording.why_not_whole)
     return [*steps, *(each for each in recording.steps.values() if each not in steps)]
 

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple, TypeVar
 import torch
 
 from stoker.cache.cache import CacheClient
-from stoker.cache.codec import build, pack, parse
+from stoker.cache.codec import Encoded, build, parse, to_json
 from stoker.cache.keys import PATHS, Computation, Key, stamp_of, stamps_of
 from stoker.cache.released import IMAGE_META
 from stoker.cache.store import Entry
@@ -221,11 +221,15 @@ class FileStages:
             return None
         kept = self._pipeline.smallest(image.program)
         try:
-            info = pack(kept.info) if self._with_info else None
+            info = Encoded(kept.info, packs=False) if self._with_info else None
         except Unsupported:
             return None
         meta = IMAGE_META.pack(kept.height, kept.width, kept.channels, kept.done > 0, kept.done)
-        return None if info and info.size else (meta + (info.meta if info else b""), kept.nbytes)
+        return (
+            None
+            if info and info.size
+            else (meta + (to_json(info.root) if info else b""), kept.nbytes)
+        )
 
     def _decode(self, image: OpenImage, entry: Entry | None) -> OpenImage:
         """Add the steps that decode the image and fill its entry."""

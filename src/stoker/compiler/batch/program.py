@@ -1,4 +1,4 @@
-"""Turns a graph with no unknown call into one writer for each column of the batch."""
+"""Turns a graph into one writer for each column of the batch."""
 
 from collections.abc import Sequence
 from typing import Any

@@ -45,14 +45,13 @@ class TracedDataset(DatasetPlan):
             self.traits = TracedDataset.traits
 
     def _plan(self) -> None:
-        found = trace(self.dataset, self._index_type)
-        if found.first_unknown:
-            first = next(node for node in found.graph.nodes if node.effect is Effect.UNKNOWN)
-            self.why = f"{found.first_unknown}: {first.label} is not known to be pure"
-            return
-        found = self._trace = optimise(found)
+        found = self._trace = optimise(trace(self.dataset, self._index_type))
         graph = found.graph
         self.bindings = list(found.guards.bindings.values())
+        for node in graph.reads:
+            is_cached = type(node.function) is CachedRead or reader_for(node, graph)
+            if not (is_cached or node.op.decoding is Decoding.RAW):
+                raise CannotTrace(f"{node.site}: no one value holds all that is used of the file")
         try:
             whole = self._whole = BatchProgram(found)
         except Unsupported as reason:
@@ -112,7 +111,9 @@ class TracedDataset(DatasetPlan):
         if node.effect is Effect.READ:
             if type(node.function) is CachedRead:
                 return [Step(node.function.computation.about, "pure", CACHED)]
-            return [Step(node.op.target, "pure", AS_IS, "its result is not cached")]
+            if node.op.decoding is Decoding.RAW:
+                return [Step(node.op.target, "pure", AS_IS, "its result is not cached")]
+            return [Step(node.op.target, "pure", CACHED)]
         if node in self._whole.images:
             return self._whole.images[node].steps(None)
         if node.op.image:

@@ -1,6 +1,6 @@
 """Tracks which traced values share memory, so that a write through one of them is not missed."""
 
-from stoker.compiler.graph import NO_EXAMPLE, Node, example_of, needed_for
+from stoker.compiler.graph import NO_EXAMPLE, Node, example_of
 from stoker.compiler.primitives import CONTAINER_OPS
 from stoker.memory.leases import NUMPY_DTYPES
 from stoker.ops.op import BatchRule
@@ -12,7 +12,6 @@ class Aliases:
         # The node that made the memory which each node may lie in. None means the Dataset's own.
         self.owners: dict[Node, Node | None] = {}
         self.overwritten: set[Node] = set()  # changed in place, under another name
-        self.exposed: set[Node] = set()  # unknown code has been given their memory
 
     def add(self, node: Node) -> None:
         self.owners[node] = self._owner(node)
@@ -46,23 +45,6 @@ class Aliases:
             may_hold = node.op in CONTAINER_OPS or (owner is None and _is_mutable(node))
             if is_stale or (may_hold and self.overwritten.intersection(node.inputs)):
                 self.overwritten.add(node)
-
-    def expose(self, call: Node) -> list[object]:
-        """Unknown code is called. Returns the objects outside the graph that it can reach."""
-        reached: list[object] = []
-        for given in needed_for([call], stop=lambda n: n is not call and not self._leads_on(n)):
-            if given is call or self._leads_on(given):
-                reached += [each for each in given.operands if type(each) is not Node]
-            if given is not call and not is_immutable(given.example):
-                owner = self.owners.get(given)
-                sharing = (node for node, its in self.owners.items() if its is owner)
-                self.exposed.update([given], (n for n in sharing if not is_immutable(n.example)))
-        return reached
-
-    def _leads_on(self, node: Node) -> bool:
-        """Whether its inputs can be reached from it."""
-        is_borrowed = self.owners.get(node) is None and not is_immutable(node.example)
-        return is_borrowed or node.op in CONTAINER_OPS
 
 
 def _is_mutable(node: Node) -> bool:

@@ -6,7 +6,7 @@ import operator
 import sys
 import types
 from collections import UserDict
-from collections.abc import Callable, Container, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -67,19 +67,15 @@ class Super(NamedTuple):
 
 
 class Calls(Tracer):
-    def __init__(
-        self, index: object, package: str, not_inlined: Container[object], inline: Inline
-    ) -> None:
+    def __init__(self, index: object, package: str, inline: Inline) -> None:
         super().__init__(index)
-        self._package, self._not_inlined, self._inline = package, not_inlined, inline
+        self._package, self._inline = package, inline
 
     def inline(self, function: Any, args: Sequence[Value], options: Options) -> Value:
         """Trace the body of one of the user's functions."""
         return self._inline(self, function, args, options)
 
     def attribute(self, value: Value, name: str, called: bool = False) -> Value:
-        if type(value) is LocalContainer and value.escaped:
-            value = value.escaped
         if type(value) is Super:
             held = self.lookups.on_class(type(value.instance), name, after=value.cls)
             return self._found(lambda: bind(held, value.instance, type(value.instance)), name)
@@ -90,12 +86,12 @@ class Calls(Tracer):
         example = example_of(value)
         op = attribute_record(example, name)
         if type(value) is Node:
-            if example is NO_EXAMPLE or value in self.aliases.exposed:
-                return self.unknown_call(getattr, (value, name))
+            if example is NO_EXAMPLE:
+                self.refuse(f"the attribute {name} has no whole-batch form")
             if op and op.access is Access.SHAPE and value.fixed:
                 return getattr(example, name)
             if not (op or is_plain_field(example, name)):
-                return self.unknown_call(getattr, (value, name))
+                self.refuse(f"the attribute {name} has no whole-batch form")
         elif op is None:
             return self._found(lambda: self.lookups.attribute(value, name), name)
         return self.record(op or primitives.FIELD, getattr, (value, name))
@@ -118,7 +114,6 @@ class Calls(Tracer):
         value = self._mapping_inside(value) if type(key) is str else value
         if type(value) in (list, tuple, *DICTS) and type(key) in ATOMS:
             found = self._entry(value, key)
-            self.lookups.containers.append(value)
             self.guards.entry(value, key)
             return found
         if (items := local_items(value)) is not None and type(key) is not Node:
@@ -132,7 +127,7 @@ class Calls(Tracer):
         method = self.lookups.on_class(type(value), "__getitem__")
         if self._inlines(method):
             return self.inline(method, (value, key), {})
-        return self.unknown_call(operator.getitem, (value, key))
+        self.refuse_call(operator.getitem)
 
     def _entry(self, container: Any, key: object) -> Value:
         try:
@@ -145,11 +140,10 @@ class Calls(Tracer):
         if (items := local_items(value)) is not None:
             return list(items)
         is_sequence = type(value) is Node and type(value.example) in (list, tuple)
-        if is_sequence and value.constant and value not in self.aliases.exposed:
+        if is_sequence and value.constant:
             count = len(value.example)
             self.guards.form(value.example)
         if type(value) in (tuple, list, dict, range, str, torch.Size):
-            self.lookups.containers.append(value)
             if len(value) > BULK:
                 self.refuse("a loop is too long to follow")
             self.guards.entries(value)
@@ -164,14 +158,13 @@ class Calls(Tracer):
         if kind is BoundMethod:
             return self._method(function.value, function.name, args, options)
         if kind in TRACED:
-            return self.unknown_call(primitives.invoke, (function, *args), options)
+            self.refuse("what it calls depends on the sample")
         is_builtin = kind in (type, type(len)) and vars(builtins).get(function.__name__) is function
         if is_builtin and not options and (result := self._builtin(function, args)) is not _NO_CASE:
             return result
         if records := function_records(function):
             return self.library_call(records, function, args, options)
         if kind is functools.partial:
-            self.lookups.containers.append(function.keywords)
             self.guards.entries(function.keywords)
             keywords = {**function.keywords, **options}
             return self.call(function.func, (*function.args, *args), keywords)
@@ -187,7 +180,7 @@ class Calls(Tracer):
         method = self.lookups.on_class(kind, "__call__")
         if self._inlines(method):
             return self.inline(method, (function, *args), options)
-        return self.unknown_call(function, args, options)
+        self.refuse_call(function)
 
     def library_call(
         self, records: list[Op], function: Function, args: Sequence[Value], options: Options
@@ -207,11 +200,11 @@ class Calls(Tracer):
                 if op and module in sys.modules:
                     self.guards.entry(vars(sys.modules[module]), name)
         if op is None:
-            return self.unknown_call(function, args, options)
+            self.refuse_call(function)
         return self.known(op, function, args, options)
 
     def _inlines(self, function: object) -> bool:
-        return is_readable(function, self._package) and function not in self._not_inlined
+        return is_readable(function, self._package)
 
     def _builtin(self, function: Any, args: Sequence[Value]) -> Value:
         """The built-in functions that are a part of the language, and are followed as syntax is."""
@@ -272,23 +265,17 @@ class Calls(Tracer):
             if len(held) > BULK:
                 self.refuse("a loop is too long to follow")
             if not is_local:
-                self.lookups.containers.append(held)
                 self.guards.entries(held)
             view = getattr(held, name)()
             return LocalTuple(map(LocalTuple, view) if name == "items" else view)
         records = method_records(example_of(self.lift(value)), name)
-        result = self.library_call(records, primitives.Method(name), (value, *args), options)
-        is_unknown = type(result) is Node and result.effect is Effect.UNKNOWN
-        if is_unknown and not records and type(value) in (list, dict, set):
-            self.refuse(f"it calls {name}() on one of the Dataset's own containers")
-        return result
+        return self.library_call(records, primitives.Method(name), (value, *args), options)
 
     def _transform(self, transform: Any, value: Value) -> Value:
         parts = flatten(transform)
         if len(parts) != 1 or parts[0] is not transform:
             if type(value) in (LocalTuple, LocalContainer) or library_change():
                 return _NO_CASE
-            self.lookups.containers.append(vars(transform).get("transforms"))
             self._guard_chain(transform)
             for part in parts:
                 value = self.call(part, (value,), {})
@@ -327,7 +314,7 @@ class Calls(Tracer):
                 if all(map(is_known, flatten(made))):
                     self.guards.content(values)
                     return made
-        return self.unknown_call(cls, args, options)
+        self.refuse_call(cls)
 
     def _is_data(self, value: object) -> bool:
         if isinstance(value, type) or hasattr(type(value), "_fields"):

@@ -257,7 +257,7 @@ class Expressions:
     def _compare(self, op: ast.cmpop, left: Value, right: Value) -> Value:
         tracer = self._tracer
         if isinstance(op, (ast.In, ast.NotIn)):
-            if type(right) is LocalContainer and type(right.items) is dict and not right.escaped:
+            if type(right) is LocalContainer and type(right.items) is dict:
                 right = tuple(right.items)
             found = tracer.known(CONTAINS, operator.contains, (right, left))
             return found if isinstance(op, ast.In) else tracer.call(operator.not_, (found,), {})

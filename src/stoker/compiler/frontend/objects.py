@@ -9,7 +9,6 @@ from stoker.adapters.torch import MEMBERS
 from stoker.compiler.dataset_plan import ABSENT, Binding
 from stoker.errors import Unsupported
 from stoker.state.code import is_users
-from stoker.state.walk import walk
 
 _STOCK_LOOKUPS: tuple[Any, ...] = tuple(
     cls.__getattribute__ for cls in (object, dict, tuple, list, types.SimpleNamespace)
@@ -50,7 +49,6 @@ def is_plain_field(value: Any, name: str) -> bool:
 class Lookups:
     def __init__(self) -> None:
         self.bindings: list[Binding] = []
-        self.containers: list[Any] = []  # those whose entries the plan has copied
         self.instances: dict[int, Any] = {}  # those whose attributes were looked up
 
     def take(self, namespace: Any, name: str, owner: Any = None) -> Any:
@@ -94,29 +92,6 @@ class Lookups:
             places = (vars(owner)[kind] for kind in MEMBERS)
             return next((self.take(place, name) for place in places if name in place), ABSENT)
         return ABSENT if fallback is ABSENT else Getter(fallback, (owner, name))
-
-    def shared_with(self, unknown: list[Any]) -> str | None:
-        """Name something that was taken, and that the unknown code could change."""
-        found = walk(None, **{f"argument {number}": each for number, each in enumerate(unknown)})
-        holders = {
-            id(holder)
-            for _, holder in (
-                *found.holders,
-                *found.namespaces,
-                *found.bulk,
-                *found.arrays,
-                *found.frames,
-            )
-        }
-        slots = {(id(slot.namespace), slot.name) for slot in found.variables}
-        for namespace, name, _, owner in self.bindings:
-            # Only the user's code assigns to a global, a class's attribute or a closure's variable.
-            is_shared_name = owner is not None or "__name__" in namespace
-            if is_shared_name and (name in found.stored or "setattr" in found.names):
-                return name
-            if not is_shared_name and (id(namespace) in holders or (id(namespace), name) in slots):
-                return name
-        return next(("some data" for each in self.containers if id(each) in holders), None)
 
 
 def bind(held: Any, instance: Any, cls: type) -> Any:

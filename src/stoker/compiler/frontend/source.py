@@ -5,7 +5,6 @@ import __future__
 import ast
 import copy
 import linecache
-import threading
 import types
 import warnings
 from collections.abc import Iterator
@@ -18,32 +17,34 @@ _FUTURE_FLAGS = __future__.annotations.compiler_flag
 # A line number that no real definition has, to find one again among the compiled code.
 _MARK = 1 << 20
 _FUNCTIONS = (ast.FunctionDef, ast.AsyncFunctionDef)
-# The trees are shared, and a definition is changed for a moment to compile it.
-_compiling = threading.RLock()
 
 
 class Source(NamedTuple):
-    definition: Definition
-    module: ast.Module  # as little of the file as compiles the definition in the same way
-    class_name: str  # of the innermost class around it, which private names are mangled with
+    path: list[Any]  # the nodes from the file's top level down to the definition
+    imports: list[Any]  # those of the file, which change a function's bytecode
+
+    @property
+    def definition(self) -> Definition:
+        return self.path[-1]  # type: ignore[no-any-return]
+
+    @property
+    def class_name(self) -> str:
+        """Of the innermost class around it, which private names are mangled with."""
+        return next((n.name for n in reversed(self.path) if isinstance(n, ast.ClassDef)), "")
 
     def compile(self, code: types.CodeType, body: Any = None) -> types.CodeType | None:
         """The definition's code, or what it would be with another `body`."""
-        node = self.definition
-        with _compiling, warnings.catch_warnings():
+        node, first = copy.copy(self.definition), code.co_firstlineno
+        node.body = body or node.body
+        if isinstance(node, ast.Lambda):
+            first, node.lineno, node.end_lineno = _MARK, _MARK, _MARK + 1
+        module = ast.Module([*self.imports, _pruned(self.path, node)], [])
+        with warnings.catch_warnings():
             warnings.simplefilter("ignore")
-            before = dict(vars(node))
-            node.body = body or node.body
-            first = code.co_firstlineno
-            if isinstance(node, ast.Lambda):
-                first, node.lineno, node.end_lineno = _MARK, _MARK, _MARK + 1
-            try:
-                flags = code.co_flags & _FUTURE_FLAGS
-                module = compile(self.module, code.co_filename, "exec", flags, dont_inherit=True)
-            finally:
-                vars(node).update(before)
+            flags = code.co_flags & _FUTURE_FLAGS
+            whole = compile(module, code.co_filename, "exec", flags, dont_inherit=True)
         place = (code.co_name, first)
-        return next((c for c in _inside(module) if (c.co_name, c.co_firstlineno) == place), None)
+        return next((c for c in _inside(whole) if (c.co_name, c.co_firstlineno) == place), None)
 
 
 def source_of(code: types.CodeType) -> Source | None:
@@ -64,11 +65,8 @@ def _source(code: types.CodeType, filename: str) -> Source | None:
     try:
         tree, imports = _parse("".join(linecache.getlines(filename)))
         for path in _paths_to(code, tree):
-            classes = [node.name for node in path if isinstance(node, ast.ClassDef)]
-            # Imports change a function's bytecode, and a notebook compiles each statement alone.
-            for before in (imports, []):
-                module = ast.Module([*before, _pruned(path)], [])
-                source = Source(path[-1], module, classes[-1] if classes else "")
+            # A notebook compiles each statement alone, and so without the imports.
+            for source in (Source(path, imports), Source(path, [])):
                 if essence(source.compile(code)) == essence(code):
                     return source
     except (SyntaxError, ValueError, RecursionError):
@@ -105,16 +103,29 @@ def _paths_to(code: types.CodeType, parent: ast.AST) -> Iterator[list[Any]]:
         yield from ([node, *rest] for rest in _paths_to(code, node))
 
 
-def _pruned(path: list[Any]) -> Any:
+def _pruned(path: list[Any], definition: Definition) -> Any:
     """The outermost function or simple statement, inside its classes, without their other parts."""
     node, rest = path[0], path[1:]
     if isinstance(node, _FUNCTIONS) or not any(isinstance(each, ast.stmt) for each in rest):
-        return node
+        return _with_last(path, definition)
     if not isinstance(node, ast.ClassDef):
-        return _pruned(rest)
+        return _pruned(rest, definition)
     emptied = copy.copy(node)
-    emptied.body = [_pruned(rest)]
+    emptied.body = [_pruned(rest, definition)]
     return emptied
+
+
+def _with_last(path: list[Any], new: Any) -> Any:
+    """A copy of the first node, with `new` in the place of the last. The tree is shared."""
+    for parent, child in zip(path[-2::-1], path[::-1], strict=False):
+        twin = copy.copy(parent)
+        for name, part in ast.iter_fields(parent):
+            if part is child:
+                setattr(twin, name, new)
+            elif type(part) is list:
+                setattr(twin, name, [new if each is child else each for each in part])
+        new = twin
+    return new
 
 
 def _inside(code: types.CodeType) -> Iterator[types.CodeType]:

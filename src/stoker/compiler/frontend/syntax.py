@@ -32,13 +32,6 @@ _MAX_DEPTH, _MAX_STATEMENTS = 12, 4000
 _VARIADIC = inspect.CO_VARARGS | inspect.CO_VARKEYWORDS
 
 
-class CannotInline(Exception):
-    """This helper cannot be followed. The trace must start again, and call it as it is."""
-
-    def __init__(self, function: object, reason: str) -> None:
-        self.function, self.reason = function, reason
-
-
 class Inliner:
     """Traces the bodies of functions, within limits on their depth and their length."""
 
@@ -55,10 +48,6 @@ class Inliner:
                 tracer.refuse("its calls go too deep")
             tracer.site = Site(function.__code__.co_filename, function.__code__.co_firstlineno)
             return _Statements(self, tracer, function).run(args, options)
-        except CannotTrace as reason:
-            if self.depth == 1 or type(reason) is BadExample:
-                raise
-            raise CannotInline(function, str(reason)) from None
         finally:
             self.depth -= 1
             tracer.site = caller if self.depth else tracer.site
@@ -241,10 +230,10 @@ class _Statements(Expressions):
             ):
                 if type(holder) not in (LocalContainer, Node):
                     self._refuse_write(target)
-                tracer.unknown_call(operator.setitem, (holder, key, value))
+                tracer.refuse_call(operator.setitem)
             else:
                 result = tracer.known(SETITEM, operator.setitem, (holder, key, value))
-                self._names[target.value.id] = holder if result.example is NO_EXAMPLE else result
+                self._names[target.value.id] = result
         else:
             self._refuse_write(target)
 

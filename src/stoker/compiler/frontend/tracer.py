@@ -12,7 +12,7 @@ from stoker.compiler.graph import NO_EXAMPLE, Node, Scope, Site, example_of
 from stoker.compiler.guards import Guards
 from stoker.errors import Unsupported
 from stoker.ops.libraries.python import GETITEM
-from stoker.ops.op import Access, Effect, Op
+from stoker.ops.op import Effect, Op
 from stoker.ops.values import ARRAY_FAMILIES, PIXEL_FAMILIES, Family, family_of, is_immutable
 
 # What an expression gives: a node, a local container, or a real object of the user's program.
@@ -37,7 +37,6 @@ class LocalContainer:
 
     def __init__(self, items: Any) -> None:
         self.items = items
-        self.escaped: Node | None = None  # stands for it, once unknown code may have changed it
 
 
 @final
@@ -54,9 +53,9 @@ _BUILDERS: dict[type, tuple[Op, Function]] = {
 
 
 def local_items(value: Value) -> Any:
-    """What a local container or tuple holds; None if that is not known."""
+    """What a local container or tuple holds; None for any other value."""
     if type(value) is LocalContainer:
-        return None if value.escaped else value.items
+        return value.items
     return value if type(value) is LocalTuple else None
 
 
@@ -66,8 +65,6 @@ class Tracer:
         self.site = Site("", 0)
         self.index = Node(primitives.INDEX, int, (), self.site, example=index, fixed=True)
         self.nodes: list[Node] = []
-        self.unknown: list[object] = []  # the objects that unknown code is, or is given
-        self.first_unknown: Site | None = None
 
     def refuse(
         self, cause: str, advice: str = "", error: type[Exception] = CannotTrace
@@ -77,12 +74,12 @@ class Tracer:
     def known(
         self, op: Op, function: Function, args: Sequence[Value], options: Options | None = None
     ) -> Value:
-        """A call that is in the table. It is unknown all the same if an argument may hide code."""
+        """A call that is in the table. It is refused all the same if an argument may hide code."""
         options = options or {}
         if not all(map(self.is_plain, (*args, *options.values()))):
             if op.writes and type(args[0]) is not Node:
                 self.refuse("it writes to the Dataset's own data")
-            return self.unknown_call(function, args, options)
+            self.refuse_call(function)
         if op.writes:
             return self._write(op, function, args)
         return self.record(op, function, args, options)
@@ -101,9 +98,6 @@ class Tracer:
         if not (is_pure or _is_decoded(node.example)):
             self.refuse("it does not give an image or an array", error=BadExample)
         if is_pure and not node.varying:
-            if op.access not in (Access.SHAPE, Access.TYPE) or type(args[0]) in (list, dict):
-                given = (each for each in node.args if type(each) is not Node)
-                self.lookups.containers += [each for each in given if not is_immutable(each)]
             if not op.threaded and (scope := fold(node, self.guards)):
                 if is_immutable(node.example):
                     return node.example
@@ -113,22 +107,11 @@ class Tracer:
             return self._add(replace(node, scope=Scope.BATCH))
         return self._add(replace(node, fixed=is_guarded and has_fixed_form(node)))
 
-    def unknown_call(
-        self,
-        function: Function,
-        args: Sequence[Value],
-        options: Options | None = None,
-        op: Op = primitives.UNKNOWN_CALL,
-    ) -> Node:
-        node = self._node(op, function, args, options or {}, escapes=True)
-        node = replace(node, effect=Effect.UNKNOWN)
-        self.first_unknown = self.first_unknown or self.site
-        self.unknown += self.aliases.expose(node)
-        if op is primitives.UNKNOWN_CALL:
-            self.unknown.append(function)
-        self._add(node)
-        self.aliases.owners[node] = node
-        return node
+    def refuse_call(self, function: Any) -> NoReturn:
+        name = getattr(function, "__name__", None) or getattr(function, "name", None)
+        self.refuse(
+            f"{name or type(function).__name__} has no whole-batch form with these arguments"
+        )
 
     def transform(self, op: Op, transform: Function, value: Node) -> Node:
         """One of torchvision's transforms that has an image rule."""
@@ -137,7 +120,7 @@ class Tracer:
         is_drawn, in_place = value.effect is Effect.DRAW, vars(transform).get("inplace")
         has_pixels = self.is_plain(value) and family_of(value.example) in PIXEL_FAMILIES
         if not (is_drawn or has_pixels) or (in_place and not self.aliases.owners.get(value)):
-            return self.unknown_call(transform, (value,), op=op)
+            self.refuse_call(transform)
         if op.effect is Effect.PURE and not (is_drawn or in_place):
             return self.record(op, transform, (value,))  # type: ignore[no-any-return]
         node = self._add(Node(op, transform, (value,), self.site, effect=Effect.DRAW))
@@ -158,27 +141,23 @@ class Tracer:
 
     def is_plain(self, value: Value) -> bool:
         if type(value) is Node:
-            is_known = value.example is not NO_EXAMPLE and value not in self.aliases.exposed
-            return is_known and family_of(value.example) is not None
+            return value.example is not NO_EXAMPLE and family_of(value.example) is not None
         if type(value) not in TRACED:
             return family_of(value) is not None
         items = local_items(value)
-        return items is not None and all(
-            map(self.is_plain, items.values() if type(items) is dict else items)
-        )
+        return all(map(self.is_plain, items.values() if type(items) is dict else items))
 
     def is_fixed(self, value: Value) -> bool:
-        """Whether it is a node whose type, shape and dtype are its example's, at this point."""
-        return type(value) is Node and value.fixed and value not in self.aliases.exposed
+        """Whether it is a node whose type, shape and dtype are its example's."""
+        return type(value) is Node and value.fixed
 
     def lift(self, value: Value, escapes: bool = False) -> Value:
-        """A node, or a value with no node inside it. If it `escapes`, other code may change it."""
+        """A node, or a value with no node inside it. If it `escapes`, the user will own it."""
         if type(value) is Node and value in self.aliases.overwritten:
             self.refuse("it uses memory that was changed in place under another name")
         if type(value) not in (LocalContainer, LocalTuple):
             return value
-        if (items := local_items(value)) is None:
-            return value.escaped
+        items = local_items(value)
         flat = [part for pair in items.items() for part in pair] if type(items) is dict else items
         node = self._node(*_BUILDERS[type(items)], flat, {}, escapes)
         if not node.inputs and (type(value) is LocalTuple or not escapes):
@@ -186,14 +165,12 @@ class Tracer:
         if all(each.example is not NO_EXAMPLE for each in node.inputs):
             node = replace(node, example=node.evaluate(example_of))
         node = replace(node, scope=Scope.SAMPLE if node.varying else Scope.VIEW, optional=True)
-        if escapes and type(value) is LocalContainer:
-            value.escaped = node
         return self._add(node)
 
     def assume(self, condition: Node) -> bool:
         """Go on as the example does. A sample that differs is left to the user's own function."""
-        if any(node.effect >= Effect.DRAW for node in self.nodes):
-            self.refuse("a test on a sample comes after a step that is random or unknown")
+        if any(node.effect is Effect.DRAW for node in self.nodes):
+            self.refuse("a test on a sample comes after a step that is random")
         self.record(primitives.EXPECT, primitives.expect, (condition, condition.example))
         return bool(condition.example)
 

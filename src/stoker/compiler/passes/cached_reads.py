@@ -4,13 +4,12 @@ import operator
 
 from stoker.compiler.batching import batch_steps
 from stoker.compiler.cached_read import CachedRead
-from stoker.compiler.frontend.tracer import CannotTrace
 from stoker.compiler.graph import Graph, Node, example_of, is_constant, is_folded, needed_for
 from stoker.compiler.guards import Guards, may_copy
 from stoker.compiler.primitives import CACHED_READ, CONTAINER_OPS, TRANSFORMS
 from stoker.errors import Unsupported
 from stoker.ops.libraries.python import GETITEM
-from stoker.ops.op import Decoding, Effect, Form
+from stoker.ops.op import Effect, Form
 from stoker.ops.values import Family, family_of, is_immutable, nbytes_of
 
 # A call with no whole-batch form is cached too, if it makes the entry at most this much larger.
@@ -42,8 +41,6 @@ def _cache(graph: Graph, reader: Node, guards: Guards) -> Graph:
 
     cut = _best_cut([node for node in large if reader not in after(node)])
     if cut is None and exits:
-        if reader.op.decoding is not Decoding.RAW:
-            raise CannotTrace(f"{reader.site}: no one value holds what is used of the file")
         return graph
     still_computed = after(cut)
     replaced = [node for node in derived if node not in still_computed]

@@ -10,6 +10,7 @@ from stoker.ops.objects import objects
 from stoker.ops.op import Effect
 from stoker.state.kinds import ATOMS
 
+_TRAITS = "monai.transforms.traits"
 _LOADERS = ("LoadImage", "LoadImaged")
 _DETERMINISTIC = {
     *("EnsureChannelFirst", "AsChannelLast", "EnsureType", "ToTensor", "CastToType", "SqueezeDim"),
@@ -58,7 +59,10 @@ def _is_names(value: Any) -> bool:
 def _loads_files(
     data: Any, transforms: Any, start: int = 0, end: Any = None, **options: Any
 ) -> bool:
-    is_usual = not (start or end is not None or any(map(options.get, _UNUSUAL)))
+    is_whole = (
+        type(transforms) in (list, tuple) and type(start) is int and start == 0 and end is None
+    )
+    is_usual = is_whole and not any(map(options.get, _UNUSUAL))
     if not (is_usual and options.get("lazy", False) is False and _is_names(data)):
         return False
     paths = _files(data, transforms[: deterministic_count(transforms)])
@@ -70,7 +74,16 @@ _UNUSUAL = ("overrides", "threading", "log_stats", "unpack_items")
 
 
 def _draws_first(data: Any, transforms: Any, start: int = 0, **_: Any) -> bool:
-    return start < len(transforms) and not _is_not_random(type(transforms[start]))
+    is_usual = type(transforms) in (list, tuple) and type(start) is int
+    return is_usual and _has_random(transforms[start : start + 1])
+
+
+def _has_random(transforms: Any = None) -> bool:
+    return type(transforms) in (list, tuple) and not all(map(_is_not_random, map(type, transforms)))
+
+
+def random_transform(transforms: Any) -> None:
+    """Its records tell a recorded run that the sample will draw, before any file is read."""
 
 
 def deterministic_start(data: Any, transforms: Any, map_items: Any) -> Any:
@@ -81,6 +94,7 @@ def _in_two_parts(data: Any, transforms: Any, map_items: Any = True, **_: Any) -
     from monai.transforms.compose import execute_compose
 
     count = deterministic_count(transforms)
+    random_transform(transforms)
     data = deterministic_start(data, transforms[:count], map_items)
     if count == len(transforms):
         return data
@@ -88,7 +102,7 @@ def _in_two_parts(data: Any, transforms: Any, map_items: Any = True, **_: Any) -
 
 
 def _is_not_random(cls: type) -> bool:
-    return not issubclass(cls, sys.modules["monai.transforms.traits"].RandomizableTrait)
+    return not issubclass(cls, getattr(sys.modules.get(_TRAITS), "RandomizableTrait", ()))
 
 
 def _state(transform: Any) -> object:
@@ -152,7 +166,13 @@ op.function(
     when=_draws_first,
     **_COMPOSE,
 )
-op.function(__name__, "deterministic_count", f"[{_LOAD}]", traced=False, access=op.Access.ENTRIES)
+_OF_TYPES = {"traced": False, "access": op.Access.ENTRIES}
+op.function(__name__, "deterministic_count", "[]", **_OF_TYPES)
+_RANDOM = "[monai.transforms.RandFlip()]"
+op.function(
+    __name__, "random_transform", _RANDOM, effect=Effect.DRAW, when=_has_random, **_OF_TYPES
+)
+op.function(__name__, "random_transform", "[]", **_OF_TYPES)
 op.function(
     __name__,
     "deterministic_start",

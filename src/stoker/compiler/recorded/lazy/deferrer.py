@@ -31,8 +31,9 @@ from stoker.compiler.recorded.report import Recording
 from stoker.compiler.spot_check import SpotCheck
 from stoker.errors import Unsupported
 from stoker.ops.image.rules import flatten, identify, library_change
+from stoker.ops.libraries.pillow import CONVERT
 from stoker.ops.objects import object_type
-from stoker.ops.op import Access, Effect, Op
+from stoker.ops.op import Access, Decoding, Effect, Op
 from stoker.ops.records import Records, is_library_value, records_named
 from stoker.state.code import is_users
 from stoker.state.kinds import ABSENT, ATOMS, is_image
@@ -207,16 +208,16 @@ class Deferrer(Hooks):
         if first.access is Access.ENTRIES or first.effect > Effect.READ:
             return None
         if not (has_handle and any(map(_is_lazy, (*args, *options.values())))):
-            is_costly = first.effect is Effect.READ or first.decodes
+            is_costly = any(op.effect is Effect.READ or op.decodes for op in records)
             if not (is_costly or (args and self._is_large(self.real(args[0]), args))):
                 return None
             args, options = self.reals(args), self.reals(options)
             root = self.records.choose(records, args, options)
             if root is None or root.writes or (root.aliases and not is_costly):
                 return None
-        callee = Callee(
-            first.target, function, partial(self.records.choose, records), first.decodes
-        )
+        op = root or first
+        is_sure = op.decodes or (op.effect is Effect.READ and op.decoding is not Decoding.RAW)
+        callee = Callee(first.target, function, partial(self.records.choose, records), is_sure)
         return partial(self._apply, callee, args, options, root)
 
     @staticmethod
@@ -234,7 +235,8 @@ class Deferrer(Hooks):
 
     def _on_handle(self, handle: Handle, name: str, args: Any, options: Any) -> Any:
         if _is_lazy(handle):
-            callee = Callee(name, Method(name), partial(self._choose_method, name))
+            decodes = type(handle) is OpenedImage and name == CONVERT.name
+            callee = Callee(name, Method(name), partial(self._choose_method, name), decodes)
             if (result := self.graph.apply(callee, (handle, *args), options)) is not AS_IT_IS:
                 return result
         return self.bind(getattr(self.real(handle), name), *args, **options)()

@@ -53,7 +53,7 @@ class Callee(NamedTuple):
     function: Callable[..., Any]
     # The record for a call with these real arguments, if there is one.
     choose: Callable[[list[Any], dict[str, Any]], Op | None]
-    decodes: bool = False
+    is_sure: bool = False  # it decodes a whole file, which is worth keeping whatever was drawn
 
 
 class OpenedImage(Handle):
@@ -225,7 +225,7 @@ class KeyedGraph:
         given = (*args, *options.values())
         lazy = [each for each in given if isinstance(each, Handle)]
         opened = [each for each in lazy if type(each) is OpenedImage]
-        is_steady = bool(call) and site.is_steady(is_sure=callee.decodes)
+        is_steady = bool(call) and site.is_steady(is_sure=callee.is_sure)
         for each in opened:
             each.open_its_file()
             if not is_steady:

@@ -63,7 +63,7 @@ class CallSite:
         """
         if self.is_random:
             return False
-        if not self.follows_draw or self.parent is None:
+        if not self.follows_draw:
             return True
-        is_always_run = self.calls >= self.parent.results - 1
+        is_always_run = self.parent is None or self.calls >= self.parent.results - 1
         return is_sure or (self._agreements >= _AGREEMENTS and is_always_run)
