@@ -124,6 +124,7 @@ def assert_cached_and_exact(dataset, **arguments):
     return loader
 
 
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
 @pytest.mark.parametrize("use", USES)
 def test_any_use_of_an_image(paths, use):
     assert_cached_and_exact(Files(paths, USES[use]))

@@ -42,6 +42,25 @@ def records_named(target: str) -> list[Op]:
     return [op for form in Form for op in TABLE.get((form, name), ()) if op.target == target]
 
 
+@cache
+def library_of(op: Op) -> str:
+    """One target for all those that depend on the same version and settings."""
+    facts = frozenset(
+        (e.package, e.settings, e.unless, e.threaded) for e in records_named(op.target)
+    )
+    return _targets_by_facts()[facts]
+
+
+@cache
+def _targets_by_facts() -> dict[Any, str]:
+    by_target: dict[str, set[Any]] = {}
+    for op in (each for records in TABLE.values() for each in records):
+        by_target.setdefault(op.target, set()).add(
+            (op.package, op.settings, op.unless, op.threaded)
+        )
+    return {frozenset(facts): target for target, facts in sorted(by_target.items())}
+
+
 def is_library_value(value: object) -> bool:
     """Whether its methods are to be looked up in the table."""
     if isinstance(value, (type, types.ModuleType)):

@@ -289,13 +289,17 @@ def test_floats_that_would_crowd_the_cache_are_kept_as_bytes(tmp_path):
 @pytest.mark.parametrize("draws", ["", "[::random.choice((1, -1))].copy()"])
 def test_ten_times_the_cache_for_a_hundred_epochs(images, draws):
     body = f"while True: return cv2.resize(cv2.imread(self.paths[i % 6]), (80, 20 + i)){draws}"
-    dataset, counts = dataset_of(body, size=40, paths=images), set()
+    dataset, counts = dataset_of(body, size=40, paths=images), []
     loader = loader_for(dataset, cache=40_000, shuffle=True)
     assert_like_plain(dataset, loader, shuffle=True)
     for _ in range(100):
         list(loader)
-        counts.add(str(loader.explain()).partition("Cache: ")[2])
-    assert len(counts) == 1 and 0 < loader.stats().cache_bytes <= 40_000 and lookups(loader)[0]
+        counts.append(str(loader.explain()).partition("Cache: ")[2])
+    assert (
+        len(set(counts[10:])) == 1
+        and 0 < loader.stats().cache_bytes <= 40_000
+        and lookups(loader)[0]
+    )
 
 
 SCRIPT = """

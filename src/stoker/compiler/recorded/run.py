@@ -1,9 +1,11 @@
 """Loads each sample in the cheapest way that is right: kept whole, by handles, or as it is."""
 
 import operator
+from collections import deque
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from math import inf
+from statistics import median
 from time import monotonic, perf_counter
 from typing import Any
 
@@ -33,6 +35,8 @@ _FIRST_SAMPLES, _EVERY = 24, 16
 _MOST_GENERATORS = 32
 # Samples that take more than this in all are kept as their ancestors, if those are far smaller.
 _AMPLE_BYTES, _LARGE_SAMPLE = 256 << 20, 32 << 10
+# Recording may make one epoch this many times longer again, as the next two repay that.
+_MOST_OVERHEAD = 1.5
 _SIGNATURE = 2
 
 
@@ -55,7 +59,9 @@ class RecordedRun:
         self._deferrer = Deferrer(self._records, client, spot_check, self.report)
         self._memo: SampleMemo | None = None
         self._whole_race, self._lazy_race = SampleRace(), SampleRace()
-        self._deferred = self._fruitless = 0
+        self._recorded = self._deferred = self._fruitless = 0
+        # The latest samples' overhead: as a share of their own time, and in seconds.
+        self._costs: deque[tuple[float, float]] = deque(maxlen=15)
         self._wasted = 0.0
         self._marks: Marks | None = None
 
@@ -91,10 +97,15 @@ class RecordedRun:
         if not self.report.has_run:
             self.report.set(has_run=True)
         self._deferrer.graph.begin_batch()
-        if self._memo:
-            self._memo.forget_checks()
+        self._forget_checks()
         if self._marks:
             self._marks.look_again()
+
+    def _forget_checks(self) -> None:
+        """Code that is not watched may change what samples share."""
+        self._recorder.is_unchecked = True
+        if self._memo:
+            self._memo.forget_checks()
 
     # Whole batches
 
@@ -127,9 +138,13 @@ class RecordedRun:
     def count_plain_batch(self, size: int, seconds: float) -> None:
         self._whole_race.saw_plain(seconds, size)
         if self._whole_race.is_lost:
-            why = "to look a sample up measured slower than to load it"
-            self.report.set(watch_at=inf, defer_at=inf, why_not_whole=why, whole_bytes=0)
-            self._watches = self._defers = False
+            self._stop("to look a sample up measured slower than to load it")
+            self.report.set(defer_at=inf)
+            self._defers = False
+
+    def _stop(self, why: str) -> None:
+        self.report.set(watch_at=inf, why_not_whole=why, whole_bytes=0)
+        self._watches = False
 
     # One sample
 
@@ -215,7 +230,7 @@ class RecordedRun:
         if self._is_full or not self._is_affordable(index):
             sample = self._as_it_is(index)
             self._client.count(0, 1)
-            memo.forget_checks()
+            self._forget_checks()
             self._allowance.account(perf_counter() - began)
             return sample
         try:
@@ -229,16 +244,24 @@ class RecordedRun:
             raise
         finally:
             if recorder.may_have_written:
-                memo.forget_checks()
+                self._forget_checks()
         if not self._successes and self._prefers_ancestors(index, encoded):
             return sample
-        self._is_full = not memo.keep(index, encoded, recorder.take_reads())
+        self._is_full = not memo.keep(index, encoded, recorder.reads)
         self._client.count(0, 1)
         if not self._is_full:
             self._note_whole(encoded.size or 64, 1)
         seconds = perf_counter() - began - recorder.rewriting_seconds
-        if self._successes > 1:
-            self._allowance.account(recorder.useful_seconds, seconds - recorder.useful_seconds)
+        self._recorded += 1
+        if self._recorded > 1:
+            useful = recorder.useful_seconds
+            self._allowance.account(useful, seconds - useful)
+            self._costs.append(((seconds - useful) / useful, seconds - useful))
+        if self._recorded % self._costs.maxlen == 1 < self._recorded:  # type: ignore[operator]
+            share, overhead = map(median, zip(*self._costs, strict=True))
+            left = len_or_zero(self._dataset) - self._recorded
+            if share > _MOST_OVERHEAD and overhead * left > self._allowance.seconds:
+                self._stop("to record a sample takes far longer than to load it")
         return sample
 
     def _fail(self, failure: NotKept, index: Any, seconds: float) -> None:
@@ -287,8 +310,7 @@ class RecordedRun:
     def _by_handles(self, index: Any, load: Callable[..., Any], mixed: bool = False) -> Any:
         """With `mixed`, the index is a batch's, which is as good as a draw."""
         deferrer, graph, race = self._deferrer, self._deferrer.graph, self._lazy_race
-        if self._memo and self._watches:
-            self._memo.forget_checks()
+        self._forget_checks()
         began = perf_counter()
         if not self._defers or race.wants_plain:
             sample = load(_call, index)

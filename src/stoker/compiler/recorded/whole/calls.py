@@ -21,7 +21,7 @@ from stoker.compiler.recorded.whole.lookups import LookupWatcher
 from stoker.compiler.recorded.whole.reads import ARRAYS, FAILED, ROOT
 from stoker.compiler.recorded.whole.watcher import is_error_class
 from stoker.ops.op import Access, Effect, Form, Op
-from stoker.ops.records import is_library_value
+from stoker.ops.records import is_library_value, library_of
 from stoker.order.generators import GENERATOR_TYPES
 from stoker.state.code import names_in, package_of
 from stoker.state.draws import names_a_draw
@@ -102,13 +102,16 @@ class CallWatcher(LookupWatcher):
         namespace = function.__globals__
         code, cells = function.__code__, function.__closure__ or ()
         for cell in cells if slot is not None else ():
-            self.reads.note_part(cell)
+            self.reads.note_part(cell, slot >= 0)
         outside = {
             name for name, c in zip(code.co_freevars, cells, strict=True) if id(c) in self._slots
         }
         if new.has_global or not outside.isdisjoint(names_in(code).stored):
             return self.spoil(f"{name_of(function)} assigns to a global or a closure's variable")
+        if slot in self.reads.entered:
+            return partial(self.copy_of(function, new), *args, **options)
         if slot is not None:
+            self.reads.entered.update([slot] * (slot > 0))
             for name in ("__code__", "__globals__"):
                 self.take("attribute", slot, name)
             for name in ("__defaults__", "__kwdefaults__"):
@@ -187,7 +190,7 @@ class CallWatcher(LookupWatcher):
         return partial(self.run_known, op, function, args, options)
 
     def run_known(self, op: Op, function: Any, args: Any, options: Any) -> Any:
-        self.take("library", ROOT, op.target)
+        self.take("library", ROOT, library_of(op))
         if op.writes:
             self.write(args[0])
         args = [self._argument(op, number, each) for number, each in enumerate(args)]

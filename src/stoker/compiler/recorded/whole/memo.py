@@ -90,7 +90,7 @@ class SampleMemo:
         """Returns whether there was room."""
         if (key := self._key(index)) is None:
             return False
-        name, client = digest_of(reads.shared, reads.shared_facts), self._client
+        name, client = reads.context_name, self._client
         context = _context_key(name)
         if not (
             client.find(context, is_hit=False)

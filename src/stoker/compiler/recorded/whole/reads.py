@@ -16,7 +16,7 @@ import sys
 import types
 import warnings
 from collections.abc import Callable
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 import numpy as np
@@ -56,60 +56,124 @@ _NATIVE_FIELDS = ("member_descriptor", "_tuplegetter")
 
 
 class Reads:
-    """The steps of one sample, as it takes them."""
+    """The steps of one sample, as it takes them. The shared ones may serve the next sample too."""
 
     def __init__(self, root: object, on_part: Callable[[Any], object]) -> None:
         """`on_part` is told of each object inside one whose content is read."""
         self.shared: list[list[Any]] = []
-        self.own: list[list[Any]] = []
         self.shared_facts: list[Any] = []
-        self.own_facts: list[Any] = []
         self.values = {ROOT: root}
+        self.entered: set[int] = set()  # the functions whose globals are among the shared steps
+        self.has_choice = False  # which shared steps there are depends on the sample's index
+        self._shared_slots: dict[int, int | None] = {id(root): ROOT}
+        self._shared_parts: dict[int, Any] = {}
+        self._shared_taken: dict[Any, int] = {}
+        self._on_part, self._name = on_part, (0, "")
+        self.own: list[list[Any]] = []
+        self.begin_sample()
+
+    def begin_sample(self) -> None:
+        for number in range(len(self.own)):
+            del self.values[~number]
+        self.own = []
+        self.own_facts: list[Any] = []
         # For each object that was there before the sample, by its id: the step that gave it, or
         # None if it is a part of another's content.
-        self.slots: dict[int, int | None] = {id(root): ROOT}
-        self._parts: list[Any] = []
-        self._taken: dict[Any, int] = {}
-        self._on_part = on_part
+        self.slots = dict(self._shared_slots)
+        self._own_parts: list[Any] = []
+        self._own_taken: dict[Any, int] = {}
+
+    @property
+    def context_name(self) -> str:
+        if self._name[0] != len(self.shared):
+            self._name = (len(self.shared), digest_of(self.shared, self.shared_facts))
+        return self._name[1]
+
+    def is_current(self) -> bool:
+        """Whether the shared steps would give the very same objects now."""
+        values = self.values
+        try:
+            for slot, (kind, parent, key) in enumerate(self.shared, 1):
+                if kind == "is":
+                    continue
+                new, old = self._read(kind, parent, build(key), True), values[slot]
+                is_same = new is old or (
+                    type(new) is type(old) is not float and _is_equal(new, old)
+                )
+                if not is_same or (
+                    type(new) in ARRAYS and fact_of(new) != self.shared_facts[slot - 1]
+                ):
+                    return False
+        except Exception:
+            return False
+        return True
 
     def take(self, kind: str, parent: int, key: Any = None, is_shared: bool = True) -> Any:
         """The step's value. It raises `Unsupported` if the step could not be checked later."""
         node = key if type(key) is str or key is None else inline(key)
-        name = (kind, parent, node if type(node) is str else ascii(node))
-        if type(key) is not str:
-            name += (None,)  # type: ignore[assignment]
-        if (slot := self._taken.get(name)) is not None:
+        name = (
+            (kind, parent, key)
+            if node is key and key is not True and key is not False
+            else (kind, parent, None, ascii(node))
+        )
+        if slot := self._shared_taken.get(name) or self._own_taken.get(name):
             return self.values[slot]
-        if kind == "content":
-            value = Content(scope_now().memo, self.note_part, _MOST_BYTES).of(self.values[parent])
-        else:
-            value = READERS[kind](self.values[parent], key)
-        is_shared = parent >= 0 and (is_shared or _is_code(value))
-        slot = self._taken[name] = self._add([kind, parent, node], value, is_shared)
+        is_shared = is_shared and parent >= 0
+        value = self._read(kind, parent, key, is_shared)
+        if not is_shared and parent >= 0 and _is_code(value):
+            is_shared = self.has_choice = True
+        slot = self._add(name, [kind, parent, node], value, is_shared)
         if not is_constant_type(type(value)) and value is not ABSENT and value is not FAILED:
-            if (first := self.slots.get(id(value))) is None:
-                self.slots[id(value)] = slot
-            else:
+            if is_shared and self._shared_slots.get(id(value)) is None:
+                self._shared_slots[id(value)] = slot
+            if (first := self.slots.get(id(value))) is not None:
                 self.are_same(slot, first)
+            if first is None or first < 0 <= slot:
+                self.slots[id(value)] = slot
         return value
 
-    def are_same(self, first: int, second: int) -> None:
-        if (name := ("is", first, second)) not in self._taken:
-            answer = self.values[first] is self.values[second]
-            self._taken[name] = self._add(list(name), answer, min(first, second) >= 0)
+    def _read(self, kind: str, parent: int, key: Any, is_shared: bool) -> Any:
+        if kind != "content":
+            return READERS[kind](self.values[parent], key)
+        note = partial(self.note_part, is_shared=is_shared)
+        return Content(scope_now().memo, note, _MOST_BYTES).of(self.values[parent])
 
-    def _add(self, step: list[Any], value: Any, is_shared: bool) -> int:
+    def are_same(self, first: int, second: int) -> None:
+        name = ("is", first, second)
+        if name not in self._shared_taken and name not in self._own_taken:
+            answer = self.values[first] is self.values[second]
+            self._add(name, list(name), answer, min(first, second) >= 0)
+
+    def _add(self, name: Any, step: list[Any], value: Any, is_shared: bool) -> int:
         steps = self.shared if is_shared else self.own
         (self.shared_facts if is_shared else self.own_facts).append(fact_of(value))
         steps.append(step)
         slot = len(steps) if is_shared else -len(steps)
+        (self._shared_taken if is_shared else self._own_taken)[name] = slot
         self.values[slot] = value
         return slot
 
-    def note_part(self, part: Any) -> None:
-        self.slots.setdefault(id(part), None)
-        self._parts.append(part)
+    def note_part(self, part: Any, is_shared: bool) -> None:
         self._on_part(part)
+        self.slots.setdefault(id(part), None)
+        if is_shared:
+            self._shared_slots.setdefault(id(part), None)
+            self._shared_parts[id(part)] = part
+        else:
+            self._own_parts.append(part)
+
+    @property
+    def size(self) -> int:
+        return len(self.values) + len(self._shared_parts)
+
+    def arrays(self) -> list[Any]:
+        """Those whose content has been read."""
+        parts = (*self._shared_parts.values(), *self._own_parts)
+        return [each for each in parts if type(each) in ARRAYS]
+
+
+def _is_equal(new: Any, old: Any) -> bool:
+    return is_constant_type(type(new)) and spell_constant(new) == spell_constant(old)
 
 
 def _is_code(value: object) -> bool:
@@ -313,7 +377,7 @@ def _library(_: Any, target: str) -> Any:
         memo[check] = check()
     patches = [memo[op.unless] for op in ops if op.unless]
     threads = torch.get_num_threads() if any(op.threaded for op in ops) else 0
-    return ascii((library_state(ops), patches, threads))
+    return " ".join([*library_state(ops), *map(str, patches), str(threads)])
 
 
 def process_facts() -> str:

@@ -8,13 +8,15 @@ from stoker.cache.codec import Encoded
 from stoker.compiler.recorded.warned import Warnings
 from stoker.compiler.recorded.whole.calls import DRAWS, CallWatcher
 from stoker.compiler.recorded.whole.reads import ROOT, Reads
-from stoker.compiler.recorded.whole.watcher import Impure
+from stoker.compiler.recorded.whole.watcher import Impure, refuse_shared_memory
 from stoker.errors import Unsupported
 from stoker.ops.records import Records
 from stoker.order.generators import Generators
 
 # The share of the watched Python's time that it would take as it is.
 _PYTHON_SHARE = 0.1
+# Shared steps are used for the next sample too, unless there are more than this.
+_MOST_SHARED = 4000
 
 
 class NotKept(Exception):
@@ -26,8 +28,9 @@ class NotKept(Exception):
 class Recorder:
     def __init__(self, records: Records, may_share: bool) -> None:
         self._watcher, self._warnings, self._may_share = CallWatcher(records), Warnings(), may_share
-        self._has_warned = False
-        self._reads: Reads | None = None
+        self._has_warned = self._is_reusable = False
+        self.reads = Reads(None, refuse_shared_memory)
+        self.is_unchecked = True  # other code may have run since the latest sample
         # Of the latest sample:
         self.may_have_written = False
         self.useful_seconds = 0.0  # about what it would have taken as it is
@@ -39,7 +42,7 @@ class Recorder:
         """`load(call, index)` gives the sample. It raises `NotKept`."""
         watcher, states, began = self._watcher, generators.states(), perf_counter()
         watcher.known_seconds = watcher.rewriting_seconds = 0.0
-        watcher.begin(dataset, may_stop=True)
+        watcher.begin(self._reads_for(dataset), may_stop=True)
         self.may_have_written, outcome = True, ()
         try:
             with self._warnings:
@@ -49,7 +52,6 @@ class Recorder:
                 outcome = (load(watcher.call, index),)
             watcher.may_stop = False
             encoded = self._encoded(outcome[0], generators.states() != states)
-            self._reads = watcher.reads
         except Impure:
             pass
         finally:
@@ -59,12 +61,21 @@ class Recorder:
             raise NotKept(watcher.why, watcher.is_passing, outcome)
         python = perf_counter() - began - watcher.known_seconds - watcher.rewriting_seconds
         self.useful_seconds = watcher.known_seconds + python * _PYTHON_SHARE
-        self.may_have_written = False
+        self.may_have_written = self.is_unchecked = False
+        self._is_reusable = True
         return outcome[0], encoded
 
-    def take_reads(self) -> Reads:
-        reads, self._reads = self._reads, None
-        assert reads
+    def _reads_for(self, dataset: Any) -> Reads:
+        reads, is_reusable, self._is_reusable = self.reads, self._is_reusable, False
+        is_reusable &= reads.values[ROOT] is dataset and not reads.has_choice
+        if (
+            is_reusable
+            and reads.size < _MOST_SHARED
+            and (not self.is_unchecked or reads.is_current())
+        ):
+            reads.begin_sample()
+        else:
+            reads = self.reads = Reads(dataset, refuse_shared_memory)
         return reads
 
     def _encoded(self, sample: Any, has_drawn: bool) -> Any:

@@ -52,20 +52,19 @@ class Watcher(Hooks):
         super().__init__(records)
         self.why: str | None = None  # why the sample is not pure
         self.is_passing = False  # that reason may not hold next time
-        self.begin(None)
+        self.begin(Reads(None, refuse_shared_memory))
 
-    def begin(self, root: object, may_stop: bool = False) -> None:
+    def begin(self, reads: Reads, may_stop: bool = False) -> None:
         """With `may_stop`, it raises `Impure` just before the sample's first effect, if it can."""
-        self.reads = Reads(root, self._note_memory)
+        self.reads = reads
         self.why, self.is_passing, self.may_stop = None, False, may_stop
         self._slots = self.reads.slots
-        self._spans: list[tuple[int, int]] = []  # the memory of outside arrays
         self._base_frame = sys._getframe(1)
 
     def end(self) -> None:
         """Let go of all that the sample has touched. A generator may still call the runtime."""
         why, is_passing = self.why, self.is_passing
-        self.begin(None)
+        self.begin(Reads(None, refuse_shared_memory))
         self.why, self.is_passing, self._base_frame = why or "", is_passing, None  # type: ignore[assignment]
 
     def spoil(self, why: str, is_passing: bool = False) -> None:
@@ -115,12 +114,6 @@ class Watcher(Hooks):
         found = self.take("import", ROOT, module)
         for name in names:
             self.take("module", self._slots.get(id(found)), name)
-
-    def _note_memory(self, part: Any) -> None:
-        if type(part) in ARRAYS:
-            if _others_write(part):
-                raise Unsupported("it reads memory that other processes can write to")
-            self._spans.append(extent(part))
 
     # Reading data
 
@@ -267,10 +260,7 @@ class Watcher(Hooks):
             self.spoil("it changes a frame in place")
 
     def is_outside_memory(self, value: Any) -> bool:
-        if not self._spans or type(value) not in ARRAYS:
-            return False
-        start, size = extent(value)
-        return any(start < first + length and first < start + size for first, length in self._spans)
+        return type(value) in ARRAYS and any(_overlap(value, each) for each in self.reads.arrays())
 
     def is_outside(self, value: Any) -> bool:
         return id(value) in self._slots or self.is_outside_memory(value)
@@ -287,6 +277,11 @@ def is_error_class(value: Any) -> bool:
 def _overlap(first: Any, second: Any) -> bool:
     (a, size), (b, length) = extent(first), extent(second)
     return a < b + length and b < a + size
+
+
+def refuse_shared_memory(part: Any) -> None:
+    if type(part) in ARRAYS and _others_write(part):
+        raise Unsupported("it reads memory that other processes can write to")
 
 
 def _others_write(array: Any) -> bool:
