@@ -157,6 +157,9 @@ class Store:
     def note_use(self, entry: Entry) -> None:
         """It is written in the last spare byte of the entry's header."""
         self._memory[entry.address - self._base - 1] = 1
+        self.count_hit()
+
+    def count_hit(self) -> None:
         self._words[_HITS] += 1
 
     def was_used(self, entry: Entry) -> bool:

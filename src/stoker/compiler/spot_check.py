@@ -53,10 +53,10 @@ class SpotCheck:
     def is_new(self, signature: Hashable) -> bool:
         return signature not in self._seen
 
-    def is_due(self, compiled_seconds: float) -> bool:
+    def is_due(self, compiled_seconds: float, check_seconds: float = 0.0) -> bool:
         """Take in a compiled step's time, and say whether there is now time for a check."""
         self._credit += compiled_seconds * _SHARE
-        return self._credit > 0
+        return self._credit > check_seconds
 
     def check(self, signature: Hashable, find_difference: Callable[[], str | None]) -> str | None:
         began = perf_counter()

@@ -75,11 +75,15 @@ class Records:
         self.forget()
 
     def forget(self) -> None:
+        self._functions: dict[int, tuple[Any, list[Op]]] = {}
         self._methods: dict[tuple[type, str], list[Op]] = {}
         self._objections: dict[Any, str | None] = {None: None}
 
     def of_function(self, function: Any) -> list[Op]:
+        if known := self._functions.get(id(function)):
+            return known[1]
         if records := function_records(function, traced=False):
+            self._functions[id(function)] = (function, records)
             return records
         record = transform_record(function)
         return [record] if record else []

@@ -11,7 +11,7 @@ import torch
 
 from stoker import patches
 from stoker.adapters.torch import dispatch_modes, function_modes
-from stoker.compiler.collation.choice import is_known
+from stoker.compiler.collation.choice import kind_of_collation
 from stoker.compiler.dataset_plan import guard_for
 from stoker.compiler.recorded.run import RecordedRun
 from stoker.compiler.spot_check import SpotCheck
@@ -94,9 +94,9 @@ class Plan:
             return None
         if not (traits.caches or (choice.writer is None and (traits.unknown or traits.expensive))):
             return None
-        may_share = work.batched and is_known(work.collate_fn)
-        if self._recorded is None or self._recorded.may_share != may_share:
-            parts = (work.cache_client, self._spot_check, work.batched, may_share)
+        collation = kind_of_collation(work.collate_fn, work.batched)
+        if self._recorded is None or self._recorded.collation != collation:
+            parts = (work.cache_client, self._spot_check, work.batched, work.collate_fn)
             self._recorded = RecordedRun(work.dataset, *parts)
         return self._recorded
 

@@ -9,7 +9,7 @@ from time import perf_counter
 from typing import Any
 
 from stoker.cache.scope import current
-from stoker.compiler.collation.choice import Collation
+from stoker.compiler.collation.choice import UNKNOWN, Collation
 from stoker.compiler.recorded.run import RecordedRun
 from stoker.compiler.spot_check import SpotCheck
 from stoker.errors import FallBack, Unsupported
@@ -89,6 +89,12 @@ class SamplePath(PlainPath):
             return super().run(task)
         recorded.count_batch(kept, perf_counter() - began)
         return batch
+
+    @property
+    def skips_collate_fn(self) -> bool:
+        """Whether kept samples become a batch with no code of the user's."""
+        recorded = self._recorded
+        return bool(recorded and not recorded.is_idle and recorded.collation != UNKNOWN)
 
     def _collate_kept(self, task: Task, kept: Any, indices: Any) -> Any:
         if self._collation:

@@ -164,14 +164,16 @@ def scratch_names(cls: type) -> set[str]:
 def monai_scratch_names(cls: type) -> set[str]:
     """MONAI's random transforms keep the parameters of the latest call, and draw them anew.
 
-    Its transforms also make a flag for themselves when they are first applied.
+    Its transforms also make a flag for themselves when they are first applied, and its readers
+    note the files of each call.
     """
     bases = (vars(base) for base in cls.__mro__ if package_of(base.__module__) == "monai")
     methods = (own.get(name) for own in bases if "randomize" in own for name in _DRAWING_METHODS)
     functions = (each for each in methods if type(each) is types.FunctionType)
     drawn = {name for function in functions for name in names_in(function.__code__).stored}
     is_traced = "monai.transforms.inverse.TraceableTransform" in base_names(cls)
-    return drawn | {"_tracing"} if is_traced else drawn
+    is_reader = "monai.data.image_reader.ImageReader" in base_names(cls)
+    return drawn | {"_tracing"} if is_traced else {"filenames"} if is_reader else drawn
 
 
 @per_class

@@ -14,10 +14,14 @@ from stoker.errors import FallBack
 from stoker.memory.leases import Allocator
 from stoker.state.compare import difference
 
+# The first two neither draw, nor write to a sample, nor keep one.
+STOCK, PADDING, UNKNOWN = "default_collate", "padding", "unknown"
 
-def is_known(collate_fn: Any) -> bool:
-    """Whether it neither draws, nor writes to a sample, nor keeps one."""
-    return not why_not_stock(collate_fn) or padding.is_padding_collator(collate_fn)
+
+def kind_of_collation(collate_fn: Any, batched: bool) -> str:
+    if batched and not why_not_stock(collate_fn):
+        return STOCK
+    return PADDING if batched and padding.is_padding_collator(collate_fn) else UNKNOWN
 
 
 class Collation:
@@ -42,12 +46,12 @@ class Collation:
 
     def of_kept(self, kept: Sequence[Kept]) -> Any:
         """The same, for samples that are still in the cache."""
-        began, nodes, data = perf_counter(), [each.node for each in kept], [e.data for e in kept]
+        began = perf_counter()
         try:
             if self._is_stock:
-                batch = self._of_kept(nodes, data)
+                batch = self._of_kept([each.node for each in kept], [each.data for each in kept])
             elif self.pads:
-                batch = padding.pad(self._collate_fn, list(map(padding.row_of, nodes, data)))
+                batch = padding.pad(self._collate_fn, [each.row or _row(each) for each in kept])
             else:
                 raise FallBack
         except Exception:
@@ -71,6 +75,12 @@ class Collation:
                 spot_check.fail(found)
                 raise FallBack
         return batch
+
+
+def _row(kept: Kept) -> Any:
+    kept.row = padding.row_of(kept.node, kept.data)
+    kept.forget_node()
+    return kept.row
 
 
 # A number, as those are handed on to workers.

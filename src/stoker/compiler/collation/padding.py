@@ -3,6 +3,7 @@
 import sys
 from collections.abc import Mapping, Sequence
 from itertools import chain
+from operator import attrgetter, itemgetter
 from typing import Any
 
 import numpy as np
@@ -21,6 +22,7 @@ _OWN_SETTINGS = {
     "DataCollatorForTokenClassification": {"label_pad_token_id"},
     "DataCollatorForSeq2Seq": {"label_pad_token_id", "model"},
 }
+_FORMAT = attrgetter("format")
 Row = Mapping[str, Any]
 
 
@@ -37,6 +39,12 @@ def is_padding_collator(collate_fn: Any) -> bool:
     methods = (getattr(collate_fn.tokenizer, each, None) for each in ("pad", "_pad"))
     functions = (getattr(each, "__func__", None) for each in methods)
     return is_own(module, *own) and is_own(sys.modules[_BASE], *functions)
+
+
+def as_padded(sample: Any) -> Any:
+    """All of a sample that these collators look at: a tokenizer's offsets and words are left out."""
+    encoding = sys.modules[_BASE].BatchEncoding
+    return encoding(sample.data) if type(sample) is encoding else sample
 
 
 def row_of(node: Any, data: memoryview) -> Any:
@@ -70,7 +78,7 @@ def pad(collate_fn: Any, rows: Sequence[Row]) -> Any:
         raise FallBack
     rows = [row.data for row in rows] if encoding in kinds else rows  # type: ignore[attr-defined]
     names = list(rows[0])
-    if any(list(row) != names for row in rows) or collator.return_tensors != "pt":
+    if set(map(tuple, rows)) != {tuple(names)} or collator.return_tensors != "pt":
         raise FallBack
     names = [n for n in names if columns is None or dict not in kinds or n in columns]
     main, inputs = tokenizer.model_input_names[0], tokenizer.model_input_names
@@ -111,7 +119,7 @@ def _add_labels(collator: Any, batch: Any, rows: Any, name: str, width: int, sid
 
 
 def _lengths(rows: Sequence[Row], name: str) -> list[int]:
-    values = [row[name] for row in rows]
+    values = list(map(itemgetter(name), rows))
     if not {list, memoryview}.issuperset(map(type, values)):
         raise FallBack
     return list(map(len, values))
@@ -135,10 +143,10 @@ def _places(lengths: list[int], width: int, side: str) -> Any:
 
 
 def _padded(rows: Sequence[Row], name: str, filled: Any, fill: Any) -> torch.Tensor:
-    values = [row[name] for row in rows]
+    values = list(map(itemgetter(name), rows))
     if type(fill) is not int:
         raise FallBack
-    if all(type(each) is memoryview and each.format == "i" for each in values):
+    if set(map(type, values)) == {memoryview} and set(map(_FORMAT, values)) == {"i"}:
         flat = np.frombuffer(b"".join(values), np.int32)
     elif set(map(type, numbers := list(chain.from_iterable(values)))) == {int}:
         try:

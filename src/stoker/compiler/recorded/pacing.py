@@ -14,7 +14,10 @@ _by_class: "weakref.WeakKeyDictionary[type, Allowance]" = weakref.WeakKeyDiction
 _MARKS = Computation.of("which samples have been seen", "marks 1")
 _MOST_MARKS = 1 << 27
 # A fast path is timed against the plain path once it has run for this long, if its samples are short.
-_RACE_AFTER, _CLOSE_SECONDS, _RACE_SAMPLES = 0.3, 5e-4, 48
+_RACE_AFTER, _CLOSE_SECONDS, _RACE_SAMPLES = 0.3, 5e-3, 48
+
+# There is no race if the work that is left out took this many times as long as all the rest.
+_CLEARLY = 1.5
 
 SEEN, NOT_WHOLE, DEFERRED = 1, 2, 4
 
@@ -74,7 +77,7 @@ class SampleRace:
 
     def __init__(self) -> None:
         self.is_over = self.is_lost = False
-        self._total = 0.0
+        self._total = self._saved = 0.0
         self._fast: list[float] = []
         self._plain: list[float] = []
 
@@ -82,15 +85,19 @@ class SampleRace:
     def wants_plain(self) -> bool:
         return len(self._plain) < len(self._fast) and not self.is_over
 
-    def saw_fast(self, seconds: float, samples: int = 1) -> None:
+    def saw_fast(self, seconds: float, saved: float, samples: int = 1) -> None:
+        """`saved` is what the work that they left out took when it was first done."""
         self._total += seconds
+        self._saved += saved
         if self._total > _RACE_AFTER and not self.is_over:
+            if self._saved > _CLEARLY * self._total:
+                self.is_over = True
             self._fast += [seconds / samples] * min(samples, _RACE_SAMPLES // 4)
-            self.is_over = len(self._fast) >= 3 and median(self._fast) > _CLOSE_SECONDS
+            self.is_over |= len(self._fast) >= 3 and median(self._fast) > _CLOSE_SECONDS
 
     def saw_plain(self, seconds: float, samples: int = 1) -> None:
         self._plain += [seconds / samples] * min(samples, _RACE_SAMPLES // 4)
         ratio = median(self._fast) / median(self._plain)
-        is_clear = len(self._plain) >= 3 and ratio < 0.5
+        is_clear = len(self._plain) >= 3 and ratio < 0.5 + 0.02 * min(len(self._plain), 16)
         if is_clear or len(self._plain) >= _RACE_SAMPLES:
-            self.is_over, self.is_lost = True, ratio > 1.05
+            self.is_over, self.is_lost = True, ratio > 0.95

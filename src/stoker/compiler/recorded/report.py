@@ -16,6 +16,7 @@ class Recording:
     # When samples may be watched again, after that has come to nothing. It is `time.monotonic`.
     watch_at: float = 0.0
     defer_at: float = 0.0  # the same for handles
+    is_raced: bool = False  # handles have been timed against the plain path
     is_changed: bool = field(default=False, compare=False)
 
     def add(self, step: Step) -> None:

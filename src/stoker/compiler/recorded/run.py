@@ -13,6 +13,7 @@ from torch.utils.data import Subset
 
 from stoker.cache.cache import CacheClient
 from stoker.cache.codec import Encoded
+from stoker.compiler.collation.choice import kind_of_collation
 from stoker.compiler.recorded.lazy.deferrer import Deferrer
 from stoker.compiler.recorded.pacing import DEFERRED, NOT_WHOLE, SEEN, Allowance, Marks, SampleRace
 from stoker.compiler.recorded.whole.memo import Kept, SampleMemo, name_of_dataset
@@ -35,9 +36,11 @@ _FIRST_SAMPLES, _EVERY = 24, 16
 _MOST_GENERATORS = 32
 # Samples that take more than this in all are kept as their ancestors, if those are far smaller.
 _AMPLE_BYTES, _LARGE_SAMPLE = 256 << 20, 32 << 10
-# Recording may make one epoch this many times longer again, as the next two repay that.
-_MOST_OVERHEAD = 1.5
+# Recording must be repaid within this many epochs, by hits that take about this long.
+_PAYBACK_EPOCHS, _HIT_SECONDS = 4, 2e-5
 _SIGNATURE = 2
+# A sample that takes less than this is checked at a loader's first hit.
+_QUICK_CHECK = 0.005
 
 
 class RecordedRun:
@@ -49,18 +52,18 @@ class RecordedRun:
         client: CacheClient | None,
         spot_check: SpotCheck,
         batched: bool,
-        may_share: bool,
+        collate_fn: Any,
     ) -> None:
-        """`may_share` says that `collate_fn` only reads its samples."""
         self._dataset, self._client, self._spot_check = dataset, client, spot_check
-        self._batched, self.may_share, self.report = batched, may_share, spot_check.recording
+        self._batched, self.report = batched, spot_check.recording
+        self.collation = kind_of_collation(collate_fn, batched)
         self._records = Records()
-        self._recorder = Recorder(self._records, may_share)
+        self._recorder = Recorder(self._records, self.collation)
         self._deferrer = Deferrer(self._records, client, spot_check, self.report)
         self._memo: SampleMemo | None = None
         self._whole_race, self._lazy_race = SampleRace(), SampleRace()
         self._recorded = self._deferred = self._fruitless = 0
-        # The latest samples' overhead: as a share of their own time, and in seconds.
+        # The latest samples' overhead: as epochs to repay it, and in seconds.
         self._costs: deque[tuple[float, float]] = deque(maxlen=15)
         self._wasted = 0.0
         self._marks: Marks | None = None
@@ -78,9 +81,10 @@ class RecordedRun:
         self._leaf, self._allowance = leaf, Allowance.of(type(leaf))
         self._forwards = self._batched and bool(getattr(leaf, "__getitems__", None))
         if self._client and (self._memo is None or self._memo.dataset is not leaf):
-            self._memo, self._marks = SampleMemo(leaf, self._client, self.may_share), None
+            self._memo, self._marks = SampleMemo(leaf, self._client, self.collation), None
         self._balance, self._successes, self._passing = _PATIENCE, 0, _PASSING_PATIENCE
         self._is_full = False
+        self._lazy_race.is_over |= self.report.is_raced
         self._watches = self._memo is not None and monotonic() >= self.report.watch_at
         self._defers = monotonic() >= self.report.defer_at
 
@@ -111,24 +115,20 @@ class RecordedRun:
 
     def kept_samples(self, indices: Sequence[Any]) -> list[Kept] | None:
         """None unless all of them are kept, and none is due to be checked."""
-        memo, found = self._memo, []
-        if not (self._watches and memo) or self._whole_race.wants_plain or self._is_check_due(0):
+        if not (self._watches and self._memo) or self._whole_race.wants_plain:
             return None
         try:
-            for index in map(self._inner, indices) if self._subsets else indices:
-                if (kept := memo.find(index)) is None:
-                    return None
-                found.append(kept)
+            found = self._memo.find_all(map(self._inner, indices) if self._subsets else indices)
         except (LookupError, TypeError):
             return None
-        return found
+        return None if not found or self._is_check_due(found[0], 0) else found
 
     def count_batch(self, kept: list[Kept], seconds: float) -> None:
         """The samples have been used."""
         assert self._client
         self._client.count(len(kept), 0)
         self._note_whole(kept[0].entry.size + len(kept[0].entry.meta), len(kept))
-        self._whole_race.saw_fast(seconds, len(kept))
+        self._whole_race.saw_fast(seconds, kept[0].seconds * len(kept), len(kept))
         self._spot_check.is_due(seconds)
 
     @property
@@ -183,8 +183,9 @@ class RecordedRun:
     def _as_it_is(self, index: Any) -> Any:
         return self._load(_call, index)
 
-    def _is_check_due(self, seconds: float) -> bool:
-        return self._spot_check.is_new(_SIGNATURE) or self._spot_check.is_due(seconds)
+    def _is_check_due(self, kept: Kept, seconds: float) -> bool:
+        is_first = kept.seconds < _QUICK_CHECK and self._spot_check.is_new(_SIGNATURE)
+        return is_first or self._spot_check.is_due(seconds, kept.seconds)
 
     def _checked(self, kept: Kept, index: Any) -> Any:
         assert self._client
@@ -192,7 +193,7 @@ class RecordedRun:
         samples = [kept.build()]
         self._client.count(1, 0)
         self._note_whole(kept.entry.size + len(kept.entry.meta), 1)
-        if self._is_check_due(perf_counter() - began):
+        if self._is_check_due(kept, perf_counter() - began):
 
             def compare() -> str | None:
                 samples.append(self._as_it_is(index))
@@ -247,7 +248,7 @@ class RecordedRun:
                 self._forget_checks()
         if not self._successes and self._prefers_ancestors(index, encoded):
             return sample
-        self._is_full = not memo.keep(index, encoded, recorder.reads)
+        self._is_full = not memo.keep(index, encoded, recorder.reads, recorder.useful_seconds)
         self._client.count(0, 1)
         if not self._is_full:
             self._note_whole(encoded.size or 64, 1)
@@ -256,11 +257,13 @@ class RecordedRun:
         if self._recorded > 1:
             useful = recorder.useful_seconds
             self._allowance.account(useful, seconds - useful)
-            self._costs.append(((seconds - useful) / useful, seconds - useful))
+            self._costs.append(
+                ((seconds - useful) / max(useful - _HIT_SECONDS, 1e-9), seconds - useful)
+            )
         if self._recorded % self._costs.maxlen == 1 < self._recorded:  # type: ignore[operator]
-            share, overhead = map(median, zip(*self._costs, strict=True))
+            epochs, overhead = map(median, zip(*self._costs, strict=True))
             left = len_or_zero(self._dataset) - self._recorded
-            if share > _MOST_OVERHEAD and overhead * left > self._allowance.seconds:
+            if epochs > _PAYBACK_EPOCHS and overhead * left > self._allowance.seconds:
                 self._stop("to record a sample takes far longer than to load it")
         return sample
 
@@ -316,17 +319,23 @@ class RecordedRun:
             sample = load(_call, index)
             if self._defers:
                 race.saw_plain(perf_counter() - began)
+                self.report.set(is_raced=race.is_over)
                 if race.is_lost:
                     self._defers = False
                     self.report.set(defer_at=inf, steps={})
             return sample
+        is_new = bool(graph.kept_bytes) and not mixed and not self._is_affordable(index)
+        if is_new and not graph.fusions:
+            sample = load(_call, index)
+            self._allowance.account(perf_counter() - began)
+            return sample
+        graph.may_keep = not (self._is_full or is_new)
         self._deferred += 1
         has_drawn = None
         if self._deferred <= _FIRST_SAMPLES or self._deferred % _EVERY == 0:
             states = self._generators.states()
             has_drawn = lambda: mixed or self._generators.states() != states  # noqa: E731
         graph.find_room = lambda: self._room() / max(len_or_zero(self._dataset), 1)
-        graph.may_keep = not self._is_full and (not graph.kept_bytes or self._is_affordable(index))
         has_kept = self._client and graph.may_keep and (graph.kept_bytes or self.report.steps)
         graph.is_repeat = bool(has_kept and not mixed and self._mark(index, DEFERRED) & DEFERRED)
         gains, kept, keeping = graph.gains, graph.kept_bytes, graph.keeping_seconds
@@ -337,7 +346,7 @@ class RecordedRun:
         if graph.gains > gains or not graph.may_keep:
             self._fruitless = 0
             if graph.kept_bytes == kept and graph.may_keep:
-                race.saw_fast(seconds)
+                race.saw_fast(seconds, graph.saved_seconds)
         else:
             self._fruitless += 1
             if self._fruitless >= _FRUITLESS:

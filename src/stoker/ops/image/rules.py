@@ -197,7 +197,7 @@ def pillow_change() -> str | None:
 
 def identify(transform: Any) -> tuple[str, str]:
     cls = type(transform)
-    for version in BOTH:
+    for version in BOTH if str(cls.__module__).startswith(V1) else ():
         found = getattr(sys.modules.get(version), cls.__name__, None)
         if found is cls and cls.__module__.startswith(version):
             return version, cls.__name__

@@ -19,7 +19,18 @@ def pipeline_state(tokenizer: Any) -> tuple[object, ...]:
         raise Unsupported("the tokenizer drops merges at random")
     if getattr(model, "alpha", None) is not None:
         raise Unsupported("the tokenizer samples its tokens at random")
-    return _added_count(tokenizer), Slow(_digest, tokenizer)
+    steps = (
+        _state_of(tokenizer, name) for name in ("normalizer", "pre_tokenizer", "post_processor")
+    )
+    return _added_count(tokenizer), *steps, Slow(_digest, tokenizer)
+
+
+def _state_of(tokenizer: Any, name: str) -> bytes:
+    part = getattr(tokenizer, name)
+    try:
+        return b"null" if part is None else bytes(part.__getstate__())
+    except Exception as error:
+        raise Unsupported(f"the tokenizer's {name} is written in Python") from error
 
 
 def _added_count(tokenizer: Any) -> int:
@@ -30,12 +41,7 @@ def _added_count(tokenizer: Any) -> int:
 def _digest(tokenizer: Any) -> str:
     added = sorted(tokenizer.get_added_tokens_decoder().items())
     digest = xxhash.xxh3_128(repr([(n, token.__getstate__()) for n, token in added]).encode())
-    for name in ("normalizer", "pre_tokenizer", "model", "post_processor", "decoder"):
-        part = getattr(tokenizer, name)
-        try:
-            digest.update(b"null" if part is None else part.__getstate__())
-        except Exception as error:
-            raise Unsupported(f"the tokenizer's {name} is written in Python") from error
+    digest.update(_state_of(tokenizer, "model") + _state_of(tokenizer, "decoder"))
     return digest.hexdigest()
 
 

@@ -14,6 +14,7 @@ from stoker.state.bulk import count_entries
 
 # After this many samples that fail in a worker and not here, it is no passing fault.
 _MAX_DISAGREEMENTS = 3
+_SMALL_SAMPLE_BYTES = 32 << 10
 
 
 class AutoScaler:
@@ -34,12 +35,27 @@ class AutoScaler:
         self.follow_dataset()
         if self._blocked or workers.tasks.finished:
             return
+        if self._is_all_kept():
+            self._resources.tuned = Placement(0, "samples are kept, so a batch is only a copy")
+            return
         wanted = self.epoch_tuner.wanted(self._plan, workers.count)
         if wanted and not (workers.count or self._on_threads) and (objection := self._objection()):
             self._block(objection)
         elif wanted != workers.count or self._resources.tuned is None:
             workers.resize(wanted)
             self._resources.tuned = Placement(wanted)
+
+    def _is_all_kept(self) -> bool:
+        """New workers would each have to learn again where small samples lie in the cache."""
+        client, options = self._plan.work.cache_client, self._workers.options
+        if not client or client.misses or self._workers.count:
+            return False
+        is_small = 0 < self._resources.spot_check.recording.whole_bytes < _SMALL_SAMPLE_BYTES
+        return (
+            is_small
+            and not (options.timeout or self._plan.in_background)
+            and self._plan.plain.skips_collate_fn
+        )
 
     def follow_dataset(self, last: bool = False) -> None:
         """End the workers if the loop has changed the Dataset since they took their copy."""

@@ -84,7 +84,7 @@ class Deferrer(Hooks):
 
     def reals(self, values: Any) -> Any:
         if type(values) is dict:
-            return {name: self.real(each) for name, each in values.items()}
+            return values and {name: self.real(each) for name, each in values.items()}
         return values if _HANDLES.isdisjoint(map(type, values)) else tuple(map(self.real, values))
 
     # Calls

@@ -141,6 +141,8 @@ class Fusion:
 
     def _fused(self, segment: Segment, start: int, value: Any) -> tuple[Any, int]:
         graph = self._graph
+        if type(value) is OpenedImage and (found := self._from_opened(segment, start, value)):
+            return found
         if type(value) is OpenedImage or not _is_lazy_image(value):
             is_opened = type(value) is OpenedImage
             value = graph.force(value) if is_opened or _is_forced(value) else value
@@ -162,8 +164,8 @@ class Fusion:
         real: Callable[[], Any] = node.get if node else lambda: value
 
         def fused(segment: Segment, pipeline: Pipeline, _: object) -> Any:
-            if in_cache:
-                program = _program_in(node.entry)  # type: ignore[union-attr]
+            if node and in_cache and (entry := node.entry):
+                program = _program_in(entry, parse(entry.meta), not pipeline.converts)
             else:
                 program = program_of(image := real())
                 program.info = image.info
@@ -172,6 +174,33 @@ class Fusion:
 
         result = segment.run(pipeline, start, ImageSource(fused, real))
         if result is not None and pipeline not in self._reported:
+            self._note(segment, pipeline, start, 0)
+        return result, pipeline.count
+
+    def _from_opened(
+        self, segment: Segment, start: int, image: OpenedImage
+    ) -> tuple[Any, int] | None:
+        """If its pixels are in the cache, and become a tensor, the file is not even opened."""
+        graph = self._graph
+        entry = graph.client and image.is_usable and graph.client.find(image.node.cache_key)
+        if not entry:
+            return None
+        _, pixels, _, position = parse(entry.meta)
+        pipeline = pixels[1] in CHANNELS and segment.pipeline(CHANNELS[pixels[1]], start)
+        if not (pipeline and pipeline.converts):
+            return None
+
+        def fused(segment: Segment, pipeline: Pipeline, _: object) -> Any:
+            return segment.render(pipeline, _program_in(entry, pixels, with_info=False))
+
+        result = segment.run(pipeline, start, ImageSource(fused, partial(graph.force, image)))
+        if result is None:
+            return None
+        if image.file and not (image.is_loaded or image.file.closed):
+            image.file.seek(position)
+        image.is_loaded = True
+        graph.count_pixels(image.node, 0, 0.0)
+        if pipeline not in self._reported:
             self._note(segment, pipeline, start, 0)
         return result, pipeline.count
 
@@ -188,6 +217,7 @@ class Fusion:
 
     def _gain(self) -> None:
         self._graph.gains += 1
+        self._graph.fusions += 1
         self._graph.on_gain()
 
     def _note(self, segment: Segment, pipeline: Pipeline, start: int, cached: int) -> None:
@@ -217,10 +247,10 @@ def _is_lazy_image(value: Any) -> bool:
     return is_lazy and (type(value) is OpenedImage or value.node.note.cls == "PIL.Image:Image")
 
 
-def _program_in(entry: Any) -> ImageProgram:
+def _program_in(entry: Any, node: Any, with_info: bool) -> ImageProgram:
     """It reads the image where it lies in the cache."""
-    _, mode, offset, _, size, info, _ = parse(entry.meta)
+    _, mode, offset, _, size, info, _ = node
     width, height = build(size)
     program = ImageProgram(height, width, CHANNELS[mode], entry)
-    program.info = build(info, bytes_at(entry.address, entry.size))
+    program.info = build(info, bytes_at(entry.address, entry.size)) if with_info else None
     return program.read(entry.address + offset, program.dense_strides(planar=False))

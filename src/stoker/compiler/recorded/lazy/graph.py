@@ -1,5 +1,6 @@
 """Gives known operations keys, puts off those that have succeeded before, and forces handles."""
 
+import marshal
 import os
 import weakref
 from collections.abc import Callable
@@ -10,7 +11,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from xxhash import xxh3_128_hexdigest
+from xxhash import xxh3_128_digest, xxh3_128_hexdigest
 
 from stoker.cache.cache import CacheClient
 from stoker.cache.codec import build
@@ -40,7 +41,7 @@ from stoker.errors import Unsupported
 from stoker.ops.op import Access, Decoding, Effect, Op
 from stoker.ops.records import records_named
 from stoker.state.compare import difference
-from stoker.state.kinds import ABSENT
+from stoker.state.kinds import ABSENT, ATOMS
 
 # What `apply` returns if the call is to be made for real.
 AS_IT_IS: Any = object()
@@ -65,6 +66,12 @@ class OpenedImage(Handle):
         super().__init__(node)
         self.file, self.is_closed, self.is_loaded = file, False, False
 
+    @property
+    def is_usable(self) -> bool:
+        """Whether it is still lazy, and its pixels can be had."""
+        is_closed = self.is_closed or (self.file and self.file.closed)
+        return self.value is ABSENT and (self.is_loaded or not is_closed)
+
     def open_its_file(self) -> None:
         """Before the pixels may be read, so that the user's own file moves as it would."""
         node, file = self.node, self.file
@@ -84,7 +91,7 @@ class KeyedGraph:
         self._room: float | None = None
         self.may_keep = True
         self.is_repeat = False  # this sample has been loaded before, and kept as far as it could be
-        self.kept_bytes = self.gains = 0
+        self.kept_bytes = self.gains = self.fusions = 0
         self.keeping_seconds = 0.0
         self.on_gain: Callable[[], object] = lambda: None
         self._roots: dict[tuple[str, int], CallSite] = {}
@@ -100,7 +107,7 @@ class KeyedGraph:
         self._notes: dict[str, Notes] = {}
         self._counts: dict[str, int] = {}
         self.has_escaped = self.was_refused = False
-        self.found_bytes = 0
+        self.found_bytes, self.saved_seconds = 0, 0.0
 
     def end_sample(self) -> None:
         notes, self._notes = self._notes, {}
@@ -129,6 +136,8 @@ class KeyedGraph:
         site.calls += 1
         if self._has_drawn and not site.follows_draw:
             site.follows_draw = self._has_drawn()
+        if site.is_random and site.needs_real:
+            return AS_IT_IS
         if not lazy and not self._is_worth_a_key(site, root, args):  # type: ignore[arg-type]
             return AS_IT_IS
         try:
@@ -149,15 +158,19 @@ class KeyedGraph:
             return self._result(callee, note, notes, site, args, options, stamps)
         # Any file may be one that no earlier draw has chosen.
         is_repeat = notes.were_found or (self.is_repeat and not (lazy or stamps))
-        site.misses += bool(call and is_repeat)
-        return self._first_run(callee, call, notes, site, args, options, stamps)
+        is_surprise = (
+            not found and (site.varies or not lazy) and not any(each.node.is_new for each in lazy)
+        )
+        site.misses += bool(call and is_repeat and is_surprise)
+        result = self._first_run(callee, call, notes, site, args, options, stamps)
+        site.needs_real = result is AS_IT_IS
+        return result
 
     def _lazy_or_real(self, value: Any) -> Any:
         if not isinstance(value, Handle):
             return value
-        if type(value) is OpenedImage and not value.is_loaded:
-            if value.is_closed or (value.file and value.file.closed):
-                return self.force(value)
+        if type(value) is OpenedImage and not value.is_usable:
+            return self.force(value)
         return value if value.value is ABSENT else value.value
 
     def _root(self, callee: Callee) -> CallSite:
@@ -204,6 +217,8 @@ class KeyedGraph:
         return xxh3_128_hexdigest(keys.encode() + source + others), stamps
 
     def _digest(self, values: list[Any]) -> bytes:
+        if ATOMS.issuperset(map(type, values)):
+            return xxh3_128_digest(marshal.dumps(values, 2))
         return Content(scope_now().memo, most=_MOST_KEYED_BYTES).of(values)
 
     def _node_key(self, call: str, target: str) -> str:
@@ -374,7 +389,13 @@ class KeyedGraph:
 
     def _cache_pixels(self, node: Expression, image: Any) -> None:
         if self.may_keep or node.notes.were_found:
-            load_through_cache(image, node, lambda found: self._count(node, found))
+            load_through_cache(image, node, partial(self.count_pixels, node))
+
+    def count_pixels(self, node: Expression, size: int, seconds: float) -> None:
+        self._count(node, is_hit=size == 0, has_room=size >= 0)
+        self.kept_bytes += max(size, 0)
+        self.keeping_seconds += seconds
+        self.was_refused |= size < 0
 
     def settle(self, node: Expression) -> None:
         """Real code needs this value: count a hit, or keep the best of those that lead to it."""
@@ -409,7 +430,9 @@ class KeyedGraph:
     def _count(self, node: Expression, is_hit: bool, has_room: bool = True) -> None:
         assert self.client
         self.client.count(is_hit, not is_hit)
-        self.found_bytes += is_hit * node.note.nbytes
+        if is_hit:
+            self.found_bytes += node.note.nbytes
+            self.saved_seconds += node.seconds_to_compute()
         if has_room:
             self.gains += 1
             node.site.root.gains += 1
@@ -420,7 +443,7 @@ class KeyedGraph:
 
     def _check(self, node: Expression) -> None:
         """Now and then, compare a kept value with what the library gives."""
-        if self._spot_check.is_due(_CHECKED_SECONDS):
+        if self._spot_check.is_due(_CHECKED_SECONDS, node.seconds_to_compute()):
 
             def compare() -> str | None:
                 return difference(node.get(), node.compute(), node.op.target)
@@ -446,7 +469,7 @@ def _stamps(op: Op, args: list[Any], options: dict[str, Any]) -> list[tuple[Any,
 
 
 def _can_be_put_off(op: Op, args: list[Any], has_lazy: bool, is_steady: bool) -> bool:
-    if op.polyfill or op.calls or op.access is Access.ENTRIES:
+    if op.polyfill or op.access is Access.ENTRIES:
         return False
     if op.writes:
         # The handle gets a new node, so nothing else may share its memory.
@@ -498,7 +521,10 @@ def _argument(value: Any) -> Any:
     if is_constant_type(type(value)) or isinstance(value, (type, slice)):
         return value
     if type(value) in (tuple, list):
-        return type(value)(map(_argument, value))
+        parts = list(map(_argument, value))
+        if Remade in map(type, parts):
+            return Remade(lambda: type(value)(map(value_of, parts)))
+        return type(value)(parts)
     if type(value) in FILES:
         return open_file(value).remade
     try:

@@ -127,6 +127,11 @@ class Expression:
                 seen.update(fresh)
                 nodes += dict.fromkeys(fresh)
 
+    def seconds_to_compute(self) -> float:
+        """By way of each call's first lazy argument."""
+        first = self.inputs[:1]
+        return self.note.seconds + sum(each.seconds_to_compute() for each in first)
+
     @property
     def cache_key(self) -> Key:
         return _key(_VALUES, self.note.key.encode())

@@ -4,8 +4,10 @@ import io
 import os
 import weakref
 from collections.abc import Callable
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
+from time import perf_counter
 from typing import Any, NamedTuple
 
 from xxhash import xxh3_128_digest
@@ -40,10 +42,13 @@ def open_file(file: Any) -> FileSource:
     return FileSource(stamp, Remade(lambda: io.BytesIO(Path(path).read_bytes())), [(path, stamp)])
 
 
-def load_through_cache(image: Any, node: Expression, on_load: Callable[[bool], object]) -> None:
+def load_through_cache(
+    image: Any, node: Expression, on_load: Callable[[int, float], object]
+) -> None:
     """Have the first `load` of a file's own image take the pixels from the cache, or put them there.
 
-    `on_load` is told if they were found.
+    `on_load` is told the bytes that were kept, and the time for that: 0 bytes if they were found,
+    or -1 if there was no room.
     """
     is_stock = type(image).__module__.startswith("PIL.") and image.format in _CACHED_FORMATS
     is_still = is_stock and not getattr(image, "is_animated", False)
@@ -57,7 +62,9 @@ def _state(image: Any) -> tuple[Any, ...]:
     return list(image.tile), *parts
 
 
-def _load(reference: Any, opened: Any, node: Expression, on_load: Callable[[bool], object]) -> Any:
+def _load(
+    reference: Any, opened: Any, node: Expression, on_load: Callable[[int, float], object]
+) -> Any:
     if (image := reference()) is None:
         return node.compute().load()
     vars(image).pop("load", None)
@@ -67,14 +74,13 @@ def _load(reference: Any, opened: Any, node: Expression, on_load: Callable[[bool
     if entry := node.client.find(node.cache_key):
         pixels, changes, position = unpack(entry)
         file.seek(position)
-        on_load(True)
+        on_load(0, 0.0)
         return replay_load(image, pixels, changes)
     before = dict(vars(image))
     access = image.load()
     if image.mode == opened[2] != "P":
-        try:
-            node.keep(Encoded((*record_load(image, before), 0 if file.closed else file.tell())))
-        except Unsupported:
-            return access
-        on_load(False)
+        began, position = perf_counter(), 0 if file.closed else file.tell()
+        with suppress(Unsupported):
+            value = Encoded((*record_load(image, before), position))
+            on_load(value.size if node.keep(value) else -1, perf_counter() - began)
     return access

@@ -23,6 +23,7 @@ class CallSite:
         self.root: CallSite = parent.root if parent else self
         self.calls = self.results = self.hits = self.misses = self.gains = 0
         self.follows_draw = self.varies = self.is_reported = False
+        self.needs_real = False  # its latest call could not be made on private values
         self._agreements, self._latest = 0, b""
         self._arguments: dict[Any, bytes] = {}
         self._children: dict[str, CallSite] = {}

@@ -2,11 +2,13 @@
 
 An entry's key is the Dataset's name and the index. The name only keeps different Datasets apart,
 and nothing rests on it: an entry is used only if its reads give the facts that they once gave.
-Its `meta` is `[context, own steps, their digest, the sample's node]`. A context is an entry too.
+Its `meta` is `[context, own steps, their digest, seconds, the sample's node]`. A context is an entry too.
 """
 
 import json
 import os
+import weakref
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from itertools import islice
 from pathlib import PurePath
@@ -21,6 +23,7 @@ from stoker.cache.store import Entry, Store
 from stoker.compiler.recorded.whole.reads import Context, Reads, digest_of
 from stoker.errors import Unsupported
 from stoker.memory.pages import bytes_at
+from stoker.state.kinds import ABSENT
 from stoker.state.walk import BULK
 
 FORMAT = "sample memo 1"
@@ -30,46 +33,109 @@ _CANDIDATES = 4
 # With this many entries that were replaced before any use, a sample is not kept again.
 _WASTED = 2
 _MOST_CONTEXTS = 4096
+_SHORTCUT_BYTES, _SHORTCUTS_A_CHECK = 2000, 4096
 _parse = json.JSONDecoder().raw_decode
 
 
-class Kept(NamedTuple):
-    node: Any  # its description, as `codec` writes it
-    entry: Entry
+class Kept:
+    """A sample in the cache. It is valid while the store that it was found in is held."""
+
+    __slots__ = ("_node", "data", "entry", "row", "seconds")
+
+    def __init__(self, node: Any, entry: Entry, seconds: float) -> None:
+        self._node, self.entry, self.data = node, entry, bytes_at(entry.address, entry.size)
+        self.seconds = seconds  # to load it
+        self.row: Any = None  # what a collator has made of it, for its own use
 
     @property
-    def data(self) -> memoryview:
-        return bytes_at(self.entry.address, self.entry.size)
+    def node(self) -> Any:
+        """Its description, as `codec` writes it."""
+        return _parse(self.entry.meta.decode())[0][-1] if self._node is ABSENT else self._node
+
+    def forget_node(self) -> None:
+        self._node = ABSENT
 
     def build(self) -> Any:
         return build(self.node, self.data)
 
 
+class KeptBatch(list[Kept]):
+    store: Store | None = None  # keeps their memory alive
+
+
+class _Shortcut(NamedTuple):
+    """For a sample whose own steps only take numbers and strings from shared lists and dicts."""
+
+    context: str
+    entries: tuple[tuple[int, Any, Any], ...]  # the container's slot, a key, and the very object
+    kept: Kept
+
+
 class SampleMemo:
-    def __init__(self, dataset: Any, client: CacheClient, may_share: bool) -> None:
-        """With `may_share`, no code that could write to a sample is given it before it is copied."""
+    def __init__(self, dataset: Any, client: CacheClient, collation: str) -> None:
+        """`collation` names what the samples are kept for, which decides which are, and how."""
         self.dataset, self._client = dataset, client
         about = f"{type(dataset).__name__}[i]"
-        self._computation = Computation.of(about, FORMAT, name_of_dataset(dataset), may_share)
+        self._computation = Computation.of(about, FORMAT, name_of_dataset(dataset), collation)
         self._contexts: dict[str, Context] = {}
+        self._shortcuts: dict[int, _Shortcut] = {}
+        self._store: Callable[[], Store | None] = lambda: None
+        self._most_shortcuts = self._added = 0
         self._checked: dict[str, Context | None] = {}
 
     def forget_checks(self) -> None:
         """Other code has run, and may have changed what the samples share."""
         self._checked.clear()
 
-    def find(self, index: Any) -> Kept | None:
+    def find_all(self, indices: Iterable[Any]) -> KeptBatch | None:
+        """None unless every one is kept."""
+        batch, checked, shortcuts = KeptBatch(), self._checked, self._shortcuts
+        store = batch.store = self._client.store
+        if self._store() is not store:
+            shortcuts.clear()
+            self._store = weakref.ref(store) if store else lambda: None
+        for index in indices:
+            if type(index) is int and (shortcut := shortcuts.get(index)):
+                name, entries, kept = shortcut
+                context = checked[name] if name in checked else self._check(name)
+                if context and context.has_entries(entries):
+                    batch.append(kept)
+                    continue
+            if (found := self.find(index, batch)) is None:
+                return None
+            batch.append(found)
+        if store:
+            store.count_hit()
+        return batch
+
+    def _add_shortcut(self, index: int, name: str, entries: Any, kept: Kept, store: Store) -> None:
+        """They are this process's own, so they may take only a part of what the budget has left."""
+        self._added += 1
+        if self._added % _SHORTCUTS_A_CHECK == 1:
+            self._most_shortcuts = (store.budget() - store.used) // 8 // _SHORTCUT_BYTES
+        if len(self._shortcuts) < self._most_shortcuts:
+            # A reference to the store would keep it from being given back.
+            kept.entry = kept.entry._replace(owner=None)
+            self._shortcuts[index] = _Shortcut(name, entries, kept)
+
+    def find(self, index: Any, batch: KeptBatch | None = None) -> Kept | None:
         if (key := self._key(index)) is None:
             return None
         entry, left = self._client.find(key, is_hit=False), _CANDIDATES
         while entry:
-            name, steps, digest, node = _parse(entry.meta.decode())[0]
+            name, steps, digest, seconds, node = _parse(entry.meta.decode())[0]
             context = self._checked[name] if name in self._checked else self._check(name)
             store = entry.owner if type(entry.owner) is Store else None
             if context and context.own_digest(steps) == digest:
                 if store:
                     store.note_use(entry)
-                return Kept(node, entry)
+                kept = Kept(node, entry, seconds)
+                is_held = (
+                    batch is not None and store and store is batch.store and type(index) is int
+                )
+                if is_held and (entries := context.entries_for(steps)) is not None:
+                    self._add_shortcut(index, name, entries, kept, store)  # type: ignore[arg-type]
+                return kept
             left -= 1
             entry = store.find(key.digest, False, before=entry) if store and left else None
         return None
@@ -86,7 +152,7 @@ class SampleMemo:
                 return False
         return True
 
-    def keep(self, index: Any, sample: Encoded, reads: Reads) -> bool:
+    def keep(self, index: Any, sample: Encoded, reads: Reads, seconds: float) -> bool:
         """Returns whether there was room."""
         if (key := self._key(index)) is None:
             return False
@@ -97,7 +163,9 @@ class SampleMemo:
             or client.keep_encoded(context, to_json(reads.shared))
         ):
             return False
-        meta = to_json([name, reads.own, digest_of(reads.own_facts), sample.root])
+        meta = to_json(
+            [name, reads.own, digest_of(reads.own_facts), round(seconds, 6), sample.root]
+        )
         return client.keep_encoded(key, meta, sample) is not None
 
     def _key(self, index: Any) -> Key | None:

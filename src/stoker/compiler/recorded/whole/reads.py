@@ -218,6 +218,27 @@ class Context:
         self.values, self._facts = values, facts
         return True
 
+    def entries_for(self, steps: list[list[Any]]) -> tuple[tuple[int, Any, Any], ...] | None:
+        """The objects that a sample's own steps give, if `has_entries` can check them all."""
+        for kind, parent, key in steps:
+            if kind != "item" or parent < 0 or type(key) is list:
+                return None
+            if type(self.values[parent]) not in (list, tuple, dict):
+                return None
+        entries = tuple((parent, key, _item(self.values[parent], key)) for _, parent, key in steps)
+        return entries if all(type(each[2]) in ATOMS for each in entries) else None
+
+    def has_entries(self, entries: tuple[tuple[int, Any, Any], ...]) -> bool:
+        """The context must hold, so each container is of the type that it was."""
+        values = self.values
+        try:
+            for parent, key, entry in entries:
+                if values[parent][key] is not entry:
+                    return False
+        except LookupError:
+            return False
+        return True
+
     def own_digest(self, steps: list[list[Any]]) -> str | None:
         """The digest of what a sample's own steps give now. The context must hold."""
         shared, facts = self.values, []

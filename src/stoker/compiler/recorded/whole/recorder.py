@@ -5,6 +5,8 @@ from time import perf_counter
 from typing import Any
 
 from stoker.cache.codec import Encoded
+from stoker.compiler.collation.choice import PADDING, UNKNOWN
+from stoker.compiler.collation.padding import as_padded
 from stoker.compiler.recorded.warned import Warnings
 from stoker.compiler.recorded.whole.calls import DRAWS, CallWatcher
 from stoker.compiler.recorded.whole.reads import ROOT, Reads
@@ -26,8 +28,8 @@ class NotKept(Exception):
 
 
 class Recorder:
-    def __init__(self, records: Records, may_share: bool) -> None:
-        self._watcher, self._warnings, self._may_share = CallWatcher(records), Warnings(), may_share
+    def __init__(self, records: Records, collation: str) -> None:
+        self._watcher, self._warnings, self._collation = CallWatcher(records), Warnings(), collation
         self._has_warned = self._is_reusable = False
         self.reads = Reads(None, refuse_shared_memory)
         self.is_unchecked = True  # other code may have run since the latest sample
@@ -93,12 +95,12 @@ class Recorder:
         if watcher.why:
             return None
         try:
-            encoded = Encoded(sample)
+            encoded = Encoded(as_padded(sample) if self._collation == PADDING else sample)
         except Unsupported as reason:
             return watcher.spoil(f"of what it returns, {reason}")
         watcher.use(sample)
         is_shared = encoded.has_aliases() or any(map(watcher.is_outside, encoded.mutable))
-        if is_shared and not self._may_share:
+        if is_shared and self._collation == UNKNOWN:
             watcher.spoil(
                 "collate_fn is given the Dataset's own objects, or arrays that share memory"
             )
