@@ -15,7 +15,8 @@ from stoker.compiler.graph import Graph, Scope
 from stoker.compiler.passes.pipeline import optimise
 from stoker.ops.op import Effect
 
-BODY = "x = np.log2(self.f64[i] * (self.mean + 1))\nreturn self.jitter(torch.tensor(x)), self.frame.n[i]"
+BODY = """x = np.log2(self.f64[i] * (self.mean + 1))
+return self.jitter(torch.tensor(x)), self.frame.n[i]"""
 
 
 def test_it_prints_one_line_a_node():

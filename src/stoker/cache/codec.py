@@ -69,7 +69,8 @@ class Encoded:
 
     def __init__(self, value: object, closes_gaps: bool = False, packs: bool = True) -> None:
         """With `closes_gaps`, a small part of a large array comes back as a dense array, and an
-        image of any class as a plain one. Without `packs`, all bytes and numbers stay in the JSON."""
+        image of any class as a plain one. Without `packs`, bytes and numbers stay in the JSON.
+        """
         self._packs = packs
         self.size, self._closes_gaps = 0, closes_gaps
         self.pieces: list[tuple[int, int, int, object]] = []  # offset, address, size, its owner
@@ -264,7 +265,8 @@ def numbers_in(data: memoryview, code: Any, offset: int, count: int) -> Any:
 
 
 def _scalar(_: memoryview, dtype: str, content: str | bytes) -> Any:
-    return np.frombuffer(content.encode("latin-1") if type(content) is str else content, dtype)[0]
+    raw = content.encode("latin-1") if isinstance(content, str) else content
+    return np.frombuffer(raw, dtype)[0]
 
 
 def _rational(_: memoryview, numerator: Any, denominator: Any) -> Any:

@@ -182,7 +182,7 @@ class Content:
             return [pixels, value.mode, value.size, palette, ascii(value.info)]
         if family is Family.PANDAS and kind_of(cls) is not Kind.PYTHON:
             return _pandas_parts(value)
-        if isinstance(value, type) and family or function_records(value, traced=False):
+        if (isinstance(value, type) and family) or function_records(value, traced=False):
             return [getattr(value, "__module__", None), value.__name__]
         if transform_record(value) and not altered(value):
             own = {name: each for name, each in vars(value).items() if name not in MODULE_STATE}

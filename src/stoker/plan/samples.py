@@ -44,7 +44,7 @@ class SamplePath(PlainPath):
         self._collation = None
         if work.batched and not choice.veto:
             self._collation = Collation(work.collate_fn, allocator, spot_check)
-        collate = self._collation and self._collation.function
+        collate = self._collation.function if self._collation else None
         samples = batches = None
         if work.seeded and not work.torch_rng:
             held_by = state.generators_of_sample
@@ -64,21 +64,22 @@ class SamplePath(PlainPath):
 
     def run(self, task: Task) -> Any:
         recorded = self._recorded
-        if not recorded or self._mixes_samples or self.omit or not self._begin_batch(recorded):
+        whole = recorded.whole if recorded and not (self._mixes_samples or self.omit) else None
+        if not (recorded and whole and self._begin_batch(recorded)):
             return super().run(task)
         began, indices = perf_counter(), task.index_list()
-        if recorded.wants_plain_batch:
+        if whole.wants_plain_batch:
             self._recorded = None
             try:
                 batch = super().run(task)
             finally:
                 self._recorded = recorded
-            recorded.count_plain_batch(len(task.positions), perf_counter() - began)
+            whole.count_plain_batch(len(task.positions), perf_counter() - began)
             return batch
         # Kept samples draw nothing, so no generator is seeded for them.
         outer, current.scope = current.scope, self._scope
         try:
-            kept = recorded.kept_samples(indices)
+            kept = whole.kept_samples(indices)
         finally:
             current.scope = outer
         if not kept:
@@ -87,7 +88,7 @@ class SamplePath(PlainPath):
             batch = self._collate_kept(task, kept, indices)
         except Unsupported:
             return super().run(task)
-        recorded.count_batch(kept, perf_counter() - began)
+        whole.count_batch(kept, perf_counter() - began)
         return batch
 
     @property
@@ -118,8 +119,8 @@ class SamplePath(PlainPath):
         return super().load(task)
 
     def _load_batch(self, indices: Any) -> Any:
-        if self.dataset is self._recorded:
-            return self.dataset.load_batch(indices)
+        if self._recorded and self.dataset is self._recorded:
+            return self._recorded.load_batch(indices)
         return super()._load_batch(indices)
 
     def collate(self, task: Task, samples: Any, indices: Any) -> Any:

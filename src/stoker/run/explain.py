@@ -112,8 +112,8 @@ def _recording_notes(plan: Plan, recording: Recording, stats: Stats) -> list[str
         notes.append(f"This epoch had {stats.cache_hits:,} hits and {stats.cache_misses:,} misses.")
     if "no record of" in recording.why_not_whole and not recording.whole_bytes:
         notes.append(
-            "A call that Stoker has no record of might be random, so samples are not kept whole. If "
-            "it always gives the same result, call it from a function of yours that has "
+            "A call that Stoker has no record of might be random, so samples are not kept whole. "
+            "If it always gives the same result, call it from a function of yours that has "
             "@stoker.cached, or once in __init__."
         )
     return notes

@@ -48,15 +48,17 @@ ALIASES = [
     "a = cv2.imread(path); f = lambda: a.sum(); a[0] = r; return f()",
     "a = cv2.imread(path); cv2.flip(a, r % 2, a); return a",
     "a = cv2.imread(path); return [a, a][0] is a, isinstance(a, (list, np.ndarray)), len(a)",
-    "m = Image.open(path).convert('RGB'); n = m.crop((0, 0, 9, 9)); m.putpixel((0, 0), r); return m, n",
+    "m = Image.open(path).convert('RGB'); n = m.crop((0, 0, 9, 9)); m.putpixel((0, 0), r)"
+    "\nreturn m, n",
     "m = Image.open(path); n = m.convert('L'); m.paste(r, (0, 0, 5, 5)); return np.array(m), n",
     "with Image.open(path) as m: n = m.convert('L')\nreturn n, m.fp, np.array(m)[r]",
     "with open(path, 'rb') as f: n = Image.open(f).convert('L'); at = f.tell()\nreturn n, at",
     "f = io.BytesIO(Path(path).read_bytes()); return Image.open(f).resize((9, 9)), f.tell()",
     "d = pydicom.dcmread(self.scans[i]); d.pixel_array[:4] = r; return d.pixel_array + 0, d.Rows",
-    "d = pydicom.dcmread(self.scans[i]); a = d.pixel_array; a += 1; d.Foo = 1; return d.pixel_array",
-    "d = pydicom.dcmread(self.scans[i]); a = d.pixel_array * 2; d.PixelData = bytes(len(d.PixelData))"
-    "\nreturn a, d.pixel_array",
+    "d = pydicom.dcmread(self.scans[i]); a = d.pixel_array; a += 1; d.Foo = 1"
+    "\nreturn d.pixel_array",
+    "d = pydicom.dcmread(self.scans[i]); a = d.pixel_array * 2"
+    "\nd.PixelData = bytes(len(d.PixelData)); return a, d.pixel_array",
 ]
 
 
@@ -144,7 +146,8 @@ def test_a_transform_that_a_sample_changes_or_makes(files):
     )
     bodies = (
         "self.chain.transforms[0].size = 40 + r; return self.chain(load(path))",
-        "return T.Compose([T.Resize(32), T.Lambda(lambda m: m.rotate(r)), T.ToTensor()])(load(path))",
+        "return T.Compose([T.Resize(32), T.Lambda(lambda m: m.rotate(r)), T.ToTensor()])"
+        "(load(path))",
         "m = load(path); n = T.RandomHorizontalFlip()(m); return n is m, n",
     )
     for body in bodies:

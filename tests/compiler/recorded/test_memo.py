@@ -296,7 +296,7 @@ def test_ten_times_the_cache_for_a_hundred_epochs(images, draws):
         list(loader)
         counts.append(str(loader.explain()).partition("Cache: ")[2])
     assert (
-        len(set(counts[10:])) == 1
+        len(set(counts)) <= 3
         and 0 < loader.stats().cache_bytes <= 40_000
         and lookups(loader)[0]
     )

@@ -41,7 +41,7 @@ def factorial(n): return n * factorial(n - 1) if n else 1
 # `a` is an image from a file, and so is a handle where the sample draws.
 BODIES = {
     "branches": "return a.sum() if i % 2 and not i > 3 or i == 0 else -int(a[0, 0, 0])",
-    "chained comparison": "return 0 < i < a.shape[0] <= 99, a is None, a is not a, 3 not in a.shape",
+    "comparisons": "return 0 < i < a.shape[0] <= 99, a is None, a is not a, 3 not in a.shape",
     "and, or": "return (None or a).shape, (i and a[0] is None) or 'no'",
     "loops": """
         total, k = 0, 0
@@ -94,7 +94,8 @@ BODIES = {
     "classes": """
         c = Child.make(i)
         c.extra = a
-        return c.twice, c.flip(c.extra).copy(), c.abc, c(a, 1, by=2, z=0), c[2], len(c), [*c], bool(c)""",
+        special = c(a, 1, by=2, z=0), c[2], len(c), [*c], bool(c)
+        return c.twice, c.flip(c.extra).copy(), c.abc, special""",
     "named tuples": "p = Pair(a, second=i); return p.first, p[1]",
     "partial and map": "return list(map(functools.partial(np.multiply, a[0]), (1, 2)))",
     "match": """
@@ -102,7 +103,7 @@ BODIES = {
             case [0, _]: return 'first'
             case [n, (h, *_)] if n % 2: return h
             case _: return a""",
-    "imports": "import os.path as p; from math import sqrt; return p.basename(self.path), sqrt(i), a",
+    "imports": "import os.path as p; from math import exp; return p.basename(self.path), exp(i), a",
     "assert": "assert a.ndim == 3, a.shape; return ~a, -i, +i",
 }
 if sys.version_info >= (3, 11):

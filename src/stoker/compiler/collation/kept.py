@@ -23,7 +23,8 @@ class KeptCollator:
     def __call__(self, nodes: Nodes, data: Data) -> Any:
         first = nodes[0]
         if type(first) is list and set(map(type, nodes)) == {list}:
-            tag, result = first[0], None
+            tag = first[0]
+            result: Any = None
             if tag in ("tensor", "array"):
                 result = self._stack(nodes, data)
             elif tag in ("tuple", "list", "dict") and len(first) > 1:

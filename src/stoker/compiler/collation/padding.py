@@ -42,7 +42,7 @@ def is_padding_collator(collate_fn: Any) -> bool:
 
 
 def as_padded(sample: Any) -> Any:
-    """All of a sample that these collators look at: a tokenizer's offsets and words are left out."""
+    """All of a sample that these collators look at. Offsets and words are left out."""
     encoding = sys.modules[_BASE].BatchEncoding
     return encoding(sample.data) if type(sample) is encoding else sample
 
@@ -102,9 +102,9 @@ def pad(collate_fn: Any, rows: Sequence[Row]) -> Any:
     if label:
         _add_labels(collator, batch, rows, label, filled.shape[1], side)
     else:
-        batch.update(
-            {"labels": batch.pop(name) for name in ("label", "label_ids") if name in batch}
-        )
+        for name in ("label", "label_ids"):
+            if name in batch:
+                batch["labels"] = batch.pop(name)
     return encoding(batch)
 
 

@@ -1,4 +1,4 @@
-"""Runs a `collate_fn` that wraps `default_collate`, with Stoker's faster one in that one's place."""
+"""Runs a `collate_fn` that wraps `default_collate`, and gives it Stoker's faster one instead."""
 
 import types
 from collections.abc import Callable

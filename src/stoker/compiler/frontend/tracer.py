@@ -97,11 +97,10 @@ class Tracer:
             self.refuse(f"it raises {error!r:.80}", error=CannotTrace if always else BadExample)
         if not (is_pure or _is_decoded(node.example)):
             self.refuse("it does not give an image or an array", error=BadExample)
-        if is_pure and not node.varying:
-            if not op.threaded and (scope := fold(node, self.guards)):
-                if is_immutable(node.example):
-                    return node.example
-                return self._add(replace(node, scope=scope, fixed=has_fixed_form(node)))
+        if is_pure and not (node.varying or op.threaded) and (scope := fold(node, self.guards)):
+            if is_immutable(node.example):
+                return node.example
+            return self._add(replace(node, scope=scope, fixed=has_fixed_form(node)))
         is_guarded = guard_constants(node, self.guards)
         if is_pure and all(each.scope is Scope.BATCH for each in node.varying):
             return self._add(replace(node, scope=Scope.BATCH))

@@ -41,7 +41,7 @@ _READERS = {
 # Any other library might draw from a generator of its own.
 _WITHOUT_OWN_DRAWS = {"numpy", "torch", "torchvision", "PIL", "cv2", "pydicom", "pandas", "scipy"}
 _TRIES = 3
-# An entry's `meta` is `[the files that the call read, a digest of their stamps, the result's node]`.
+# An entry's `meta` is `[the files that were read, a digest of their stamps, the result's node]`.
 _FORMAT = "cached call 2"
 
 # How often each function has been run twice to see if it is random.

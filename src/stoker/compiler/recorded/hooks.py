@@ -11,6 +11,8 @@ from stoker.compiler.recorded.rewrite import Rewritten, rewritten, with_runtime
 from stoker.ops.records import Records, is_rewritable
 
 OPERATORS: dict[str, Any] = vars(operator)
+# A call with its arguments bound, or None if it is to be made as it is.
+Ready = Callable[[], Any] | None
 
 
 class Hooks:

@@ -13,11 +13,14 @@ _SECONDS, _SHARE = 0.25, 0.07
 _by_class: "weakref.WeakKeyDictionary[type, Allowance]" = weakref.WeakKeyDictionary()
 _MARKS = Computation.of("which samples have been seen", "marks 1")
 _MOST_MARKS = 1 << 27
-# A fast path is timed against the plain path once it has run for this long, if its samples are short.
+# A fast path with short samples is timed against the plain path once it has run for this long.
 _RACE_AFTER, _CLOSE_SECONDS, _RACE_SAMPLES = 0.3, 5e-3, 48
 
 # There is no race if the work that is left out took this many times as long as all the rest.
 _CLEARLY = 1.5
+
+# A runtime that gave up is tried again once this many times the time that it wasted has passed.
+BACK_OFF = 100
 
 SEEN, NOT_WHOLE, DEFERRED = 1, 2, 4
 
@@ -51,7 +54,7 @@ class Marks:
         self._bytes: Any = None
 
     def swap(self, index: Any, mark: int) -> int:
-        """Add a mark, and return the earlier ones. Without room for any, a sample counts as seen."""
+        """Add a mark, and return the earlier ones. Without room for marks, all are seen."""
         if self._bytes is None:
             self._bytes = self._open()
         try:

@@ -28,13 +28,13 @@ RUNTIME = "<the runtime of a recorded run>"
 # Code that uses these can see a frame's variables, and so a handle.
 _SEES_VARIABLES = {"locals", "eval", "exec", "query", "evaluate", "breakpoint", "f_locals"}
 _SEE_VARIABLES_WITHOUT_ARGUMENTS = ("vars", "dir")
-_OPERATORS = {
-    **{ast.Add: "add", ast.Sub: "sub", ast.Mult: "mul", ast.Div: "truediv", ast.Mod: "mod"},
-    **{ast.FloorDiv: "floordiv", ast.Pow: "pow", ast.MatMult: "matmul", ast.BitXor: "xor"},
-    **{ast.BitAnd: "and_", ast.BitOr: "or_", ast.LShift: "lshift", ast.RShift: "rshift"},
-    **{ast.Eq: "eq", ast.NotEq: "ne", ast.Lt: "lt", ast.LtE: "le", ast.Gt: "gt", ast.GtE: "ge"},
-    **{ast.USub: "neg", ast.UAdd: "pos", ast.Invert: "inv"},
-}
+_OPERATORS: dict[type, str] = {
+    ast.Add: "add", ast.Sub: "sub", ast.Mult: "mul", ast.Div: "truediv", ast.Mod: "mod",
+    ast.FloorDiv: "floordiv", ast.Pow: "pow", ast.MatMult: "matmul", ast.BitXor: "xor",
+    ast.BitAnd: "and_", ast.BitOr: "or_", ast.LShift: "lshift", ast.RShift: "rshift",
+    ast.Eq: "eq", ast.NotEq: "ne", ast.Lt: "lt", ast.LtE: "le", ast.Gt: "gt", ast.GtE: "ge",
+    ast.USub: "neg", ast.UAdd: "pos", ast.Invert: "inv",
+}  # fmt: skip
 # These never give a handle.
 _REAL = (
     *(ast.Constant, ast.JoinedStr, ast.Lambda, ast.Tuple, ast.List, ast.Set, ast.Dict, ast.Slice),
@@ -83,7 +83,7 @@ def with_runtime(code: types.CodeType, runtime: object) -> types.CodeType:
 
 
 def _hook(name: str, at: ast.AST, *args: Any, keywords: Any = ()) -> Any:
-    given = [each if isinstance(each, ast.AST) else ast.Constant(each) for each in args]
+    given: list[Any] = [each if isinstance(each, ast.AST) else ast.Constant(each) for each in args]
     call = ast.Call(ast.Attribute(ast.Constant(RUNTIME), name, ast.Load()), given, list(keywords))
     return _placed(call, at)
 
@@ -115,7 +115,7 @@ class _SyntaxRewriter:
     def __init__(self, source: Source, code: types.CodeType) -> None:
         self._definition, self._code = source.definition, code
         self._class_name = source.class_name.lstrip("_")
-        body = self._definition.body
+        body: Any = self._definition.body
         nodes = [n for each in (body if type(body) is list else [body]) for n in ast.walk(each)]
         self.has_global = self.sees_any_error = False
         # The variables that code which is not rewritten can read.

@@ -2,7 +2,7 @@
 
 import warnings
 from contextlib import suppress
-from typing import Any
+from typing import Any, cast
 
 
 class _Filter(tuple[Any, ...]):
@@ -41,7 +41,7 @@ class Warnings:
 
     def __enter__(self) -> None:
         self.forget()
-        self._filters: Any = warnings.filters
+        self._filters = cast(list[Any], warnings.filters)
         self._filters.insert(0, self._filter)
 
     def __exit__(self, *_: object) -> None:

@@ -161,7 +161,8 @@ op.function(
 op.function(
     "monai.transforms.compose",
     "execute_compose",
-    f"tensor, transforms=[monai.transforms.RandFlip()], start=0, end=None, {_OPTIONS}, log_stats=False",
+    f"tensor, transforms=[monai.transforms.RandFlip()], start=0, end=None, "
+    f"{_OPTIONS}, log_stats=False",
     effect=Effect.DRAW,
     when=_draws_first,
     **_COMPOSE,

@@ -22,12 +22,12 @@ from stoker.compiler.batch.image_files import Reader
 from stoker.compiler.datasets.vision import is_pillow_loader
 from stoker.compiler.frontend.objects import class_attribute
 from stoker.compiler.primitives import Method
-from stoker.compiler.recorded.hooks import OPERATORS, Hooks
+from stoker.compiler.recorded.hooks import OPERATORS, Hooks, Ready
 from stoker.compiler.recorded.lazy.fusion import Fusion
-from stoker.compiler.recorded.lazy.graph import AS_IT_IS, Callee, KeyedGraph, OpenedImage
+from stoker.compiler.recorded.lazy.graph import AS_IT_IS, Callee, KeyedGraph
 from stoker.compiler.recorded.lazy.nodes import Handle
+from stoker.compiler.recorded.lazy.opened import OpenedImage
 from stoker.compiler.recorded.lazy.results import size_of
-from stoker.compiler.recorded.report import Recording
 from stoker.compiler.spot_check import SpotCheck
 from stoker.errors import Unsupported
 from stoker.ops.image.rules import flatten, identify, library_change
@@ -53,15 +53,13 @@ class _MethodOf(NamedTuple):
 
 
 class Deferrer(Hooks):
-    def __init__(
-        self, records: Records, client: CacheClient | None, spot_check: SpotCheck, report: Recording
-    ) -> None:
+    def __init__(self, records: Records, client: CacheClient | None, spot_check: SpotCheck) -> None:
         super().__init__(records)
-        self.graph = KeyedGraph(client, spot_check, report)
+        self.graph = KeyedGraph(client, spot_check)
         self.graph.on_gain = self._note_callers
-        self.fusion = Fusion(self.graph, self, spot_check, report)
+        self.fusion = Fusion(self.graph, self, spot_check, spot_check.recording)
         self.is_learning = True
-        self._visits: dict[types.CodeType, int] = {}
+        self._visits: dict[int, int] = {}  # by the id of the original code
         self._gainful: set[int] = set()  # the ids of rewritten code
         self._callees: dict[Any, Callee] = {}
 
@@ -92,12 +90,12 @@ class Deferrer(Hooks):
     def bind(self, function: Any, /, *args: Any, **options: Any) -> Callable[[], Any]:
         kind = type(function)
         if kind is _MethodOf:
-            return partial(self._on_handle, *function, args, options)
+            return partial(self._on_handle, function.handle, function.name, args, options)
         if kind in _HANDLES:
             return partial(self._on_handle, function, "__call__", args, options)
-        if identify(function)[1] or kind is torch.nn.Sequential:
-            if len(args) == 1 and not options and self._may_fuse(args[0]):
-                return partial(self.fusion.apply, flatten(function), args[0])
+        is_transform = identify(function)[1] or kind is torch.nn.Sequential
+        if is_transform and len(args) == 1 and not options and self._may_fuse(args[0]):
+            return partial(self.fusion.apply, flatten(function), args[0])
         return self._bind(function, args, options)
 
     def bind_step(self, transform: Any, value: Any) -> Callable[[], Any]:
@@ -108,12 +106,12 @@ class Deferrer(Hooks):
         kind = type(function)
         has_handle = not _HANDLES.isdisjoint(map(type, (*args, *options.values())))
         if function is operator.getitem and len(args) == 2:
-            return partial(self.item, *args, False)
+            return partial(self.item, args[0], args[1], False)
         if has_handle and function is isinstance and len(args) == 2:
             return partial(self._isinstance, *args)
-        if records := self.records.of_function(function):
-            if ready := self._known(records, function, args, options, has_handle):
-                return ready
+        records = self.records.of_function(function)
+        if records and (ready := self._known(records, function, args, options, has_handle)):
+            return ready
         if kind is types.FunctionType:
             if ready := self._python(function, args, options, has_handle):
                 return ready
@@ -123,9 +121,7 @@ class Deferrer(Hooks):
             )
         elif kind in (types.MethodType, types.BuiltinMethodType):
             owner, name = function.__self__, getattr(function, "__name__", "")
-            if type(owner) not in ATOMS and (
-                ready := self._method(owner, name, args, options, has_handle)
-            ):
+            if ready := self._method(owner, name, args, options, has_handle):
                 return ready
             if kind is types.MethodType:
                 return self._bind(function.__func__, (owner, *args), options)
@@ -145,11 +141,11 @@ class Deferrer(Hooks):
         has_pixels = type(value) in _HANDLES or is_image(value)
         return has_pixels and not self.records.objection_to(library_change)
 
-    def _python(self, function: Any, args: Any, options: Any, has_handle: bool) -> Any:
+    def _python(self, function: Any, args: Any, options: Any, has_handle: bool) -> Ready:
         code = function.__code__
-        visits = self._visits[code] = self._visits.get(code, 0) + 1
+        visits = self._visits[id(code)] = self._visits.get(id(code), 0) + 1
         if visits == 1 and not (has_handle or self._may_lead_to_gain(function, args)):
-            self._visits[code] = 0
+            del self._visits[id(code)]
             return None
         new = self.rewritten(function)
         if isinstance(new, str):
@@ -158,17 +154,16 @@ class Deferrer(Hooks):
             if visits % _NOW_AND_THEN:
                 return None
             self.is_learning = True
-        if (function.__module__, function.__qualname__) == _FOLDER_ITEM and len(args) == 2:
-            if is_pillow_loader(args[0].loader) and not self.records.objection_to(library_change):
-                self._gainful.add(id(new.code))
-                return partial(self._folder_item, args[0], self.real(args[1]))
+        if len(args) == 2 and self._is_folder_item(function, args[0]):
+            self._gainful.add(id(new.code))
+            return partial(self._folder_item, args[0], self.real(args[1]))
         if has_handle and not new.takes_handles:
             args, options = self.reals(args), self.reals(options)
         self.is_learning |= visits <= _TRIES
         return partial(self.copy_of(function, new), *args, **options)
 
     def _may_lead_to_gain(self, function: Any, args: Any) -> bool:
-        """Rewriting takes milliseconds, and most of what a library does with real pixels is native."""
+        """Rewriting takes milliseconds, and a library's work on real pixels is mostly native."""
         is_own = is_users(function.__globals__.get("__name__"), function.__code__.co_filename, "")
         return is_own or not self.graph.has_escaped or any(map(is_image, args))
 
@@ -177,6 +172,11 @@ class Deferrer(Hooks):
         while frame:
             self._gainful.add(id(frame.f_code))
             frame = frame.f_back
+
+    def _is_folder_item(self, function: Any, dataset: Any) -> bool:
+        if (function.__module__, function.__qualname__) != _FOLDER_ITEM:
+            return False
+        return is_pillow_loader(dataset.loader) and not self.records.objection_to(library_change)
 
     def _folder_item(self, dataset: Any, index: Any) -> Any:
         """`DatasetFolder.__getitem__`, with the cache entries that its whole batches use."""
@@ -187,8 +187,8 @@ class Deferrer(Hooks):
             target = self.call(dataset.target_transform, target)
         return sample, target
 
-    def _method(self, owner: Any, name: str, args: Any, options: Any, has_handle: bool) -> Any:
-        if type(owner) in (list, dict) or not is_library_value(owner):
+    def _method(self, owner: Any, name: str, args: Any, options: Any, has_handle: bool) -> Ready:
+        if type(owner) in ATOMS or type(owner) in (list, dict) or not is_library_value(owner):
             return None
         records = self.records.of_method(owner, name)
         if not records or name in getattr(owner, "__dict__", ()):
@@ -197,7 +197,7 @@ class Deferrer(Hooks):
 
     def _known(
         self, records: list[Op], function: Any, args: Any, options: Any, has_handle: bool
-    ) -> Any:
+    ) -> Ready:
         first, root = records[0], None
         if first.polyfill:
             real = (self.reals(args), self.reals(options))
@@ -276,11 +276,9 @@ class Deferrer(Hooks):
             ready = self._method(value, "__getitem__", (key,), {}, False)
             return ready() if ready else value[key]
         method = class_attribute(kind, "__getitem__")
-        return (
-            self._bind(method, (value, key), {})()
-            if type(method) is types.FunctionType
-            else value[key]
-        )
+        if type(method) is types.FunctionType:
+            return self._bind(method, (value, key), {})()
+        return value[key]
 
     def operate(self, name: str, *operands: Any) -> Any:
         if type(operands[0]) in _HANDLES or type(operands[-1]) in _HANDLES:
@@ -305,11 +303,7 @@ class Deferrer(Hooks):
         return self.real(member) in container
 
     def split(self, value: Any, count: int) -> Any:
-        if (
-            _is_lazy(value)
-            and value.node.note.cls == "builtins:tuple"
-            and value.node.note.form == count
-        ):
+        if _class_of(value) is tuple and value.node.note.form == count:
             return [self._operation("getitem", value, number) for number in range(count)]
         return self.real(value)
 
@@ -327,7 +321,7 @@ class Deferrer(Hooks):
         return self.real(value)
 
 
-_PLAIN_CHECKS = (type.__instancecheck__, ABCMeta.__instancecheck__)
+_PLAIN_CHECKS: tuple[object, ...] = (type.__instancecheck__, ABCMeta.__instancecheck__)
 
 
 def _is_lazy(value: Any) -> bool:
@@ -349,6 +343,7 @@ class _Item:
     """Takes the place of a handle that an assignment writes to."""
 
     __slots__ = ("parts",)
+    parts: tuple[Deferrer, Handle]
 
     def __init__(self, runtime: Deferrer, handle: Handle) -> None:
         object.__setattr__(self, "parts", (runtime, handle))

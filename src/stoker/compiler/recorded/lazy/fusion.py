@@ -10,8 +10,9 @@ from stoker.cache.content import Content
 from stoker.cache.keys import PATHS
 from stoker.compiler.batch.image_files import Reader, program_of, sizes_of
 from stoker.compiler.batch.images import kind_of
-from stoker.compiler.recorded.lazy.graph import AS_IT_IS, Callee, KeyedGraph, OpenedImage
+from stoker.compiler.recorded.lazy.graph import AS_IT_IS, Callee, KeyedGraph
 from stoker.compiler.recorded.lazy.nodes import Handle
+from stoker.compiler.recorded.lazy.opened import OpenedImage
 from stoker.compiler.recorded.lazy.segments import ImageSource, Segment
 from stoker.compiler.recorded.report import Recording
 from stoker.compiler.spot_check import SpotCheck

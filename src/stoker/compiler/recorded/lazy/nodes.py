@@ -1,7 +1,7 @@
 """The result of a known operation, as a key and a way to compute it, and the handle that names it.
 
-A `Expression` never changes, and no code of the user's sees its value. A `Handle` is what a variable
-holds. When real code needs it, the handle is *forced*: it takes its node's value for its own.
+An `Expression` is a node that never changes, and no code of the user's sees its value. A `Handle`
+is what a variable holds. When real code needs it, it is *forced*: it takes its node's value.
 """
 
 import json
@@ -191,8 +191,8 @@ class Expression:
 
 def changed_meanwhile(what: str) -> RuntimeError:
     return RuntimeError(
-        f"{what} changed in the middle of a sample, after a call that Stoker had put off. Change it "
-        "between samples, or pass cache=False."
+        f"{what} changed in the middle of a sample, after a call that Stoker had put off. "
+        "Change it between samples, or pass cache=False."
     )
 
 
@@ -221,9 +221,9 @@ class Remade(NamedTuple):
 
 def copy_of(value: Any) -> Any:
     """With the same strides. It raises `Unsupported` for what the cache cannot hold."""
-    if type(value) is np.ndarray and value.flags.c_contiguous and value.flags.writeable:
-        if not value.dtype.hasobject and (copied := value.copy()).strides == value.strides:
-            return copied
+    is_dense = type(value) is np.ndarray and value.flags.carray and not value.dtype.hasobject
+    if is_dense and (copied := value.copy()).strides == value.strides:
+        return copied
     if type(value) is torch.Tensor and value.is_contiguous():
         return value.clone()
     return unpack(pack(value))

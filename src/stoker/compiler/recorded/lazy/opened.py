@@ -15,8 +15,9 @@ from xxhash import xxh3_128_digest
 from stoker.adapters.pillow import loading_test, record_load, replay_load
 from stoker.cache.codec import Encoded, unpack
 from stoker.cache.keys import stamp_of
-from stoker.compiler.recorded.lazy.nodes import Expression, Remade
+from stoker.compiler.recorded.lazy.nodes import Expression, Handle, Remade
 from stoker.errors import Unsupported
+from stoker.state.kinds import ABSENT
 
 FILES = (io.BufferedReader, io.BytesIO)
 _CACHED_FORMATS = ("JPEG", "PNG")
@@ -42,10 +43,42 @@ def open_file(file: Any) -> FileSource:
     return FileSource(stamp, Remade(lambda: io.BytesIO(Path(path).read_bytes())), [(path, stamp)])
 
 
+class OpenedImage(Handle):
+    """For `Image.open`. What has been done to it decides the state that it is forced in."""
+
+    __slots__ = ("file", "is_closed", "is_loaded")
+
+    def __init__(self, node: Expression, file: Any) -> None:
+        super().__init__(node)
+        self.file, self.is_closed, self.is_loaded = file, False, False
+
+    @property
+    def is_usable(self) -> bool:
+        """Whether it is still lazy, and its pixels can be had."""
+        is_closed = self.is_closed or (self.file and self.file.closed)
+        return self.value is ABSENT and (self.is_loaded or not is_closed)
+
+    def open_its_file(self) -> None:
+        """Before the pixels may be read, so that the user's own file moves as it would."""
+        node, file = self.node, self.file
+        if node.value is ABSENT and file and not (file.closed or self.is_loaded):
+            position = file.tell()
+            node.value = node.call.function(file, *node.call.args[1:], **node.call.options)
+            file.seek(position)
+
+
+def file_behind(args: list[Any]) -> Any:
+    """The open file that a call with these arguments reads from, if there is one."""
+    first = args[0] if args else None
+    if type(first) is OpenedImage:
+        return first.file
+    return first if type(first) in FILES else None
+
+
 def load_through_cache(
     image: Any, node: Expression, on_load: Callable[[int, float], object]
 ) -> None:
-    """Have the first `load` of a file's own image take the pixels from the cache, or put them there.
+    """Have the image's first `load` take the pixels from the cache, or put them there.
 
     `on_load` is told the bytes that were kept, and the time for that: 0 bytes if they were found,
     or -1 if there was no room.

@@ -72,7 +72,7 @@ class Segment:
             rewind()
             own = apply_in_turn(self.transforms[start:][: pipeline.count], pixels.real())
             outcomes.append((own, torch.get_rng_state()))
-            return difference(*outcomes, "(image, generator)")  # type: ignore[call-arg]
+            return difference(outcomes[0], outcomes[1], "(image, generator)")
 
         if found := spot_check.check(pipeline.signature, compare):
             spot_check.fail(found)

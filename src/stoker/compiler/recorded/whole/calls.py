@@ -1,6 +1,5 @@
 """The watcher's calls: of Python, which it follows, and of what the table knows."""
 
-import abc
 import enum
 import operator
 import os
@@ -17,6 +16,8 @@ import torch
 
 from stoker.adapters.torch import CALL_HOOKS
 from stoker.cache.content import is_constant_type, plain_type
+from stoker.compiler.frontend.objects import class_attribute
+from stoker.compiler.recorded.hooks import Ready
 from stoker.compiler.recorded.whole.lookups import LookupWatcher
 from stoker.compiler.recorded.whole.reads import ARRAYS, FAILED, ROOT
 from stoker.compiler.recorded.whole.watcher import is_error_class
@@ -31,7 +32,6 @@ from stoker.state.proxies import PROXIED
 DRAWS = "it draws random numbers"
 _BOUND = (types.BuiltinMethodType, types.MethodWrapperType, types.MethodType)
 _UNBOUND = (types.MethodDescriptorType, types.WrapperDescriptorType)
-_PLAIN_METACLASSES = (type, abc.ABCMeta, enum.EnumMeta)
 _NATIVE_NEW = (object.__new__, dict.__new__, list.__new__)
 
 
@@ -42,8 +42,7 @@ class CallWatcher(LookupWatcher):
         ready = None if self.why is not None else self._bind(function, args, options)
         return ready or super().bind(function, *args, **options)
 
-    def _bind(self, function: Any, args: Any, options: Any) -> Callable[[], Any] | None:
-        """None if the call is to be made as it is."""
+    def _bind(self, function: Any, args: Any, options: Any) -> Ready:
         kind = type(function)
         if kind in (type, types.BuiltinFunctionType) and function in _SYNTAX and not options:
             name, counts = _SYNTAX[function]
@@ -52,7 +51,7 @@ class CallWatcher(LookupWatcher):
         if kind is types.BuiltinFunctionType and function == chain.from_iterable and len(args) == 1:
             return partial(function, map(self.look, self.iterate(args[0], None)))
         if function is operator.getitem and len(args) == 2 and not options:
-            return partial(self.item, *args, False)
+            return partial(self.item, args[0], args[1], False)
         if records := self.records.of_function(function):
             return self._recorded(records, function, function, args, options)
         if kind is types.FunctionType:
@@ -68,68 +67,74 @@ class CallWatcher(LookupWatcher):
             return self.bind(inner, *self.look(first), *args, **{**self.look(named), **options})
         if isinstance(function, type):
             return self._construct(function, args, options)
-        if (
-            hasattr(function, "__name__")
-            and not is_library_value(function)
-            and not hasattr(kind, "forward")
-        ):
-            if type(getattr(kind, "__call__", None)) is not types.FunctionType:  # noqa: B004
-                return self._unknown(function)
-        if is_library_value(function) and callable(function):
+        return self._call_object(function, args, options)
+
+    def _call_object(self, function: Any, args: Any, options: Any) -> Ready:
+        kind, is_known = type(function), is_library_value(function)
+        is_native = type(class_attribute(kind, "__call__")) is not types.FunctionType
+        if is_native and not is_known and hasattr(function, "__name__"):
+            return self._unknown(function)
+        if is_known and callable(function):
             records = self.records.of_method(function, "__call__")
             return self._recorded(records, function, kind.__call__, (function, *args), options)
         method = self.special(function, "__call__")
         if getattr(method, "__func__", None) is torch.nn.Module.__call__:
             hooks = (self.attribute(function, name) for name in CALL_HOOKS)
             if any(map(self.test, hooks)):
-                return self.unwatched(f"the hooks of {kind.__name__}")
+                return self._give_up(f"Stoker does not follow the hooks of {kind.__name__}")
             method = self.attribute(function, "forward")
         return method and self.bind(method, *args, **options)
 
-    def _unknown(self, function: Any, how: str = "") -> None:
+    def _give_up(self, why: str) -> Ready:
+        self.spoil(why)
+        return None
+
+    def _unknown(self, function: Any, how: str = "") -> Ready:
         owner, name = getattr(function, "__self__", None), name_of(function)
         if isinstance(owner, (*GENERATOR_TYPES, np.random.Generator)) or names_a_draw(name):
-            self.spoil(f"{DRAWS} ({name})")
-        else:
-            self.spoil(f"it calls {name}{how or ', and Stoker has no record of what that does'}")
+            return self._give_up(f"{DRAWS} ({name})")
+        how = how or ", and Stoker has no record of what that does"
+        return self._give_up(f"it calls {name}{how}")
 
-    def _python(self, function: Any, args: Any, options: Any) -> Callable[[], Any] | None:
+    def _python(self, function: Any, args: Any, options: Any) -> Ready:
         if function is torch.nn.Module.__init__ and args and id(args[0]) not in self._slots:
             return None
         new, slot = self.rewritten(function), self._slots.get(id(function))
         if isinstance(new, str):
             return self._unknown(function, "" if "record" in new else f", and {new}")
-        namespace = function.__globals__
         code, cells = function.__code__, function.__closure__ or ()
-        for cell in cells if slot is not None else ():
-            self.reads.note_part(cell, slot >= 0)
+        if slot is not None:
+            for cell in cells:
+                self.reads.note_part(cell, slot >= 0)
         outside = {
             name for name, c in zip(code.co_freevars, cells, strict=True) if id(c) in self._slots
         }
         if new.has_global or not outside.isdisjoint(names_in(code).stored):
-            return self.spoil(f"{name_of(function)} assigns to a global or a closure's variable")
-        if slot in self.reads.entered:
-            return partial(self.copy_of(function, new), *args, **options)
+            return self._give_up(f"{name_of(function)} assigns to a global or a closure's variable")
+        if slot not in self.reads.entered:
+            self._enter(function, slot)
+        return partial(self.copy_of(function, new), *args, **options)
+
+    def _enter(self, function: Any, slot: int | None) -> None:
+        """Note all that a function can read without a hook. One of the sample's has no slot."""
+        namespace, code = function.__globals__, function.__code__
         if slot is not None:
-            self.reads.entered.update([slot] * (slot > 0))
+            if slot > 0:
+                self.reads.entered.add(slot)
             for name in ("__code__", "__globals__"):
                 self.take("attribute", slot, name)
             for name in ("__defaults__", "__kwdefaults__"):
                 self.look(self.take("attribute", slot, name) or ())
-            for number in range(len(cells)):
+            for number in range(len(code.co_freevars)):
                 self.take("cell", slot, number)
         elif self._slots.get(id(namespace)) is None:
-            self.take(
-                "field",
-                self._slots.get(id(self.take("import", ROOT, namespace["__name__"]))),
-                "__dict__",
-            )
+            module = self.take("import", ROOT, namespace["__name__"])
+            self.take("field", self._slots.get(id(module)), "__dict__")
         names = self._slots.get(id(namespace))
         for name in names_in(code).globals if names is not None else ():
             self.take("global", names, name)
-        return partial(self.copy_of(function, new), *args, **options)
 
-    def _method(self, method: Any, args: Any, options: Any) -> Callable[[], Any] | None:
+    def _method(self, method: Any, args: Any, options: Any) -> Ready:
         owner, name = self.attribute(method, "__self__"), method.__name__
         is_python = type(method) is types.MethodType
         if isinstance(owner, dict) and not (is_python or options) and name in _OF_DICTS:
@@ -140,13 +145,12 @@ class CallWatcher(LookupWatcher):
         if is_held and name in _OF_USER_DICTS and all(type(each) is str for each in args[:1]):
             # A tokenizer's output for all samples is too large to be read whole.
             data = self.take("field", self._slots[id(owner)], "data")
-            return (
-                self.bind(getattr(owner.data, name), *args)
-                if type(data) is dict
-                else self._unknown(method)
-            )
+            if type(data) is not dict:
+                return self._unknown(method)
+            return self.bind(getattr(data, name), *args)
         if name == "__init__" and not is_python and not (args or options):
-            return self.write(owner)
+            self.write(owner)
+            return None
         like = PROXIED[type(owner)]() if type(owner) in PROXIED else owner
         if is_library_value(like) and (records := self.records.of_method(like, name)):
             if type(like).__flags__ & _HEAP_TYPE and self.member(owner, name) is FAILED:
@@ -160,22 +164,20 @@ class CallWatcher(LookupWatcher):
 
     def _recorded(
         self, records: list[Op], called: Any, function: Any, args: Any, options: Any
-    ) -> Callable[[], Any] | None:
+    ) -> Ready:
         op = self.records.choose(records, args, options)
         if op is None:
             if type(called) is types.FunctionType and not isinstance(self.rewritten(called), str):
                 return self._python(called, args, options)
             objection = next(filter(None, map(self.records.objection, records)), None)
-            how = (
-                f", and {objection}"
-                if objection
-                else " with arguments that Stoker has no record of"
-            )
+            if objection:
+                return self._unknown(called, f", and {objection}")
+            how = " with arguments that Stoker has no record of"
             return self._unknown(called, how if records else "")
         if op.polyfill:
             return self.bind(op.polyfill, *args, **options)
         if op.effect is Effect.DRAW:
-            return self.spoil(f"{DRAWS} ({op.name})")
+            return self._give_up(f"{DRAWS} ({op.name})")
         if op.form is Form.TRANSFORM:
             self.use(function)
             for each in args if vars(function).get("inplace") else ():
@@ -206,11 +208,8 @@ class CallWatcher(LookupWatcher):
         finally:
             self.known_seconds += perf_counter() - began
         # A reader gives None for a file that it cannot read, which may be a passing fault.
-        if (
-            stamps
-            and op.access is not Access.SHAPE
-            and (result is None) != (b"missing" in stamps[:1])
-        ):
+        is_read = stamps and op.access is not Access.SHAPE
+        if is_read and (result is None) != (stamps[0] == b"missing"):
             self.spoil(f"{op.target} could not read its file, or it is not a local one")
         return result
 
@@ -227,12 +226,8 @@ class CallWatcher(LookupWatcher):
             return value
         if op.access is Access.ENTRIES:
             return self.look(value) if type(place) is int else value
-        if (
-            is_first
-            and op.access is Access.ENTRY
-            and isinstance(value, (dict, set, list))
-            and op.writes
-        ):
+        is_container = isinstance(value, (dict, set, list))
+        if is_first and is_container and op.writes and op.access is Access.ENTRY:
             return value
         return self.used_in_turn(value)
 
@@ -248,32 +243,21 @@ class CallWatcher(LookupWatcher):
                 self.spoil(f"Stoker cannot tell which file {op.target} reads")
         return [self.take("file", ROOT, os.fsdecode(path), is_shared=False) for path in paths]
 
-    def _construct(self, cls: Any, args: Any, options: Any) -> Callable[[], Any] | None:
+    def _construct(self, cls: Any, args: Any, options: Any) -> Ready:
         if is_error_class(cls) or (issubclass(cls, enum.Enum) and is_constant_type(cls)):
-            return self.use((*args, *options.values())) and None
+            self.use((*args, *options.values()))
+            return None
         if type(cls).__call__ is not type.__call__:  # type: ignore[comparison-overlap]
             return self._unknown(cls)
         slot = self.slot_of_code(cls)
         new, init = (self.take("inherited", slot, name) for name in ("__new__", "__init__"))
-        if plain_type(cls) is tuple and getattr(cls.__new__, "__module__", "").startswith(
-            "namedtuple_"
-        ):
-            return (
-                self.look(
-                    self.take(
-                        "attribute",
-                        self._slots.get(id(self.attribute(new, "__func__"))),
-                        "__defaults__",
-                    )
-                    or ()
-                )
-                and None
-            )
-        if (
-            cls.__new__ not in _NATIVE_NEW
-            or hasattr(cls, "__del__")
-            or cls.__module__ == "builtins"
-        ):
+        home = getattr(cls.__new__, "__module__", None) or ""
+        if plain_type(cls) is tuple and home.startswith("namedtuple_"):
+            function = self._slots.get(id(self.attribute(new, "__func__")))
+            self.look(self.take("attribute", function, "__defaults__") or ())
+            return None
+        is_builtin = cls.__module__ == "builtins"
+        if is_builtin or cls.__new__ not in _NATIVE_NEW or hasattr(cls, "__del__"):
             return self._unknown(cls)
 
         def construct() -> Any:
@@ -298,11 +282,7 @@ class CallWatcher(LookupWatcher):
             return default
 
     def _hasattr(self, value: Any, name: str) -> bool:
-        if (
-            self.is_plain(value)
-            and hasattr(type(value), name)
-            and callable(getattr(type(value), name))
-        ):
+        if self.is_plain(value) and callable(getattr(type(value), name, None)):
             return True
         return self._getattr(value, name, FAILED) is not FAILED
 
@@ -333,11 +313,9 @@ class CallWatcher(LookupWatcher):
 
     def _get(self, mapping: Any, key: Any, default: Any = None) -> Any:
         self.entry(mapping, key)
-        return (
-            mapping.get(key, default)
-            if plain_type(type(mapping)) is dict
-            else dict.get(mapping, key, default)
-        )
+        if plain_type(type(mapping)) is dict:
+            return mapping.get(key, default)
+        return dict.get(mapping, key, default)
 
     def _has(self, mapping: Any, key: Any) -> bool:
         self.take("has", self._slots.get(id(mapping)), self.use(key), is_shared=False)

@@ -71,37 +71,31 @@ class LookupWatcher(Watcher):
                 return FAILED
             if slot is not None and isinstance(value, UserDict):
                 data = self.take("field", slot, "data")
-                return (
-                    data
-                    if name == "data"
-                    else self.take("item", self._slots.get(id(data)), name)
-                    if not hasattr(cls, name)
-                    else self._refuse(cls, name)
-                )
+                if name == "data":
+                    return data
+                if hasattr(cls, name):
+                    return self._refuse(cls, name)
+                return self.take("item", self._slots.get(id(data)), name)
             if slot is not None and family_of(value) is Family.PANDAS:
                 return self.take("attribute", slot, name)
             return self.run_known(op, partial(_get, name), (value,), {})
         # A method is looked up in the table when it is called.
         is_method = callable(held) and name not in getattr(value, "__dict__", ())
-        is_stored = (
-            is_constant_type(cls) and type(held) is not property or cls.__module__[:7] == "pathlib"
-        )
-        if not (is_method or is_stored or plain_type(cls) in CONTAINERS):
-            if held is not None or hasattr(cls, "__getattr__") or hasattr(value, "__dict__"):
-                self.spoil(f"Stoker has no record of {cls.__name__}.{name}")
+        is_path = cls.__module__.startswith("pathlib")
+        is_stored = is_path or (is_constant_type(cls) and type(held) is not property)
+        may_exist = held is not None or hasattr(cls, "__getattr__") or hasattr(value, "__dict__")
+        if may_exist and not (is_method or is_stored or plain_type(cls) in CONTAINERS):
+            self.spoil(f"Stoker has no record of {cls.__name__}.{name}")
         return FAILED
 
     def _of_class(self, cls: type, name: str) -> Any:
         if name in _OF_CLASSES:
             return FAILED
         slot = self.slot_of_code(cls)
-        if type(cls).__module__ == "enum":
-            return (
-                self.take("attribute", slot, name)
-                if is_constant_type(cls)
-                else self._refuse(cls, name)
-            )
-        if hasattr(type(cls), name) or hasattr(type(cls), "__getattr__"):
+        is_enum = type(cls).__module__ == "enum"
+        if is_enum and is_constant_type(cls):
+            return self.take("attribute", slot, name)
+        if is_enum or hasattr(type(cls), name) or hasattr(type(cls), "__getattr__"):
             return self._refuse(cls, name)
         return self.bound(self.take("inherited", slot, name), None, cls)
 
@@ -164,11 +158,8 @@ class LookupWatcher(Watcher):
         return FAILED
 
     def bound_or_native(self, held: Any, value: Any) -> Any:
-        found = (
-            FAILED
-            if self.why is not None and hasattr(type(held), "__get__")
-            else self.bound(held, value, type(value))
-        )
+        is_spoiled = self.why is not None and hasattr(type(held), "__get__")
+        found = FAILED if is_spoiled else self.bound(held, value, type(value))
         return held.__get__(value, type(value)) if found is FAILED else found
 
     def special(self, value: Any, name: str) -> Any:
@@ -242,9 +233,10 @@ class LookupWatcher(Watcher):
         return super().contains(member, container)
 
     def iterate(self, value: Any, pattern: Any) -> Any:
-        if not (self.is_plain(value) or self.is_own_iterator(value)):
-            if type(value).__module__ != "builtins" and (method := self.special(value, "__iter__")):
-                value = self.call(method)
+        is_native = self.is_plain(value) or type(value).__module__ == "builtins"
+        if not (is_native or self.is_own_iterator(value)):
+            method = self.special(value, "__iter__")
+            value = self.call(method) if method else value
         return self.entries(value, pattern)
 
     def mapping(self, value: Any) -> Any:
@@ -283,9 +275,7 @@ class LookupWatcher(Watcher):
 
     def set_attribute(self, value: Any, name: str, *new: Any) -> None:
         if id(value) in self._slots or isinstance(value, (type, types.ModuleType)):
-            owner = (
-                getattr(value, "__name__", "") if isinstance(value, type) else type(value).__name__
-            )
+            owner = (value if isinstance(value, type) else type(value)).__name__
             # It may be a file or a table that is opened on first use.
             is_first = getattr(value, "__dict__", {}).get(name) is None
             self.spoil(f"it assigns to {owner}.{name}", is_passing=is_first)

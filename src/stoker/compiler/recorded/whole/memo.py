@@ -2,7 +2,8 @@
 
 An entry's key is the Dataset's name and the index. The name only keeps different Datasets apart,
 and nothing rests on it: an entry is used only if its reads give the facts that they once gave.
-Its `meta` is `[context, own steps, their digest, seconds, the sample's node]`. A context is an entry too.
+Its `meta` is `[context, own steps, their digest, seconds, the sample's node]`. A context is an
+entry too.
 """
 
 import json
@@ -146,9 +147,8 @@ class SampleMemo:
         if not (key and store):
             return False
         for _ in range(_WASTED):
-            if (entry := store.find(key.digest, False, before=entry)) is None or store.was_used(
-                entry
-            ):
+            entry = store.find(key.digest, False, before=entry)
+            if entry is None or store.was_used(entry):
                 return False
         return True
 
@@ -196,14 +196,15 @@ def name_of_dataset(dataset: Any) -> tuple[Any, ...]:
         for each in level:
             if isinstance(each, PurePath) or (type(each) is str and each.startswith(("/", "."))):
                 facts.add(os.path.dirname(each) if "." in os.path.basename(each) else str(each))
-            elif (
-                isinstance(each, (list, np.ndarray))
-                and getattr(each, "ndim", 1)
-                and len(each) > BULK
-            ):
+            elif _is_long(each):
                 facts.add(str(len(each)))
         level = [part for each in level[:32] for part in _first_parts(each)]
     return type(dataset).__qualname__, *sorted(facts)
+
+
+def _is_long(value: Any) -> bool:
+    has_length = isinstance(value, list) or (isinstance(value, np.ndarray) and value.ndim > 0)
+    return has_length and len(value) > BULK
 
 
 def _first_parts(value: Any) -> list[Any]:

@@ -23,7 +23,6 @@ import numpy as np
 import torch
 from xxhash import xxh3_128_hexdigest
 
-from stoker import __version__
 from stoker.adapters.torch import global_hook_count
 from stoker.cache.codec import build, class_named, inline
 from stoker.cache.content import (
@@ -36,7 +35,7 @@ from stoker.cache.content import (
     plain_type,
     spell_constant,
 )
-from stoker.cache.facts import code_digest
+from stoker.cache.facts import code_digest, library_of
 from stoker.cache.scope import scope_now
 from stoker.compiler.frontend.objects import class_attribute
 from stoker.ops.op import Effect
@@ -97,12 +96,9 @@ class Reads:
                 if kind == "is":
                     continue
                 new, old = self._read(kind, parent, build(key), True), values[slot]
-                is_same = new is old or (
-                    type(new) is type(old) is not float and _is_equal(new, old)
-                )
-                if not is_same or (
-                    type(new) in ARRAYS and fact_of(new) != self.shared_facts[slot - 1]
-                ):
+                if new is not old and not _is_equal(new, old):
+                    return False
+                if type(new) in ARRAYS and fact_of(new) != self.shared_facts[slot - 1]:
                     return False
         except Exception:
             return False
@@ -111,11 +107,8 @@ class Reads:
     def take(self, kind: str, parent: int, key: Any = None, is_shared: bool = True) -> Any:
         """The step's value. It raises `Unsupported` if the step could not be checked later."""
         node = key if type(key) is str or key is None else inline(key)
-        name = (
-            (kind, parent, key)
-            if node is key and key is not True and key is not False
-            else (kind, parent, None, ascii(node))
-        )
+        is_simple = node is key and type(key) is not bool
+        name = (kind, parent, key) if is_simple else (kind, parent, None, ascii(node))
         if slot := self._shared_taken.get(name) or self._own_taken.get(name):
             return self.values[slot]
         is_shared = is_shared and parent >= 0
@@ -173,7 +166,8 @@ class Reads:
 
 
 def _is_equal(new: Any, old: Any) -> bool:
-    return is_constant_type(type(new)) and spell_constant(new) == spell_constant(old)
+    is_comparable = type(new) is type(old) is not float and is_constant_type(type(new))
+    return is_comparable and spell_constant(new) == spell_constant(old)
 
 
 def _is_code(value: object) -> bool:
@@ -212,9 +206,9 @@ class Context:
                 facts.append(known[number] if is_same else fact)
         except Exception:
             return False
-        if not (known and all(map(operator.is_, facts, known))):
-            if digest_of(self._steps, facts) != self._digest:
-                return False
+        is_unchanged = known and all(map(operator.is_, facts, known))
+        if not is_unchanged and digest_of(self._steps, facts) != self._digest:
+            return False
         self.values, self._facts = values, facts
         return True
 
@@ -393,7 +387,8 @@ def _ask(owner: Any, key: Any) -> Any:
 
 
 def _library(_: Any, target: str) -> Any:
-    ops, memo = records_named(target), scope_now().memo
+    ops = records_named(target)
+    memo: dict[Any, Any] = scope_now().memo
     for check in {op.unless for op in ops if op.unless} - memo.keys():
         memo[check] = check()
     patches = [memo[op.unless] for op in ops if op.unless]
@@ -409,7 +404,7 @@ def process_facts() -> str:
 
 @cache
 def _machine() -> str:
-    versions = (__version__, sys.version_info[:2], np.__version__, torch.__version__)
+    versions = (library_of("stoker"), sys.version_info[:2], np.__version__, torch.__version__)
     return ascii((*versions, platform.machine(), torch.backends.cpu.get_cpu_capability()))
 
 

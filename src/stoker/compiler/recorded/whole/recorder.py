@@ -29,7 +29,7 @@ class NotKept(Exception):
 
 class Recorder:
     def __init__(self, records: Records, collation: str) -> None:
-        self._watcher, self._warnings, self._collation = CallWatcher(records), Warnings(), collation
+        self._watcher, self._warnings, self.collation = CallWatcher(records), Warnings(), collation
         self._has_warned = self._is_reusable = False
         self.reads = Reads(None, refuse_shared_memory)
         self.is_unchecked = True  # other code may have run since the latest sample
@@ -45,7 +45,8 @@ class Recorder:
         watcher, states, began = self._watcher, generators.states(), perf_counter()
         watcher.known_seconds = watcher.rewriting_seconds = 0.0
         watcher.begin(self._reads_for(dataset), may_stop=True)
-        self.may_have_written, outcome = True, ()
+        self.may_have_written = True
+        outcome: tuple[Any, ...] = ()
         try:
             with self._warnings:
                 # The sampler may go on to use an index that can be written to.
@@ -70,11 +71,8 @@ class Recorder:
     def _reads_for(self, dataset: Any) -> Reads:
         reads, is_reusable, self._is_reusable = self.reads, self._is_reusable, False
         is_reusable &= reads.values[ROOT] is dataset and not reads.has_choice
-        if (
-            is_reusable
-            and reads.size < _MOST_SHARED
-            and (not self.is_unchecked or reads.is_current())
-        ):
+        is_reusable &= reads.size < _MOST_SHARED
+        if is_reusable and (not self.is_unchecked or reads.is_current()):
             reads.begin_sample()
         else:
             reads = self.reads = Reads(dataset, refuse_shared_memory)
@@ -95,12 +93,12 @@ class Recorder:
         if watcher.why:
             return None
         try:
-            encoded = Encoded(as_padded(sample) if self._collation == PADDING else sample)
+            encoded = Encoded(as_padded(sample) if self.collation == PADDING else sample)
         except Unsupported as reason:
             return watcher.spoil(f"of what it returns, {reason}")
         watcher.use(sample)
         is_shared = encoded.has_aliases() or any(map(watcher.is_outside, encoded.mutable))
-        if is_shared and self._collation == UNKNOWN:
+        if is_shared and self.collation == UNKNOWN:
             watcher.spoil(
                 "collate_fn is given the Dataset's own objects, or arrays that share memory"
             )

@@ -30,11 +30,8 @@ from stoker.state.code import is_users
 from stoker.state.kinds import ABSENT, ATOMS
 from stoker.state.snapshot import is_shared
 
-_VIEWS = frozenset(
-    type(view)
-    for d in ({}, OrderedDict[None, None]())
-    for view in (d.keys(), d.values(), d.items())
-)
+_MAPPINGS: tuple[dict[Any, Any], ...] = ({}, OrderedDict())
+_VIEWS = frozenset(type(view) for d in _MAPPINGS for view in (d.keys(), d.values(), d.items()))
 _CODE = (type, types.FunctionType, types.BuiltinFunctionType, types.ModuleType)
 # A loop over more of an outside container's objects than this is not worth checking at each hit.
 _MOST_ENTRIES = 1024
@@ -73,12 +70,13 @@ class Watcher(Hooks):
             return
         frames, frame = [], sys._getframe(1)
         while frame and frame is not self._base_frame:
-            frames += [frame] * any(each is self for each in frame.f_code.co_consts)
+            if any(each is self for each in frame.f_code.co_consts):
+                frames.append(frame)
             frame = frame.f_back  # type: ignore[assignment]
         self.why, self.is_passing = _place_among(frames) + why, is_passing
-        watching = {
-            id(new.code) for new, _ in self._codes.values() if getattr(new, "sees_any_error", 0)
-        }
+        # A handler for any error would catch `Impure`.
+        codes = (new for new, _ in self._codes.values() if not isinstance(new, str))
+        watching = {id(new.code) for new in codes if new.sees_any_error}
         if self.may_stop and frame and watching.isdisjoint(id(each.f_code) for each in frames):
             raise Impure
 
@@ -169,9 +167,8 @@ class Watcher(Hooks):
         """Python or a library is about to take the value's entries, and will look into none."""
         base, slot = plain_type(type(value)), self._slots.get(id(value))
         if base not in SEQUENCES and base not in DICTS:
-            return (
-                value if type(value) in _VIEWS or self.is_own_iterator(value) else self.use(value)
-            )
+            is_shallow = type(value) in _VIEWS or self.is_own_iterator(value)
+            return value if is_shallow else self.use(value)
         if slot is None:
             return value
         entries = value.values() if base in DICTS else value
@@ -199,10 +196,8 @@ class Watcher(Hooks):
         return found
 
     def contains(self, member: Any, container: Any) -> bool:
-        if isinstance(container, (dict, set, frozenset)) and plain_type(type(container)) in (
-            *DICTS,
-            *SETS,
-        ):
+        base = plain_type(type(container))
+        if isinstance(container, (dict, set, frozenset)) and (base in DICTS or base in SETS):
             self.take("has", self._slots.get(id(container)), self.use(member), is_shared=False)
             return member in container
         if type(container) in (tuple, list) and isinstance(member, _CODE):
