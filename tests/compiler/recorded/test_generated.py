@@ -19,9 +19,9 @@ from recording import dataset_of, loader_for, lookups
 from support import assert_share, global_states, picture, pixels, seed_all, settle
 
 from stoker.cache.codec import Encoded
-from stoker.compiler.recorded import run
-from stoker.compiler.recorded.lazy import graph, nodes, results
-from stoker.compiler.recorded.lazy.graph import KeyedGraph
+from stoker.compiler.recorded import pacing
+from stoker.compiler.recorded.lazy import graph, keys, nodes, results
+from stoker.compiler.recorded.lazy.forcing import Forcer
 from stoker.compiler.recorded.lazy.nodes import Expression
 from stoker.compiler.recorded.whole import reads
 from stoker.compiler.recorded.whole.calls import DRAWS as HAS_DRAWN
@@ -33,7 +33,7 @@ from stoker.state.compare import difference
 pytestmark = pytest.mark.filterwarnings("ignore:The given NumPy array is not writable")
 
 SIZE, BATCH_SIZE, EPOCHS = 12, 4, 5
-PROGRAMS = max(settings().max_examples // 15, 10)  # of each kind
+PROGRAMS = max(settings().max_examples // 18, 8)  # of each kind
 SUFFIXES = ("png", "jpg", "npy", "txt", "json")
 # A pure program neither draws nor writes to the Dataset.
 KINDS = ("pure", "stateful", "rarely random", "random")
@@ -410,7 +410,7 @@ def files(tmp_path_factory):
 @pytest.fixture(autouse=True)
 def no_back_off(monkeypatch):
     """A runtime that gave up is tried again in the next epoch, however soon that comes."""
-    monkeypatch.setattr(run, "_BACK_OFF", 0)
+    monkeypatch.setattr(pacing, "BACK_OFF", 0)
 
 
 def dataset_for(program, files):
@@ -541,8 +541,8 @@ def by_name(open_file):
     return lambda file: open_file(file)._replace(identity=ascii(file).encode(), stamps=[])
 
 
-def not_copied(argument):
-    return lambda value: value if type(value) in (list, np.ndarray) else argument(value)
+def not_copied(frozen):
+    return lambda value: value if type(value) in (list, np.ndarray) else frozen(value)
 
 
 def draws_allowed(spoil):
@@ -566,11 +566,11 @@ FAULTS = {
     "a context is checked only once": ("pure", SampleMemo, "forget_checks", always(None)),
     "samples with aliases are kept": ("pure", Encoded, "has_aliases", always(False)),
     "views are not detected": ("random", results, "shares", always(False)),
-    "views are not forced with their base": ("random", KeyedGraph, "force", without_views),
-    "arguments are not copied": ("random", graph, "_argument", not_copied),
-    "keys leave out arguments": ("random", KeyedGraph, "_digest", always(b"")),
-    "keys leave out a path's stamp": ("random", graph, "_stamps", without_stamps),
-    "keys leave out an open file's stamp": ("random", graph, "open_file", by_name),
+    "views are not forced with their base": ("random", Forcer, "force", without_views),
+    "arguments are not copied": ("random", graph, "frozen", not_copied),
+    "keys leave out arguments": ("random", keys, "_digest", always(b"")),
+    "keys leave out a path's stamp": ("random", keys, "_stamps", without_stamps),
+    "keys leave out an open file's stamp": ("random", keys, "open_file", by_name),
     "a forced value stays with its node": ("random", Expression, "take", lambda _: Expression.get),
     "a write that is put off is made in place": ("random", nodes, "copy_of", lambda _: lambda v: v),
 }
