@@ -1,6 +1,7 @@
 """The cache's memory and directory, and `stoker cache`."""
 
 import gc
+import json
 import pickle
 import resource
 import shutil
@@ -18,8 +19,12 @@ from torchvision import transforms as v1
 
 from stoker import Cache, DataLoader
 from stoker.cache import store as store_module
+from stoker.cache.codec import build
 from stoker.cache.store import Store
+from stoker.compiler.recorded.lazy.nodes import Note
+from stoker.compiler.recorded.whole.reads import READERS
 from stoker.memory.limits import MemoryLimit
+from stoker.memory.pages import bytes_at
 
 TRANSFORM = v1.Compose([v1.Resize((40, 40)), v1.RandomCrop(32), v1.ToTensor()])
 ENTRY_BYTES = 40 * 40 * 3
@@ -211,6 +216,33 @@ def test_an_entry_of_format_1_opens(tmp_path):
     entry = Disk(tmp_path).read(Computation(bytes(16), ""), bytes(16), bytes(16))
     want = {"a": np.arange(6, dtype="<i2").reshape(2, 3).T, "b": (torch.ones(2), b"\xff", 1.5)}
     assert_same(unpack(entry), {**want, "c": Image.new("L", (2, 1), 7)})
+
+
+def test_the_entries_of_recorded_runs_keep_opening(tmp_path):
+    from stoker.cache.disk import Disk
+    from stoker.cache.keys import Computation
+
+    def read(name):
+        """Each entry's description and data, the one with least data first."""
+        found = []
+        for path in entries_in(tmp_path / name):
+            computation = Computation(bytes.fromhex(path.parts[-3]), "")
+            named, key = bytes.fromhex(path.parts[-2] + path.name), path.read_bytes()[16:32]
+            entry = Disk(tmp_path / name).read(computation, named, key)
+            data = memoryview(bytearray(bytes_at(entry.address, entry.size)))
+            found.append((json.loads(entry.meta), data))
+        return sorted(found, key=lambda each: len(each[1]))
+
+    shutil.unpack_archive(FORMAT_1.with_name("entries-1.zip"), tmp_path)
+    (steps, _), (sample, data) = read("Whole")
+    assert {kind for kind, _, _ in steps} <= READERS.keys()
+    want = {"ids": list(range(20)), "x": torch.ones(2, 3).T, "name": "sample 0"}
+    assert_same(build(sample[-1], data), want)
+    (notes, _), start = read("Start")
+    assert [Note(*each).target for each in notes.values()][-1] == "numpy.asarray"
+    assert np.array_equal(build(*start), np.full((200, 300), 7))
+    ((call, data),) = read("Declared")
+    assert_same(build(call[-1], data), (True, np.arange(300)))
 
 
 def test_the_command_lists_and_clears_only_its_own_files(dataset, tmp_path, monkeypatch):

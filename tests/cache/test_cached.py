@@ -8,11 +8,13 @@ import re
 import threading
 import types
 
+import cv2
 import numpy as np
 import pandas as pd
 import pytest
 import torch
 from PIL import Image
+from recording import module_of
 from support import (
     Samples,
     TorchLoader,
@@ -197,10 +199,50 @@ def test_a_file_that_it_finds_by_itself_is_checked_too(tmp_path):
     assert outer(0).tolist() == [8] * 3
 
 
+READING = """
+def read(stem): return cv2.imread(stem + '.png', 0).shape
+class Eager:
+    def __init__(self, stem): self.value = read(stem)
+class Lazy:
+    def __init__(self, stem): self.stem = stem
+    @property
+    def value(self): return read(self.stem)
+@contextlib.contextmanager
+def opened(stem):
+    with open(stem + '.png', 'rb') as file: yield file
+def through(stem):
+    with opened(stem) as file: return len(file.read())
+"""
+
+
+@pytest.mark.parametrize(
+    "result",
+    [
+        "Eager(stem).value",
+        "Lazy(stem).value",
+        "list(map(read, [stem]))",
+        "[each.shape for each in map(cv2.imread, [stem + '.png'])]",
+        "through(stem)",
+        "len(list(Path(stem).parent.rglob('*.png')))",
+        "sum(len(names) for _, _, names in os.walk(os.path.dirname(stem)))",
+    ],
+)
+def test_side_files_are_seen_however_they_are_reached(result, tmp_path):
+    plain = module_of(f"{READING}\ndef plain(stem): return {result}")["plain"]
+    cached, stem, results = stoker.cached(plain), str(tmp_path / "0"), []
+    for size in (8, 16):
+        for name in ("0", size):
+            Image.new("L", (size, size)).save(tmp_path / f"{name}.png")
+        settle()
+        results.append(cached(stem))
+        assert results[-1] == cached(stem) == plain(stem)
+    assert results[0] != results[1]
+
+
 def test_a_file_that_code_without_source_finds_draws_a_warning(tmp_path):
     paths = arrays(tmp_path, 1)
     with pytest.warns(RuntimeWarning, match="Pass the path"):
-        stoker.cached(opaque(lambda index: np.load(paths[index])))(0)
+        stoker.cached(opaque(lambda index: cv2.imread(str(paths[index]))))(0)
 
 
 def test_a_later_run_finds_it_on_disk_until_the_code_changes(tmp_path):

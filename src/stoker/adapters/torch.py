@@ -82,6 +82,13 @@ def global_hook_count() -> int:
     return len(modules._global_forward_hooks) + len(modules._global_forward_pre_hooks)
 
 
+def print_options() -> tuple[object, ...]:
+    return () if printing_test.failure else tuple(vars(printing_test.get()).values())
+
+
+printing_test = Private("torch", "torch._tensor_str:PRINT_OPTS")
+
+
 # Every batch asks this too. Without the flag the answer is always yes, which only costs time.
 may_be_profiling: Callable[[], bool] = partial(getattr, profiler, "_is_profiler_enabled", True)
 profiler_test = Private("torch", "torch.autograd.profiler:_is_profiler_enabled")

@@ -23,6 +23,7 @@ from stoker.ops.image.rules import MODULE_STATE, altered, transform_record
 from stoker.ops.objects import File, Slow, object_type
 from stoker.ops.table import function_records
 from stoker.ops.values import Family, family_of
+from stoker.state.code import is_users
 from stoker.state.kinds import ATOMS, Kind, kind_of, per_class
 from stoker.state.proxies import PROXIED
 
@@ -60,11 +61,13 @@ def is_constant_type(cls: type) -> bool:
 
 
 def _is_special_method(value: Any) -> bool:
-    is_own = type(value) is types.FunctionType and value.__module__ != "enum"
-    return is_own and value.__name__.startswith("__") and value.__name__ not in _ENUMS_OWN
-
-
-_ENUMS_OWN = ("__new__", "__init__", "__str__", "__repr__")
+    if type(value) is not types.FunctionType or value.__module__ == "enum":
+        return False
+    # A library's way to spell a member is fixed by its version, as with MONAI's.
+    is_spelling = value.__name__ in ("__str__", "__repr__")
+    if is_spelling and not is_users(value.__module__, value.__code__.co_filename, ""):
+        return False
+    return value.__name__.startswith("__") and value.__name__ not in ("__new__", "__init__")
 
 
 def spell_constant(value: Any) -> Any:

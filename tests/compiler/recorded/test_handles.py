@@ -1,5 +1,8 @@
 """In a sample that draws, the deterministic start is kept, and no code can tell."""
 
+import json
+import warnings
+
 import cv2
 import numpy as np
 import pytest
@@ -174,3 +177,45 @@ def test_bytes_from_anywhere_are_keyed_by_their_content(files):
     blobs[3] = cv2.imencode(".png", np.zeros((200, 260, 3), "u1"))[1].tobytes()
     assert_same(epoch(loader), plain_epoch(dataset))
     assert lookups(loader) == (SIZE - 1, 1)
+
+
+# Python makes these with the other operand's method, which writes nothing.
+REFLECTED = [
+    "x = torch.from_numpy(cv2.imread(path)).float(); y = x; x -= np.ones(3, 'f4'); return x + r, y",
+    "x = cv2.imread(path) * 1.0; x /= torch.full((3,), 2.0); return x + r",
+]
+NESTED = [
+    "a = json.loads(self.texts[i]); a['image']['width'] = r; return a",
+    "a = json.loads(self.texts[i]); a['boxes'][70][0] += r; return a",
+    "a = json.loads(self.texts[i]); b = a['boxes'][60:]; b[-1].append(r); return a",
+    "a = json.loads(self.texts[i]); b = list(a.values()); b[0]['width'] = r; return a",
+]
+MODES = [
+    "a = cv2.imread(path) * 0\nwith np.errstate(divide='ignore'): b = 1 / a\nreturn b + r",
+    "a = cv2.imread(path) * 0\nwith warnings.catch_warnings():\n"
+    "    warnings.simplefilter('ignore'); b = 1 / a\nreturn b + r",
+    "x = torch.from_numpy(cv2.imread(path, 0)).float()\n"
+    "with torch.autocast('cpu', enabled=r > 1): y = torch.matmul(x, x.T)\nreturn y.float()",
+    "x = torch.from_numpy(cv2.imread(path, 0)).float(); y = torch.matmul(x, x.T)\n"
+    "with torch.autocast('cpu', enabled=r > 1): return [y]",
+    "x = torch.from_numpy(cv2.imread(path))\n"
+    "with torch.inference_mode(): y = x * 2\nreturn y.is_inference(), x.is_inference(), r",
+]
+
+
+@pytest.mark.filterwarnings("ignore:__array_wrap__", "error::RuntimeWarning")
+@pytest.mark.parametrize("body", [*REFLECTED, *NESTED, *MODES])
+def test_a_call_that_is_put_off_does_what_it_would_have_done(body, files):
+    boxes = [[0, number] for number in range(99)]
+    texts = [json.dumps({"image": {"width": n}, "boxes": boxes}) for n in range(SIZE)]
+    assert_like_plain(random_dataset(body, files, texts=texts), epochs=5)
+
+
+def test_an_ignored_warning_is_raised_once_it_is_an_error(files):
+    dataset = random_dataset("return (1 / (cv2.imread(path) * 0)).shape, r", files)
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        loader = assert_like_plain(dataset)
+        warnings.simplefilter("error", RuntimeWarning)
+        with pytest.raises(RuntimeWarning):
+            list(loader)

@@ -95,6 +95,23 @@ def test_a_kept_encoding_still_knows_its_words_and_follows_its_tokenizer():
     assert lookups(loader) == (0, 6)
 
 
+def test_a_token_that_is_masked_in_place():
+    body = "e = self.tok(self.texts[i]); e['input_ids'][random.randrange(2)] = 1; return dict(e)"
+    assert_like_plain(dataset_of(body, tok=tokenizer(), texts=TEXTS), epochs=5)
+
+
+def test_a_function_of_the_users_in_a_folder_named_after_monai(tmp_path):
+    names, path = {"__name__": "__main__", "LEVEL": 3}, str(tmp_path / "volume.npy")
+    exec(compile("def select(x): return x > LEVEL", "/home/monai/train.py", "exec"), names)
+    np.save(path, np.arange(16.0).reshape(1, 4, 4))
+    settle()
+    chain = monai.Compose([monai.LoadImage(), monai.CropForeground(names["select"])])
+    dataset = dataset_of("return self.chain(self.path).as_tensor()", chain=chain, path=path)
+    loader = assert_like_plain(dataset)
+    names["LEVEL"] = 13
+    assert_like_plain(dataset, loader)
+
+
 def test_one_row_of_a_held_encoding():
     body = (
         "return {k: torch.tensor(v[i]) for k, v in self.all.items()}, self.all['input_ids'][i][0]"

@@ -1,7 +1,9 @@
 """A sample is kept whole only if it is pure, and only until something that it read changes."""
 
+import collections
 import os
 import shutil
+import sys
 
 import cv2
 import numpy as np
@@ -17,11 +19,15 @@ from recording import (
     plain_epoch,
     why_not_whole,
 )
+from skimage import morphology
 from support import assert_same, epoch, opaque, picture, pixels, run_script, settle
 from torch.utils.data import ConcatDataset, Subset, default_collate
 from torchvision import transforms
 
 from stoker import Cache
+from stoker.compiler.recorded.whole.reads import fact_of
+from stoker.ops.op import TABLE, Form
+from stoker.ops.table import function_records
 from stoker.state.compare import difference
 
 ABOVE = """
@@ -295,11 +301,7 @@ def test_ten_times_the_cache_for_a_hundred_epochs(images, draws):
     for _ in range(100):
         list(loader)
         counts.append(str(loader.explain()).partition("Cache: ")[2])
-    assert (
-        len(set(counts)) <= 3
-        and 0 < loader.stats().cache_bytes <= 40_000
-        and lookups(loader)[0]
-    )
+    assert len(set(counts)) <= 3 and 0 < loader.stats().cache_bytes <= 40_000 and lookups(loader)[0]
 
 
 SCRIPT = """
@@ -324,3 +326,77 @@ def test_the_next_run_finds_samples_on_disk_under_any_start_method(images, tmp_p
     os.replace(shutil.copy(images[0], tmp_path / "copy"), images[1])
     assert run(1, "num_workers=1, multiprocessing_context='spawn'") == ["True", "5"]
     assert run(2) == ["True", "0"]
+
+
+HIDDEN_READS = {
+    "self.rows[i]['label']": "d.rows['label'] += 1",
+    "self.rows[i][0]": "d.rows['label'] += 1",
+    "[key for key in self.keys]": "d.ordered[2] = 3",
+    "self.ordered.scale": "d.ordered.scale = 3",
+    "getattr(self.ordered, 'shift', 0)": "d.ordered.shift = 3",
+    "self.queue.maxlen": "d.queue = type(d.queue)(maxlen=9)",
+    "Mode.A.apply(i)": "names['Mode'].apply = lambda self, i: -1",
+    "Mode.A.scale": "names['Mode'].A.scale = 3",
+    "Mode.A.value[0]": "names['Mode'].A.value[0] = 3",
+    "self.filter(np.eye(5))": "d.filter = morphology.dilation",
+    "f'{np.ones(2) / 7} {torch.ones(2) / 7}'": "np.set_printoptions(precision=2)",
+    "f'{torch.ones(2) / 7}'": "patch.setattr(torch._tensor_str.PRINT_OPTS, 'precision', 2)",
+}
+ENUM = """
+import enum
+class Mode(enum.Enum):
+    A = [1]
+    def apply(self, i): return i
+Mode.A.scale = 2
+"""
+
+
+@pytest.mark.parametrize("result", HIDDEN_READS)
+def test_a_change_that_is_easy_to_miss(result, monkeypatch):
+    ordered = collections.OrderedDict(a=1)
+    ordered.scale = 2
+    dataset = dataset_of(f"while True: return {result}", ENUM, ordered=ordered, keys=ordered.keys())
+    dataset.rows = np.zeros(6, [("label", "i8"), ("x", "f4")])
+    dataset.queue, dataset.filter = collections.deque(maxlen=2), morphology.erosion
+    loader, before = assert_like_plain(dataset), plain_epoch(dataset)
+    with np.printoptions():
+        given = {"d": dataset, "names": dataset.namespace, "patch": monkeypatch}
+        exec(HIDDEN_READS[result], {**globals(), **given})
+        assert difference(plain_epoch(dataset), before)
+        assert_like_plain(dataset, loader, 1)
+
+
+def test_no_two_functions_with_records_have_the_same_fact():
+    functions = {}
+    for op in (each for (form, _), ops in TABLE.items() if form is Form.FUNCTION for each in ops):
+        function = vars(sys.modules.get(op.target.rpartition(".")[0], sys)).get(op.name)
+        if function_records(function, traced=False):
+            functions[id(function)] = function
+    facts = collections.Counter(map(fact_of, functions.values()))
+    assert len(facts) > 500 and max(facts.values()) == 1, facts.most_common(5)
+
+
+def test_a_warning_before_a_draw_is_given_once():
+    dataset = dataset_of("return np.log(np.zeros(2)) + random.random()")
+    with pytest.warns(RuntimeWarning) as given:
+        list(loader_for(dataset))
+    assert len(given) == len(dataset)
+
+
+def test_code_that_copies_the_warning_filters():
+    body = """
+        try:
+            for action, text, kind, *_ in pickle.loads(pickle.dumps(warnings.filters)):
+                getattr(text, 'pattern', text)
+            return [getattr(each[1], 'pattern', None) or '' for each in warnings.filters] and i
+        finally: pass
+    """
+    assert_like_plain(dataset_of(body, "import pickle"))
+
+
+def test_an_import_that_fails_and_later_succeeds(tmp_path, monkeypatch):
+    body = "try: import only_later\nexcept ImportError: return 0\nreturn 1"
+    loader = assert_like_plain(dataset_of(body))
+    (tmp_path / "only_later.py").write_text("")
+    monkeypatch.syspath_prepend(tmp_path)
+    assert epoch(loader) == [[1] * 3] * 2

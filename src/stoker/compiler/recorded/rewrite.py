@@ -65,7 +65,7 @@ def _rewritten(code: types.CodeType, _filename: str) -> Rewritten | str:
         new = source.compile(code, rewriter.body())
     except Unsupported as reason:
         return str(reason)
-    except (SyntaxError, RecursionError):
+    except (SyntaxError, TypeError, ValueError, RecursionError):
         new = None
     if new is None or new.co_freevars != code.co_freevars:
         return "it cannot be rewritten"
@@ -232,6 +232,10 @@ class _SyntaxRewriter:
         )
         self.sees_any_error |= bool(node.finalbody) or "BaseException" in " ".join(caught)
         handlers = [self._blocks(h, type=h.type and self.real(h.type)) for h in node.handlers]
+        if any(isinstance(each, (ast.Import, ast.ImportFrom)) for each in node.body):
+            for each in handlers:
+                hook = _hook("unwatched", each, "an import that has failed")
+                each.body.insert(0, _placed(ast.Expr(hook), each))
         return self._blocks(node, handlers=handlers)
 
     _TryStar = _Try

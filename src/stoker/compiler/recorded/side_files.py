@@ -1,25 +1,32 @@
 """The runtime for `@stoker.cached`: it notes the files that a function reads, and likely draws.
 
 The user has declared the function pure, so an unknown call does not stop it. Such a call is taken
-to read any file whose path it is given.
+to read any file whose path it is given. An audit hook tells of those that Python itself opens.
 """
 
 import os
+import sys
 import threading
 import types
 from collections.abc import Callable, Iterable
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 from stoker.cache.content import path_stamp
-from stoker.compiler.recorded.hooks import Hooks
+from stoker.compiler.frontend.objects import class_attribute
+from stoker.compiler.recorded.hooks import Hooks, Ready
 from stoker.compiler.recorded.whole.calls import name_of
+from stoker.compiler.recorded.whole.reads import has_stock_lookup
 from stoker.errors import Unsupported
-from stoker.ops.op import Effect
+from stoker.ops.op import Effect, Op
 from stoker.ops.records import Records, is_library_value, is_rewritable
+from stoker.patches import in_stdlib
 from stoker.state.draws import names_a_draw
 
 _MAX_PATH = 4096
+_READS = frozenset({"open", "os.listdir", "os.scandir"})
+# Libraries look here to learn about the machine.
+_NOT_DATA = ("/proc/", "/sys/", "/dev/")
 
 
 class SideFiles(Hooks):
@@ -28,6 +35,7 @@ class SideFiles(Hooks):
         self.calls: list[Findings] = []  # one for each cached function that is running
 
     def watch(self, function: Any, args: Any, options: Any) -> tuple[Any, "Findings"]:
+        _install_audit_hook()
         self.calls.append(found := Findings())
         try:
             return self.call(function, *args, **options), found
@@ -42,7 +50,17 @@ class SideFiles(Hooks):
             except Unsupported:
                 stamp = None
             for each in self.calls:
-                each.stamps.setdefault(path, stamp)
+                if path not in each.written:
+                    each.stamps.setdefault(path, stamp)
+
+    def hear(self, path: Any, is_written: bool) -> None:
+        """Python is about to open this file or folder."""
+        if isinstance(path, int) or (path := os.fsdecode(path or ".")).startswith(_NOT_DATA):
+            return
+        if not is_written:
+            self.note([path])
+        for each in self.calls if is_written else ():
+            each.written.add(path)
 
     def bind(self, function: Any, /, *args: Any, **options: Any) -> Callable[[], Any]:
         kind, given, owner = type(function), args, getattr(function, "__self__", None)
@@ -50,6 +68,9 @@ class SideFiles(Hooks):
         if kind in (types.MethodType, types.BuiltinMethodType) and is_library_value(owner):
             records, given = self.records.of_method(owner, function.__name__), (owner, *args)
         op = self.records.choose(records, given, options)
+        if op and op.calls:
+            args = tuple(self._followed(op, place, each) for place, each in enumerate(args))
+            options = {name: self._followed(op, name, each) for name, each in options.items()}
         if op and op.effect is Effect.READ:
             self.note(op.files(*given, **options) if op.files else filter(_is_path, given[:1]))
         elif not op:
@@ -60,7 +81,11 @@ class SideFiles(Hooks):
                 each.may_draw = True
         return super().bind(function, *args, **options)
 
-    def _python(self, function: Any, args: Any, options: Any) -> Callable[[], Any] | None:
+    def _followed(self, op: Op, place: int | str, value: Any) -> Any:
+        """An argument, which the operation may call, as `map` does."""
+        return partial(self.call, value) if place in op.calls and callable(value) else value
+
+    def _python(self, function: Any, args: Any, options: Any) -> Ready:
         kind = type(function)
         if kind is types.MethodType:
             return self._python(function.__func__, (function.__self__, *args), options)
@@ -68,8 +93,10 @@ class SideFiles(Hooks):
             return self.bind(
                 function.func, *function.args, *args, **{**function.keywords, **options}
             )
+        if isinstance(function, type):
+            return self._construct(function, args, options)
         if kind is not types.FunctionType:
-            method = None if isinstance(function, type) else getattr(kind, "__call__", None)  # noqa: B004
+            method = class_attribute(kind, "__call__")
             is_python = type(method) is types.FunctionType
             return self._python(method, (function, *args), options) if is_python else None
         if not isinstance(new := self.rewritten(function), str):
@@ -77,6 +104,27 @@ class SideFiles(Hooks):
         for each in self.calls if is_rewritable(function) else ():
             each.has_gaps = True
         return None
+
+    def _construct(self, cls: Any, args: Any, options: Any) -> Ready:
+        init = class_attribute(cls, "__init__")
+        is_usual = class_attribute(type(cls), "__call__") is vars(type)["__call__"]
+        is_usual = is_usual and class_attribute(cls, "__new__") is object.__new__
+        if not (is_usual and type(init) is types.FunctionType and is_rewritable(init)):
+            return None
+
+        def construct() -> Any:
+            made = object.__new__(cls)
+            self.call(init, made, *args, **options)
+            return made
+
+        return construct
+
+    def attribute(self, value: Any, name: str) -> Any:
+        cls = type(value)
+        held = class_attribute(cls, name)
+        is_usual = has_stock_lookup(cls) and not hasattr(cls, "__getattr__")
+        ready = type(held) is property and is_usual and self._python(held.fget, (value,), {})
+        return ready() if ready else getattr(value, name)
 
     def item(self, value: Any, key: Any, is_literal: bool) -> Any:
         method = getattr(type(value), "__getitem__", None)
@@ -87,6 +135,7 @@ class SideFiles(Hooks):
 class Findings:
     def __init__(self) -> None:
         self.stamps: dict[str, bytes | None] = {}  # None for a file that may change unseen
+        self.written: set[str] = set()  # the function's own, such as temporary files
         self.may_draw = False
         self.has_gaps = False  # some of the user's code could not be followed
 
@@ -96,8 +145,8 @@ def _is_path(value: Any) -> bool:
 
 
 def _names_a_file(value: Any) -> bool:
-    is_short = _is_path(value) and len(os.fspath(value)) < _MAX_PATH
-    return is_short and os.path.isfile(value)
+    is_short = _is_path(value) and 1 < len(os.fspath(value)) < _MAX_PATH
+    return is_short and (os.path.isfile(value) or os.path.isdir(value))
 
 
 class _PerThread(threading.local):
@@ -106,3 +155,23 @@ class _PerThread(threading.local):
 
 
 per_thread = _PerThread()
+
+
+@cache
+def _install_audit_hook() -> None:
+    sys.addaudithook(_audit)
+
+
+def _audit(event: str, args: tuple[Any, ...]) -> None:
+    if event in _READS and (runtime := per_thread.runtime).calls and _is_for_data(sys._getframe(1)):
+        is_written = event == "open" and args[2] & (os.O_TRUNC | os.O_EXCL | os.O_WRONLY)
+        runtime.hear(args[0], bool(is_written))
+
+
+def _is_for_data(frame: Any) -> bool:
+    """Whether neither an import nor Stoker itself asks for the file."""
+    while frame.f_back and in_stdlib(filename := frame.f_code.co_filename):
+        if "importlib" in filename:
+            return False
+        frame = frame.f_back
+    return not str(frame.f_globals.get("__name__")).startswith("stoker.")

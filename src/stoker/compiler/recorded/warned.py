@@ -1,16 +1,26 @@
 """Notices the warnings that a piece of code gives, and changes nothing about them."""
 
+import re
 import warnings
 from contextlib import suppress
 from typing import Any, cast
 
+from xxhash import xxh3_64_hexdigest
+
+_NOTHING = "(?!)"
+
 
 class _Filter(tuple[Any, ...]):
-    """A class of its own tells it from the program's filters."""
+    """A class of its own tells it from the program's filters. A copy of it matches nothing."""
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return tuple, (("ignore", re.compile(_NOTHING), Warning, None, 0),)
 
 
 class _Listener:
     """It takes the place of a filter's regular expression."""
+
+    pattern = _NOTHING  # for code that sets the same filters again, as scikit-learn does
 
     def __init__(self, heard: list[Any], answer: bool) -> None:
         self._heard, self._answer = heard, answer
@@ -70,6 +80,11 @@ class Warnings:
             if next(actions, "default") != "ignore":
                 return f"{category.__name__}: {text:.80}"
         return None
+
+
+def digest_of_filters() -> str:
+    own = [each for each in warnings.filters if type(each) is tuple]
+    return xxh3_64_hexdigest(ascii(own).encode())
 
 
 def _matches(pattern: Any, text: str) -> bool:

@@ -2,6 +2,7 @@
 
 import os
 import sys
+import types
 from typing import Any
 
 from stoker.ops import op
@@ -122,8 +123,10 @@ def _reader_state(reader: Any) -> object:
 
 def _named(value: Any) -> Any:
     """MONAI's own functions, such as the default test for the foreground, stand as their names."""
-    is_own = callable(value) and str(getattr(value, "__code__", "")).count(f"{os.sep}monai{os.sep}")
-    return value.__qualname__ if is_own and not value.__closure__ else value
+    if type(value) is not types.FunctionType or value.__closure__:
+        return value
+    home = str(value.__globals__.get("__name__"))
+    return (home, value.__qualname__) if home.startswith("monai.") else value
 
 
 def _settings() -> tuple[object, ...]:

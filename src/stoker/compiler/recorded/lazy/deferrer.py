@@ -28,6 +28,7 @@ from stoker.compiler.recorded.lazy.graph import AS_IT_IS, Callee, KeyedGraph
 from stoker.compiler.recorded.lazy.nodes import Handle
 from stoker.compiler.recorded.lazy.opened import OpenedImage
 from stoker.compiler.recorded.lazy.results import size_of
+from stoker.compiler.recorded.modes import Modes
 from stoker.compiler.spot_check import SpotCheck
 from stoker.errors import Unsupported
 from stoker.ops.image.rules import flatten, identify, library_change
@@ -67,8 +68,7 @@ class Deferrer(Hooks):
         """Load one sample."""
         self.is_learning = has_drawn is not None
         self.graph.begin_sample(has_drawn)
-        with self.graph.warnings:
-            sample = load()
+        sample = load()
         self.graph.end_sample()
         return sample
 
@@ -139,7 +139,8 @@ class Deferrer(Hooks):
 
     def _may_fuse(self, value: Any) -> bool:
         has_pixels = type(value) in _HANDLES or is_image(value)
-        return has_pixels and not self.records.objection_to(library_change)
+        is_usual = has_pixels and Modes.now() == self.graph.modes
+        return is_usual and not self.records.objection_to(library_change)
 
     def _python(self, function: Any, args: Any, options: Any, has_handle: bool) -> Ready:
         code = function.__code__

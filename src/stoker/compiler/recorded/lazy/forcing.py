@@ -10,6 +10,7 @@ from stoker.cache.cache import CacheClient
 from stoker.compiler.recorded.lazy import keeping
 from stoker.compiler.recorded.lazy.nodes import Expression, Handle
 from stoker.compiler.recorded.lazy.opened import OpenedImage, load_through_cache
+from stoker.compiler.recorded.modes import Modes
 from stoker.compiler.spot_check import SpotCheck
 from stoker.compiler.steps import CACHED, Step
 from stoker.ops.op import Decoding
@@ -27,6 +28,7 @@ class Forcer:
         self.client, self._spot_check, self._report = client, spot_check, spot_check.recording
         self.find_room: Callable[[], float] = lambda: inf  # the cache's bytes for each sample
         self._room: float | None = None
+        self.modes = Modes.now()  # calls are put off only under these
         self.may_keep = True
         self.kept_bytes = self.gains = self.fusions = 0
         self.keeping_seconds = 0.0
@@ -38,6 +40,9 @@ class Forcer:
     def force(self, handle: Handle) -> Any:
         if handle.value is not ABSENT:
             return handle.value
+        if Modes.now() != self.modes:
+            with self.modes.applied():
+                return self.force(handle)
         node, self.has_escaped = handle.node, True
         if node.note.is_view:
             assert handle.base is not None

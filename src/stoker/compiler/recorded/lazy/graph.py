@@ -1,5 +1,6 @@
 """Puts off the known operations that have succeeded before, and gives handles for them."""
 
+import warnings
 import weakref
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -23,8 +24,9 @@ from stoker.compiler.recorded.lazy.nodes import (
 )
 from stoker.compiler.recorded.lazy.opened import FILES, OpenedImage, file_behind
 from stoker.compiler.recorded.lazy.sites import CallSite
-from stoker.compiler.recorded.warned import Warnings
-from stoker.compiler.recorded.whole.reads import READERS, process_facts
+from stoker.compiler.recorded.modes import Modes, process_facts
+from stoker.compiler.recorded.warned import Warnings, digest_of_filters
+from stoker.compiler.recorded.whole.reads import READERS
 from stoker.compiler.spot_check import SpotCheck
 from stoker.errors import Unsupported
 from stoker.ops.op import Access, Decoding, Effect, Op
@@ -56,10 +58,11 @@ class KeyedGraph(Forcer):
 
     def begin_batch(self) -> None:
         self._states.clear()
+        self.modes = Modes.now()
 
     def begin_sample(self, has_drawn: Callable[[], bool] | None) -> None:
         """Without `has_drawn`, each site goes by what earlier samples have shown."""
-        self._has_drawn = has_drawn
+        self._has_drawn, self._filters = has_drawn, warnings.filters
         self._notes: dict[str, Notes] = {}
         self._counts: dict[str, int] = {}
         self.has_escaped = self.was_refused = False
@@ -86,7 +89,7 @@ class KeyedGraph(Forcer):
         args = [self._lazy_or_real(each) for each in args]
         options = {name: self._lazy_or_real(each) for name, each in options.items()}
         lazy = [each for each in (*args, *options.values()) if isinstance(each, Handle)]
-        if self.client is None or not (lazy or root):
+        if self.client is None or not (lazy or root) or Modes.now() != self.modes:
             return AS_IT_IS
         site = lazy[0].node.site.child(callee.name) if lazy else self._root(callee)
         site.calls += 1
@@ -111,7 +114,7 @@ class KeyedGraph(Forcer):
         else:
             notes = self._notes[call] = Notes(self.client, call.encode())
         found = notes.by_call.get(call)
-        if found and (note := Note(*found)).key == self._node_key(call, note.target):
+        if found and self._holds(note := Note(*found), call):
             site.hits += 1
             return self._result(callee, note, notes, site, args, options, stamps)
         # Any file may be one that no earlier draw has chosen.
@@ -142,6 +145,10 @@ class KeyedGraph(Forcer):
         # A list of texts may be a batch, which a shuffle never repeats.
         decodes = op.decodes and list not in map(type, args[:2])
         return op.effect is Effect.READ or decodes or not site.follows_draw
+
+    def _holds(self, note: Note, call: str) -> bool:
+        is_quiet = not note.filters or note.filters == digest_of_filters()
+        return is_quiet and note.key == self._node_key(call, note.target)
 
     def _node_key(self, call: str, target: str) -> str:
         if (state := self._states.get(target)) is None:
@@ -176,8 +183,11 @@ class KeyedGraph(Forcer):
         if not (call or are_plain([v for v in given if not isinstance(v, Handle)])):
             return AS_IT_IS
         is_steady = is_steady or bool(call and op.attach)
-        self.warnings.forget()
-        result, seconds = run(callee.function, op.writes, values, named_values)
+        try:
+            with self.warnings:
+                result, seconds = run(callee.function, op.writes, values, named_values)
+        except Unsupported:
+            return AS_IT_IS
         for each in opened:
             each.is_loaded = not each.node.value.tile
         small = results.small_node(result, op) if not op.writes else None
@@ -190,7 +200,7 @@ class KeyedGraph(Forcer):
         is_steady = is_steady or bool(small and call and site.is_steady(is_sure=True))
         # A reader gives None for a fault that may pass, and an iterator changes as it is used.
         is_odd = (result is None and bool(stamps)) or hasattr(type(result), "__next__")
-        if is_steady and (is_view or not shared) and not (is_odd or self.warnings.shown()):
+        if is_steady and (is_view or not shared) and not (is_odd or self._may_warn_later()):
             file = file_behind(args)
             note = Note(
                 self._node_key(call, op.target),
@@ -201,6 +211,7 @@ class KeyedGraph(Forcer):
                 is_view=is_view,
                 position=None if file is None or file.closed else file.tell(),
                 loads=any(each.is_loaded for each in opened),
+                filters=digest_of_filters() if self.warnings.were_given else "",
             )
             if not small:
                 cls = f"{type(result).__module__}:{type(result).__qualname__}"
@@ -218,6 +229,11 @@ class KeyedGraph(Forcer):
         for handle in lazy if not small else ():
             self.settle(handle.node)
         return result
+
+    def _may_warn_later(self) -> bool:
+        """Whether the latest call gave a warning, unless filters from outside the sample hid it."""
+        has_own_filters = warnings.filters is not self._filters
+        return self.warnings.were_given and (has_own_filters or bool(self.warnings.shown()))
 
     def _result(
         self,

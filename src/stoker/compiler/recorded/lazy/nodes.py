@@ -43,6 +43,7 @@ class Note(NamedTuple):
     is_view: bool = False  # it is, or shares memory with, its first argument
     position: int | None = None  # of the open file that it has read from
     loads: bool = False  # it makes Pillow decode an opened image
+    filters: str = ""  # if it gives a warning: a digest of the filters, which ignore it
 
 
 class Notes:
@@ -204,6 +205,9 @@ def run(function: Any, writes: bool, args: list[Any], options: dict[str, Any]) -
     if writes:
         values[0] = copy_of(values[0])
     result = function(*values, **named)
+    if writes and result is not None and result is not values[0]:
+        # As for `tensor -= array`, where Python falls back on the array's `__rsub__`.
+        raise Unsupported("the operation gives a new value, and writes nothing")
     return values[0] if writes else result, perf_counter() - began
 
 

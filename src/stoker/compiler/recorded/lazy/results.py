@@ -9,10 +9,12 @@ from stoker.cache.codec import inline
 from stoker.cache.content import is_constant_type
 from stoker.errors import Unsupported
 from stoker.memory.pages import extent
-from stoker.ops.op import Op
-from stoker.state.kinds import is_image
+from stoker.ops.op import Form, Op
+from stoker.ops.values import Family, family_of
+from stoker.state.kinds import ATOMS, is_image
 
 _MOST_SMALL_BYTES = 256
+_CONTAINERS = (tuple, list, dict)
 
 
 def small_node(result: Any, op: Op) -> list[Any] | None:
@@ -54,29 +56,56 @@ def form_of(value: Any) -> Any:
 
 def shares(result: Any, argument: Any, op: Op) -> bool:
     """Whether a write to one could show in the other. For arrays this is seen, and not assumed."""
-    if (
-        is_constant_type(type(result))
-        or is_constant_type(type(argument))
-        or type(argument) is slice
-    ):
+    if not (ours := _writable_parts(result)) or not (theirs := _writable_parts(argument)):
         return False
-    if result is argument:
+    if not set(map(id, ours)).isdisjoint(map(id, theirs)):
         return True
-    if type(result) is dict:
-        return any(shares(each, argument, op) for each in result.values())
-    if type(argument) is dict:
-        return any(shares(result, each, op) for each in argument.values())
-    if type(result) in (tuple, list):
-        return any(shares(each, argument, op) for each in result[:64]) or (
-            op.aliases and len(result) > 64
-        )
-    if type(argument) in (tuple, list):
-        return any(shares(result, each, op) for each in argument)
-    arrays = [isinstance(each, (np.ndarray, torch.Tensor)) for each in (result, argument)]
-    if all(arrays):
-        (a, size), (b, length) = extent(result), extent(argument)
-        return a < b + length and b < a + size
+    arrays = [each for each in theirs if _is_array(each)]
+    for each in theirs:
+        if family_of(each) is Family.PANDAS:
+            arrays += _columns(each)
+            # An indexer or a column is tied to its frame.
+            if op.form is Form.ATTRIBUTE and not _is_array(result):
+                return True
+    spans = [extent(each) for each in arrays]
+    for start, size in (extent(each) for each in ours if _is_array(each)):
+        if any(start < other + length and other < start + size for other, length in spans):
+            return True
     if is_image(result):
         # Pillow marks an image that lies in an array's memory.
-        return arrays[1] and bool(result.readonly)
-    return op.aliases and not (arrays[0] and is_image(argument))
+        return bool(arrays and result.readonly)
+    # Nothing can be seen of what a library's object holds, so its record decides.
+    hides_parts = any(map(_is_opaque, (*ours, *theirs)))
+    return op.aliases and hides_parts and not (_is_array(result) and is_image(argument))
+
+
+def _writable_parts(value: Any) -> list[Any]:
+    """The value and all that is in its built-in containers, but for what cannot change."""
+    parts, seen, pending = [], set(), [value]
+    for each in pending:
+        cls = type(each)
+        if cls is slice or is_constant_type(cls) or id(each) in seen:
+            continue
+        seen.add(id(each))
+        if cls is not tuple:
+            parts.append(each)
+        if cls in _CONTAINERS:
+            entries = each.values() if cls is dict else each
+            if not ATOMS.issuperset(map(type, entries)):
+                pending += entries
+    return parts
+
+
+def _is_array(value: Any) -> bool:
+    return isinstance(value, (np.ndarray, torch.Tensor))
+
+
+def _is_opaque(value: Any) -> bool:
+    return type(value) not in _CONTAINERS and not _is_array(value)
+
+
+def _columns(value: Any) -> list[Any]:
+    """The memory of a frame, a series, or the one behind an indexer."""
+    value = value if hasattr(type(value), "to_numpy") else getattr(value, "obj", None)
+    columns = [each for _, each in value.items()] if hasattr(type(value), "columns") else [value]
+    return [np.asarray(each) for each in columns]

@@ -1,7 +1,9 @@
 """The watcher's attributes and special methods: Python's own rules, with each step noted."""
 
+import enum
 import types
 from collections import UserDict
+from contextlib import suppress
 from functools import cached_property, partial
 from typing import Any
 
@@ -52,6 +54,8 @@ class LookupWatcher(Watcher):
             return self.take("attribute", slot, name)
         if name == "__class__" and self._is_data(value):
             return self.type_of(value)
+        if isinstance(value, enum.Enum) and is_constant_type(cls):
+            return self._of_enum_member(value, name)
         if self._is_data(value) and not hasattr(cls, "_fields"):
             return self._of_library_value(value, name)
         return self._of_instance(value, name)
@@ -62,6 +66,14 @@ class LookupWatcher(Watcher):
         if is_constant_type(cls) or plain_type(cls) in CONTAINERS:
             return True
         return is_library_value(value) and family_of(value) is not Family.OTHER
+
+    def _of_enum_member(self, member: enum.Enum, name: str) -> Any:
+        """A member counts as a constant, which covers its name and its value alone."""
+        if name == "name" or (name == "value" and _never_changes(member.value)):
+            return FAILED
+        if name == "value" or name in vars(member):
+            return self._refuse(type(member), name)
+        return self._of_instance(member, name)
 
     def _of_library_value(self, value: Any, name: str) -> Any:
         cls, slot = type(value), self._slots.get(id(value))
@@ -81,6 +93,10 @@ class LookupWatcher(Watcher):
             return self.run_known(op, partial(_get, name), (value,), {})
         # A method is looked up in the table when it is called.
         is_method = callable(held) and name not in getattr(value, "__dict__", ())
+        if slot is not None and plain_type(cls) in CONTAINERS and not is_method:
+            found = self.take("field", slot, name)
+            is_hidden = found is FAILED or (found is ABSENT and held is not None)
+            return self._refuse(cls, name) if is_hidden else found
         is_path = cls.__module__.startswith("pathlib")
         is_stored = is_path or (is_constant_type(cls) and type(held) is not property)
         may_exist = held is not None or hasattr(cls, "__getattr__") or hasattr(value, "__dict__")
@@ -196,7 +212,11 @@ class LookupWatcher(Watcher):
                 if plain_type(type(value)) not in DICTS:
                     self.unwatched(f"{type(value).__name__}.__missing__")
             return value[key] if plain_type(type(value)) in DICTS else dict.__getitem__(value, key)
-        return value[key]
+        found = value[key]
+        if id(value) in self._slots:
+            # No step has given this, so the sample depends on all of the container.
+            self.use(value)
+        return found
 
     def length(self, value: Any) -> int:
         if not self.is_plain(value) and (method := self.special(value, "__len__")):
@@ -250,6 +270,8 @@ class LookupWatcher(Watcher):
             if not (is_library_value(value) and self.records.of_method(value, "__enter__")):
                 self.unwatched(f"`with` on a {type(value).__name__}")
             self.write(value)
+            # It may swallow `Impure`.
+            self.may_stop &= type(value) is not suppress
         return value
 
     def target(self, value: Any) -> Any:
@@ -293,6 +315,12 @@ class LookupWatcher(Watcher):
 
 
 _PLAIN_FAMILIES = (Family.ARRAY, Family.TENSOR, Family.PANDAS, Family.IMAGE)
+
+
+def _never_changes(value: Any) -> bool:
+    return (
+        all(map(_never_changes, value)) if type(value) is tuple else is_constant_type(type(value))
+    )
 
 
 def _get(name: str, value: Any) -> Any:

@@ -11,10 +11,8 @@ after the Dataset itself, and make a `Context`. The sample's *own* steps are num
 import builtins
 import marshal
 import operator
-import platform
 import sys
 import types
-import warnings
 from collections.abc import Callable
 from functools import cache, partial
 from typing import Any
@@ -23,7 +21,6 @@ import numpy as np
 import torch
 from xxhash import xxh3_128_hexdigest
 
-from stoker.adapters.torch import global_hook_count
 from stoker.cache.codec import build, class_named, inline
 from stoker.cache.content import (
     DICTS,
@@ -35,9 +32,11 @@ from stoker.cache.content import (
     plain_type,
     spell_constant,
 )
-from stoker.cache.facts import code_digest, library_of
+from stoker.cache.facts import code_digest
 from stoker.cache.scope import scope_now
 from stoker.compiler.frontend.objects import class_attribute
+from stoker.compiler.recorded.modes import process_facts
+from stoker.compiler.recorded.warned import digest_of_filters
 from stoker.ops.op import Effect
 from stoker.ops.records import records_named
 from stoker.ops.table import function_records, library_state, method_records
@@ -261,7 +260,9 @@ def fact_of(value: Any) -> Any:
     if is_constant_type(cls):
         return spell_constant(value)
     if cls is types.FunctionType:
-        return str(value.__globals__.get("__name__")), value.__code__.co_name
+        # A decorator's wrappers all have one code, and differ only in the names that it copies.
+        home = value.__globals__.get("__name__")
+        return str(home), value.__code__.co_name, str(value.__module__), value.__name__
     if cls is types.CodeType:
         return code_digest(value), value.co_freevars, value.co_posonlyargcount
     if issubclass(cls, types.ModuleType):
@@ -396,18 +397,6 @@ def _library(_: Any, target: str) -> Any:
     return " ".join([*library_state(ops), *map(str, patches), str(threads)])
 
 
-def process_facts() -> str:
-    """What any operation may depend on."""
-    modes = (torch.get_default_dtype(), torch.is_inference_mode_enabled(), global_hook_count())
-    return ascii((_machine(), modes, *np.geterr().values()))
-
-
-@cache
-def _machine() -> str:
-    versions = (library_of("stoker"), sys.version_info[:2], np.__version__, torch.__version__)
-    return ascii((*versions, platform.machine(), torch.backends.cpu.get_cpu_capability()))
-
-
 READERS: dict[str, Callable[[Any, Any], Any]] = {
     "field": field,
     "type": lambda owner, _: (
@@ -432,6 +421,6 @@ READERS: dict[str, Callable[[Any, Any], Any]] = {
     "file": lambda _, path: path_stamp(path),
     "library": _library,
     "process": lambda *_: process_facts(),
-    "filters": lambda *_: ascii([each for each in warnings.filters if type(each) is tuple]),
+    "filters": lambda *_: digest_of_filters(),
     "hash": lambda *_: hash("the order of a set of strings"),
 }

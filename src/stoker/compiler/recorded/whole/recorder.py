@@ -7,7 +7,6 @@ from typing import Any
 from stoker.cache.codec import Encoded
 from stoker.compiler.collation.choice import PADDING, UNKNOWN
 from stoker.compiler.collation.padding import as_padded
-from stoker.compiler.recorded.warned import Warnings
 from stoker.compiler.recorded.whole.calls import DRAWS, CallWatcher
 from stoker.compiler.recorded.whole.reads import ROOT, Reads
 from stoker.compiler.recorded.whole.watcher import Impure, refuse_shared_memory
@@ -29,7 +28,7 @@ class NotKept(Exception):
 
 class Recorder:
     def __init__(self, records: Records, collation: str) -> None:
-        self._watcher, self._warnings, self.collation = CallWatcher(records), Warnings(), collation
+        self._watcher, self.collation = CallWatcher(records), collation
         self._has_warned = self._is_reusable = False
         self.reads = Reads(None, refuse_shared_memory)
         self.is_unchecked = True  # other code may have run since the latest sample
@@ -48,7 +47,7 @@ class Recorder:
         self.may_have_written = True
         outcome: tuple[Any, ...] = ()
         try:
-            with self._warnings:
+            with watcher.warnings:
                 # The sampler may go on to use an index that can be written to.
                 watcher.reads.slots.setdefault(id(index), None)
                 watcher.take("process", ROOT)
@@ -82,10 +81,10 @@ class Recorder:
         watcher = self._watcher
         if has_drawn:
             watcher.spoil(DRAWS)
-        if warning := self._warnings.shown():
+        if warning := watcher.warnings.shown():
             watcher.spoil(f"it gives a warning ({warning})", is_passing=True)
         # A warning that is ignored or has been shown may be shown, or raised, under other filters.
-        self._has_warned |= self._warnings.were_given
+        self._has_warned |= watcher.warnings.were_given
         if self._has_warned:
             watcher.take("filters", ROOT)
         if sample is None:

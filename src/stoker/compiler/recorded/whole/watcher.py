@@ -18,6 +18,7 @@ import torch
 
 from stoker.cache.content import DICTS, SEQUENCES, SETS, is_constant_type, plain_type
 from stoker.compiler.recorded.hooks import OPERATORS, Hooks
+from stoker.compiler.recorded.warned import Warnings
 from stoker.compiler.recorded.whole.reads import ARRAYS, FAILED, ROOT, Reads
 from stoker.errors import Unsupported
 from stoker.memory.pages import extent
@@ -49,6 +50,7 @@ class Watcher(Hooks):
         super().__init__(records)
         self.why: str | None = None  # why the sample is not pure
         self.is_passing = False  # that reason may not hold next time
+        self.warnings = Warnings()
         self.begin(Reads(None, refuse_shared_memory))
 
     def begin(self, reads: Reads, may_stop: bool = False) -> None:
@@ -77,7 +79,8 @@ class Watcher(Hooks):
         # A handler for any error would catch `Impure`.
         codes = (new for new, _ in self._codes.values() if not isinstance(new, str))
         watching = {id(new.code) for new in codes if new.sees_any_error}
-        if self.may_stop and frame and watching.isdisjoint(id(each.f_code) for each in frames):
+        may_stop = self.may_stop and not self.warnings.were_given
+        if may_stop and frame and watching.isdisjoint(id(each.f_code) for each in frames):
             raise Impure
 
     def unwatched(self, what: str) -> None:
@@ -167,7 +170,7 @@ class Watcher(Hooks):
         """Python or a library is about to take the value's entries, and will look into none."""
         base, slot = plain_type(type(value)), self._slots.get(id(value))
         if base not in SEQUENCES and base not in DICTS:
-            is_shallow = type(value) in _VIEWS or self.is_own_iterator(value)
+            is_shallow = (type(value) in _VIEWS and slot is None) or self.is_own_iterator(value)
             return value if is_shallow else self.use(value)
         if slot is None:
             return value
@@ -249,6 +252,8 @@ class Watcher(Hooks):
             return
         if id(value) in self._slots:
             self.spoil(f"it changes a {type(value).__name__} that was there before the sample")
+        elif isinstance(value, np.void):
+            self.spoil("it writes to a row of a structured array")
         elif self.is_outside_memory(value):
             self.spoil("it writes to an array that was there before the sample")
         elif family_of(value) is Family.PANDAS:
