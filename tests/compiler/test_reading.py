@@ -232,7 +232,7 @@ def test_a_source_that_has_changed_since_it_was_run_is_not_read():
         ("self.count += 1", "writes to self.count"),
         ("self.f64[i] += 1", "writes to self.f64[i]"),
         ("while False: pass", "a while loop"),
-        ("for _ in iter(int, 1): break", "a loop goes over"),
+        ("for _ in iter(int, 1): break", "iter has no whole-batch form"),
     ],
 )
 def test_explain_shows_the_line_and_the_cause(line, words):

@@ -71,7 +71,7 @@ def test_hard_values_in_a_frame(value, dtype):
 def test_a_call_with_an_unknown_argument_is_unknown(value):
     steps = DataLoader(written(f"return {value}")).explain().steps
     called = value.split("(")[0].split(".")[-1].replace("abs", "absolute")
-    assert f"{called} is not known to be pure" in steps[0].why
+    assert f"{called} has no whole-batch form with these arguments" in steps[0].why
 
 
 def test_a_transform_with_an_unknown_attribute_is_not_compiled():

@@ -53,8 +53,12 @@ def build(version, name, arguments):
 
 
 def outcome(dataset, **arguments):
+    return outcome_of(DataLoader(dataset, 9, True, num_workers=0, **arguments))
+
+
+def outcome_of(loader):
     try:
-        return epoch(DataLoader(dataset, 9, True, num_workers=0, **arguments))
+        return epoch(loader)
     except Exception as error:
         return type(error).__name__, str(error)
 
@@ -151,8 +155,9 @@ def test_generated_chains_with_an_unknown_step():
         chain.insert(place, report)
         dataset = vision(shape[0], v1.Compose(chain), 12, *shape[1:])
         want = outcome(dataset, compile=False, collate_fn=collate_fn)
-        assert_same(outcome(dataset, collate_fn=collate_fn), want)
-        steps = DataLoader(dataset, collate_fn=collate_fn).explain().steps
+        loader = DataLoader(dataset, 9, True, num_workers=0, collate_fn=collate_fn)
+        assert_same(outcome_of(loader), want)
+        steps = loader.explain().steps
         fused.append(type(want) is list and any("compiled" in step.how for step in steps[1:]))
 
     compare()
@@ -170,12 +175,13 @@ def test_an_unknown_transform_is_one_opaque_step_and_runs_once_a_sample(monkeypa
     chain = [v1.RandomCrop(12), v1.Lambda(count), v1.ToTensor(), v1.Normalize(0.5, 0.2)]
     loader = DataLoader(vision(datasets.CIFAR10, v1.Compose(chain)), 8, num_workers=0)
     fused, as_is = "compiled, per sample", "as it is, per sample"
-    assert [step.how for step in loader.explain().steps[1:5]] == [fused, as_is, fused, fused]
     real, launches = photo_kernels.render, []
     monkeypatch.setattr(photo_kernels, "render", lambda *a: launches.append(a) or real(*a))
     list(loader)
     assert calls == [(12, 12)] * 24
     assert len(launches) >= 48
+    runs = {step.name: step.how for step in loader.explain().steps}
+    assert [runs[type(each).__name__] for each in chain] == [fused, as_is, fused, fused]
 
 
 @pytest.mark.skipif(not kernels.has_fma, reason="needs fused multiply-add")

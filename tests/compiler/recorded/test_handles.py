@@ -1,7 +1,9 @@
 """In a sample that draws, the deterministic start is kept, and no code can tell."""
 
+import gc
 import json
 import warnings
+import weakref
 
 import cv2
 import numpy as np
@@ -10,6 +12,9 @@ from media import write_series
 from recording import assert_like_plain, calls_in, dataset_of, loader_for, lookups, plain_epoch
 from support import assert_same, epoch, picture, settle
 from torchvision import transforms
+
+from stoker.compiler.recorded.lazy.deferrer import Deferrer
+from stoker.compiler.recorded.whole.calls import CallWatcher
 
 SIZE = 12
 
@@ -219,3 +224,17 @@ def test_an_ignored_warning_is_raised_once_it_is_an_error(files):
         warnings.simplefilter("error", RuntimeWarning)
         with pytest.raises(RuntimeWarning):
             list(loader)
+
+
+@pytest.mark.parametrize("draw", ["", "random.random()"])
+def test_a_loader_that_is_dropped_lets_go_of_its_runtimes_and_its_dataset(draw, files):
+    def runtimes():
+        gc.collect()
+        return sum(type(each) in (Deferrer, CallWatcher) for each in gc.get_objects())
+
+    before = min(runtimes(), runtimes())
+    dataset = dataset_of(f"{draw}\nwhile True: return cv2.imread(self.paths[i])", **files)
+    dataset.loader, held = assert_like_plain(dataset), weakref.ref(dataset)
+    assert runtimes() == before + 2
+    del dataset
+    assert min(runtimes(), runtimes()) <= before and held() is None

@@ -36,6 +36,10 @@ class Hooks:
             self.rewriting_seconds += perf_counter() - began
         return known[0]
 
+    def close(self) -> None:
+        """Its code holds it, and the garbage collector cannot see a cycle through code."""
+        self._codes.clear()
+
     @staticmethod
     def copy_of(function: Any, new: Rewritten) -> Callable[..., Any]:
         """It shares the function's globals, defaults and closure."""

@@ -1,8 +1,6 @@
 """Gives handles their real values, and keeps in the cache the values that are worth it."""
 
-from collections.abc import Callable
 from functools import partial
-from math import inf
 from time import perf_counter
 from typing import Any
 
@@ -26,8 +24,7 @@ class Forcer:
 
     def __init__(self, client: CacheClient | None, spot_check: SpotCheck) -> None:
         self.client, self._spot_check, self._report = client, spot_check, spot_check.recording
-        self.find_room: Callable[[], float] = lambda: inf  # the cache's bytes for each sample
-        self._room: float | None = None
+        self.room = 0.0  # the cache's bytes for each sample
         self.modes = Modes.now()  # calls are put off only under these
         self.may_keep = True
         self.kept_bytes = self.gains = self.fusions = 0
@@ -105,8 +102,7 @@ class Forcer:
             return
         node.get()
         began = perf_counter()
-        self._room = self._room or self.find_room()
-        while chosen := keeping.choose(node, self._room or 1):
+        while chosen := keeping.choose(node, self.room):
             best, value = chosen
             best.is_counted, has_room = True, best.keep(value)
             best.notes.lacks_room |= not has_room

@@ -23,10 +23,12 @@ class LazyPolicy:
         self._samples, self._report = samples, spot_check.recording
         self._deferrer = Deferrer(records, samples.client, spot_check)
         self._graph = self._deferrer.graph
-        self._graph.find_room = lambda: samples.room() / max(samples.count, 1)
         self._race = SampleRace()
         self._deferred = self._fruitless = 0
         self.is_on = False
+
+    def __del__(self) -> None:
+        self._deferrer.close()
 
     def begin_epoch(self) -> None:
         self._deferrer.fusion.forget()
@@ -68,6 +70,7 @@ class LazyPolicy:
             sample = load(call_as_it_is, index)
             samples.allowance.account(perf_counter() - began)
             return sample
+        graph.room = graph.room or max(samples.room() / max(samples.count, 1), 1)
         graph.may_keep = not (samples.is_cache_full or is_too_dear)
         has_kept = samples.client and graph.may_keep and (graph.kept_bytes or self._report.steps)
         is_marked = has_kept and not is_batch and samples.mark(index, DEFERRED) & DEFERRED

@@ -37,6 +37,9 @@ class Recorder:
         self.useful_seconds = 0.0  # about what it would have taken as it is
         self.rewriting_seconds = 0.0
 
+    def __del__(self) -> None:
+        self._watcher.close()
+
     def run(
         self, dataset: Any, index: Any, load: Callable[..., Any], generators: Generators
     ) -> tuple[Any, Encoded]:

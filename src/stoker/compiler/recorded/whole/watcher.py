@@ -51,20 +51,20 @@ class Watcher(Hooks):
         self.why: str | None = None  # why the sample is not pure
         self.is_passing = False  # that reason may not hold next time
         self.warnings = Warnings()
-        self.begin(Reads(None, refuse_shared_memory))
+        self.end()
 
     def begin(self, reads: Reads, may_stop: bool = False) -> None:
         """With `may_stop`, it raises `Impure` just before the sample's first effect, if it can."""
         self.reads = reads
         self.why, self.is_passing, self.may_stop = None, False, may_stop
         self._slots = self.reads.slots
-        self._base_frame = sys._getframe(1)
+        self._base_frame: types.FrameType | None = sys._getframe(1)
 
     def end(self) -> None:
         """Let go of all that the sample has touched. A generator may still call the runtime."""
         why, is_passing = self.why, self.is_passing
         self.begin(Reads(None, refuse_shared_memory))
-        self.why, self.is_passing, self._base_frame = why or "", is_passing, None  # type: ignore[assignment]
+        self.why, self.is_passing, self._base_frame = why or "", is_passing, None
 
     def spoil(self, why: str, is_passing: bool = False) -> None:
         """The sample cannot be kept."""
