@@ -4,6 +4,7 @@ import builtins
 import io
 import itertools
 import operator
+import os
 import pkgutil
 import re
 import tempfile
@@ -16,11 +17,13 @@ from xml.etree import ElementTree
 import numpy as np
 import pandas as pd
 import pydicom
+import pytest
 import torch
 from media import write_series
 from PIL import Image, ImageEnhance, ImageFilter
 
 from stoker.ops import table
+from stoker.ops.libraries.torchcodec import codec_fault, open_decoder
 from stoker.ops.objects import Slow, object_type
 from stoker.ops.op import Form
 from stoker.ops.values import Family, family_of, is_indexer
@@ -137,6 +140,25 @@ def grabbed(random):
     return capture
 
 
+def sound(random):
+    return saved(import_module("soundfile").write, ".flac", random.random((2048, 2)) - 0.5, 8000)
+
+
+def decoder(random):
+    import_module("datasets.features._torchcodec")
+    return open_decoder(sound(random))
+
+
+def decoder_view(decoder):
+    is_used = getattr(decoder.get_samples_played_in_range, "is_used", False)
+    return decoder.metadata.sample_rate, is_used
+
+
+def need_ffmpeg():
+    if fault := codec_fault():
+        (pytest.fail if os.environ.get("CI") else pytest.skip)(fault)
+
+
 def geotiff(random):
     return saved(import_module("tifffile").imwrite, ".tif", pixels(random))
 
@@ -204,7 +226,7 @@ VALUES = {
     "wave": lambda random: random.random(2048, np.float32) - 0.5,
     "pattern": lambda _: re.compile(r"(?P<id>\d+)|a/"),
     "element": lambda random: ElementTree.fromstring(document(random)),
-    **{make.__name__: make for make in (document, sentence, nifti)},
+    **{make.__name__: make for make in (document, sentence, nifti, sound, decoder)},
     **{make.__name__: make for make in (backend, tokenizer, byte_pairs, pieces)},
 }
 
@@ -258,6 +280,7 @@ VIEWS = {
     "cv2.VideoCapture": lambda capture: (capture.isOpened(), capture.get(1)),
     "soundfile.SoundFile": lambda sound: sound.closed or (sound.frames, sound.tell()),
     "soundfile._SoundFileInfo": lambda info: (info.frames, info.samplerate),
+    "datasets.features._torchcodec.AudioDecoder": decoder_view,
     "rasterio.io.DatasetReader": lambda reader: reader.closed or reader.read(),
     "SimpleITK.Image": volume_view,
     "h5py.Group": lambda group: bool(group) and dict(group),

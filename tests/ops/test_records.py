@@ -18,13 +18,14 @@ import pytest
 import torch
 from cells import SIZE, written
 from hard_values import assert_each_batch_like_torch, hard_values
-from op_examples import ALIKE, RECORDS, call_of, comparable
+from op_examples import ALIKE, RECORDS, call_of, comparable, need_ffmpeg
 from PIL import Image
 from support import TorchLoader, assert_same, epoch, runs_compiled, settle
 
 from stoker import DataLoader
 from stoker.compiler.frontend.trace import trace
 from stoker.errors import add_note
+from stoker.ops.libraries.torchcodec import codec_fault
 from stoker.ops.objects import object_type
 from stoker.ops.op import Effect, Form, function
 from stoker.ops.table import attribute_record, choose, function_records, method_records
@@ -86,6 +87,8 @@ def generator_states():
 
 @pytest.mark.parametrize("ops", ALIKE.values(), ids=lambda ops: " ".join(map(str, ops)))
 def test_the_library_does_what_the_record_says(ops):
+    if ops[0].unless is codec_fault:
+        need_ffmpeg()
     for op, example in [(each, text) for each in ops for text in each.examples]:
         try:
             if op.form is not Form.TRANSFORM:

@@ -48,8 +48,9 @@ def _is_target(function: Any, op: Op) -> bool:
 
 
 def method_records(value: object, name: str, traced: bool = True) -> list[Op]:
-    method, package = getattr(type(value), name, None), type(value).__module__.partition(".")[0]
-    if method is None or _package_of(method) not in (None, package, "collections", *TYPE_PACKAGES):
+    method = getattr(type(value), name, None)
+    homes = [base.__module__.partition(".")[0] for base in type(value).__mro__]
+    if method is None or _package_of(method) not in (None, *homes, "collections", *TYPE_PACKAGES):
         return []
     return _of_owner(Form.METHOD, value, name, traced)
 

@@ -25,6 +25,7 @@ from support import assert_same, assert_share, epoch, picture, settle
 from torch.utils.data import default_collate
 from torchvision import transforms
 
+from stoker.ops.libraries.torchcodec import codec_fault
 from stoker.ops.op import Effect, Form
 
 TEXTS = [" ".join(np.random.default_rng(n).choice(WORDS, 2 + 3 * n)) for n in range(6)]
@@ -36,6 +37,8 @@ def test_each_family_of_records_gives_the_plain_paths_samples():
     kept = []
     for op, *_ in ALIKE.values():
         if op.writes or op.effect is Effect.DRAW or op.form is Form.ATTRIBUTE:
+            continue
+        if op.unless is codec_fault and codec_fault():
             continue
         target, args, options = call_of(op, op.examples[0])
         if any(isinstance(each, io.IOBase) or hasattr(each, "__next__") for each in args):

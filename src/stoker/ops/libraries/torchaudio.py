@@ -1,8 +1,6 @@
-"""torchaudio's transforms and functions that draw nothing.
+"""torchaudio's `load`, and its transforms and functions that draw nothing."""
 
-`load` has no record: it reads through torchcodec and FFmpeg, which the tests do not have.
-"""
-
+import sys
 from functools import partial
 from typing import Any
 
@@ -13,7 +11,8 @@ from stoker.adapters.torch import CALL_HOOKS, global_hook_count, module_test
 from stoker.errors import Unsupported
 from stoker.ops import op
 from stoker.ops.image.rules import MODULE_STATE
-from stoker.ops.libraries.conditions import argument_is, refuse_own_methods
+from stoker.ops.libraries.conditions import all_of, argument_is, refuse_own_methods
+from stoker.ops.libraries.torchcodec import codec_fault, codec_versions, is_sound_file
 from stoker.ops.objects import object_type, objects
 from stoker.ops.values import Family, family_of
 
@@ -126,3 +125,49 @@ _KALDI = (
 kaldi = partial(function, "torchaudio.compliance.kaldi", when=argument_is(None, "dither", 0.0, 0))
 kaldi("fbank", _KALDI, f"waveform={_WAVE}, use_log_fbank=False, use_power=False")
 kaldi("mfcc", f"{_KALDI}, num_ceps=9")
+
+
+def _load(
+    uri: Any,
+    frame_offset: int = 0,
+    num_frames: int = -1,
+    normalize: bool = True,
+    channels_first: bool = True,
+) -> tuple[torch.Tensor, int]:
+    """torchaudio decodes the whole file for any part of it, so one entry serves all parts."""
+    import torchaudio
+
+    data, rate = torchaudio.load_with_torchcodec(uri)
+    if num_frames == 0 or (frame_offset > 0 and frame_offset >= data.shape[1]):
+        shape = (data.shape[0], 0) if channels_first else (0, data.shape[0])
+        return torch.zeros(shape, dtype=torch.float32), rate
+    if frame_offset > 0:
+        data = data[:, frame_offset:]
+    if num_frames > 0:
+        data = data[:, :num_frames]
+    return data if channels_first else data.transpose(0, 1), rate
+
+
+def _uses_torchcodec(*_: object, **__: object) -> bool:
+    """Before torchaudio 2.9, `load` had other backends. Some users patch one back in."""
+    library = sys.modules["torchaudio"]
+    is_stock = library.load_with_torchcodec.__globals__["__name__"] == "torchaudio._torchcodec"
+    return is_stock and "load_with_torchcodec" in library.load.__code__.co_names
+
+
+reader = partial(
+    op.function,
+    "torchaudio",
+    effect=op.Effect.READ,
+    traced=False,
+    settings=codec_versions,
+    unless=codec_fault,
+)
+reader("load_with_torchcodec", "sound", when=is_sound_file)
+reader(
+    "load",
+    "sound, 9, 99, True, False",
+    "sound, frame_offset=9, num_frames=99, normalize=True, channels_first=False",
+    when=all_of(is_sound_file, _uses_torchcodec, argument_is(3, "normalize", True)),
+    polyfill=_load,
+)

@@ -204,6 +204,8 @@ class Deferrer(Hooks):
             real = (self.reals(args), self.reals(options))
             op = self.records.choose(records, *real)
             if op and op.polyfill:
+                # Its gain may come after its callers have returned, as with an audio decoder.
+                self._note_callers()
                 return self._bind(op.polyfill, *real)
             return None
         if first.access is Access.ENTRIES or first.effect > Effect.READ:
