@@ -4,7 +4,6 @@ from collections import deque
 from collections.abc import Sequence
 from contextlib import suppress
 from math import inf
-from statistics import median
 from time import monotonic, perf_counter
 from typing import Any
 
@@ -176,7 +175,8 @@ class WholePolicy:
         allowance.account(useful, overhead)
         self._costs.append((overhead / max(useful - _HIT_SECONDS, 1e-9), overhead))
         if self._recorded % _COSTS == 1:
-            epochs, usual = map(median, zip(*self._costs, strict=True))
+            # The lower quartile, as a busy host holds up many samples, and this is for good.
+            epochs, usual = (sorted(each)[_COSTS // 4] for each in zip(*self._costs, strict=True))
             left = self._samples.count - self._recorded
             if epochs > _PAYBACK_EPOCHS and usual * left > allowance.seconds:
                 self.stop("to record a sample takes far longer than to load it")
