@@ -152,7 +152,7 @@ def test_libjpeg_is_tried_in_another_process_once(tmp_path, fault, said):
 
 # Python documents these, in spite of their underscores.
 DOCUMENTED = {"_asdict", "_current_frames", "_exit", "_fields", "_getframe", "_name", "_replace"}
-DOCUMENTED |= {"_value_"}
+DOCUMENTED |= {"_make", "_value_"}
 # Stoker's loader is a subclass of torch's, and stands in for its iterator.
 OF_THE_BASE_CLASS = {"_auto_collation", "_dataset_kind", "_get_iterator", "_index_sampler"}
 OF_THE_BASE_CLASS |= {"_IterableDataset_len_called", "_iterator", "_reset", "_shutdown_workers"}

@@ -12,6 +12,7 @@ from functools import cache, partial
 from importlib import import_module
 from typing import Any
 
+from stoker.adapters.torchcodec import ffmpeg_versions
 from stoker.ops import op
 from stoker.ops.libraries.conditions import first_bytes, is_path
 from stoker.ops.objects import objects
@@ -27,8 +28,7 @@ _SIGNATURES = (b"RIFF", b"RF64", b"FORM", b"NIST", b"fLaC", b"OggS", b"ID3", b"\
 def codec_versions() -> tuple[object, ...]:
     """Empty if torchcodec or FFmpeg is missing. torchaudio imports them only in its first call."""
     try:
-        codec = import_module("torchcodec")
-        return codec.__version__, sorted(codec._core.get_ffmpeg_library_versions().items())
+        return import_module("torchcodec").__version__, sorted(ffmpeg_versions().items())
     except Exception:
         return ()
 
