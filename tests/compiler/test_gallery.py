@@ -13,6 +13,7 @@ from torch.utils import data
 
 from benchmarks.gallery import GALLERY, Materials
 from stoker import DataLoader
+from stoker.compiler.recorded import pacing
 
 PLANS = Path(__file__).with_name("gallery_plans.txt")
 RECORD = "STOKER_TEST_RECORD=1 .venv/bin/pytest tests/compiler/test_gallery.py -k recorded"
@@ -62,7 +63,9 @@ def test_plans_are_as_recorded(materials):
 
 
 @pytest.mark.parametrize("name", GALLERY)
-def test_cold_and_warm(name, materials):
+def test_cold_and_warm(name, materials, monkeypatch):
+    # On a slow machine, a Dataset that has filled its own cache would be watched again in time.
+    monkeypatch.setattr(pacing, "BACK_OFF", 1e9)
     dataset = GALLERY[name](materials)
     loader = DataLoader(dataset, 7, True, cache="50MB")
     load = compiled_epoch if dataset.runs == "whole" else epoch
