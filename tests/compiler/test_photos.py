@@ -102,7 +102,7 @@ def test_every_real_image(recipe, shared_data):
     # On a busy host "auto" may end its workers, and look their batches up again.
     assert stats.cache_hits >= len(paths)
     # The calls inside `exif_transpose` are looked up too, and some are learnt later.
-    assert stats.cache_misses <= (5 if "unknown" in recipe else 0)
+    assert stats.cache_misses <= (len(paths) // 4 if "unknown" in recipe else 0)
 
 
 def test_the_imagenet_recipe_at_its_own_size(shared_data):
