@@ -174,6 +174,41 @@ def test_monai(tmp_path, draws):
     assert lookups(assert_like_plain(dataset, loader, 1, collate_fn=collate)) == (0, 3)
 
 
+@pytest.mark.parametrize("form", [None, "torch", "numpy"])
+def test_a_row_of_a_held_arrow_table(form):
+    def table_of(texts):
+        columns = {"pair": [{"en": each} for each in texts], "ids": [[n, 1] for n in range(6)]}
+        return datasets.Dataset.from_dict(columns).with_format(form)
+
+    body = """
+        row = self.table[(i + 1) % len(self.table)]
+        row["ids"][0] += 1
+        return self.tokenizer(str(row["pair"]["en"]))["input_ids"], row["ids"]
+    """
+    dataset = dataset_of(body, table=table_of(TEXTS), tokenizer=tokenizer())
+    loader = assert_like_plain(dataset)
+    assert is_kept_whole(loader), str(loader.explain())
+    dataset.table = table_of([TEXTS[1], *TEXTS[1:]])
+    assert lookups(assert_like_plain(dataset, loader, 1)) == (5, 1)
+    dataset.table = dataset.table.select(range(4))
+    assert_like_plain(dataset, loader)
+    dataset.table.set_transform(lambda rows: {**rows, "ids": [[torch.rand(1).item()]]})
+    assert not is_kept_whole(assert_like_plain(dataset, loader))
+
+
+def test_a_row_that_is_missing_from_an_arrow_table_may_come():
+    body = """
+        try:
+            return self.table[i]["n"]
+        except IndexError:
+            return -1
+    """
+    dataset = dataset_of(body, table=datasets.Dataset.from_dict({"n": [4, 5, 6, 7]}))
+    loader = assert_like_plain(dataset)
+    dataset.table = datasets.Dataset.from_dict({"n": [4, 5, 6, 7, 8]})
+    assert_like_plain(dataset, loader)
+
+
 @pytest.mark.parametrize("stored", ["bytes", "path"])
 def test_an_image_column_with_a_transform(tmp_path, stored):
     paths = [tmp_path / f"{number}.png" for number in range(6)]

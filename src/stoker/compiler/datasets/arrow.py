@@ -21,9 +21,36 @@ _NUMBERS = {**{name: name for name in _INTEGERS}, "float": "float32", "double": 
 # Any other feature decodes its values.
 _PLAIN_FEATURES = ("Value", "ClassLabel")
 _LIST_FEATURES = ("List", "LargeList", "Sequence")
+_COMPOUND_FEATURES = ("Translation", "TranslationVariableLanguages", "Array2D", "Array3D")
 
 # Arrow's tables never change, so what is found out about one holds for as long as it lives.
 _known: dict[int, dict[Any, Any]] = {}
+
+
+def has_plain_rows(value: Any) -> bool:
+    """Whether it is a `datasets.Dataset` whose rows are read with no transform and no decoding."""
+    cls = getattr(sys.modules.get("datasets.arrow_dataset"), "Dataset", None)
+    return type(value) is cls and not _why_not_stock(value) and _is_plain(value.info.features)
+
+
+def _why_not_stock(dataset: Any) -> str | None:
+    module = sys.modules["datasets.arrow_dataset"]
+    methods = (getattr(getattr(dataset, name, None), "__func__", None) for name in READING_METHODS)
+    if type(dataset) is not module.Dataset or not is_own(module, *methods):
+        return "it is a subclass, or is patched"
+    options = dataset.format
+    if options["type"] not in (None, "torch", "numpy") or options["format_kwargs"]:
+        return "it has a transform, or a format with options"
+    return None
+
+
+def _is_plain(feature: Any) -> bool:
+    if isinstance(feature, dict):
+        return all(map(_is_plain, feature.values()))
+    kind = type(feature).__name__
+    if kind in _LIST_FEATURES:
+        return _is_plain(feature.feature)
+    return kind in _PLAIN_FEATURES or kind in _COMPOUND_FEATURES
 
 
 class Arrow(DatasetPlan):
@@ -33,14 +60,10 @@ class Arrow(DatasetPlan):
         super().__init__(dataset)
         if rows_test.failure:
             raise Unsupported(rows_test.failure)
-        module = sys.modules["datasets.arrow_dataset"]
-        methods = (getattr(getattr(dataset, name), "__func__", None) for name in READING_METHODS)
-        if type(dataset) is not module.Dataset or not is_own(module, *methods):
-            raise Unsupported("it is a subclass, or is patched")
+        if why := _why_not_stock(dataset):
+            raise Unsupported(why)
         options, rows = dataset.format, row_numbers(dataset)
         form, wanted = options["type"], options["columns"]
-        if form not in (None, "torch", "numpy") or options["format_kwargs"]:
-            raise Unsupported("it has a transform, or a format with options")
         if options["output_all_columns"]:
             raise Unsupported("output_all_columns is set")
         table, features = dataset.data, dataset.info.features

@@ -1,8 +1,10 @@
 """Keeps what recording costs within the contract: never much slower than the plain path."""
 
 import weakref
-from statistics import median
+from math import log, sqrt
 from typing import Any
+
+import numpy as np
 
 from stoker.cache.cache import CacheClient
 from stoker.cache.keys import Computation
@@ -13,8 +15,10 @@ _SECONDS, _SHARE = 0.25, 0.07
 _by_class: "weakref.WeakKeyDictionary[type, Allowance]" = weakref.WeakKeyDictionary()
 _MARKS = Computation.of("which samples have been seen", "marks 1")
 _MOST_MARKS = 1 << 27
-# A fast path with short samples is timed against the plain path once it has run for this long.
-_RACE_AFTER, _CLOSE_SECONDS, _RACE_SAMPLES = 0.3, 5e-3, 48
+# A fast path is timed against the plain path once it has run for this long.
+_RACE_AFTER = 0.3
+# A race has this many rounds, and no more than the fewest once its plain samples have taken so long.
+_FEWEST_ROUNDS, _MOST_ROUNDS, _RACE_SECONDS = 6, 256, 1.0
 
 # There is no race if the work that is left out took this many times as long as all the rest.
 _CLEARLY = 1.5
@@ -76,11 +80,12 @@ class Marks:
 
 
 class SampleRace:
-    """Times warm samples against plain ones, where the two may be close."""
+    """Times warm samples against plain ones in turn, until it is clear which are faster."""
 
     def __init__(self) -> None:
         self.is_over = self.is_lost = False
-        self._total = self._saved = 0.0
+        self._total = self._saved = self._plain_total = 0.0
+        # Logarithms of a sample's time, on which a stall of the host has little effect.
         self._fast: list[float] = []
         self._plain: list[float] = []
 
@@ -93,14 +98,16 @@ class SampleRace:
         self._total += seconds
         self._saved += saved
         if self._total > _RACE_AFTER and not self.is_over:
-            if self._saved > _CLEARLY * self._total:
-                self.is_over = True
-            self._fast += [seconds / samples] * min(samples, _RACE_SAMPLES // 4)
-            self.is_over |= len(self._fast) >= 3 and median(self._fast) > _CLOSE_SECONDS
+            self._fast.append(log(max(seconds / samples, 1e-9)))
+            self.is_over = self._saved > _CLEARLY * self._total
 
     def saw_plain(self, seconds: float, samples: int = 1) -> None:
-        self._plain += [seconds / samples] * min(samples, _RACE_SAMPLES // 4)
-        ratio = median(self._fast) / median(self._plain)
-        is_clear = len(self._plain) >= 3 and ratio < 0.5 + 0.02 * min(len(self._plain), 16)
-        if is_clear or len(self._plain) >= _RACE_SAMPLES:
-            self.is_over, self.is_lost = True, ratio > 0.95
+        self._plain.append(log(max(seconds / samples, 1e-9)))
+        self._plain_total += seconds
+        if (count := len(self._plain)) < _FEWEST_ROUNDS:
+            return
+        lead = np.mean(self._plain) - np.mean(self._fast)
+        error = sqrt((np.var(self._plain) + np.var(self._fast)) / (count - 1))
+        if abs(lead) > 3 * error or count >= _MOST_ROUNDS or self._plain_total > _RACE_SECONDS:
+            # If it is too close to tell, the fast path stays.
+            self.is_over, self.is_lost = True, bool(lead < -error)

@@ -13,6 +13,8 @@ from stoker.state.kinds import ABSENT
 _SECONDS_A_BYTE = 5e-9
 # A value that is not decoded from a file must at least save what its key and its copy cost.
 _LEAST_SECONDS, _LEAST_A_BYTE = 4e-5, 1e-9
+# So must a decoded one of this size, as an uncompressed file is read about as fast as it is copied.
+_LARGE_BYTES = 128 << 10
 
 
 def choose(target: Expression, room: float) -> tuple[Expression, Encoded] | None:
@@ -26,6 +28,8 @@ def choose(target: Expression, room: float) -> tuple[Expression, Encoded] | None
         still_needed, size = _needed(target, node), node.note.nbytes
         saved = total - sum(each.note.seconds for each in still_needed)
         if decoders.issubset(still_needed) and (decoders or saved < _LEAST_SECONDS + size * price):
+            return inf
+        if size > _LARGE_BYTES and saved < size * _LEAST_A_BYTE:
             return inf
         # If not every sample will fit, those that do should save the most for each byte.
         return (size * _SECONDS_A_BYTE - saved) * min(room / size, 1)

@@ -7,9 +7,11 @@ from contextlib import suppress
 from functools import cached_property, partial
 from typing import Any
 
+import numpy as np
 import torch
 
 from stoker.cache.content import DICTS, SEQUENCES, SETS, is_constant_type, plain_type
+from stoker.compiler.datasets.arrow import has_plain_rows
 from stoker.compiler.frontend.objects import class_attribute
 from stoker.compiler.recorded.whole.reads import ARRAYS, FAILED, field
 from stoker.compiler.recorded.whole.watcher import Watcher, is_error_class
@@ -196,11 +198,18 @@ class LookupWatcher(Watcher):
 
     def item(self, value: Any, key: Any, is_literal: bool) -> Any:
         if not self.is_plain(value):
+            if self._is_table(value) and (type(key) is int or isinstance(key, np.integer)):
+                self.take("row", self._slots[id(value)], self.use(key), is_shared=False)
+                return value[key]
             if isinstance(value, type) or (method := self.special(value, "__getitem__")) is None:
                 self.unwatched(f"a subscript of a {type(value).__name__}")
                 return value[key]
             return self.call(method, key)
         return self.plain_item(value, key, is_literal)
+
+    def _is_table(self, value: Any) -> bool:
+        """Arrow's code cannot be followed, so what is read of it is read again at each hit."""
+        return self._slots.get(id(value)) is not None and has_plain_rows(value)
 
     def plain_item(self, value: Any, key: Any, is_literal: bool = False) -> Any:
         found = self.entry(value, key, is_literal)
@@ -219,7 +228,8 @@ class LookupWatcher(Watcher):
         return found
 
     def length(self, value: Any) -> int:
-        if not self.is_plain(value) and (method := self.special(value, "__len__")):
+        is_read = self.is_plain(value) or self._is_table(value)
+        if not is_read and (method := self.special(value, "__len__")):
             return len(range(self.call(method)))
         if type(value) not in ARRAYS:
             self.take("length", self._slots.get(id(value)))

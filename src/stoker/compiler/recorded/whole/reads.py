@@ -34,9 +34,11 @@ from stoker.cache.content import (
 )
 from stoker.cache.facts import code_digest
 from stoker.cache.scope import scope_now
+from stoker.compiler.datasets.arrow import has_plain_rows
 from stoker.compiler.frontend.objects import class_attribute
 from stoker.compiler.recorded.modes import process_facts
 from stoker.compiler.recorded.warned import digest_of_filters
+from stoker.errors import Unsupported
 from stoker.ops.op import Effect
 from stoker.ops.records import records_named
 from stoker.ops.table import function_records, library_state, method_records
@@ -371,7 +373,18 @@ def _inherited(cls: type, key: Any) -> Any:
 
 def _length(owner: Any, _: None) -> Any:
     is_safe = plain_type(type(owner)) in (*SEQUENCES, *DICTS, *SETS) or family_of(owner)
-    return _attempt(len, owner) if is_safe else FAILED
+    return _attempt(len, owner) if is_safe or has_plain_rows(owner) else FAILED
+
+
+def _row(table: Any, number: Any) -> Any:
+    """A digest of a row of a `datasets.Dataset`, which makes a new one for each reader."""
+    if not has_plain_rows(table):
+        return FAILED
+    try:
+        row = table[number]
+    except Exception as error:
+        raise Unsupported(f"reading a row raised {type(error).__name__}") from error
+    return Content({}, most=_MOST_BYTES).of(row)
 
 
 def _has(owner: Any, key: Any) -> Any:
@@ -408,6 +421,7 @@ READERS: dict[str, Callable[[Any, Any], Any]] = {
     "global": _global,
     "cell": lambda function, number: _attempt(lambda: function.__closure__[number].cell_contents),
     "item": _item,
+    "row": _row,
     "length": _length,
     "has": _has,
     "keys": lambda owner, _: (

@@ -1,0 +1,37 @@
+"""The race between warm samples and plain ones, on made-up times."""
+
+import numpy as np
+import pytest
+
+from stoker.compiler.recorded.pacing import SampleRace
+
+pytestmark = pytest.mark.budgeted
+
+
+def race_of(fast, plain, saved=0.0, seed=0):
+    """Times vary by half, and the host stalls now and then. Returns it, and its plain samples."""
+    race, rng, rounds = SampleRace(), np.random.default_rng(seed), 0
+    while not race.is_over:
+        noise = rng.lognormal(0, 0.5) * (20 if rng.random() < 0.01 else 1)
+        if race.wants_plain:
+            race.saw_plain(plain * noise)
+            rounds += 1
+        else:
+            race.saw_fast(fast * noise, saved)
+    return race, rounds
+
+
+@pytest.mark.parametrize("plain", [1e-4, 1e-3, 8e-3])
+@pytest.mark.parametrize("share", [0.6, 1.5])
+def test_the_slower_path_loses(plain, share):
+    lost = [race_of(plain * share, plain, seed=seed)[0].is_lost for seed in range(20)]
+    assert lost.count(share > 1) >= 19
+
+
+def test_a_clear_gain_needs_no_plain_sample():
+    race, rounds = race_of(1e-3, 1e-2, saved=9e-3)
+    assert (race.is_lost, rounds) == (False, 0)
+
+
+def test_long_samples_have_a_short_race():
+    assert race_of(1.0, 1.0)[1] <= 6
