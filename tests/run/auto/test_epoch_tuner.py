@@ -83,6 +83,18 @@ def test_the_count_follows_from_the_timed_loads_and_steps(cost, step, workers):
     assert Loop(lambda _: cost).run(3, step) == workers
 
 
+@pytest.mark.parametrize(("in_workers", "is_timed_again"), [(1e-3, True), (0.02, False)])
+def test_samples_that_have_become_quick_are_timed_again(in_workers, is_timed_again):
+    loop = Loop(lambda _: {"busy": 0.02})
+    assert loop.run(3)
+    for _ in range(3):
+        loop.tuner.saw_load(Cost(in_workers * SIZE), SIZE, 8)
+    loop.epoch.finish(8, complete=True)
+    loop.epoch = EpochTuner(loop.tuner, loop.epoch._options, 10_000, reads_ahead=True)
+    assert (loop.epoch.wanted(loop.plan, 0) == 0) == is_timed_again
+    assert loop.run(3)
+
+
 def test_an_epoch_that_is_nearly_over_starts_no_workers():
     assert Loop(lambda _: {"busy": 1e-4}, batches=4).run(3) == 0
     assert Loop(lambda _: {"busy": 1e-4}).run(3) > 0

@@ -17,7 +17,7 @@ _MARKS = Computation.of("which samples have been seen", "marks 1")
 _MOST_MARKS = 1 << 27
 # A fast path is timed against the plain path once it has run for this long.
 _RACE_AFTER = 0.3
-# A race has this many rounds, and no more than the fewest once its plain samples have taken so long.
+# Its rounds end early if the plain samples have taken this long.
 _FEWEST_ROUNDS, _MOST_ROUNDS, _RACE_SECONDS = 6, 256, 1.0
 
 # There is no race if the work that is left out took this many times as long as all the rest.

@@ -103,6 +103,8 @@ class EpochTuner:
         tuner, now = self._tuner, self._clock.now()
         if now < self._held_until:
             return 0
+        if not (current or self._done) and tuner.forget_if_outdated():
+            return self._least(plan)
         if self._tuned_at is None:
             # At an epoch's start, and after a change to the Dataset, its containers may be shorter.
             if tuner.scan_entries:

@@ -105,6 +105,16 @@ class Tuner:
         if not workers:
             self._inline_load = self.sample_seconds
 
+    def forget_if_outdated(self) -> bool:
+        """Whether samples have become far quicker since the calling thread last timed them.
+
+        It must then time them again: for such samples, most of a new worker's time is setting up.
+        """
+        is_outdated = 3 * self.sample_seconds < self._inline_load
+        if is_outdated:
+            self._provisional, self.had_workers, self._inline_load = True, False, 0.0
+        return is_outdated
+
     def saw_step(self, seconds: float, busy: float) -> None:
         """Like a load's cost, `seconds` leaves out the wait for a core."""
         self._step.add(seconds, seconds)
