@@ -68,7 +68,7 @@ class SamplePath(PlainPath):
         if not (recorded and whole and self._begin_batch(recorded)):
             return super().run(task)
         began, indices = perf_counter(), task.index_list()
-        if whole.wants_plain_batch:
+        if whole.wants_plain_batch and len(task.positions):
             self._recorded = None
             try:
                 batch = super().run(task)

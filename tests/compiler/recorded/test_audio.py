@@ -157,3 +157,28 @@ def test_a_playlist_or_a_url_is_unknown(paths, tmp_path, monkeypatch):
 def test_keys_hold_the_decoders_versions(paths, target):
     state = library_state(records_named(target))
     assert codec_versions()[0] in state and "libavcodec" in "".join(state)
+
+
+@pytest.mark.parametrize("method", ["get_all_samples", "get_samples_played_in_range"])
+@pytest.mark.parametrize("call", ["self.load(self.paths[i])", "self.table[i]['audio']['array']"])
+def test_a_patch_of_the_decoder_is_seen(paths, method, call, monkeypatch):
+    from torchcodec.decoders import AudioDecoder
+
+    def with_random_gain(*args, stock=vars(AudioDecoder)[method]):
+        samples = stock(*args)
+        samples.data = samples.data * np.random.random()
+        return samples
+
+    dataset = dataset_of(f"return {call}", load=torchaudio.load, paths=paths, table=column(paths))
+    loader = assert_like_plain(dataset, rng="torch")
+    monkeypatch.setattr(AudioDecoder, method, with_random_gain)
+    assert_like_plain(dataset, loader, rng="torch")
+
+
+def test_an_attribute_that_is_set_on_a_decoder_counts(paths):
+    body = """
+        decoder = self.table[i]["audio"]
+        decoder._desired_sample_rate = 4000
+        return decoder["sampling_rate"], decoder.get_all_samples().sample_rate
+    """
+    assert_like_plain(dataset_of(body, table=column(paths)))

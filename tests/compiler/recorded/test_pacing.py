@@ -1,8 +1,10 @@
-"""The race between warm samples and plain ones, on made-up times."""
+"""The race between warm samples and plain ones, mostly on made-up times."""
 
 import numpy as np
 import pytest
+from recording import assert_like_plain, dataset_of
 
+from stoker.compiler.recorded import pacing
 from stoker.compiler.recorded.pacing import SampleRace
 
 pytestmark = pytest.mark.budgeted
@@ -35,3 +37,10 @@ def test_a_clear_gain_needs_no_plain_sample():
 
 def test_long_samples_have_a_short_race():
     assert race_of(1.0, 1.0)[1] <= 6
+
+
+def test_an_empty_batch_is_left_out(monkeypatch):
+    monkeypatch.setattr(pacing, "_RACE_AFTER", 0)
+    monkeypatch.setattr(pacing, "_CLEARLY", 1e9)
+    dataset = dataset_of("return json.loads(str(i))")
+    assert_like_plain(dataset, batch_size=1, batch_sampler=[[0, 1], [], [2], [], [3, 4], []])

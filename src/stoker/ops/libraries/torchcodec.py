@@ -7,6 +7,7 @@ and only if Stoker saw it opened.
 import copy
 import os
 import sys
+import weakref
 from contextlib import suppress
 from functools import cache, partial
 from importlib import import_module
@@ -21,6 +22,7 @@ from stoker.ops.op import Effect
 _COLUMN = "datasets.features._torchcodec"
 # Every way to get samples ends in this method.
 _IN_RANGE = "get_samples_played_in_range"
+_DECODING = ("__init__", "get_all_samples", _IN_RANGE)
 _SIGNATURES = (b"RIFF", b"RF64", b"FORM", b"NIST", b"fLaC", b"OggS", b"ID3", b"\x1aE\xdf\xa3")
 
 
@@ -34,7 +36,12 @@ def codec_versions() -> tuple[object, ...]:
 
 
 def codec_fault() -> str | None:
-    return None if codec_versions() else "torchcodec or FFmpeg cannot be loaded"
+    if not codec_versions():
+        return "torchcodec or FFmpeg cannot be loaded"
+    cls = import_module("torchcodec.decoders").AudioDecoder
+    homes = (getattr(getattr(cls, name), "__globals__", {}).get("__name__") for name in _DECODING)
+    is_stock = all(str(home).startswith("torchcodec.") for home in homes)
+    return None if is_stock else "torchcodec's AudioDecoder is patched"
 
 
 def _is_sound(start: bytes) -> bool:
@@ -66,11 +73,14 @@ class _Ranges:
 
     def __init__(self, decoder: Any, source: Any, options: Any, identity: object) -> None:
         # The copy shares the native decoder. A cycle would keep its file open.
-        self._twin = copy.copy(decoder)
+        self._twin, self._decoder = copy.copy(decoder), weakref.ref(decoder)
+        self.first_attributes = _attributes(decoder)
         self.source, self.options, self.identity = source, options, identity
         self.is_used = self.is_behind = False
 
     def __call__(self, start_seconds: float = 0.0, stop_seconds: float | None = None) -> Any:
+        if (decoder := self._decoder()) is not None:
+            vars(self._twin).update(_attributes(decoder))
         # An empty range, which is how `datasets` asks for the rate, decodes nothing.
         if start_seconds != stop_seconds:
             if self.is_behind:
@@ -80,6 +90,10 @@ class _Ranges:
                     self._twin.get_all_samples()
             self.is_used = True
         return self._twin.get_samples_played_in_range(start_seconds, stop_seconds)
+
+
+def _attributes(decoder: Any) -> dict[str, Any]:
+    return {name: each for name, each in vars(decoder).items() if name != _IN_RANGE}
 
 
 def open_decoder(source: Any, **options: Any) -> Any:
@@ -93,14 +107,16 @@ def open_decoder(source: Any, **options: Any) -> Any:
 
 def _can_be_reopened(source: object = None, /, **_: object) -> bool:
     own = vars(sys.modules[_COLUMN].AudioDecoder)
-    is_stock = own.keys().isdisjoint(("__init__", "get_all_samples", _IN_RANGE))
+    is_stock = own.keys().isdisjoint(_DECODING)
     return is_stock and (_is_sound_bytes(source) or is_sound_file(source))
 
 
 def _is_as_new(decoder: Any, *_: object) -> bool:
     ranges = vars(decoder).get(_IN_RANGE)
-    is_unused = isinstance(ranges, _Ranges) and not ranges.is_used
-    return is_unused and ranges.identity == _identity(ranges.source)  # type: ignore[union-attr]
+    if not isinstance(ranges, _Ranges) or ranges.is_used:
+        return False
+    is_unchanged = all(vars(decoder).get(n) is each for n, each in ranges.first_attributes.items())
+    return is_unchanged and ranges.identity == _identity(ranges.source)
 
 
 def decode(source: Any, **options: Any) -> Any:
