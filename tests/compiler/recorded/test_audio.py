@@ -164,7 +164,9 @@ def test_keys_hold_the_decoders_versions(paths, target):
 def test_a_patch_of_the_decoder_is_seen(paths, method, call, monkeypatch):
     from torchcodec.decoders import AudioDecoder
 
-    def with_random_gain(*args, stock=vars(AudioDecoder)[method]):
+    stock = getattr(AudioDecoder, method)
+
+    def with_random_gain(*args):
         samples = stock(*args)
         samples.data = samples.data * np.random.random()
         return samples
