@@ -154,7 +154,8 @@ class WholePolicy:
         finally:
             if recorder.may_have_written:
                 self.forget_checks()
-        if not self._successes and self._prefers_ancestors(index, encoded):
+        # It takes two more loads to decide, so workers and later epochs go by the first decision.
+        if not self._report.whole_bytes and self._prefers_ancestors(index, encoded):
             self.stop("a smaller value is kept, from which each sample is quickly made", 3600)
             return sample
         self._client.count(0, 1)
