@@ -12,6 +12,7 @@ import pytest
 import torch
 from recording import (
     assert_like_plain,
+    calls_in,
     dataset_of,
     is_kept_whole,
     loader_for,
@@ -302,6 +303,18 @@ def test_ten_times_the_cache_for_a_hundred_epochs(images, draws):
         list(loader)
         counts.append(str(loader.explain()).partition("Cache: ")[2])
     assert len(set(counts)) <= 3 and 0 < loader.stats().cache_bytes <= 40_000 and lookups(loader)[0]
+
+
+def test_samples_that_found_no_room_load_as_they_are(tmp_path):
+    paths = [str(tmp_path / f"{number}.png") for number in range(64)]
+    for number, path in enumerate(paths):
+        cv2.imwrite(path, pixels(60, 60, 3, seed=number))
+    settle()
+    body = "while True: return cv2.imread(self.paths[i]) + random.randrange(9)"
+    dataset = dataset_of(body, size=64, paths=paths)
+    loader = assert_like_plain(dataset, cache=100_000)
+    with_handles, (hits, _) = calls_in(loader).count("end_sample"), lookups(loader)
+    assert 4 <= hits <= with_handles <= hits + 8 < 24
 
 
 SCRIPT = """

@@ -26,7 +26,8 @@ _CLEARLY = 1.5
 # A runtime that gave up is tried again once this many times the time that it wasted has passed.
 BACK_OFF = 100
 
-SEEN, NOT_WHOLE, DEFERRED = 1, 2, 4
+SEEN, NOT_WHOLE, DEFERRED, GAINED = 1, 2, 4, 8
+_WITHOUT_MARKS = SEEN | GAINED
 
 
 class Allowance:
@@ -58,15 +59,15 @@ class Marks:
         self._bytes: Any = None
 
     def swap(self, index: Any, mark: int) -> int:
-        """Add a mark, and return the earlier ones. Without room for marks, all are seen."""
+        """Add a mark, and return the earlier ones. Some samples cannot have any."""
         if self._bytes is None:
             self._bytes = self._open()
         try:
             before = self._bytes[index]
             self._bytes[index] = before | mark
         except (TypeError, IndexError, NotImplementedError):
-            return SEEN
-        return before if type(before) is int else SEEN
+            return _WITHOUT_MARKS
+        return before if type(before) is int else _WITHOUT_MARKS
 
     def _open(self) -> Any:
         store = self._client.store

@@ -7,7 +7,7 @@ from typing import Any
 
 from stoker.compiler.recorded import pacing
 from stoker.compiler.recorded.lazy.deferrer import Deferrer
-from stoker.compiler.recorded.pacing import DEFERRED, SampleRace
+from stoker.compiler.recorded.pacing import DEFERRED, GAINED, SampleRace
 from stoker.compiler.recorded.samples import Samples, call_as_it_is
 from stoker.compiler.spot_check import SpotCheck
 from stoker.ops.records import Records
@@ -16,6 +16,9 @@ from stoker.ops.records import Records
 _FRUITLESS = 24
 # Generators are compared for the first samples, and then for one in so many.
 _FIRST_SAMPLES, _EVERY = 24, 16
+# With a full cache, the samples that have never gained go without handles, unless this share of
+# those that are tried finds something, as when they share files.
+_LUCKY_SHARE = 0.25
 
 
 class LazyPolicy:
@@ -25,6 +28,7 @@ class LazyPolicy:
         self._graph = self._deferrer.graph
         self._race = SampleRace()
         self._deferred = self._fruitless = 0
+        self._left_out = self._tried = self._lucky = 0  # of samples that found no room
         self.is_on = False
 
     def __del__(self) -> None:
@@ -66,7 +70,8 @@ class LazyPolicy:
                 self._count_plain(perf_counter() - began)
             return sample
         is_too_dear = bool(graph.kept_bytes) and not (is_batch or samples.is_affordable(index))
-        if is_too_dear and not graph.fusions:
+        lacks_room = samples.is_cache_full and not (is_batch or samples.mark(index, 0) & GAINED)
+        if not graph.fusions and (is_too_dear or (lacks_room and not self._is_worth_a_try())):
             sample = load(call_as_it_is, index)
             samples.allowance.account(perf_counter() - began)
             return sample
@@ -81,6 +86,9 @@ class LazyPolicy:
         seconds, overhead = perf_counter() - began, graph.keeping_seconds - keeping
         samples.allowance.account(seconds - overhead, overhead)
         samples.is_cache_full |= graph.was_refused
+        if samples.client and graph.gains > gains and not is_batch:
+            samples.mark(index, GAINED)
+            self._lucky += lacks_room
         self._fruitless = 0 if graph.gains > gains or not graph.may_keep else self._fruitless + 1
         if self._fruitless >= _FRUITLESS:
             self._fruitless = 0
@@ -88,6 +96,12 @@ class LazyPolicy:
         elif graph.may_keep and graph.gains > gains and graph.kept_bytes == kept:
             self._race.saw_fast(seconds, graph.saved_seconds)
         return sample
+
+    def _is_worth_a_try(self) -> bool:
+        self._left_out += 1
+        is_tried = self._lucky >= self._tried * _LUCKY_SHARE or self._left_out % _EVERY == 0
+        self._tried += is_tried
+        return is_tried
 
     def _draw_test(self, is_batch: bool) -> Callable[[], bool] | None:
         """It tells whether the sample has drawn yet. Most samples go without, as it takes time."""
