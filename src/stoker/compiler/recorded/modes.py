@@ -17,7 +17,7 @@ from stoker.cache.facts import library_of
 class Modes(NamedTuple):
     """Those that a sample may change for a few of its lines."""
 
-    float_errors: dict[str, Any]
+    float_errors: Any  # as `np.geterr` gives them
     dtype: torch.dtype
     is_inference: bool
     autocast: torch.dtype | None
@@ -26,7 +26,7 @@ class Modes(NamedTuple):
     def now() -> "Modes":
         autocast = torch.get_autocast_dtype("cpu") if torch.is_autocast_enabled("cpu") else None
         is_inference = torch.is_inference_mode_enabled()
-        return Modes(dict(np.geterr()), torch.get_default_dtype(), is_inference, autocast)
+        return Modes(np.geterr(), torch.get_default_dtype(), is_inference, autocast)
 
     @contextmanager
     def applied(self) -> Iterator[None]:

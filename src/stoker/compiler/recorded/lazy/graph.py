@@ -87,7 +87,7 @@ class KeyedGraph(Forcer):
         `root` is the record of a call that has no lazy argument.
         """
         args = [self._lazy_or_real(each) for each in args]
-        options = {name: self._lazy_or_real(each) for name, each in options.items()}
+        options = options and {name: self._lazy_or_real(each) for name, each in options.items()}
         lazy = [each for each in (*args, *options.values()) if isinstance(each, Handle)]
         if self.client is None or not (lazy or root) or Modes.now() != self.modes:
             return AS_IT_IS
@@ -266,7 +266,7 @@ class KeyedGraph(Forcer):
         if op.attach and first.attached:
             key, _, kept = first.attached
             return kept if key == note.key else AS_IT_IS
-        named = {name: frozen(each) for name, each in options.items()}
+        named = options and {name: frozen(each) for name, each in options.items()}
         call = DeferredCall(callee.function, list(map(frozen, args)), named, stamps)
         node = Expression(op, call, note, notes, site, self.client)
         node.is_new = value is not ABSENT

@@ -50,7 +50,8 @@ def key_of_call(
 
 
 def _digest(values: list[Any]) -> bytes:
-    if ATOMS.issuperset(map(type, values)):
+    parts = [part for each in values for part in (each if type(each) is tuple else (each,))]
+    if ATOMS.issuperset(map(type, parts)):
         return xxh3_128_digest(marshal.dumps(values, 2))
     return Content(scope_now().memo, most=_MOST_KEYED_BYTES).of(values)
 

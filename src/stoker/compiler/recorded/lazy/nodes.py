@@ -86,6 +86,7 @@ class Expression:
         "_entry",
         "call",
         "client",
+        "inputs",
         "is_counted",
         "is_new",
         "is_settled",
@@ -112,11 +113,8 @@ class Expression:
         self.is_settled = False  # what to keep for it has been decided
         self.is_counted = False  # as a hit or a miss
         self._entry: Any = ABSENT
-
-    @property
-    def inputs(self) -> list["Expression"]:
-        given = (*self.call.args, *self.call.options.values())
-        return [each for each in given if type(each) is Expression]
+        given = (*call.args, *call.options.values())
+        self.inputs: list[Expression] = [each for each in given if type(each) is Expression]
 
     def lineage(self) -> Iterator["Expression"]:
         """Itself and its ancestors, up to those that are in the cache."""
@@ -130,8 +128,7 @@ class Expression:
 
     def seconds_to_compute(self) -> float:
         """By way of each call's first lazy argument."""
-        first = self.inputs[:1]
-        return self.note.seconds + sum(each.seconds_to_compute() for each in first)
+        return self.note.seconds + (self.inputs[0].seconds_to_compute() if self.inputs else 0)
 
     @property
     def cache_key(self) -> Key:
