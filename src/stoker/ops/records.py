@@ -20,6 +20,7 @@ _FOLLOWED = (
     *("torch.nn.modules.linear", "torchvision.", "torchaudio.datasets", "monai.", "datasets."),
     *("collections", "typing", "stoker.ops.libraries."),
 )
+_ROUTINES = (types.FunctionType, types.MethodType, types.BuiltinFunctionType)
 
 
 def is_rewritable(function: types.FunctionType) -> bool:
@@ -85,7 +86,7 @@ class Records:
         if records := function_records(function, traced=False):
             self._functions[id(function)] = (function, records)
             return records
-        record = transform_record(function)
+        record = None if type(function) in _ROUTINES else transform_record(function)
         return [record] if record else []
 
     def of_method(self, value: object, name: str) -> list[Op]:

@@ -40,6 +40,7 @@ from stoker.state.code import is_users
 from stoker.state.kinds import ABSENT, ATOMS, is_image
 
 _HANDLES = frozenset({Handle, OpenedImage})
+_FUNCTIONS = (types.FunctionType, types.MethodType, types.BuiltinFunctionType, type)
 _SUBSCRIPTED = frozenset({list, tuple, dict, str, np.ndarray, torch.Tensor})
 # A function that has led to no gain in this many calls is then followed only now and then.
 _TRIES, _NOW_AND_THEN = 8, 64
@@ -93,9 +94,10 @@ class Deferrer(Hooks):
             return partial(self._on_handle, function.handle, function.name, args, options)
         if kind in _HANDLES:
             return partial(self._on_handle, function, "__call__", args, options)
-        is_transform = identify(function)[1] or kind is torch.nn.Sequential
-        if is_transform and len(args) == 1 and not options and self._may_fuse(args[0]):
-            return partial(self.fusion.apply, flatten(function), args[0])
+        if kind not in _FUNCTIONS and len(args) == 1 and not options:
+            is_transform = identify(function)[1] or kind is torch.nn.Sequential
+            if is_transform and self._may_fuse(args[0]):
+                return partial(self.fusion.apply, flatten(function), args[0])
         return self._bind(function, args, options)
 
     def bind_step(self, transform: Any, value: Any) -> Callable[[], Any]:
@@ -151,7 +153,8 @@ class Deferrer(Hooks):
         new = self.rewritten(function)
         if isinstance(new, str):
             return None
-        if not (has_handle or id(new.code) in self._gainful or visits <= _TRIES):
+        is_promising = id(new.code) in self._gainful or visits <= _TRIES
+        if not (is_promising or (has_handle and _names_a_handle(code, args, options))):
             if visits % _NOW_AND_THEN:
                 return None
             self.is_learning = True
@@ -329,6 +332,12 @@ _PLAIN_CHECKS: tuple[object, ...] = (type.__instancecheck__, ABCMeta.__instancec
 
 def _is_lazy(value: Any) -> bool:
     return type(value) in _HANDLES and value.value is ABSENT
+
+
+def _names_a_handle(code: types.CodeType, args: Any, options: Any) -> bool:
+    """One that goes into `*args` or `**options` is forced as soon as the function begins."""
+    names = code.co_varnames[: code.co_argcount + code.co_kwonlyargcount]
+    return not _HANDLES.isdisjoint(map(type, (*args[: code.co_argcount], *map(options.get, names))))
 
 
 def _is_operand(value: Any) -> bool:
