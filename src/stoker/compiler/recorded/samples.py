@@ -8,7 +8,7 @@ from typing import Any
 from torch.utils.data import Subset
 
 from stoker.cache.cache import CacheClient
-from stoker.compiler.recorded.pacing import SEEN, Allowance, Marks
+from stoker.compiler.recorded.pacing import GAINED, SEEN, Allowance, Marks
 from stoker.compiler.recorded.whole.memo import name_of_dataset
 from stoker.order.generators import Generators
 from stoker.patches import patch_on
@@ -75,7 +75,7 @@ class Samples:
         """Whether to spend time on keeping it. With a directory, this run prepares the next."""
         if self.allowance.seconds > 0 or not self.client or self.client.disk:
             return True
-        return bool(self.mark(index, SEEN) & SEEN)
+        return bool(self.mark(index, SEEN) & (SEEN | GAINED))
 
     def room(self) -> float:
         """The bytes that the cache has for all of them."""
