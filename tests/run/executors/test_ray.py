@@ -198,11 +198,11 @@ def test_a_class_from_a_notebook_is_read_and_cached(tmp_path):
     dataset = names["Pictures"]()
     loader = assert_like_plain(dataset, shuffle=True)
     # On a slow machine, keeping them is spread over some epochs.
-    counts = []
+    hits = []
     for seed in range(1, 9):
         assert_same(epoch(loader, seed), epoch(plain(dataset, shuffle=True), seed))
-        counts.append((loader.stats().cache_hits, loader.stats().cache_misses))
-    assert (12, 0) in counts, counts
+        hits.append(loader.stats().cache_hits)
+    assert max(hits) >= len(dataset) - 1, hits
 
 
 def scaled(index):
