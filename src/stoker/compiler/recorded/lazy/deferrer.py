@@ -59,7 +59,7 @@ class Deferrer(Hooks):
         super().__init__(records)
         self.graph = KeyedGraph(client, spot_check)
         self.graph.on_gain = self._note_callers
-        self.fusion = Fusion(self.graph, self, spot_check, spot_check.recording)
+        self.fusion = Fusion(self.graph, self, spot_check)
         self.is_learning = True
         self._visits: dict[int, int] = {}  # by the id of the original code
         self._gainful: set[int] = set()  # the ids of rewritten code

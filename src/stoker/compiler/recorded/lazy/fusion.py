@@ -14,7 +14,6 @@ from stoker.compiler.recorded.lazy.graph import AS_IT_IS, Callee, KeyedGraph
 from stoker.compiler.recorded.lazy.nodes import Handle
 from stoker.compiler.recorded.lazy.opened import OpenedImage
 from stoker.compiler.recorded.lazy.segments import ImageSource, Segment
-from stoker.compiler.recorded.report import Recording
 from stoker.compiler.spot_check import SpotCheck
 from stoker.compiler.steps import AS_IS, CACHED, FUSED, Step
 from stoker.errors import Unsupported
@@ -43,11 +42,9 @@ class _Chain:
 
 
 class Fusion:
-    def __init__(
-        self, graph: KeyedGraph, runtime: Any, spot_check: SpotCheck, report: Recording
-    ) -> None:
+    def __init__(self, graph: KeyedGraph, runtime: Any, spot_check: SpotCheck) -> None:
         self._graph, self._runtime = graph, runtime
-        self._spot_check, self._report = spot_check, report
+        self._spot_check, self._report = spot_check, spot_check.recording
         self._reported: set[Any] = set()
         self._segments: dict[str, Segment] = {}
         self.forget()

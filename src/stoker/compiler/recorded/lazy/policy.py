@@ -86,14 +86,15 @@ class LazyPolicy:
         seconds, overhead = perf_counter() - began, graph.keeping_seconds - keeping
         samples.allowance.account(seconds - overhead, overhead)
         samples.is_cache_full |= graph.was_refused
-        if samples.client and graph.gains > gains and not is_batch:
+        has_gained = graph.gains > gains
+        if samples.client and has_gained and not is_batch:
             samples.mark(index, GAINED)
             self._lucky += lacks_room
-        self._fruitless = 0 if graph.gains > gains or not graph.may_keep else self._fruitless + 1
+        self._fruitless = 0 if has_gained or not graph.may_keep else self._fruitless + 1
         if self._fruitless >= _FRUITLESS:
             self._fruitless = 0
             self.stop(pacing.BACK_OFF * _FRUITLESS * min(seconds, 1e-3))
-        elif graph.may_keep and graph.gains > gains and graph.kept_bytes == kept:
+        elif graph.may_keep and has_gained and graph.kept_bytes == kept:
             self._race.saw_fast(seconds, graph.saved_seconds)
         return sample
 
