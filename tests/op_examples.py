@@ -19,6 +19,7 @@ import pandas as pd
 import pydicom
 import pytest
 import torch
+import torchvision.transforms.v2  # noqa: F401  (some examples name its parts)
 from media import write_series
 from PIL import Image, ImageEnhance, ImageFilter
 

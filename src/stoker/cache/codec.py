@@ -36,6 +36,7 @@ _TYPE_CODES = {int: "iq", float: "d"}
 _PACKED_NUMBERS, _PACKED_BYTES = 8, 256
 _MAX_INLINE_BYTES = 4096
 _NO_DATA = memoryview(b"")
+_decode = json.JSONDecoder().raw_decode
 
 
 def pack(value: object, closes_gaps: bool = False) -> Entry:
@@ -232,9 +233,12 @@ def unpack(entry: Entry) -> Any:
     return build(parse(entry.meta), bytes_at(entry.address, entry.size))
 
 
-@lru_cache(maxsize=256)
-def parse(meta: bytes) -> Any:
-    return json.loads(meta)
+def parse_once(meta: bytes) -> Any:
+    return _decode(meta.decode())[0]
+
+
+# For descriptions that many entries share. The caller must not change the result.
+parse = lru_cache(maxsize=256)(parse_once)
 
 
 def build(node: Any, data: memoryview = _NO_DATA, seen: dict[int, Any] | None = None) -> Any:
@@ -301,23 +305,29 @@ def _array(
         if tag == "array":
             spread.flags.writeable = writeable
         return spread
-    source = np.frombuffer(data[offset : offset + size], np.uint8)
+    source = data[offset : offset + size]
     if tag == "tensor":
         dtype = getattr(torch, name)
         strides = [stride // dtype.itemsize for stride in strides]
         tensor = torch.empty_strided(shape, strides, dtype=dtype, device="cpu")
         if size:
-            bytes_at(tensor.data_ptr(), tensor.untyped_storage().nbytes())[:] = source.data
+            bytes_at(tensor.data_ptr(), tensor.untyped_storage().nbytes())[:] = source
         return tensor
-    if not _is_plain(np.dtype(name)):
-        raise ValueError("a cache entry names a type that is never stored")
-    array: Any = np.empty(shape, name)
+    array: Any = np.empty(shape, _dtype_named(name))
     if list(array.strides) == strides and array.nbytes == size:
-        array.reshape(-1).view(np.uint8)[:] = source
+        array[...] = np.ndarray(shape, array.dtype, source)
     elif size:
-        array = np.ndarray(shape, name, source.copy(), first, strides)
-    array.flags.writeable = writeable
+        array = np.ndarray(shape, array.dtype, np.array(source), first, strides)
+    if not writeable:
+        array.flags.writeable = False
     return array
+
+
+@lru_cache(maxsize=256)
+def _dtype_named(name: str) -> np.dtype[Any]:
+    if not _is_plain(dtype := np.dtype(name)):
+        raise ValueError("a cache entry names a type that is never stored")
+    return dtype
 
 
 def _image(

@@ -14,7 +14,7 @@ from typing import Any
 
 import numpy as np
 import torch
-from xxhash import xxh3_128
+from xxhash import xxh3_128_digest
 
 from stoker.cache.keys import folder_stamp, is_settled, stamp_of
 from stoker.errors import Unsupported
@@ -77,6 +77,8 @@ def spell_constant(value: Any) -> Any:
         return value
     if isinstance(value, np.generic):
         return value.dtype.str, value.tobytes()
+    if isinstance(value, np.dtype):
+        return cls.__name__, _spell_dtype(value)
     if isinstance(value, enum.Enum):
         return cls.__module__, cls.__qualname__, value.name, ascii(value.value)
     return cls.__name__, (value.pattern, value.flags) if cls is re.Pattern else ascii(value)
@@ -105,7 +107,7 @@ _MADE_UP = (b"/proc", b"/sys", b"/dev/fd")
 
 
 class Content:
-    """Adds values to a hash. It raises `Unsupported` for one that could hide code or change unseen.
+    """Digests a value. It raises `Unsupported` for one that could hide code or change unseen.
 
     `memo` keeps what is read once an epoch. `on_part` is told of each object that can change.
     """
@@ -114,38 +116,39 @@ class Content:
         self, memo: dict[Any, Any], on_part: Callable[[Any], object] | None = None, most: int = 0
     ) -> None:
         """With `most`, it refuses to read more than that many bytes."""
-        self.hash, self.size = xxh3_128(), 0
+        self._size = 0
+        self._atoms: list[Any] = []
         self._memo, self._on_part, self._most = memo, on_part, most
 
     def of(self, value: object) -> bytes:
-        self.add(value)
-        return self.hash.digest()
+        self._add(value, 0)
+        # Version 2 writes equal values alike, whether or not they are one object.
+        return xxh3_128_digest(marshal.dumps(self._atoms, 2))
 
-    def add(self, value: Any, depth: int = 0) -> None:
-        cls = type(value)
-        if cls in ATOMS or is_constant_type(cls):
-            return self._add_plain(spell_constant(value))
+    def _add(self, value: Any, depth: int) -> None:
+        cls, atoms = type(value), self._atoms
+        if is_constant_type(cls):
+            return atoms.append(spell_constant(value))
         if depth > _MAX_DEPTH:
             raise Unsupported("its data is nested too deeply")
         if self._on_part:
             self._on_part(value)
-        self._add_plain(PROXIED.get(cls, cls).__qualname__)
-        parts = self._parts(value, cls)
+        parts = value if cls is tuple or cls is list else self._parts(value, cls)
         self._spend(8 * len(parts))
+        # No constant is spelled as a list.
+        atoms.append([PROXIED.get(cls, cls).__qualname__, len(parts)])
         if ATOMS.issuperset(map(type, parts)):
-            return self._add_plain(parts)
-        self._add_plain(len(parts))
+            return atoms.extend(parts)
         for part in parts:
-            self.add(part, depth + 1)
+            if type(part) in ATOMS:
+                atoms.append(part)
+            else:
+                self._add(part, depth + 1)
         return None
 
-    def _add_plain(self, data: Any) -> None:
-        # Version 2 writes equal values alike, whether or not they are one object.
-        self.hash.update(marshal.dumps(data, 2))
-
     def _spend(self, size: int) -> None:
-        self.size += size
-        if 0 < self._most < self.size:
+        self._size += size
+        if 0 < self._most < self._size:
             raise Unsupported("it uses all of a large array or list")
 
     def _parts(self, value: Any, cls: type) -> list[Any]:
@@ -177,8 +180,8 @@ class Content:
         if family is Family.TENSOR and value.layout == torch.strided and not value.is_quantized:
             dense = value.resolve_conj().resolve_neg().contiguous()
             self._spend(dense.nbytes)
-            self.hash.update(bytes_at(*extent(dense)))
-            return [value.dtype, *value.shape, *value.stride()]
+            digest = xxh3_128_digest(bytes_at(*extent(dense)))
+            return [digest, value.dtype, *value.shape, *value.stride()]
         if family is Family.IMAGE and cls.__name__ == "Image":
             self._spend(len(pixels := value.tobytes()))
             palette = value.palette and (value.palette.mode, value.getpalette(value.palette.mode))
@@ -194,11 +197,13 @@ class Content:
 
     def _array(self, value: Any) -> list[Any]:
         self._spend(value.nbytes)
-        form = [ascii(value.dtype), *value.shape, *value.strides, value.flags.writeable]
+        form = [_spell_dtype(value.dtype), *value.shape, *value.strides, value.flags.writeable]
         if value.dtype.hasobject or value.dtype.kind == "T":
             return [*form, value.tolist()]
         if value.size:
-            self.hash.update(np.ascontiguousarray(value).reshape(-1).view(np.uint8).data)
+            form.append(
+                xxh3_128_digest(np.ascontiguousarray(value).reshape(-1).view(np.uint8).data)
+            )
         return form
 
     def _once(self, read: Callable[[Any], object], owner: Any) -> bytes:
@@ -206,6 +211,11 @@ class Content:
         if key not in self._memo:
             self._memo[key] = (Content(self._memo).of(read(owner)), owner)
         return self._memo[key][0]  # type: ignore[no-any-return]
+
+
+def _spell_dtype(dtype: np.dtype[Any]) -> str:
+    """NumPy takes 5 µs for a dtype's `repr`."""
+    return dtype.char + dtype.str if dtype.kind in "biufc" else ascii(dtype)
 
 
 def _whole_folder(path: Any) -> bytes:

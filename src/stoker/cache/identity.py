@@ -28,6 +28,10 @@ _MAX_PATH = 4096
 # Code that uses these can read any attribute.
 _DYNAMIC = {"getattr", "vars", "__dict__", "__getattribute__", "attrgetter"}
 _TEXTUAL = (range, slice, enum.Enum, np.dtype, np.generic, torch.dtype, torch.device, type(...))
+_CHANGED_BY_A_CALL = (
+    *("generators", "names", "libraries", "stamps", "files"),
+    *("_hash", "_seen", "_owners", "_called"),
+)
 _PARTS = {**WRAPPERS, LRU_CACHE: ("__wrapped__",)}
 
 
@@ -42,6 +46,7 @@ class Identity:
         self.names: set[str] = set()
         self.libraries: set[str] = set()
         self.stamps: list[Any] = []
+        self.files: dict[str, bytes | None] = {}  # the stamps of those that the arguments name
         self._package = str(getattr(function, "__module__", "")).partition(".")[0]
         self._memo, self._hash = memo, xxh3_128()
         self._seen: dict[int, tuple[int, Any]] = {}
@@ -87,6 +92,7 @@ class Identity:
             stamp = stamps.get(path) or stamp_of(path)
             if stamp.size >= 0:
                 self.stamps.append(stamp.value)
+                self.files[path] = stamp.value
             elif os.path.isdir(path):
                 if path not in self._memo:
                     self._memo[path] = folder_stamp(path)
@@ -252,8 +258,8 @@ def identity_of(function: Any, memo: dict[Any, Any]) -> Identity:
             return identity
         known = memo[function] = ([code, *read], identity)
     twin: Identity = object.__new__(Identity)
-    for name, value in vars(known[1]).items():
-        setattr(twin, name, value.copy() if name != "_memo" and hasattr(value, "copy") else value)
+    own = vars(known[1])
+    vars(twin).update(own, **{name: own[name].copy() for name in _CHANGED_BY_A_CALL})
     return twin
 
 

@@ -30,6 +30,8 @@ NUMPY_DTYPES: dict[torch.dtype, np.dtype[Any]] = {
 class Allocator:
     """Where a batch's tensors get their memory."""
 
+    outlives_batch = True  # a tensor stays as it is for as long as anything refers to it
+
     def empty(self, shape: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
         raise NotImplementedError
 

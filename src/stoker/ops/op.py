@@ -16,7 +16,7 @@ if TYPE_CHECKING:
     from stoker.ops.image.rules import ImageRule
 
 
-class Form(enum.Enum):
+class Form(enum.IntEnum):
     """How an operation is written in the user's code."""
 
     FUNCTION = enum.auto()
@@ -125,8 +125,16 @@ class Op:
     calls: tuple[int | str, ...] = ()
     # Python that does the same, and is recorded in its place. It is called like the target.
     polyfill: Callable[..., Any] | None = None
+    # For a DRAW: the same, but it is given handles, and so is `when`.
+    with_handles: Callable[..., Any] | None = None
+    # For a DRAW: it draws only from its object's own generator, which the result ignores.
+    is_idle: bool = False
 
-    @property
+    @cached_property
+    def reads_or_decodes(self) -> bool:
+        return self.effect is Effect.READ or self.decodes
+
+    @cached_property
     def name(self) -> str:
         return self.target.rpartition(".")[2]
 

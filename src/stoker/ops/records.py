@@ -18,7 +18,7 @@ from stoker.state.code import package_of
 _FOLLOWED = (
     *("torch.utils.data.dataset", "torch.nn.modules.container", "torch.nn.modules.module"),
     *("torch.nn.modules.linear", "torchvision.", "torchaudio.datasets", "monai.", "datasets."),
-    *("collections", "typing", "stoker.ops.libraries."),
+    *("collections", "typing", "albumentations.augmentations.", "stoker.ops.libraries."),
 )
 _ROUTINES = (types.FunctionType, types.MethodType, types.BuiltinFunctionType)
 

@@ -5,6 +5,7 @@ import pkgutil
 import sys
 import types
 from collections.abc import Iterable, Mapping, Sequence
+from functools import lru_cache
 from importlib import import_module
 from typing import Any
 
@@ -85,8 +86,14 @@ def choose(records: list[Op], args: Sequence[object], options: Mapping[str, obje
 
 def library_state(ops: Iterable[Op]) -> tuple[str, ...]:
     """The versions and settings that these operations' results depend on, for a cache key."""
-    ops = list(ops)
+    packages, readers = _libraries_of(tuple(ops))
+    facts = [getattr(sys.modules.get(name), "__version__", None) for name in packages]
+    for read in readers:
+        facts += read()
+    return tuple(map(str, [*facts, torch.get_default_dtype()]))
+
+
+@lru_cache(maxsize=1024)
+def _libraries_of(ops: tuple[Op, ...]) -> tuple[list[str], list[Any]]:
     packages = dict.fromkeys(["numpy", "torch", *(op.package for op in ops)])
-    versions = [getattr(sys.modules.get(name), "__version__", None) for name in packages]
-    settings = [each for read in dict.fromkeys(op.settings for op in ops) for each in read()]
-    return tuple(map(str, [*versions, *settings, torch.get_default_dtype()]))
+    return list(packages), list(dict.fromkeys(op.settings for op in ops))

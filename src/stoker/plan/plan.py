@@ -97,7 +97,7 @@ class Plan:
         collation = kind_of_collation(work.collate_fn, work.batched)
         if self._recorded is None or self._recorded.collation != collation:
             parts = (work.cache_client, self._spot_check, work.batched, work.collate_fn)
-            self._recorded = RecordedRun(work.dataset, *parts)
+            self._recorded = RecordedRun(work.dataset, *parts, work.torch_rng)
         return self._recorded
 
     def run(self, task: Task) -> Any:

@@ -9,7 +9,7 @@ from time import perf_counter
 from typing import Any
 
 from stoker.cache.scope import current
-from stoker.compiler.collation.choice import UNKNOWN, Collation
+from stoker.compiler.collation.choice import PADDING, UNKNOWN, Collation
 from stoker.compiler.recorded.run import RecordedRun
 from stoker.compiler.spot_check import SpotCheck
 from stoker.errors import FallBack, Unsupported
@@ -124,7 +124,7 @@ class SamplePath(PlainPath):
         return super()._load_batch(indices)
 
     def collate(self, task: Task, samples: Any, indices: Any) -> Any:
-        if self._collation and self._collation.pads:
+        if self._collation and self._collation.kind == PADDING:
             with suppress(FallBack):
                 return self._collation.of_samples(samples)
         return super().collate(task, samples, indices)
@@ -134,7 +134,8 @@ class SamplePath(PlainPath):
         if (seeding := self.seeding) is None:
             return
         state = self._state
-        is_watched = seeding.unseeded and self._choice.unknown
+        # The plan's own guard watches a Dataset whose code is all known.
+        is_watched = seeding.unseeded and self._choice.traits.unknown
         is_watched = is_watched and state.snapshot.seconds < _QUICK_SECONDS
         if is_watched and (state.version != planned_version or state.snapshot.rebound()):
             seeding.widen()

@@ -6,7 +6,7 @@ from torch.utils.data import default_collate, default_convert
 
 from stoker.adapters.selftest import failures
 from stoker.cache.cache import CacheClient
-from stoker.compiler.collation.padding import is_padding_collator
+from stoker.compiler.collation.choice import PADDING, REGROUPING, kind_of_collation
 from stoker.compiler.recorded.report import Recording
 from stoker.compiler.steps import CACHED, COMPILED, FUSED, Explanation, Step
 from stoker.kernels.native import all_ready
@@ -137,7 +137,8 @@ def _collate_step(plan: Plan) -> Step:
         return Step(name, "pure", COMPILED)
     if not (choice.collate_why or choice.veto):
         return Step(name, "pure", "stacked into reused memory")
-    if is_padding_collator(collate_fn) and not choice.veto:
+    kind = kind_of_collation(collate_fn, plan.work.batched)
+    if kind == PADDING and not choice.veto:
         return Step(name, "pure", "padded from packed numbers", "")
-    is_torchs = collate_fn in (default_collate, default_convert)
-    return Step(name, "pure" if is_torchs else "opaque", _PER_BATCH)
+    is_pure = kind == REGROUPING or collate_fn in (default_collate, default_convert)
+    return Step(name, "pure" if is_pure else "opaque", _PER_BATCH)

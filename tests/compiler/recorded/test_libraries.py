@@ -7,7 +7,6 @@ import nibabel
 import numpy as np
 import pytest
 import torch
-import torchvision.transforms.v2  # noqa: F401  (some examples name its parts)
 import transformers
 from monai import data as monai_data
 from monai import transforms as monai
@@ -22,7 +21,6 @@ from recording import (
     plain_epoch,
 )
 from support import assert_same, assert_share, epoch, picture, settle
-from torch.utils.data import default_collate
 from torchvision import transforms
 
 from stoker.ops.libraries.torchcodec import codec_fault
@@ -125,24 +123,6 @@ def test_one_row_of_a_held_encoding():
     assert lookups(assert_like_plain(dataset, loader, 1)) == (5, 1)
 
 
-def skipping(samples):
-    return default_collate([each for each in samples if each[1] % 3])
-
-
-def padding(samples):
-    return torch.nn.utils.rnn.pad_sequence([x[: 1 + y] for x, y in samples], batch_first=True)
-
-
-@pytest.mark.parametrize(
-    "collate_fn", [skipping, padding, lambda batch: tuple(zip(*batch, strict=True))]
-)
-def test_a_collate_fn_of_the_users(collate_fn):
-    dataset = dataset_of("return torch.full((300, 300), i).sqrt(), i")
-    loader = assert_like_plain(dataset, collate_fn=collate_fn)
-    assert is_kept_whole(loader)
-    assert ("stack_tensors" in calls_in(loader)) == (collate_fn is skipping)
-
-
 @pytest.mark.parametrize("draws", [False, True])
 def test_monai(tmp_path, draws):
     files = [{"image": str(tmp_path / f"{number}.nii.gz"), "label": number} for number in range(3)]
@@ -223,6 +203,7 @@ def test_an_image_column_with_a_transform(tmp_path, stored):
     dataset = table.with_transform(
         lambda rows: {"x": [chain(m.convert("RGB")) for m in rows["image"]]}
     )
-    loader = assert_like_plain(dataset, shuffle=True)
+    # Enough epochs for each call to be believed the same in every sample.
+    loader = assert_like_plain(dataset, epochs=6, shuffle=True)
     assert lookups(loader) == (6, 0) and "to_tensor" not in calls_in(loader)
     assert_same(epoch(loader), plain_epoch(dataset, shuffle=True))

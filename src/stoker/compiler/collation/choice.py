@@ -1,87 +1,126 @@
 """Chooses how samples are collated, and spot-checks what stands in for `collate_fn`."""
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from time import perf_counter
 from typing import Any
+
+import torch
+from torch.utils.data import default_collate
 
 from stoker.compiler.collation import padding
 from stoker.compiler.collation.default import Collator, why_not_stock
 from stoker.compiler.collation.kept import KeptCollator
-from stoker.compiler.collation.wrapped import WrappedCollate, names_default_collate
+from stoker.compiler.collation.regrouping import only_regroups
+from stoker.compiler.collation.sequences import pad_sequences
+from stoker.compiler.collation.wrapped import WrappedCollate, wrapped_by
 from stoker.compiler.recorded.whole.memo import Kept
 from stoker.compiler.spot_check import SpotCheck
 from stoker.errors import FallBack
-from stoker.memory.leases import Allocator
+from stoker.memory.leases import Allocator, Buffers
+from stoker.patches import patch_in
 from stoker.state.compare import difference
 
-# The first two neither draw, nor write to a sample, nor keep one.
-STOCK, PADDING, UNKNOWN = "default_collate", "padding", "unknown"
+# All but the last neither draw, nor write to a sample, nor keep one.
+STOCK, PADDING, REGROUPING, UNKNOWN = "default_collate", "padding", "regrouping", "unknown"
+# Numbers, as those are handed on to workers.
+_BATCHES, _SEQUENCES = 1, 3
 
 
 def kind_of_collation(collate_fn: Any, batched: bool) -> str:
-    if batched and not why_not_stock(collate_fn):
+    if not batched:
+        return UNKNOWN
+    if not why_not_stock(collate_fn):
         return STOCK
-    return PADDING if batched and padding.is_padding_collator(collate_fn) else UNKNOWN
+    if padding.is_padding_collator(collate_fn):
+        return PADDING
+    return REGROUPING if only_regroups(collate_fn) else UNKNOWN
 
 
 class Collation:
     def __init__(self, collate_fn: Any, allocator: Allocator, spot_check: SpotCheck) -> None:
         self._collate_fn, self._spot_check = collate_fn, spot_check
-        self._is_stock = not why_not_stock(collate_fn)
-        self.pads = padding.is_padding_collator(collate_fn)
-        self.wraps = not self._is_stock and names_default_collate(collate_fn)
+        self.kind = kind_of_collation(collate_fn, batched=True)
         self._of_kept = KeptCollator(allocator)
         # What to call for any samples.
         self.function: Callable[[Any], Any] = collate_fn
-        if self._is_stock or self.wraps:
-            collator = Collator(allocator)
-            self.function = collator if self._is_stock else WrappedCollate(collate_fn, collator)
+        if self.kind == STOCK:
+            self.function = Collator(allocator)
+        elif wrapped_by(collate_fn):
+            self.function = WrappedCollate(collate_fn, self._faster_functions(allocator))
+
+    def _faster_functions(self, allocator: Allocator) -> dict[Any, Any]:
+        # The user's function may keep what it is given.
+        collator = Collator(allocator if allocator.outlives_batch else Buffers())
+
+        def collate(*args: Any, **options: Any) -> Any:
+            is_usual = len(args) == 1 and not (options or why_not_stock(default_collate))
+            return collator(*args) if is_usual else default_collate(*args, **options)
+
+        faster, rnn = {default_collate: collate}, torch.nn.utils.rnn
+        if not patch_in(rnn):
+            faster[rnn.pad_sequence] = partial(self._pad_sequence, rnn.pad_sequence)
+        return faster
+
+    def _pad_sequence(self, own: Any, /, *args: Any, **options: Any) -> Any:
+        began = perf_counter()
+        try:
+            padded = pad_sequences(*args, **options)
+            return self._checked(padded, partial(own, *args, **options), began, _SEQUENCES)
+        except (FallBack, TypeError):
+            pass
+        return own(*args, **options)
 
     def of_samples(self, samples: Any) -> Any:
         """It raises `FallBack` unless the batch can be made without `collate_fn`."""
-        if not self.pads or type(samples) is not list:
+        if self.kind != PADDING or type(samples) is not list:
             raise FallBack
         began = perf_counter()
-        return self._checked(padding.pad(self._collate_fn, samples), lambda: samples, began)
+        batch = padding.pad(self._collate_fn, list(map(padding.row_of, samples)))
+        return self._checked(batch, partial(self._collate_fn, samples), began)
 
     def of_kept(self, kept: Sequence[Kept]) -> Any:
         """The same, for samples that are still in the cache."""
         began = perf_counter()
+
+        def by_collate_fn() -> Any:
+            return self._collate_fn([each.build() for each in kept])
+
         try:
-            if self._is_stock:
+            if self.kind == STOCK:
                 batch = self._of_kept([each.node for each in kept], [each.data for each in kept])
-            elif self.pads:
+            elif self.kind == PADDING:
                 batch = padding.pad(self._collate_fn, [each.row or _row(each) for each in kept])
+            elif self.kind == REGROUPING:
+                return by_collate_fn()
             else:
                 raise FallBack
         except Exception:
             # The plain path raises any error, with the samples' names.
             raise FallBack from None
-        return self._checked(batch, lambda: [each.build() for each in kept], began)
+        return self._checked(batch, by_collate_fn, began)
 
-    def _checked(self, batch: Any, samples: Callable[[], Any], began: float) -> Any:
+    def _checked(
+        self, batch: Any, by_library: Callable[[], Any], began: float, signature: int = _BATCHES
+    ) -> Any:
         spot_check = self._spot_check
         if spot_check.failure:
             raise FallBack
-        if spot_check.is_new(_SIGNATURE) or spot_check.is_due(perf_counter() - began):
+        if spot_check.is_new(signature) or spot_check.is_due(perf_counter() - began):
 
             def compare() -> str | None:
                 try:
-                    return difference(batch, self._collate_fn(samples()))
+                    return difference(batch, by_library())
                 except Exception as error:
                     return f"the library raised {error!r}"
 
-            if found := spot_check.check(_SIGNATURE, compare):
+            if found := spot_check.check(signature, compare):
                 spot_check.fail(found)
                 raise FallBack
         return batch
 
 
 def _row(kept: Kept) -> Any:
-    kept.row = padding.row_of(kept.node, kept.data)
+    kept.row = padding.kept_row(kept.node, kept.data)
     kept.forget_node()
     return kept.row
-
-
-# A number, as those are handed on to workers.
-_SIGNATURE = 1

@@ -1,10 +1,11 @@
 """transformers' collators that pad, with each field's numbers packed once for the whole batch."""
 
 import sys
-from collections.abc import Mapping, Sequence
+from array import array
+from collections.abc import Sequence
+from functools import lru_cache
 from itertools import chain
-from operator import attrgetter, itemgetter
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -22,8 +23,16 @@ _OWN_SETTINGS = {
     "DataCollatorForTokenClassification": {"label_pad_token_id"},
     "DataCollatorForSeq2Seq": {"label_pad_token_id", "model"},
 }
-_FORMAT = attrgetter("format")
-Row = Mapping[str, Any]
+
+
+class Layout(NamedTuple):
+    is_dict: bool  # the Trainer removes columns only from a plain dict
+    names: tuple[str, ...]
+    packed: frozenset[str] = frozenset()  # these fields are buffers of int32s
+
+
+# A sample's layout, and then its fields.
+Row = tuple[Any, ...]
 
 
 def is_padding_collator(collate_fn: Any) -> bool:
@@ -47,82 +56,99 @@ def as_padded(sample: Any) -> Any:
     return encoding(sample.data) if type(sample) is encoding else sample
 
 
-def row_of(node: Any, data: memoryview) -> Any:
-    """A kept sample, whose lists of numbers are views of the cache."""
-    is_encoding = node[0] == "object" and node[1] == f"{_BASE}:BatchEncoding"
-    fields = node[2][1] if is_encoding else node
-    if fields[0] != "dict":
+def row_of(sample: Any) -> Row:
+    if type(sample) not in (dict, sys.modules[_BASE].BatchEncoding):
         raise FallBack
-    row = _EncodingRow() if is_encoding else {}
-    for name, field in zip(fields[1::2], fields[2::2], strict=True):
-        if type(field) is list:
-            field = numbers_in(data, *field[1:]) if field[0] == "numbers" else build(field, data)
-        row[name] = field
-    return row
+    fields = sample if type(sample) is dict else sample.data
+    # Only a view of the cache is known to hold int32s.
+    if memoryview in map(type, fields.values()):
+        raise FallBack
+    return _layout(fields is sample, tuple(fields)), *fields.values()
 
 
-class _EncodingRow(dict[str, Any]):
-    """The Trainer removes columns only from a plain dict."""
+def kept_row(node: Any, data: memoryview) -> Row:
+    """Its lists of ints are views of the cache."""
+    is_encoding = node[0] == "object" and node[1] == f"{_BASE}:BatchEncoding"
+    tag, *parts = node[2][1] if is_encoding else node
+    if tag != "dict":
+        raise FallBack
+    fields = dict(zip(parts[::2], parts[1::2], strict=True))
+    packed = {n for n, each in fields.items() if type(each) is list and each[:2] == _INTS}
+    values = (
+        numbers_in(data, *each[1:]) if name in packed else build(each, data)
+        for name, each in fields.items()
+    )
+    return _layout(not is_encoding, tuple(fields), frozenset(packed)), *values
+
+
+_INTS = ["numbers", "i"]
+# Equal layouts are one object, which is quick to compare.
+_layout = lru_cache(maxsize=256)(Layout)
 
 
 def pad(collate_fn: Any, rows: Sequence[Row]) -> Any:
     """What the collator gives. It raises `FallBack` for a batch or a setting that is unusual."""
-    collator, columns = without_remover(collate_fn)
-    kind, tokenizer, encoding = (
-        type(collator).__name__,
-        collator.tokenizer,
-        sys.modules[_BASE].BatchEncoding,
-    )
-    kinds = set(map(type, rows))
-    if len(kinds) > 1 or not kinds <= {dict, _EncodingRow, encoding}:
+    collator, wanted = without_remover(collate_fn)
+    columns, packed = _columns(rows, wanted)
+    tokenizer = collator.tokenizer
+    inputs, side, pad_id = tokenizer.model_input_names, tokenizer.padding_side, _pad_id(tokenizer)
+    label = None
+    if hasattr(collator, "label_pad_token_id"):
+        label = "label" if "label" in columns else "labels"
+    is_usual = collator.return_tensors == "pt" and side in ("left", "right")
+    has_fields = inputs[0] in columns and (label is None or label in columns)
+    if not (is_usual and has_fields and "attention_mask" in inputs):
         raise FallBack
-    rows = [row.data for row in rows] if encoding in kinds else rows  # type: ignore[attr-defined]
-    names = list(rows[0])
-    if set(map(tuple, rows)) != {tuple(names)} or collator.return_tensors != "pt":
-        raise FallBack
-    names = [n for n in names if columns is None or dict not in kinds or n in columns]
-    main, inputs = tokenizer.model_input_names[0], tokenizer.model_input_names
-    label = None if kind == "DataCollatorWithPadding" else "label" if "label" in names else "labels"
-    if main not in names or "attention_mask" not in inputs or (label and label not in names):
-        raise FallBack
-    fills = {main: tokenizer.pad_token_id, "attention_mask": 0, "special_tokens_mask": 1}
+    fills = {inputs[0]: pad_id, "attention_mask": 0, "special_tokens_mask": 1}
     fills["token_type_ids"] = tokenizer.pad_token_type_id
-    side, lengths = tokenizer.padding_side, _lengths(rows, main)
-    if fills[main] is None or fills[main] < 0 or side not in ("left", "right"):
-        raise FallBack
-    filled, batch = _places(lengths, _width(collator, lengths), side), {}
-    for name in (name for name in names if name != label):
-        if name not in fills:
-            batch[name] = _unpadded([row[name] for row in rows])
-        elif _lengths(rows, name) == lengths:
-            batch[name] = _padded(rows, name, filled, fills[name])
-        else:
-            raise FallBack
-    batch.setdefault("attention_mask", torch.from_numpy(filled.astype(np.int64)))
+    for name in {*fills, label}.intersection(columns) - packed:
+        columns[name] = list(map(_packed, columns[name]))
+    labels = columns.pop(label) if label else ()
+    lengths = list(map(len, columns[inputs[0]]))
+    padding, batch = _Padding(lengths, _width(collator, lengths), side), {}
+    for name, column in columns.items():
+        batch[name] = padding.apply(column, fills[name]) if name in fills else _unpadded(column)
+    if "attention_mask" not in batch:
+        ones = _filler(1, padding.width)
+        batch["attention_mask"] = padding.apply([ones[:length] for length in lengths], 0)
     if label:
-        _add_labels(collator, batch, rows, label, filled.shape[1], side)
-    else:
-        for name in ("label", "label_ids"):
-            if name in batch:
-                batch["labels"] = batch.pop(name)
-    return encoding(batch)
+        _add_labels(collator, batch, label, labels, padding)
+    for name in () if label else ("label", "label_ids"):
+        if name in batch:
+            batch["labels"] = batch.pop(name)
+    return sys.modules[_BASE].BatchEncoding(batch)
 
 
-def _add_labels(collator: Any, batch: Any, rows: Any, name: str, width: int, side: str) -> None:
-    lengths, is_seq2seq = _lengths(rows, name), hasattr(collator, "model")
+def _columns(rows: Sequence[Row], wanted: Any) -> tuple[dict[Any, Any], frozenset[str]]:
+    """The samples' fields by name, and the names of those that are packed in all of them."""
+    try:
+        layouts, *columns = zip(*rows, strict=True)
+    except ValueError:
+        raise FallBack from None
+    is_dict, names, packed = layouts[0]
+    if layouts.count(layouts[0]) != len(layouts):
+        if any(each[:2] != (is_dict, names) for each in layouts):
+            raise FallBack
+        packed = frozenset()
+    pairs = zip(names, columns, strict=True)
+    return {
+        n: column for n, column in pairs if not is_dict or wanted is None or n in wanted
+    }, packed
+
+
+def _pad_id(tokenizer: Any) -> Any:
+    if (pad_id := tokenizer.pad_token_id) is None or pad_id < 0:
+        raise FallBack
+    return pad_id
+
+
+def _add_labels(collator: Any, batch: Any, name: str, labels: Any, inputs: "_Padding") -> None:
+    lengths, is_seq2seq = list(map(len, labels)), hasattr(collator, "model")
     if hasattr(getattr(collator, "model", None), "prepare_decoder_input_ids_from_labels"):
         raise FallBack
-    filled = _places(lengths, _width(collator, lengths) if is_seq2seq else width, side)
-    batch["labels" if is_seq2seq else name] = _padded(
-        rows, name, filled, collator.label_pad_token_id
-    )
-
-
-def _lengths(rows: Sequence[Row], name: str) -> list[int]:
-    values = list(map(itemgetter(name), rows))
-    if not {list, memoryview}.issuperset(map(type, values)):
-        raise FallBack
-    return list(map(len, values))
+    width = _width(collator, lengths) if is_seq2seq else inputs.width
+    padded = _Padding(lengths, width, inputs.side).apply(labels, collator.label_pad_token_id)
+    batch["labels" if is_seq2seq else name] = padded
 
 
 def _width(collator: Any, lengths: list[int]) -> int:
@@ -134,39 +160,54 @@ def _width(collator: Any, lengths: list[int]) -> int:
     return int(-(-longest // multiple) * multiple)
 
 
-def _places(lengths: list[int], width: int, side: str) -> Any:
-    """Which places of the batch are not padding."""
-    if not 0 < min(lengths) <= max(lengths) <= width:
-        raise FallBack
-    filled = np.arange(width) < np.array(lengths)[:, None]
-    return filled if side == "right" else filled[:, ::-1].copy()
+class _Padding:
+    """Brings buffers of int32s, of these lengths, to one width."""
+
+    def __init__(self, lengths: list[int], width: int, side: str) -> None:
+        if not 0 < min(lengths) <= max(lengths) <= width:
+            raise FallBack
+        self._lengths, self.width, self.side = lengths, width, side
+        self._pieces: dict[int, list[Any]] = {}
+
+    def apply(self, column: Sequence[Any], fill: Any) -> torch.Tensor:
+        if type(fill) is not int or list(map(len, column)) != self._lengths:
+            raise FallBack
+        first = int(self.side == "left")
+        if (pieces := self._pieces.get(fill)) is None:
+            pieces = self._pieces[fill] = [None] * (2 * len(column))
+            filler = _filler(fill, self.width)
+            pieces[1 - first :: 2] = [filler[length:] for length in self._lengths]
+        pieces[first::2] = column
+        joined = np.ndarray((len(column), self.width), np.int32, b"".join(pieces))
+        return torch.from_numpy(joined.astype(np.int64))
 
 
-def _padded(rows: Sequence[Row], name: str, filled: Any, fill: Any) -> torch.Tensor:
-    values = list(map(itemgetter(name), rows))
-    if type(fill) is not int:
-        raise FallBack
-    if set(map(type, values)) == {memoryview} and set(map(_FORMAT, values)) == {"i"}:
-        flat = np.frombuffer(b"".join(values), np.int32)
-    elif set(map(type, numbers := list(chain.from_iterable(values)))) == {int}:
-        try:
-            flat = np.array(numbers, np.int64)
-        except OverflowError:
-            raise FallBack from None
-    else:
-        raise FallBack
-    out = np.full(filled.shape, fill, np.int64)
-    out[filled] = flat
-    return torch.from_numpy(out)
+def _filler(fill: int, width: int) -> memoryview:
+    return memoryview(_packed([fill]) * width)
 
 
-def _unpadded(values: list[Any]) -> torch.Tensor:
-    """A label, or a list of the same length in each sample."""
-    values = [each.tolist() if type(each) is memoryview else each for each in values]
-    numbers = chain.from_iterable(values) if set(map(type, values)) == {list} else values
-    if not (kinds := set(map(type, numbers))) or not kinds <= {int, float, bool}:
+def _packed(numbers: Any) -> Any:
+    if type(numbers) is memoryview:
+        return numbers
+    if type(numbers) is not list or set(map(type, numbers)) != {int}:
         raise FallBack
     try:
+        return array("i", numbers)
+    except OverflowError:
+        raise FallBack from None
+
+
+def _unpadded(values: Sequence[Any]) -> torch.Tensor:
+    """A label, or a list of the same length in each sample."""
+    kinds = set(map(type, values))
+    try:
+        if kinds == {int}:
+            return torch.from_numpy(np.array(values, np.int64))
+        if kinds <= {list, memoryview}:
+            values = list(map(list, values))
+            kinds = set(map(type, chain.from_iterable(values)))
+        if not kinds or not kinds <= {int, float, bool}:
+            raise FallBack
         return torch.tensor(values)
     except (ValueError, RuntimeError, OverflowError):
         raise FallBack from None

@@ -1,33 +1,50 @@
-"""Runs a `collate_fn` that wraps `default_collate`, and gives it Stoker's faster one instead."""
+"""Runs a `collate_fn` of the user's, and gives it faster forms of the functions that it wraps."""
 
 import types
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any
 
-from torch.utils.data import default_collate
-
-from stoker.compiler.collation.default import why_not_stock
 from stoker.compiler.frontend.objects import class_attribute
 from stoker.compiler.recorded.hooks import Hooks
 from stoker.ops.records import Records
+from stoker.state.code import names_in
+
+WRAPPED = frozenset({"default_collate", "pad_sequence"})
 
 
 class WrappedCollate(Hooks):
-    def __init__(self, collate_fn: Callable[[Any], Any], collator: Callable[[Any], Any]) -> None:
+    def __init__(self, collate_fn: Callable[[Any], Any], faster: Mapping[Any, Any]) -> None:
+        """`faster` has the stand-in for each function."""
         super().__init__(Records())
-        self._collate_fn, self._collator = collate_fn, collator
+        self._collate_fn, self._faster = collate_fn, faster
 
     def __call__(self, samples: Any) -> Any:
         return self.bind(self._collate_fn, samples)()
 
     def bind(self, function: Any, /, *args: Any, **options: Any) -> Callable[[], Any]:
-        if function is default_collate and not (options or why_not_stock(function)):
-            return partial(self._collator, *args)
+        kind = type(function)
+        if kind is types.FunctionType and function in self._faster:
+            return partial(self._faster[function], *args, **options)
+        if kind is partial:
+            given = {**function.keywords, **options}
+            return self.bind(function.func, *function.args, *args, **given)
         inner, first = _python_behind(function)
-        if names_default_collate(inner) and not isinstance(new := self.rewritten(inner), str):
+        if _wrapped_in(inner) and not isinstance(new := self.rewritten(inner), str):
             return partial(self.copy_of(inner, new), *first, *args, **options)
         return super().bind(function, *args, **options)
+
+
+def wrapped_by(collate_fn: Any) -> frozenset[str]:
+    """Those of `WRAPPED` that its own code names."""
+    while type(collate_fn) is partial:
+        collate_fn = collate_fn.func
+    return _wrapped_in(_python_behind(collate_fn)[0])
+
+
+def _wrapped_in(function: Any) -> frozenset[str]:
+    is_python = type(function) is types.FunctionType
+    return WRAPPED & names_in(function.__code__).all if is_python else frozenset()
 
 
 def _python_behind(function: Any) -> tuple[Any, tuple[Any, ...]]:
@@ -36,8 +53,3 @@ def _python_behind(function: Any) -> tuple[Any, tuple[Any, ...]]:
     if type(function) is types.FunctionType:
         return function, ()
     return class_attribute(type(function), "__call__"), (function,)
-
-
-def names_default_collate(function: Any) -> bool:
-    inner = _python_behind(function)[0]
-    return type(inner) is types.FunctionType and "default_collate" in inner.__code__.co_names

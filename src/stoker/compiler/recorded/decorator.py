@@ -1,7 +1,6 @@
 """`@stoker.cached`."""
 
 import functools
-import json
 import pickle
 import sys
 import threading
@@ -14,7 +13,7 @@ from typing import Any, ParamSpec, TypeVar
 import torch
 from xxhash import xxh3_128_hexdigest
 
-from stoker.cache.codec import Encoded, build, pack, to_json, unpack
+from stoker.cache.codec import Encoded, build, pack, parse_once, to_json, unpack
 from stoker.cache.content import path_stamp
 from stoker.cache.identity import Identity, identity_of
 from stoker.cache.keys import Computation
@@ -91,8 +90,8 @@ def call_cached(function: Any, arguments: tuple[Any, ...], options: dict[str, An
     key = Computation.of(f"{name}()", _FORMAT, identity.code).key(b"", stamp, part=call)
     assert key
     if entry := cache_client.find(key):
-        paths, digest, node = json.loads(entry.meta)
-        if digest == _digest_of(paths, map(_stamp, paths)):
+        paths, digest, node = parse_once(entry.meta)
+        if digest == _digest_of(paths, (identity.files.get(p) or _stamp(p) for p in paths)):
             cache_client.count(1, 0)
             per_thread.runtime.note(paths)
             return build(node, bytes_at(entry.address, entry.size))

@@ -24,9 +24,10 @@ class Modes(NamedTuple):
 
     @staticmethod
     def now() -> "Modes":
-        autocast = torch.get_autocast_dtype("cpu") if torch.is_autocast_enabled("cpu") else None
-        is_inference = torch.is_inference_mode_enabled()
-        return Modes(np.geterr(), torch.get_default_dtype(), is_inference, autocast)
+        return Modes(*_read_modes())
+
+    def hold(self) -> bool:
+        return _read_modes() == self
 
     @contextmanager
     def applied(self) -> Iterator[None]:
@@ -43,9 +44,14 @@ class Modes(NamedTuple):
             torch.set_default_dtype(dtype)
 
 
+def _read_modes() -> tuple[Any, ...]:
+    autocast = torch.get_autocast_dtype("cpu") if torch.is_autocast_enabled("cpu") else None
+    return np.geterr(), torch.get_default_dtype(), torch.is_inference_mode_enabled(), autocast
+
+
 def process_facts() -> str:
     """They go into keys. A sample may format an array, so the print options count too."""
-    errors, *modes = Modes.now()
+    errors, *modes = _read_modes()
     printing = (*np.get_printoptions().values(), *print_options())
     return _machine() + ascii((*errors.values(), *modes, global_hook_count(), *printing))
 

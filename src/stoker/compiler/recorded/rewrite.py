@@ -177,6 +177,10 @@ class _SyntaxRewriter:
             return _changed(node, value=self.lazy(node.value))
         names = getattr(first, "elts", None)
         if len(targets) == 1 and names and all(map(self._holds_handles, names)):
+            parts = node.value.elts if type(node.value) is ast.Tuple else ()
+            if len(parts) == len(names) and ast.Starred not in map(type, parts):
+                # In `a, b = x, y`, nothing can see the tuple.
+                return _changed(node, value=_changed(node.value, elts=list(map(self.lazy, parts))))
             value = _hook("split", node, self.lazy(node.value), len(names))
             return _changed(node, value=value)
         value = self.real(node.value)

@@ -23,7 +23,9 @@ class RecordedRun:
         spot_check: SpotCheck,
         batched: bool,
         collate_fn: Any,
+        torch_rng: bool,
     ) -> None:
+        self._torch_rng = torch_rng
         self._samples, self._batched = Samples(dataset, client, batched), batched
         self._spot_check, self._records = spot_check, Records()
         self.collation = kind_of_collation(collate_fn, batched)
@@ -37,7 +39,7 @@ class RecordedRun:
         self._records.forget()
         self._lazy.begin_epoch()
         if samples.client and not self.whole:
-            recorder = Recorder(self._records, self.collation)
+            recorder = Recorder(self._records, self.collation, self._torch_rng)
             self.whole = WholePolicy(
                 samples, samples.client, recorder, self._lazy, self._spot_check
             )

@@ -73,6 +73,9 @@ class SideFiles(Hooks):
             options = {name: self._followed(op, name, each) for name, each in options.items()}
         if op and op.effect is Effect.READ:
             self.note(op.files(*given, **options) if op.files else filter(_is_path, given[:1]))
+        elif op and op.effect is Effect.DRAW:
+            for each in self.calls:
+                each.may_draw = True
         elif not op:
             if ready := self._python(function, args, options):
                 return ready

@@ -52,6 +52,8 @@ class Unsendable(pickle.PicklingError):
 class BlockAllocator(Allocator):
     """A worker's allocator over the block of its current task."""
 
+    outlives_batch = False
+
     def __init__(self, mapping: SharedMapping) -> None:
         self.mapping = mapping
         self._mapped: dict[int, int] = {}

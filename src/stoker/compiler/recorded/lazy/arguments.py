@@ -1,5 +1,6 @@
 """The real arguments of a call that is put off. The user's code may change them meanwhile."""
 
+from contextlib import suppress
 from functools import partial
 from typing import Any
 
@@ -11,6 +12,8 @@ from stoker.cache.scope import scope_now
 from stoker.compiler.recorded.lazy.nodes import Handle, Remade, changed_meanwhile, copy_of, value_of
 from stoker.compiler.recorded.lazy.opened import FILES, open_file
 from stoker.errors import Unsupported
+from stoker.ops.objects import object_type
+from stoker.state.kinds import ATOMS
 
 
 def are_plain(values: list[Any]) -> bool:
@@ -27,19 +30,22 @@ def frozen(value: Any) -> Any:
     """What the call keeps of an argument: a node, a copy, or a way to make it again."""
     if isinstance(value, Handle):
         return value.node
-    if is_constant_type(type(value)) or isinstance(value, (type, slice)):
+    cls = type(value)
+    if is_constant_type(cls) or isinstance(value, (type, slice)):
         return value
-    if type(value) in (tuple, list):
+    if cls is tuple and ATOMS.issuperset(map(type, value)):
+        return value
+    if cls in (tuple, list):
         parts = list(map(frozen, value))
         if Remade in map(type, parts):
-            return Remade(lambda: type(value)(map(value_of, parts)))
-        return type(value)(parts)
-    if type(value) in FILES:
+            return Remade(lambda: cls(map(value_of, parts)))
+        return cls(parts)
+    if cls in FILES:
         return open_file(value).remade
-    try:
-        return copy_of(value)
-    except Unsupported:
-        return Remade(partial(_unchanged, value, Content(scope_now().memo).of(value)))
+    if not (kind := object_type(cls)) or kind.split:
+        with suppress(Unsupported):
+            return copy_of(value)
+    return Remade(partial(_unchanged, value, Content(scope_now().memo).of(value)))
 
 
 def _unchanged(value: Any, digest: bytes) -> Any:

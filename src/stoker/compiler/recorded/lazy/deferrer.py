@@ -27,8 +27,7 @@ from stoker.compiler.recorded.lazy.fusion import Fusion
 from stoker.compiler.recorded.lazy.graph import AS_IT_IS, Callee, KeyedGraph
 from stoker.compiler.recorded.lazy.nodes import Handle
 from stoker.compiler.recorded.lazy.opened import OpenedImage
-from stoker.compiler.recorded.lazy.results import size_of
-from stoker.compiler.recorded.modes import Modes
+from stoker.compiler.recorded.lazy.results import attributes_in, size_of
 from stoker.compiler.spot_check import SpotCheck
 from stoker.errors import Unsupported
 from stoker.ops.image.rules import flatten, identify, library_change
@@ -41,6 +40,8 @@ from stoker.state.kinds import ABSENT, ATOMS, is_image
 
 _HANDLES = frozenset({Handle, OpenedImage})
 _FUNCTIONS = (types.FunctionType, types.MethodType, types.BuiltinFunctionType, type)
+_NATIVE = frozenset({types.BuiltinFunctionType, type, np.ufunc})
+_NUMBERS = frozenset({int, float, bool, np.int64, np.float32, np.float64})
 _SUBSCRIPTED = frozenset({list, tuple, dict, str, np.ndarray, torch.Tensor})
 # A function that has led to no gain in this many calls is then followed only now and then.
 _TRIES, _NOW_AND_THEN = 8, 64
@@ -63,7 +64,8 @@ class Deferrer(Hooks):
         self.is_learning = True
         self._visits: dict[int, int] = {}  # by the id of the original code
         self._gainful: set[int] = set()  # the ids of rewritten code
-        self._callees: dict[Any, Callee] = {}
+        self._operators: dict[str, Callee] = {}
+        self._attributes: dict[str, Callee] = {}
 
     def run(self, load: Callable[[], Any], has_drawn: Callable[[], bool] | None) -> Any:
         """Load one sample."""
@@ -90,6 +92,9 @@ class Deferrer(Hooks):
 
     def bind(self, function: Any, /, *args: Any, **options: Any) -> Callable[[], Any]:
         kind = type(function)
+        is_on_numbers = _NUMBERS.issuperset(map(type, args)) and not options
+        if is_on_numbers and kind in _NATIVE and self._is_trivial(function, kind):
+            return partial(function, *args)
         if kind is _MethodOf:
             return partial(self._on_handle, function.handle, function.name, args, options)
         if kind in _HANDLES:
@@ -100,13 +105,20 @@ class Deferrer(Hooks):
                 return partial(self.fusion.apply, flatten(function), args[0])
         return self._bind(function, args, options)
 
+    @staticmethod
+    def _is_trivial(function: Any, kind: type) -> bool:
+        """Whether a native call on numbers has nothing to keep, as it is no method of data."""
+        owner = type(function.__self__ if kind is types.BuiltinFunctionType else None)
+        return owner not in (np.ndarray, torch.Tensor) and not object_type(owner)
+
     def bind_step(self, transform: Any, value: Any) -> Callable[[], Any]:
         """For a step that `Fusion` does not know."""
         return self._bind(transform, (value,), {})
 
     def _bind(self, function: Any, args: Any, options: Any) -> Callable[[], Any]:
         kind = type(function)
-        has_handle = not _HANDLES.isdisjoint(map(type, (*args, *options.values())))
+        given = (*args, *options.values()) if options else args
+        has_handle = not _HANDLES.isdisjoint(map(type, given))
         if function is operator.getitem and len(args) == 2:
             return partial(self.item, args[0], args[1], False)
         if has_handle and function is isinstance and len(args) == 2:
@@ -141,7 +153,7 @@ class Deferrer(Hooks):
 
     def _may_fuse(self, value: Any) -> bool:
         has_pixels = type(value) in _HANDLES or is_image(value)
-        is_usual = has_pixels and Modes.now() == self.graph.modes
+        is_usual = has_pixels and self.graph.modes.hold()
         return is_usual and not self.records.objection_to(library_change)
 
     def _python(self, function: Any, args: Any, options: Any, has_handle: bool) -> Ready:
@@ -211,10 +223,13 @@ class Deferrer(Hooks):
                 self._note_callers()
                 return self._bind(op.polyfill, *real)
             return None
+        if has_handle and first.effect is Effect.DRAW:
+            op = self.records.choose([each for each in records if each.with_handles], args, options)
+            return self._bind(op.with_handles, args, options) if op else None
         if first.access is Access.ENTRIES or first.effect > Effect.READ:
             return None
         if not (has_handle and any(map(_is_lazy, (*args, *options.values())))):
-            is_costly = any(op.effect is Effect.READ or op.decodes for op in records)
+            is_costly = any(map(_IS_COSTLY, records))
             if not (is_costly or (args and self._is_large(self.real(args[0]), args))):
                 return None
             args, options = self.reals(args), self.reals(options)
@@ -228,6 +243,8 @@ class Deferrer(Hooks):
 
     @staticmethod
     def _is_large(first: Any, args: Any) -> bool:
+        if type(first) in ATOMS:
+            return False
         if type(first) in (np.ndarray, torch.Tensor) or is_image(first):
             return size_of(first) >= _LEAST_BYTES
         kind = object_type(type(first))
@@ -262,8 +279,16 @@ class Deferrer(Hooks):
     def attribute(self, value: Any, name: str) -> Any:
         if type(value) not in _HANDLES:
             return getattr(value, name)
-        choose = partial(self._choose_attribute, name)
-        return self._apply(Callee(name, operator.attrgetter(name), choose), (value,), {})
+        # Pillow may change an image's form as it loads it.
+        if value.value is ABSENT and not getattr(value, "is_loaded", False):
+            node = value.node
+            if name in (known := attributes_in(node.note.cls, node.note.form)):
+                node.notes.has_small = True
+                return known[name]
+        if (callee := self._attributes.get(name)) is None:
+            choose = partial(self._choose_attribute, name)
+            callee = self._attributes[name] = Callee(name, operator.attrgetter(name), choose)
+        return self._apply(callee, (value,), {})
 
     def _choose_attribute(self, name: str, args: Any, _: Any) -> Op | None:
         return self.records.of_attribute(args[0], name)
@@ -292,9 +317,9 @@ class Deferrer(Hooks):
         return OPERATORS[name](*operands)
 
     def _operation(self, name: str, *operands: Any) -> Any:
-        if (callee := self._callees.get(name)) is None:
+        if (callee := self._operators.get(name)) is None:
             choose = partial(self._choose_operator, name)
-            callee = self._callees[name] = Callee(name, OPERATORS[name], choose)
+            callee = self._operators[name] = Callee(name, OPERATORS[name], choose)
         return self._apply(callee, operands, {})
 
     def _choose_operator(self, name: str, args: Any, options: Any) -> Op | None:
@@ -327,6 +352,7 @@ class Deferrer(Hooks):
         return self.real(value)
 
 
+_IS_COSTLY = operator.attrgetter("reads_or_decodes")
 _PLAIN_CHECKS: tuple[object, ...] = (type.__instancecheck__, ABCMeta.__instancecheck__)
 
 

@@ -37,7 +37,7 @@ class Forcer:
     def force(self, handle: Handle) -> Any:
         if handle.value is not ABSENT:
             return handle.value
-        if Modes.now() != self.modes:
+        if not self.modes.hold():
             with self.modes.applied():
                 return self.force(handle)
         node, self.has_escaped = handle.node, True
@@ -90,7 +90,7 @@ class Forcer:
             node = node.inputs[0]
         if node.is_settled or node.op.decoding is Decoding.LAZY_IMAGE:
             return
-        node.is_settled, lineage = True, list(node.lineage())
+        node.is_settled, lineage = True, node.lineage()
         kept = [each for each in lineage if each.has_entry]
         for each in kept:
             if not (each.is_new or each.is_counted):
@@ -118,7 +118,7 @@ class Forcer:
         self.client.count(is_hit, not is_hit)
         if is_hit:
             self.found_bytes += node.note.nbytes
-            self.saved_seconds += node.seconds_to_compute()
+            self.saved_seconds += node.seconds_to_compute
         if has_room:
             self.gains += 1
             node.site.root.gains += 1
@@ -129,7 +129,7 @@ class Forcer:
 
     def _check(self, node: Expression) -> None:
         """Now and then, compare a kept value with what the library gives."""
-        if self._spot_check.is_due(_CHECKED_SECONDS, node.seconds_to_compute()):
+        if self._spot_check.is_due(_CHECKED_SECONDS, node.seconds_to_compute):
 
             def compare() -> str | None:
                 return difference(node.get(), node.compute(), node.op.target)

@@ -29,13 +29,14 @@ from stoker.compiler.recorded.warned import Warnings, digest_of_filters
 from stoker.compiler.recorded.whole.reads import READERS
 from stoker.compiler.spot_check import SpotCheck
 from stoker.errors import Unsupported
-from stoker.ops.op import Access, Decoding, Effect, Op
+from stoker.ops.op import Access, Decoding, Effect, Form, Op
 from stoker.ops.records import records_named
 from stoker.state.kinds import ABSENT
 
 # What `apply` returns if the call is to be made for real.
 AS_IT_IS: Any = object()
 _MOST_ROOTS = 16
+_NO_STAMPS: list[Any] = []
 
 
 class Callee(NamedTuple):
@@ -86,10 +87,10 @@ class KeyedGraph(Forcer):
 
         `root` is the record of a call that has no lazy argument.
         """
-        args = [self._lazy_or_real(each) for each in args]
+        args = list(map(self._lazy_or_real, args))
         options = options and {name: self._lazy_or_real(each) for name, each in options.items()}
         lazy = [each for each in (*args, *options.values()) if isinstance(each, Handle)]
-        if self.client is None or not (lazy or root) or Modes.now() != self.modes:
+        if self.client is None or not (lazy or root):
             return AS_IT_IS
         site = lazy[0].node.site.child(callee.name) if lazy else self._root(callee)
         site.calls += 1
@@ -99,7 +100,9 @@ class KeyedGraph(Forcer):
             return AS_IT_IS
         if root and not lazy and not self._is_worth_a_key(site, root, args):
             return AS_IT_IS
-        call, stamps = "", list[Any]()
+        if not self.modes.hold():
+            return AS_IT_IS
+        call, stamps = "", _NO_STAMPS
         try:
             if not site.is_random:
                 call, stamps = key_of_call(callee.name, site, args, options, root)
@@ -172,8 +175,6 @@ class KeyedGraph(Forcer):
         is_steady = bool(call) and site.is_steady(is_sure=callee.is_sure)
         for each in opened:
             each.open_its_file()
-            if not is_steady:
-                self._cache_pixels(each.node, each.node.get())
         inputs, named = list(map(_node_of, args)), {n: _node_of(v) for n, v in options.items()}
         values = [value_of(each) for each in inputs]
         named_values = {name: value_of(each) for name, each in named.items()}
@@ -183,6 +184,9 @@ class KeyedGraph(Forcer):
         if not (call or are_plain([v for v in given if not isinstance(v, Handle)])):
             return AS_IT_IS
         is_steady = is_steady or bool(call and op.attach)
+        # If the result will not be kept, the pixels are. That of `load` is only a view of them.
+        for each in opened if not is_steady or (op.aliases and op.form is Form.METHOD) else ():
+            self._cache_pixels(each.node, each.node.get())
         try:
             with self.warnings:
                 result, seconds = run(callee.function, op.writes, values, named_values)
@@ -295,13 +299,10 @@ def _can_be_put_off(op: Op, args: list[Any], has_lazy: bool, is_steady: bool) ->
         target = args[0]
         is_alone = type(target) is Handle and target.base is None
         is_alone = is_alone and not any(view() is not None for view in target.views)
-        is_array = is_alone and target.node.note.cls in _ARRAY_NAMES
+        is_array = is_alone and target.node.note.cls in results.ARRAY_NAMES
         return is_steady and is_array and (op.aliases or op.name == "setitem")
     # What a lazy argument reads by its name would not be in the key.
     return op.effect is Effect.PURE or (op.effect is Effect.READ and not has_lazy)
-
-
-_ARRAY_NAMES = ("numpy:ndarray", "torch:Tensor")
 
 
 def _node_of(argument: Any) -> Any:

@@ -19,7 +19,7 @@ _LARGE_BYTES = 128 << 10
 
 def choose(target: Expression, room: float) -> tuple[Expression, Encoded] | None:
     """None if nothing more is worth keeping. `room` is the cache's bytes for each sample."""
-    lineage, needed = list(target.lineage()), _needed(target, None)
+    lineage, needed = target.lineage(), _needed(target, None)
     total = sum(node.note.seconds for node in needed)
     decoders = set(filter(decodes, needed))
     price = _SECONDS_A_BYTE if any(node.has_entry for node in lineage) else _LEAST_A_BYTE
@@ -51,11 +51,4 @@ def decodes(node: Expression) -> bool:
 
 def _needed(target: Expression, kept: Expression | None) -> list[Expression]:
     """The nodes that must be computed for the target, if one more is in the cache."""
-    seen, nodes, needed = {target}, [target], []
-    for node in nodes:
-        if node is not kept and not node.has_entry:
-            needed.append(node)
-            fresh = [each for each in node.inputs if each not in seen]
-            seen.update(fresh)
-            nodes += dict.fromkeys(fresh)
-    return needed
+    return [node for node in target.lineage(kept) if node is not kept and not node.has_entry]

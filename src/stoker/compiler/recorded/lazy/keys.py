@@ -26,7 +26,6 @@ def key_of_call(
     The site is shown all that is not the sample's data, to learn whether that is random.
     """
     given = [*args, *options.values()]
-    lazy = [each for each in given if isinstance(each, Handle)]
     source = b""
     stamps: list[Any] = []
     if root and args and type(args[0]) in FILES:
@@ -35,25 +34,37 @@ def key_of_call(
             raise Unsupported("the file is not at its start")
     elif root and root.effect is Effect.READ:
         stamps = _stamps(root, args, options)
-        source = ascii([(os.path.abspath(path), stamp) for path, stamp in stamps]).encode()
+        source = marshal.dumps([(_absolute(path), stamp) for path, stamp in stamps], 2)
         if stamps and args and args[0] is stamps[0][0]:
             source += ascii(given.pop(0)).encode()
     elif root and root.decodes:
         source = _digest(given[:2])
         del given[:2]
-    layout = [isinstance(each, Handle) for each in given]
-    real = [each for each, is_lazy in zip(given, layout, strict=True) if not is_lazy]
-    others = _digest([*options, *layout, *real])
-    site.observe(lazy[0].node.note.form if lazy else None, others)
-    keys = "".join([name, *(each.node.note.key for each in lazy)])
-    return xxh3_128_hexdigest(keys.encode() + source + others), stamps
+    notes, real, layout = [], [], ""
+    for each in given:
+        if isinstance(each, Handle):
+            notes.append(each.node.note)
+            name += each.node.note.key
+            layout += "h"
+        else:
+            real.append(each)
+            layout += "r"
+    others = _digest([layout, *options, *real]) if real or options else b""
+    site.observe(notes[0].form if notes else None, others)
+    return xxh3_128_hexdigest(name.encode() + source + others), stamps
+
+
+def _absolute(path: Any) -> bytes:
+    name = os.fsencode(path)
+    return name if name.startswith(b"/") else os.path.abspath(name)
 
 
 def _digest(values: list[Any]) -> bytes:
-    parts = [part for each in values for part in (each if type(each) is tuple else (each,))]
-    if ATOMS.issuperset(map(type, parts)):
-        return xxh3_128_digest(marshal.dumps(values, 2))
-    return Content(scope_now().memo, most=_MOST_KEYED_BYTES).of(values)
+    for each in values:
+        cls = type(each)
+        if cls not in ATOMS and not (cls is tuple and ATOMS.issuperset(map(type, each))):
+            return Content(scope_now().memo, most=_MOST_KEYED_BYTES).of(values)
+    return xxh3_128_digest(marshal.dumps(values, 2))
 
 
 def _stamps(op: Op, args: list[Any], options: dict[str, Any]) -> list[tuple[Any, bytes]]:

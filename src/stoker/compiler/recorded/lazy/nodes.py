@@ -4,9 +4,8 @@ An `Expression` is a node that never changes, and no code of the user's sees its
 is what a variable holds. When real code needs it, it is *forced*: it takes its node's value.
 """
 
-import json
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from time import perf_counter
 from typing import Any, NamedTuple, NoReturn
 
@@ -14,7 +13,7 @@ import numpy as np
 import torch
 
 from stoker.cache.cache import CacheClient
-from stoker.cache.codec import Encoded, pack, to_json, unpack
+from stoker.cache.codec import Encoded, pack, parse_once, to_json, unpack
 from stoker.cache.content import path_stamp
 from stoker.cache.keys import Computation, Key
 from stoker.cache.store import Entry
@@ -38,7 +37,7 @@ class Note(NamedTuple):
     seconds: float
     small: Any = None  # `[node]` for a result that is kept in the note itself
     cls: str = ""
-    form: Any = None  # an array's shape, an image's size, or a tuple's length
+    form: Any = None  # as `form_of` gives it
     nbytes: int = 0
     is_view: bool = False  # it is, or shares memory with, its first argument
     position: int | None = None  # of the open file that it has read from
@@ -52,7 +51,7 @@ class Notes:
     def __init__(self, client: CacheClient, root: bytes) -> None:
         self._client, self._key = client, _key(_NOTES, root)
         entry = client.find(self._key, is_hit=False)
-        self.by_call: dict[str, Any] = json.loads(entry.meta) if entry else {}
+        self.by_call: dict[str, Any] = parse_once(entry.meta) if entry else {}
         self.were_found = entry is not None
         self.has_news = self.is_worthwhile = self.lacks_room = self.has_small = False
         self.root: Expression | None = None
@@ -93,6 +92,7 @@ class Expression:
         "note",
         "notes",
         "op",
+        "seconds_to_compute",
         "site",
         "value",
     )
@@ -113,22 +113,21 @@ class Expression:
         self.is_settled = False  # what to keep for it has been decided
         self.is_counted = False  # as a hit or a miss
         self._entry: Any = ABSENT
-        given = (*call.args, *call.options.values())
+        given = (*call.args, *call.options.values()) if call.options else call.args
         self.inputs: list[Expression] = [each for each in given if type(each) is Expression]
+        # By way of each call's first lazy argument.
+        before = self.inputs[0].seconds_to_compute if self.inputs else 0
+        self.seconds_to_compute: float = note.seconds + before
 
-    def lineage(self) -> Iterator["Expression"]:
-        """Itself and its ancestors, up to those that are in the cache."""
+    def lineage(self, kept: "Expression | None" = None) -> list["Expression"]:
+        """Itself and its ancestors, up to those that are in the cache, as `kept` is taken to be."""
         seen, nodes = {self}, [self]
         for node in nodes:
-            yield node
-            if not node.has_entry:
-                fresh = [each for each in node.inputs if each not in seen]
-                seen.update(fresh)
-                nodes += dict.fromkeys(fresh)
-
-    def seconds_to_compute(self) -> float:
-        """By way of each call's first lazy argument."""
-        return self.note.seconds + (self.inputs[0].seconds_to_compute() if self.inputs else 0)
+            for each in () if node is kept or node.has_entry else node.inputs:
+                if each not in seen:
+                    seen.add(each)
+                    nodes.append(each)
+        return nodes
 
     @property
     def cache_key(self) -> Key:

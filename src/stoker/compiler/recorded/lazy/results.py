@@ -1,5 +1,7 @@
 """What is seen of an operation's result when it first runs."""
 
+from ast import literal_eval
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -13,6 +15,7 @@ from stoker.ops.op import Form, Op
 from stoker.ops.values import Family, family_of
 from stoker.state.kinds import ATOMS, is_image
 
+ARRAY_NAMES = ("numpy:ndarray", "torch:Tensor")
 _MOST_SMALL_BYTES = 256
 _CONTAINERS = (tuple, list, dict)
 
@@ -49,13 +52,32 @@ def size_of(value: Any) -> int:
 
 
 def form_of(value: Any) -> Any:
+    """An array's shape, an image's mode and size, or a tuple's length."""
     if isinstance(value, (np.ndarray, torch.Tensor)):
         return str(tuple(value.shape))
-    return len(value) if type(value) is tuple else str(value.size) if is_image(value) else None
+    if is_image(value):
+        return str((value.mode, value.size))
+    return len(value) if type(value) is tuple else None
+
+
+@lru_cache(maxsize=4096)
+def attributes_in(cls: str, form: Any) -> dict[str, Any]:
+    """The attributes of a result that its note tells, given the names of its class and form."""
+    if cls in ARRAY_NAMES:
+        shape = literal_eval(form)
+        return {"shape": torch.Size(shape) if cls == ARRAY_NAMES[1] else shape, "ndim": len(shape)}
+    if cls.startswith("PIL.") and form:
+        mode, size = literal_eval(form)
+        return {"mode": mode, "size": size, "width": size[0], "height": size[1]}
+    return {}
 
 
 def shares(result: Any, argument: Any, op: Op) -> bool:
     """Whether a write to one could show in the other. For arrays this is seen, and not assumed."""
+    if is_constant_type(type(argument)):
+        return False
+    if type(result) is type(argument) is np.ndarray and not argument.dtype.hasobject:
+        return result is argument or np.may_share_memory(result, argument)
     if not (ours := _writable_parts(result)) or not (theirs := _writable_parts(argument)):
         return False
     if not set(map(id, ours)).isdisjoint(map(id, theirs)):

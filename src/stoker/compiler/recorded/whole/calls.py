@@ -37,6 +37,9 @@ _NATIVE_NEW = (object.__new__, dict.__new__, list.__new__)
 
 class CallWatcher(LookupWatcher):
     known_seconds = 0.0  # spent in the calls that the table knows
+    # If so, a draw that nothing in the sample depends on leaves no trace.
+    are_generators_put_back = False
+    has_idle_draw = False
 
     def bind(self, function: Any, /, *args: Any, **options: Any) -> Callable[[], Any]:
         ready = None if self.why is not None else self._bind(function, args, options)
@@ -176,8 +179,12 @@ class CallWatcher(LookupWatcher):
             return self._unknown(called, how if records else "")
         if op.polyfill:
             return self.bind(op.polyfill, *args, **options)
-        if op.effect is Effect.DRAW:
-            return self._give_up(f"{DRAWS} ({op.name})")
+        if op.is_idle and self.are_generators_put_back:
+            # The draw is made for real, so the sample can no longer be begun again.
+            self.has_idle_draw, self.may_stop = True, False
+        elif op.effect is Effect.DRAW:
+            is_call = op.name == "__call__"
+            return self._give_up(f"{DRAWS} ({type(called).__name__ if is_call else op.name})")
         if op.form is Form.TRANSFORM:
             self.use(function)
             for each in args if vars(function).get("inplace") else ():

@@ -6,7 +6,6 @@ Its `meta` is `[context, own steps, their digest, seconds, the sample's node]`. 
 entry too.
 """
 
-import json
 import os
 import weakref
 from collections.abc import Callable, Iterable
@@ -18,7 +17,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from stoker.cache.cache import CacheClient
-from stoker.cache.codec import Encoded, build, inline, to_json
+from stoker.cache.codec import Encoded, build, inline, parse_once, to_json
 from stoker.cache.keys import Computation, Key
 from stoker.cache.store import Entry, Store
 from stoker.compiler.recorded.whole.reads import Context, Reads, digest_of
@@ -35,7 +34,6 @@ _CANDIDATES = 4
 _WASTED = 2
 _MOST_CONTEXTS = 4096
 _SHORTCUT_BYTES, _SHORTCUTS_A_CHECK = 2000, 4096
-_parse = json.JSONDecoder().raw_decode
 
 
 class Kept:
@@ -51,7 +49,7 @@ class Kept:
     @property
     def node(self) -> Any:
         """Its description, as `codec` writes it."""
-        return _parse(self.entry.meta.decode())[0][-1] if self._node is ABSENT else self._node
+        return parse_once(self.entry.meta)[-1] if self._node is ABSENT else self._node
 
     def forget_node(self) -> None:
         self._node = ABSENT
@@ -73,11 +71,11 @@ class _Shortcut(NamedTuple):
 
 
 class SampleMemo:
-    def __init__(self, dataset: Any, client: CacheClient, collation: str) -> None:
-        """`collation` names what the samples are kept for, which decides which are, and how."""
+    def __init__(self, dataset: Any, client: CacheClient, purpose: str) -> None:
+        """Samples that are kept for one `purpose` are not found for another."""
         self.dataset, self._client = dataset, client
         about = f"{type(dataset).__name__}[i]"
-        self._computation = Computation.of(about, FORMAT, name_of_dataset(dataset), collation)
+        self._computation = Computation.of(about, FORMAT, name_of_dataset(dataset), purpose)
         self._contexts: dict[str, Context] = {}
         self._shortcuts: dict[int, _Shortcut] = {}
         self._store: Callable[[], Store | None] = lambda: None
@@ -124,7 +122,7 @@ class SampleMemo:
             return None
         entry, left = self._client.find(key, is_hit=False), _CANDIDATES
         while entry:
-            name, steps, digest, seconds, node = _parse(entry.meta.decode())[0]
+            name, steps, digest, seconds, node = parse_once(entry.meta)
             context = self._checked[name] if name in self._checked else self._check(name)
             store = entry.owner if type(entry.owner) is Store else None
             if context and context.own_digest(steps) == digest:
@@ -180,7 +178,7 @@ class SampleMemo:
         if context is None and (entry := self._client.find(_context_key(name), is_hit=False)):
             if len(self._contexts) >= _MOST_CONTEXTS:
                 self._contexts.clear()
-            context = self._contexts[name] = Context(self.dataset, json.loads(entry.meta), name)
+            context = self._contexts[name] = Context(self.dataset, parse_once(entry.meta), name)
         found = self._checked[name] = context if context and context.holds() else None
         return found
 

@@ -43,7 +43,7 @@ class WholePolicy:
         self._samples, self._client = samples, client
         self._recorder, self._lazy = recorder, lazy
         self._spot_check, self._report = spot_check, spot_check.recording
-        self._memo = SampleMemo(samples.leaf, client, recorder.collation)
+        self._memo = SampleMemo(samples.leaf, client, recorder.purpose)
         self._race = SampleRace()
         self._recorded, self._wasted = 0, 0.0
         # The latest samples' overhead: as epochs to repay it, and in seconds.
@@ -52,7 +52,7 @@ class WholePolicy:
 
     def begin_epoch(self) -> None:
         if self._memo.dataset is not self._samples.leaf:
-            self._memo = SampleMemo(self._samples.leaf, self._client, self._recorder.collation)
+            self._memo = SampleMemo(self._samples.leaf, self._client, self._recorder.purpose)
         self._balance, self._successes, self._passing = _PATIENCE, 0, _PASSING_PATIENCE
         self.is_on = monotonic() >= self._report.watch_at
 

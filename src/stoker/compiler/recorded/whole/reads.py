@@ -403,11 +403,15 @@ def _ask(owner: Any, key: Any) -> Any:
 def _library(_: Any, target: str) -> Any:
     ops = records_named(target)
     memo: dict[Any, Any] = scope_now().memo
-    for check in {op.unless for op in ops if op.unless} - memo.keys():
-        memo[check] = check()
-    patches = [memo[op.unless] for op in ops if op.unless]
-    threads = torch.get_num_threads() if any(op.threaded for op in ops) else 0
-    return " ".join([*library_state(ops), *map(str, patches), str(threads)])
+    facts, threads = list(library_state(ops)), 0
+    for op in ops:
+        if op.unless:
+            if op.unless not in memo:
+                memo[op.unless] = op.unless()
+            facts.append(str(memo[op.unless]))
+        if op.threaded:
+            threads = torch.get_num_threads()
+    return f"{' '.join(facts)} {threads}"
 
 
 READERS: dict[str, Callable[[Any, Any], Any]] = {

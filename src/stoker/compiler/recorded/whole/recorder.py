@@ -5,7 +5,7 @@ from time import perf_counter
 from typing import Any
 
 from stoker.cache.codec import Encoded
-from stoker.compiler.collation.choice import PADDING, UNKNOWN
+from stoker.compiler.collation.choice import PADDING, REGROUPING, UNKNOWN
 from stoker.compiler.collation.padding import as_padded
 from stoker.compiler.recorded.whole.calls import DRAWS, CallWatcher
 from stoker.compiler.recorded.whole.reads import ROOT, Reads
@@ -27,8 +27,11 @@ class NotKept(Exception):
 
 
 class Recorder:
-    def __init__(self, records: Records, collation: str) -> None:
+    def __init__(self, records: Records, collation: str, torch_rng: bool) -> None:
         self._watcher, self.collation = CallWatcher(records), collation
+        self._watcher.are_generators_put_back = not torch_rng
+        # What the samples are kept for, which decides which are, and how.
+        self.purpose = collation + " with torch's draws" * torch_rng
         self._has_warned = self._is_reusable = False
         self.reads = Reads(None, refuse_shared_memory)
         self.is_unchecked = True  # other code may have run since the latest sample
@@ -46,6 +49,7 @@ class Recorder:
         """`load(call, index)` gives the sample. It raises `NotKept`."""
         watcher, states, began = self._watcher, generators.states(), perf_counter()
         watcher.known_seconds = watcher.rewriting_seconds = 0.0
+        watcher.has_idle_draw = False
         watcher.begin(self._reads_for(dataset), may_stop=True)
         self.may_have_written = True
         outcome: tuple[Any, ...] = ()
@@ -56,7 +60,9 @@ class Recorder:
                 watcher.take("process", ROOT)
                 outcome = (load(watcher.call, index),)
             watcher.may_stop = False
-            encoded = self._encoded(outcome[0], generators.states() != states)
+            # The global generators come first.
+            count = len(generators.rng_ids) if watcher.has_idle_draw else None
+            encoded = self._encoded(outcome[0], generators.states()[:count] != states[:count])
         except Impure:
             pass
         finally:
@@ -100,7 +106,7 @@ class Recorder:
             return watcher.spoil(f"of what it returns, {reason}")
         watcher.use(sample)
         is_shared = encoded.has_aliases() or any(map(watcher.is_outside, encoded.mutable))
-        if is_shared and self.collation == UNKNOWN:
+        if is_shared and self.collation in (REGROUPING, UNKNOWN):
             watcher.spoil(
                 "collate_fn is given the Dataset's own objects, or arrays that share memory"
             )
