@@ -101,8 +101,7 @@ def test_every_real_image(recipe, shared_data):
     stats = assert_exact(of_files(paths, RECIPES[recipe]), 16)
     # On a busy host "auto" may end its workers, and look their batches up again.
     assert stats.cache_hits >= len(paths)
-    # The calls inside `exif_transpose` are looked up too, and some are learnt later.
-    assert stats.cache_misses <= (len(paths) // 4 if "unknown" in recipe else 0)
+    assert stats.cache_misses == 0
 
 
 def test_the_imagenet_recipe_at_its_own_size(shared_data):
@@ -242,8 +241,8 @@ def test_every_kind_of_image_file(tmp_path, recipe):
     dataset = datasets.ImageFolder(odd_files(tmp_path), RECIPES[recipe])
     assert len(dataset) == 19
     stats = assert_exact(dataset)
-    # The calls inside `exif_transpose` are looked up too.
-    assert stats.cache_hits == 19 or ("unknown" in recipe and stats.cache_hits > 19)
+    # `exif_transpose` turns one image, and that result is kept too.
+    assert stats.cache_hits in ((19, 20) if "unknown" in recipe else (19,))
 
 
 @pytest.mark.parametrize("before", [None, v1.Resize(20), v1.Grayscale(), v1.ColorJitter(0, 0, 1)])

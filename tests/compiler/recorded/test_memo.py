@@ -301,8 +301,10 @@ def test_ten_times_the_cache_for_a_hundred_epochs(images, draws):
     assert_like_plain(dataset, loader, shuffle=True)
     for _ in range(100):
         list(loader)
-        counts.append(str(loader.explain()).partition("Cache: ")[2])
-    assert len(set(counts)) <= 3 and 0 < loader.stats().cache_bytes <= 40_000 and lookups(loader)[0]
+        counts.append(int(str(loader.explain()).partition("Cache: ")[2].split()[0]))
+    # What room is left may yet go to one sample, with its notes, when the order allows it.
+    assert counts[-1] <= counts[0] + 2 and counts == sorted(counts)
+    assert 0 < loader.stats().cache_bytes <= 40_000 and lookups(loader)[0]
 
 
 def test_samples_that_found_no_room_load_as_they_are(tmp_path):

@@ -197,12 +197,11 @@ def test_a_class_from_a_notebook_is_read_and_cached(tmp_path):
     exec(compile(cell, "<cell 1>", "exec"), names)
     dataset = names["Pictures"]()
     loader = assert_like_plain(dataset, shuffle=True)
-    # On a slow machine, keeping them is spread over some epochs.
-    hits = []
-    for seed in range(1, 9):
+    # Only the first epoch shows that samples should go to their home nodes.
+    for seed in range(1, 6):
         assert_same(epoch(loader, seed), epoch(plain(dataset, shuffle=True), seed))
-        hits.append(loader.stats().cache_hits)
-    assert max(hits) >= len(dataset) - 1, hits
+        stats = loader.stats()
+        assert seed < 3 or (stats.cache_hits and not stats.cache_misses), stats
 
 
 def scaled(index):

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field
 
-from stoker.compiler.steps import Step
+from stoker.compiler.steps import CACHED, Step
 
 _MOST_STEPS = 40
 
@@ -18,6 +18,10 @@ class Recording:
     defer_at: float = 0.0  # the same for handles
     is_raced: bool = False  # handles have been timed against the plain path
     is_changed: bool = field(default=False, compare=False)
+
+    @property
+    def has_kept(self) -> bool:
+        return bool(self.whole_bytes) or any(how == CACHED for _, how in self.steps)
 
     def add(self, step: Step) -> None:
         if (step.name, step.how) not in self.steps and len(self.steps) < _MOST_STEPS:

@@ -60,7 +60,8 @@ class RayExecutor(BaseExecutor):
         cache = work.cache_client.cache if work.cache_client else None
         cache_number = pool.caches.setdefault(cache, next(pool.numbers)) if cache else 0
         self._options = ReplicaOptions(count, base_seed, options.auto, cache, cache_number)
-        self._routes = bool(cache and (plan.choice.traits.caches or uses_cached(found)))
+        is_kept = plan.choice.traits.caches or spot_check.recording.has_kept or uses_cached(found)
+        self._routes = bool(cache and is_kept)
         # torch's own collation only copies, which is cheaper here than one more trip.
         self._joins_in_workers = bool(why_not_stock(work.collate_fn) or added_types())
         self._actors: list[ActorHandle] = []
