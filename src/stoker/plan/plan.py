@@ -77,6 +77,10 @@ class Plan:
         return self.state.reach
 
     @property
+    def setup_seconds(self) -> float:
+        return self._recorded.setup_seconds if self._recorded else 0.0
+
+    @property
     def plain(self) -> SamplePath:
         if self._plain is None:
             work = replace(self.work, seeded=False) if self.in_background else self.work

@@ -54,6 +54,11 @@ class RecordedRun:
         is_on = self._lazy.is_on or bool(self.whole and self.whole.is_on)
         return not is_on or bool(self._spot_check.failure)
 
+    @property
+    def setup_seconds(self) -> float:
+        """Spent so far on rewriting and on trials, which tell nothing of later samples' time."""
+        return self._lazy.rewriting_seconds + (self.whole.setup_seconds if self.whole else 0)
+
     def begin_batch(self) -> None:
         if not (report := self._spot_check.recording).has_run:
             report.set(has_run=True)

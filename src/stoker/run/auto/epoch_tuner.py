@@ -84,8 +84,7 @@ class EpochTuner:
         # Only a batch that is loaded sample by sample is the same if it is cut.
         is_whole = plan.choice.compiled or plan.in_background or len(task.positions) < 2
         if self._tuner.has_measured or is_whole or plan.plain.takes_batches:
-            self._load_watch.start()
-            batch, cost = plan.run(task), self._load_watch.stop()
+            batch, cost = self._timed(plan, plan.run, task)
         else:
             with stage("samples"):
                 batch, cost = self._run_with_forecast(plan, task, on_slow)
@@ -126,18 +125,25 @@ class EpochTuner:
         if complete:
             self._report_pace(current)
 
+    def _timed(self, plan: Plan, work: Callable[..., Any], *args: Any) -> tuple[Any, Cost]:
+        """What is only done once is left out."""
+        before = plan.setup_seconds
+        self._load_watch.start()
+        result, (busy, blocked) = work(*args), self._load_watch.stop()
+        return result, Cost(max(busy - max(plan.setup_seconds - before, 0), 0), blocked)
+
     def _run_with_forecast(
         self, plan: Plan, task: Task, on_slow: Callable[[], None]
     ) -> tuple[Any, Cost]:
         """The first sample pays for imports and the like, so it is left out of the costs."""
-        size, stopwatch = len(task.positions), self._load_watch
+        size = len(task.positions)
         known = 1 if size < 4 else 1 + max(size // _FORECAST_SHARE, 1)
         self._sure_seconds = _SURE_SECONDS if size < 4 else _SURE_WARM_SECONDS
         loaded, total = [], Cost()
         for start, stop in pairwise(sorted({0, 1, known, size})):
-            stopwatch.start()
-            loaded.append(perform(plan, Mode.LOAD, task.part(start, stop)))
-            cost, scale = stopwatch.stop(), size / (stop - start)
+            part, cost = self._timed(plan, perform, plan, Mode.LOAD, task.part(start, stop))
+            loaded.append(part)
+            scale = size / (stop - start)
             if stop == known and self._reads_ahead and sum(cost) * scale >= self._sure_seconds:
                 self._tuner.saw_load(cost.times(scale), size, 0, provisional=True)
                 size_bytes = int(bytes_in(loaded[-1]) * scale)
@@ -147,10 +153,9 @@ class EpochTuner:
                 on_slow()
             if start:
                 total = total.plus(cost.times(size / (size - 1)))
-        stopwatch.start()
         with stage("collate"):
-            batch = perform(plan, Mode.JOIN, task, loaded)
-        return batch, total.plus(stopwatch.stop())
+            batch, cost = self._timed(plan, perform, plan, Mode.JOIN, task, loaded)
+        return batch, total.plus(cost)
 
     def _choose(self, plan: Plan, current: int) -> int:
         tuner = self._tuner

@@ -34,6 +34,10 @@ class LazyPolicy:
     def __del__(self) -> None:
         self._deferrer.close()
 
+    @property
+    def rewriting_seconds(self) -> float:
+        return self._deferrer.rewriting_seconds
+
     def begin_epoch(self) -> None:
         self._deferrer.fusion.forget()
         self._race.is_over |= self._report.is_raced
@@ -57,9 +61,9 @@ class LazyPolicy:
     def try_warm(self, index: Any) -> tuple[int, float]:
         """Load a pure sample twice: the bytes that the second load found, and its time."""
         self.load(index)
-        began, rewriting = perf_counter(), self._deferrer.rewriting_seconds
+        began, rewriting = perf_counter(), self.rewriting_seconds
         self.load(index)
-        rewriting = self._deferrer.rewriting_seconds - rewriting
+        rewriting = self.rewriting_seconds - rewriting
         return self._graph.found_bytes, perf_counter() - began - rewriting
 
     def _load(self, index: Any, load: Callable[..., Any], is_batch: bool) -> Any:

@@ -45,7 +45,7 @@ class WholePolicy:
         self._spot_check, self._report = spot_check, spot_check.recording
         self._memo = SampleMemo(samples.leaf, client, recorder.purpose)
         self._race = SampleRace()
-        self._recorded, self._wasted = 0, 0.0
+        self._recorded, self._wasted, self.setup_seconds = 0, 0.0, 0.0
         # The latest samples' overhead: as epochs to repay it, and in seconds.
         self._costs: deque[tuple[float, float]] = deque(maxlen=_COSTS)
         self.is_on = False
@@ -152,6 +152,7 @@ class WholePolicy:
                 return failure.outcome[0]
             raise
         finally:
+            self.setup_seconds += recorder.rewriting_seconds
             if recorder.may_have_written:
                 self.forget_checks()
         # It takes two more loads to decide, so workers and later epochs go by the first decision.
@@ -169,6 +170,7 @@ class WholePolicy:
 
     def _count_cost(self, useful: float, overhead: float) -> None:
         self._recorded += 1
+        self.setup_seconds += overhead * (self._recorded <= _COSTS + 1)
         # The first sample takes the shared steps for all.
         if self._recorded == 1:
             return
@@ -184,6 +186,7 @@ class WholePolicy:
 
     def _count_failure(self, failure: NotKept, index: Any, seconds: float) -> None:
         self._wasted += seconds
+        self.setup_seconds += 0 if failure.outcome else seconds
         if failure.is_passing and self._passing:
             self._passing -= 1
         else:
