@@ -105,7 +105,7 @@ class SamplePath(PlainPath):
 
     def _begin_batch(self, recorded: RecordedRun) -> bool:
         """Whether its samples are to be recorded."""
-        if not recorded.is_current():
+        if not (recorded.is_idle or recorded.is_current()):
             recorded.begin_epoch(self._choice.held)
         # While the kernels of a whole-batch plan are built, the same data is not kept twice.
         is_used = not recorded.is_idle and (self._choice.writer is None or self._choice.ready)

@@ -96,8 +96,19 @@ def test_samples_that_have_become_quick_are_timed_again(in_workers, is_timed_aga
 
 
 def test_an_epoch_that_is_nearly_over_starts_no_workers():
-    assert Loop(lambda _: {"busy": 1e-4}, batches=4).run(3) == 0
-    assert Loop(lambda _: {"busy": 1e-4}).run(3) > 0
+    assert Loop(lambda _: {"busy": 1e-4}, batches=16).run(15) == 0
+    assert Loop(lambda _: {"busy": 1e-4}).run(15) > 0
+
+
+def test_a_few_quick_batches_are_no_reason_for_workers():
+    assert Loop(lambda _: {"busy": 1e-4}).run(3) == 0
+
+
+def test_what_is_only_done_once_is_not_counted(monkeypatch):
+    loop = Loop(lambda index: {"busy": 1 if index < 2 * SIZE else 1e-6})
+    spent = property(lambda _: min(len(loop.loaded), 2 * SIZE))
+    monkeypatch.setattr(type(loop.plan), "setup_seconds", spent)
+    assert (loop.run(3), loop.slow_at) == (0, [])
 
 
 def test_a_slow_first_batch_is_reported_after_two_samples_and_only_once():

@@ -12,7 +12,7 @@ from stoker.compiler.collation import padding
 from stoker.compiler.collation.default import Collator, why_not_stock
 from stoker.compiler.collation.kept import KeptCollator
 from stoker.compiler.collation.regrouping import only_regroups
-from stoker.compiler.collation.sequences import pad_sequences
+from stoker.compiler.collation.sequences import FEWEST_SEQUENCES, pad_sequences
 from stoker.compiler.collation.wrapped import WrappedCollate, wrapped_by
 from stoker.compiler.recorded.whole.memo import Kept
 from stoker.compiler.spot_check import SpotCheck
@@ -46,8 +46,9 @@ class Collation:
         self.function: Callable[[Any], Any] = collate_fn
         if self.kind == STOCK:
             self.function = Collator(allocator)
-        elif wrapped_by(collate_fn):
-            self.function = WrappedCollate(collate_fn, self._faster_functions(allocator))
+        elif wrapped := wrapped_by(collate_fn):
+            fewest = 0 if default_collate.__name__ in wrapped else FEWEST_SEQUENCES
+            self.function = WrappedCollate(collate_fn, self._faster_functions(allocator), fewest)
 
     def _faster_functions(self, allocator: Allocator) -> dict[Any, Any]:
         # The user's function may keep what it is given.

@@ -10,7 +10,7 @@ from stoker.errors import FallBack
 from stoker.memory.leases import NUMPY_DTYPES
 
 # torch's own loop is quicker for fewer, and for sequences with more bytes than this on average.
-_FEWEST, _MOST_BYTES = 20, 4 << 10
+FEWEST_SEQUENCES, _MOST_BYTES = 20, 4 << 10
 _form = attrgetter("dtype", "ndim", "layout", "is_cpu", "requires_grad", "is_nested")
 
 
@@ -18,7 +18,7 @@ def pad_sequences(
     sequences: Any, batch_first: Any = False, padding_value: Any = 0.0, padding_side: Any = "right"
 ) -> torch.Tensor:
     """It raises `FallBack` for all but many short sequences of numbers, and a usual padding."""
-    if type(sequences) not in (list, tuple) or len(sequences) < _FEWEST:
+    if type(sequences) not in (list, tuple) or len(sequences) < FEWEST_SEQUENCES:
         raise FallBack
     if set(map(type, sequences)) != {torch.Tensor} or len(set(map(_form, sequences))) > 1:
         raise FallBack

@@ -14,12 +14,14 @@ WRAPPED = frozenset({"default_collate", "pad_sequence"})
 
 
 class WrappedCollate(Hooks):
-    def __init__(self, collate_fn: Callable[[Any], Any], faster: Mapping[Any, Any]) -> None:
-        """`faster` has the stand-in for each function."""
+    def __init__(self, collate_fn: Any, faster: Mapping[Any, Any], fewest: int) -> None:
+        """`faster` has the stand-in for each function. It is not used for fewer samples."""
         super().__init__(Records())
-        self._collate_fn, self._faster = collate_fn, faster
+        self._collate_fn, self._faster, self._fewest = collate_fn, faster, fewest
 
     def __call__(self, samples: Any) -> Any:
+        if type(samples) is list and len(samples) < self._fewest:
+            return self._collate_fn(samples)
         return self.bind(self._collate_fn, samples)()
 
     def bind(self, function: Any, /, *args: Any, **options: Any) -> Callable[[], Any]:

@@ -169,8 +169,9 @@ class EpochTuner:
         # This is decided first, as reading the machine's limits takes longer than a small epoch.
         if not current and left * load < costs[1]:
             return 0
-        # An epoch's first batch pays for setting up, so a short one is no reason to start workers.
-        if not (current or tuner.had_workers) and self._done < 2 and load < self._sure_seconds:
+        # An epoch's first batches pay for setting up, so short ones are no reason to start workers.
+        is_early = self._done < 2 or self._done * load < _SURE_WARM_SECONDS
+        if not (current or tuner.had_workers) and is_early and load < self._sure_seconds:
             return 0
         usable_cores, most = self._limits
         # Workers can do nothing for a batch that is neither known ahead nor can be split.
