@@ -35,6 +35,12 @@ def extent(array: Any) -> tuple[int, int]:
     return address + sum(min(each, 0) for each in reaches), sum(map(abs, reaches)) + size
 
 
+def overlap(first: Any, second: Any) -> bool:
+    """Whether the extents of two arrays or tensors do."""
+    (a, size), (b, length) = extent(first), extent(second)
+    return a < b + length and b < a + size
+
+
 def whole_pages(address: int, size: int) -> tuple[int, int]:
     start = address + -address % mmap.PAGESIZE
     return start, max(address + size - start, 0) // mmap.PAGESIZE * mmap.PAGESIZE

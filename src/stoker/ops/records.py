@@ -20,7 +20,8 @@ _FOLLOWED = (
     *("torch.nn.modules.linear", "torchvision.", "torchaudio.datasets", "monai.", "datasets."),
     *("collections", "typing", "albumentations.augmentations.", "stoker.ops.libraries."),
 )
-_ROUTINES = (types.FunctionType, types.MethodType, types.BuiltinFunctionType)
+# The types of callables that cannot be transforms.
+ROUTINES = (types.FunctionType, types.MethodType, types.BuiltinFunctionType, type)
 
 
 def is_rewritable(function: types.FunctionType) -> bool:
@@ -86,7 +87,7 @@ class Records:
         if records := function_records(function, traced=False):
             self._functions[id(function)] = (function, records)
             return records
-        record = None if type(function) in _ROUTINES else transform_record(function)
+        record = None if type(function) in ROUTINES else transform_record(function)
         return [record] if record else []
 
     def of_method(self, value: object, name: str) -> list[Op]:

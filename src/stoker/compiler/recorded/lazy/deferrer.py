@@ -5,7 +5,6 @@ that the table knows are put off, and their keys cover all of their inputs.
 """
 
 import operator
-import sys
 import types
 from abc import ABCMeta
 from collections.abc import Callable
@@ -23,6 +22,7 @@ from stoker.compiler.datasets.vision import is_pillow_loader
 from stoker.compiler.frontend.objects import class_attribute
 from stoker.compiler.primitives import Method
 from stoker.compiler.recorded.hooks import OPERATORS, Hooks, Ready
+from stoker.compiler.recorded.lazy.following import Following
 from stoker.compiler.recorded.lazy.fusion import Fusion
 from stoker.compiler.recorded.lazy.graph import AS_IT_IS, Callee, KeyedGraph
 from stoker.compiler.recorded.lazy.nodes import Handle
@@ -34,17 +34,14 @@ from stoker.ops.image.rules import flatten, identify, library_change
 from stoker.ops.libraries.pillow import CONVERT
 from stoker.ops.objects import object_type
 from stoker.ops.op import Access, Decoding, Effect, Op
-from stoker.ops.records import Records, is_library_value, records_named
+from stoker.ops.records import ROUTINES, Records, is_library_value, records_named
 from stoker.state.code import is_users
 from stoker.state.kinds import ABSENT, ATOMS, is_image
 
 _HANDLES = frozenset({Handle, OpenedImage})
-_FUNCTIONS = (types.FunctionType, types.MethodType, types.BuiltinFunctionType, type)
 _NATIVE = frozenset({types.BuiltinFunctionType, type, np.ufunc})
 _NUMBERS = frozenset({int, float, bool, np.int64, np.float32, np.float64})
 _SUBSCRIPTED = frozenset({list, tuple, dict, str, np.ndarray, torch.Tensor})
-# A function that has led to no gain in this many calls is then followed only now and then.
-_TRIES, _NOW_AND_THEN = 8, 64
 # A call on less than this is not worth a key, unless it reads or decodes.
 _LEAST_BYTES = 4096
 _FOLDER_ITEM = ("torchvision.datasets.folder", "DatasetFolder.__getitem__")
@@ -59,17 +56,15 @@ class Deferrer(Hooks):
     def __init__(self, records: Records, client: CacheClient | None, spot_check: SpotCheck) -> None:
         super().__init__(records)
         self.graph = KeyedGraph(client, spot_check)
-        self.graph.on_gain = self._note_callers
+        self._following = Following()
+        self.graph.on_gain = self._following.credit_callers
         self.fusion = Fusion(self.graph, self, spot_check)
-        self.is_learning = True
-        self._visits: dict[int, int] = {}  # by the id of the original code
-        self._gainful: set[int] = set()  # the ids of rewritten code
         self._operators: dict[str, Callee] = {}
         self._attributes: dict[str, Callee] = {}
 
     def run(self, load: Callable[[], Any], has_drawn: Callable[[], bool] | None) -> Any:
         """Load one sample."""
-        self.is_learning = has_drawn is not None
+        self._following.is_learning = has_drawn is not None
         self.graph.begin_sample(has_drawn)
         sample = load()
         self.graph.end_sample()
@@ -99,7 +94,7 @@ class Deferrer(Hooks):
             return partial(self._on_handle, function.handle, function.name, args, options)
         if kind in _HANDLES:
             return partial(self._on_handle, function, "__call__", args, options)
-        if kind not in _FUNCTIONS and len(args) == 1 and not options:
+        if kind not in ROUTINES and len(args) == 1 and not options:
             is_transform = identify(function)[1] or kind is torch.nn.Sequential
             if is_transform and self._may_fuse(args[0]):
                 return partial(self.fusion.apply, flatten(function), args[0])
@@ -157,37 +152,24 @@ class Deferrer(Hooks):
         return is_usual and not self.records.objection_to(library_change)
 
     def _python(self, function: Any, args: Any, options: Any, has_handle: bool) -> Ready:
-        code = function.__code__
-        visits = self._visits[id(code)] = self._visits.get(id(code), 0) + 1
-        if visits == 1 and not (has_handle or self._may_lead_to_gain(function, args)):
-            del self._visits[id(code)]
+        code, following = function.__code__, self._following
+        if not (has_handle or following.has_seen(code) or self._may_lead_to_gain(function, args)):
             return None
-        new = self.rewritten(function)
-        if isinstance(new, str):
+        if isinstance(new := self.rewritten(function), str):
             return None
-        is_promising = id(new.code) in self._gainful or visits <= _TRIES
-        if not (is_promising or (has_handle and _names_a_handle(code, args, options))):
-            if visits % _NOW_AND_THEN:
-                return None
-            self.is_learning = True
+        if not following.visit(code, new.code, has_handle and _names_a_handle(code, args, options)):
+            return None
         if len(args) == 2 and self._is_folder_item(function, args[0]):
-            self._gainful.add(id(new.code))
+            following.credit(new.code)
             return partial(self._folder_item, args[0], self.real(args[1]))
         if has_handle and not new.takes_handles:
             args, options = self.reals(args), self.reals(options)
-        self.is_learning |= visits <= _TRIES
         return partial(self.copy_of(function, new), *args, **options)
 
     def _may_lead_to_gain(self, function: Any, args: Any) -> bool:
         """Rewriting takes milliseconds, and a library's work on real pixels is mostly native."""
         is_own = is_users(function.__globals__.get("__name__"), function.__code__.co_filename, "")
         return is_own or not self.graph.has_escaped or any(map(is_image, args))
-
-    def _note_callers(self) -> None:
-        frame: Any = sys._getframe(1) if self.is_learning else None
-        while frame:
-            self._gainful.add(id(frame.f_code))
-            frame = frame.f_back
 
     def _is_folder_item(self, function: Any, dataset: Any) -> bool:
         if (function.__module__, function.__qualname__) != _FOLDER_ITEM:
@@ -220,7 +202,7 @@ class Deferrer(Hooks):
             op = self.records.choose(records, *real)
             if op and op.polyfill:
                 # Its gain may come after its callers have returned, as with an audio decoder.
-                self._note_callers()
+                self._following.credit_callers()
                 return self._bind(op.polyfill, *real)
             return None
         if has_handle and first.effect is Effect.DRAW:

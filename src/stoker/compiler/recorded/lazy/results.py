@@ -10,7 +10,7 @@ import torch
 from stoker.cache.codec import inline
 from stoker.cache.content import is_constant_type
 from stoker.errors import Unsupported
-from stoker.memory.pages import extent
+from stoker.memory.pages import overlap
 from stoker.ops.op import Form, Op
 from stoker.ops.values import Family, family_of
 from stoker.state.kinds import ATOMS, is_image
@@ -89,10 +89,8 @@ def shares(result: Any, argument: Any, op: Op) -> bool:
             # An indexer or a column is tied to its frame.
             if op.form is Form.ATTRIBUTE and not _is_array(result):
                 return True
-    spans = [extent(each) for each in arrays]
-    for start, size in (extent(each) for each in ours if _is_array(each)):
-        if any(start < other + length and other < start + size for other, length in spans):
-            return True
+    if any(overlap(each, other) for each in filter(_is_array, ours) for other in arrays):
+        return True
     if is_image(result):
         # Pillow marks an image that lies in an array's memory.
         return bool(arrays and result.readonly)

@@ -21,7 +21,7 @@ from stoker.compiler.recorded.hooks import OPERATORS, Hooks
 from stoker.compiler.recorded.warned import Warnings
 from stoker.compiler.recorded.whole.reads import ARRAYS, FAILED, ROOT, Reads
 from stoker.errors import Unsupported
-from stoker.memory.pages import extent
+from stoker.memory.pages import overlap
 from stoker.ops.image.rules import transform_record
 from stoker.ops.objects import object_type
 from stoker.ops.records import Records
@@ -193,7 +193,7 @@ class Watcher(Hooks):
         if type(key) is slice and type(found) is list:
             # The list is new, though its entries are not.
             return list(self.look(found))
-        if type(found) in ARRAYS and type(container) in ARRAYS and not _overlap(found, container):
+        if type(found) in ARRAYS and type(container) in ARRAYS and not overlap(found, container):
             self.use(found)
             return container[key]
         return found
@@ -260,7 +260,7 @@ class Watcher(Hooks):
             self.spoil("it changes a frame in place")
 
     def is_outside_memory(self, value: Any) -> bool:
-        return type(value) in ARRAYS and any(_overlap(value, each) for each in self.reads.arrays())
+        return type(value) in ARRAYS and any(overlap(value, each) for each in self.reads.arrays())
 
     def is_outside(self, value: Any) -> bool:
         return id(value) in self._slots or self.is_outside_memory(value)
@@ -272,11 +272,6 @@ def is_error_class(value: Any) -> bool:
         return False
     members = (member for base in value.__mro__ for member in vars(base).values())
     return not any(type(member) in (types.FunctionType, property) for member in members)
-
-
-def _overlap(first: Any, second: Any) -> bool:
-    (a, size), (b, length) = extent(first), extent(second)
-    return a < b + length and b < a + size
 
 
 def refuse_shared_memory(part: Any) -> None:

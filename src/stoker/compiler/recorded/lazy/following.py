@@ -1,0 +1,35 @@
+"""Learns which Python functions lead to a gain. The others run as they are, which is quicker."""
+
+import sys
+import types
+from typing import Any
+
+# A function that has led to no gain in this many calls is then followed only now and then.
+_TRIES, _NOW_AND_THEN = 8, 64
+
+
+class Following:
+    def __init__(self) -> None:
+        self.is_learning = True  # a gain in this sample is credited to the functions that it is in
+        self._visits: dict[int, int] = {}  # by the id of the original code
+        self._gainful: set[int] = set()  # the ids of rewritten code
+
+    def has_seen(self, code: types.CodeType) -> bool:
+        return id(code) in self._visits
+
+    def visit(self, code: types.CodeType, rewritten: types.CodeType, has_handle: bool) -> bool:
+        """Whether to follow this call."""
+        visits = self._visits[id(code)] = self._visits.get(id(code), 0) + 1
+        is_promising = has_handle or id(rewritten) in self._gainful
+        is_trial = visits <= _TRIES or not (is_promising or visits % _NOW_AND_THEN)
+        self.is_learning |= is_trial
+        return is_promising or is_trial
+
+    def credit(self, rewritten: types.CodeType) -> None:
+        self._gainful.add(id(rewritten))
+
+    def credit_callers(self) -> None:
+        frame: Any = sys._getframe(1) if self.is_learning else None
+        while frame:
+            self.credit(frame.f_code)
+            frame = frame.f_back
