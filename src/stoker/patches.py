@@ -11,6 +11,12 @@ from typing import Any
 
 _STDLIB = sysconfig.get_path("stdlib") + os.sep
 _TRUSTED = ("torch", "torchvision", "PIL", "stoker", "typing_extensions")
+# The packages whose functions these libraries hold besides.
+_PARTS = {
+    "albumentations": ("albumentations", "albucore", "pydantic", "scipy", "huggingface_hub"),
+    "albucore": ("albucore",),
+    "cv2": ("cv2",),
+}
 
 # For each class or module: its values, and the names of its patches. Checks run at every epoch, so
 # the answer is kept while the values are the same.
@@ -98,7 +104,7 @@ def _is_patch(owner: Any, name: str, value: Any) -> bool:
         plain = isinstance(value, (type, BuiltinFunctionType)) or not callable(value)
         return not plain and type(value).__module__ not in ("typing", "types", "builtins")
     filename = value.__code__.co_filename
-    if not (in_stdlib(filename) or filename.startswith(_trusted_folders())):
+    if not (in_stdlib(filename) or filename.startswith(_trusted_folders(owner))):
         return True
     # One library function in the place of another is a patch too. Private aliases are routine.
     if isinstance(owner, type):
@@ -118,6 +124,8 @@ def _shadows(module: Any, name: str, function: FunctionType) -> bool:
         return True
 
 
-def _trusted_folders() -> tuple[str, ...]:
-    files = (getattr(sys.modules.get(name), "__file__", None) for name in _TRUSTED)
+def _trusted_folders(owner: Any) -> tuple[str, ...]:
+    home = str(owner.__module__ if isinstance(owner, type) else owner.__name__).partition(".")[0]
+    packages = (*_TRUSTED, *_PARTS.get(home, ()))
+    files = (getattr(sys.modules.get(name), "__file__", None) for name in packages)
     return tuple(file.removesuffix("__init__.py") for file in files if file)

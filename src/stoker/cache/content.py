@@ -76,7 +76,7 @@ def spell_constant(value: Any) -> Any:
     if cls in ATOMS:
         return value
     if isinstance(value, np.generic):
-        return value.dtype.str, value.tobytes()
+        return value.dtype.char + value.dtype.str, value.tobytes()
     if isinstance(value, np.dtype):
         return cls.__name__, _spell_dtype(value)
     if isinstance(value, enum.Enum):
@@ -161,7 +161,7 @@ class Content:
         if base in SEQUENCES or base in SETS:
             # A set's own order counts, as it shows in a loop.
             self._spend(len(value))
-            return list(value)
+            return [*value, getattr(value, "maxlen", None), getattr(cls, "_fields", None)]
         if base in DICTS:
             self._spend(len(value))
             return [*value, *value.values(), getattr(value, "default_factory", None)]
@@ -215,7 +215,8 @@ class Content:
 
 def _spell_dtype(dtype: np.dtype[Any]) -> str:
     """NumPy takes 5 µs for a dtype's `repr`."""
-    return dtype.char + dtype.str if dtype.kind in "biufc" else ascii(dtype)
+    is_usual = dtype.kind in "biufc" and not dtype.metadata
+    return dtype.char + dtype.str if is_usual else ascii((dtype, dtype.metadata))
 
 
 def _whole_folder(path: Any) -> bytes:

@@ -125,10 +125,11 @@ class Op:
     calls: tuple[int | str, ...] = ()
     # Python that does the same, and is recorded in its place. It is called like the target.
     polyfill: Callable[..., Any] | None = None
-    # For a DRAW: the same, but it is given handles, and so is `when`.
+    # For a DRAW: Python that does the same, and begins with work that can be kept. It is called
+    # only if an argument is a handle, which `when` must therefore not look at.
     with_handles: Callable[..., Any] | None = None
-    # For a DRAW: it draws only from its object's own generator, which the result ignores.
-    is_idle: bool = False
+    # For a DRAW: it draws only from its object's own generator, and does not use the number.
+    ignores_draw: bool = False
 
     @cached_property
     def reads_or_decodes(self) -> bool:

@@ -134,7 +134,7 @@ class SamplePath(PlainPath):
         if (seeding := self.seeding) is None:
             return
         state = self._state
-        # The plan's own guard watches a Dataset whose code is all known.
+        # If only collate_fn is unknown, the plan's own guard watches the Dataset.
         is_watched = seeding.unseeded and self._choice.traits.unknown
         is_watched = is_watched and state.snapshot.seconds < _QUICK_SECONDS
         if is_watched and (state.version != planned_version or state.snapshot.rebound()):

@@ -1,15 +1,16 @@
 """Albumentations: whole samples where nothing is random, and the first resize elsewhere."""
 
 import copy
+import pkgutil
+from functools import partial
 
 import albumentations as A
 import cv2
-import numpy as np
 import pytest
 from recording import assert_like_plain, dataset_of, is_kept_whole, loader_for, why_not_whole
-from support import TorchLoader, assert_same, epoch, picture, settle
+from support import Samples, TorchLoader, assert_same, epoch, picture, settle
 
-from stoker import Cache
+from stoker import Cache, cached
 
 BODY = """
 image = cv2.imread(self.paths[i])
@@ -109,7 +110,38 @@ def test_an_image_and_a_mask_of_two_sizes_are_still_refused(paths):
         list(loader_for(dataset))
 
 
-def test_a_patched_transform_runs_as_it_is(paths, monkeypatch):
-    monkeypatch.setattr(A.Resize, "apply", lambda _, image, **__: image[np.random.randint(9) :])
-    loader = assert_like_plain(dataset_of(BODY, paths=paths, transform=A.Compose([A.Resize(9, 9)])))
-    assert not is_kept_whole(loader) and not keeps_the_resize(loader)
+def halved(function, *args, **options):
+    return function(*args, **options) // 2
+
+
+@pytest.mark.parametrize("is_partial", [False, True])
+@pytest.mark.parametrize("last", [A.Normalize, A.HorizontalFlip])
+@pytest.mark.parametrize(
+    "target",
+    [
+        "cv2.resize",
+        "albumentations.augmentations.geometric.functional.resize",
+        "albumentations.augmentations.crops.functional.crop",
+        "albumentations.augmentations.pixel.transforms.normalize",
+    ],
+)
+def test_a_patch_beneath_the_pipeline_shows(paths, monkeypatch, target, last, is_partial):
+    transform = A.Compose([A.Resize(20, 20), A.CenterCrop(9, 9), last()])
+    loader = assert_like_plain(dataset := dataset_of(BODY, paths=paths, transform=transform))
+    patch = partial(halved, pkgutil.resolve_name(target))
+    monkeypatch.setattr(target, patch if is_partial else lambda *a, **k: patch(*a, **k))
+    assert not is_kept_whole(assert_like_plain(dataset, loader, epochs=2))
+
+
+def test_a_cached_function_keeps_a_fixed_pipeline_and_no_random_one(paths):
+    fixed = A.Compose([A.Resize(9, 9)])
+
+    @cached
+    def load(path, is_fixed):
+        transform = fixed if is_fixed else A.Compose([A.Resize(9, 9), A.HorizontalFlip(1e-9)])
+        return transform(image=cv2.imread(path))["image"]
+
+    for is_fixed in (True, False):
+        loader = loader_for(Samples(lambda i, is_fixed=is_fixed: load(paths[i], is_fixed), 6))
+        assert_same(epoch(loader), epoch(loader))
+        assert loader.stats().cache_hits == 6 * is_fixed

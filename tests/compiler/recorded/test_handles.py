@@ -2,6 +2,7 @@
 
 import gc
 import json
+import pickle
 import warnings
 import weakref
 
@@ -238,3 +239,17 @@ def test_a_loader_that_is_dropped_lets_go_of_its_runtimes_and_its_dataset(draw, 
     assert runtimes() == before + 2
     del dataset
     assert min(runtimes(), runtimes()) <= before and held() is None
+
+
+def test_an_unpickled_array_is_written_to_after_a_call_on_it(tmp_path):
+    """NumPy lets it be written to, although its memory is that of a `bytes`."""
+    cv2.imwrite(path := str(tmp_path / "a.png"), np.full((200, 200), 7, np.uint8))
+    settle()
+    body = """
+    mask = pickle.loads(self.mask)
+    target = cv2.imread(self.path, 0) * mask
+    mask[random.randrange(9) :] = 0
+    return target, mask
+    """
+    mask = pickle.dumps(np.ones((200, 200), np.float32), 4)
+    assert_like_plain(dataset_of(body, "import pickle", path=path, mask=mask))

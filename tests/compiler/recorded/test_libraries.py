@@ -76,12 +76,16 @@ def test_padding_collators(name, settings, side, draws):
     assert is_kept_whole(loader) == (not draws) and "_pad" not in calls_in(loader)
 
 
-def test_what_the_padding_collator_refuses_is_refused():
-    dataset = dataset_of("return {**self.words(self.texts[i]), 'text': 'a'}", texts=TEXTS)
-    dataset.words = tokenizer()
-    loader = loader_for(dataset, collate_fn=transformers.DataCollatorWithPadding(dataset.words))
+@pytest.mark.parametrize(
+    ("label", "multiple", "error"), [("a", None, ValueError), (1, 0, ZeroDivisionError)]
+)
+def test_what_the_padding_collator_refuses_is_refused(label, multiple, error):
+    body = "return {**self.words(self.texts[i]), 'label': self.label}"
+    dataset = dataset_of(body, texts=TEXTS, words=tokenizer(), label=label)
+    collator = transformers.DataCollatorWithPadding(dataset.words, pad_to_multiple_of=multiple)
+    loader = loader_for(dataset, collate_fn=collator)
     for _ in range(3):
-        with pytest.raises(ValueError, match="Unable to create tensor"):
+        with pytest.raises(error):
             list(loader)
 
 

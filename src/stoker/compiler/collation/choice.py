@@ -21,9 +21,9 @@ from stoker.memory.leases import Allocator, Buffers
 from stoker.patches import patch_in
 from stoker.state.compare import difference
 
-# All but the last neither draw, nor write to a sample, nor keep one.
+# The kinds of `collate_fn`. Only an unknown one may draw, write to a sample or keep one.
 STOCK, PADDING, REGROUPING, UNKNOWN = "default_collate", "padding", "regrouping", "unknown"
-# Numbers, as those are handed on to workers.
+# The spot check's names for the two comparisons. Workers are told only of names that are numbers.
 _BATCHES, _SEQUENCES = 1, 3
 
 

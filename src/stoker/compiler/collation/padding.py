@@ -152,7 +152,10 @@ def _add_labels(collator: Any, batch: Any, name: str, labels: Any, inputs: "_Pad
 
 
 def _width(collator: Any, lengths: list[int]) -> int:
-    longest, multiple = collator.max_length, collator.pad_to_multiple_of or 1
+    longest, multiple = collator.max_length, collator.pad_to_multiple_of
+    multiple = 1 if multiple is None else multiple
+    if type(multiple) is not int or multiple < 1:
+        raise FallBack
     if collator.padding in (True, "longest") and (longest is None or collator.padding is not True):
         longest = max(lengths)
     elif collator.padding != "max_length" or longest is None:

@@ -115,7 +115,7 @@ def call_cached(function: Any, arguments: tuple[Any, ...], options: dict[str, An
             "tensors, PIL images, numbers or strings, alone or in tuples, lists and dicts."
         ) from None
     # A decoder gives None for a file that it could not read, which may be a passing fault.
-    if result is not None and None not in found.stamps.values():
+    if result is not None and None not in found.stamps.values() and not found.draws:
         digest = _digest_of(list(found.stamps), found.stamps.values())
         cache_client.keep_encoded(key, to_json([list(found.stamps), digest, encoded.root]), encoded)
     cache_client.count(0, 1)

@@ -18,12 +18,16 @@ from stoker.compiler.recorded.hooks import Hooks, Ready
 from stoker.compiler.recorded.whole.calls import name_of
 from stoker.compiler.recorded.whole.reads import has_stock_lookup
 from stoker.errors import Unsupported
+from stoker.ops.objects import object_type
 from stoker.ops.op import Effect, Op
 from stoker.ops.records import Records, is_library_value, is_rewritable
+from stoker.order.generators import GENERATOR_TYPES, Generators
 from stoker.patches import in_stdlib
 from stoker.state.draws import names_a_draw
 
 _MAX_PATH = 4096
+# With no argument, these take their seed from the system.
+_NEW_GENERATORS = (".default_rng", ".RandomState", ".Random")
 _READS = frozenset({"open", "os.listdir", "os.scandir"})
 # Libraries look here to learn about the machine.
 _NOT_DATA = ("/proc/", "/sys/", "/dev/")
@@ -67,22 +71,30 @@ class SideFiles(Hooks):
         records = self.records.of_function(function)
         if kind in (types.MethodType, types.BuiltinMethodType) and is_library_value(owner):
             records, given = self.records.of_method(owner, function.__name__), (owner, *args)
+        elif object_type(kind) and callable(function):
+            records, given = self.records.of_method(function, "__call__"), (function, *args)
         op = self.records.choose(records, given, options)
         if op and op.calls:
             args = tuple(self._followed(op, place, each) for place, each in enumerate(args))
             options = {name: self._followed(op, name, each) for name, each in options.items()}
         if op and op.effect is Effect.READ:
             self.note(op.files(*given, **options) if op.files else filter(_is_path, given[:1]))
+        elif op and op.ignores_draw:
+            return partial(_leaving_generators, given[0], partial(function, *args, **options))
         elif op and op.effect is Effect.DRAW:
-            for each in self.calls:
-                each.may_draw = True
+            self._note_draw(is_sure=True)
         elif not op:
             if ready := self._python(function, args, options):
                 return ready
             self.note(each for each in (*given, *options.values()) if _names_a_file(each))
-            for each in self.calls if names_a_draw(name_of(function)) else ():
-                each.may_draw = True
+            if names_a_draw(name := name_of(function)):
+                self._note_draw(is_sure=name.endswith(_NEW_GENERATORS) and not (args or options))
         return super().bind(function, *args, **options)
+
+    def _note_draw(self, is_sure: bool) -> None:
+        for each in self.calls:
+            each.may_draw = True
+            each.draws |= is_sure
 
     def _followed(self, op: Op, place: int | str, value: Any) -> Any:
         """An argument, which the operation may call, as `map` does."""
@@ -140,7 +152,15 @@ class Findings:
         self.stamps: dict[str, bytes | None] = {}  # None for a file that may change unseen
         self.written: set[str] = set()  # the function's own, such as temporary files
         self.may_draw = False
+        self.draws = False  # two calls may still give one result, by chance or from a seed
         self.has_gaps = False  # some of the user's code could not be followed
+
+
+def _leaving_generators(owner: Any, call: Callable[[], Any]) -> Any:
+    """Put the object's own generators back after the call, as a hit would leave them."""
+    held = {name: each for name, each in vars(owner).items() if isinstance(each, GENERATOR_TYPES)}
+    with Generators(held, rng_ids=()):
+        return call()
 
 
 def _is_path(value: Any) -> bool:

@@ -1,7 +1,6 @@
 """Albumentations: a `Compose` with nothing random, and the resize that begins a random one."""
 
 import sys
-import types
 from contextlib import suppress
 from typing import Any
 
@@ -12,6 +11,7 @@ from stoker.ops import op
 from stoker.ops.libraries.conditions import refuse_own_methods, versions
 from stoker.ops.objects import objects
 from stoker.ops.op import Effect
+from stoker.patches import patch_in
 
 # These records rest on how `Compose` and the transforms are written, and not on their docs.
 _VERSIONS = ("2.0.8",)
@@ -21,6 +21,11 @@ _DETERMINISTIC = (
     *("Normalize", "ToFloat", "ToTensorV2"),
 )
 _GEOMETRY = "albumentations.augmentations.geometric.functional"
+# What the transforms call, beyond their own modules.
+_MODULES = (
+    *(_GEOMETRY, "albumentations.augmentations.crops.functional", "albumentations.core.utils"),
+    *("albucore.functions", "albucore.utils", "cv2"),
+)
 _UNUSUAL = (
     *("replay_mode", "deterministic", "save_applied_params", "processors"),
     *("check_each_transform", "_additional_targets"),
@@ -33,13 +38,10 @@ def _fault() -> str | None:
     if library.__version__ not in _VERSIONS:
         return f"Stoker knows only Albumentations {', '.join(_VERSIONS)}"
     classes = filter(None, map(vars(library).get, ("Compose", *_DETERMINISTIC)))
-    for owner in {sys.modules[_GEOMETRY], *(base for cls in classes for base in cls.__mro__)}:
-        for name, each in vars(owner).items():
-            is_python = type(each) is types.FunctionType
-            home = str(each.__globals__.get("__name__")) if is_python else "albucore"
-            if not home.startswith(("albumentations.", "albucore", "typing", "warnings")):
-                return f"Albumentations' {name} is patched"
-    return None
+    bases = {base for cls in classes for base in cls.__mro__[:-1]}
+    modules = map(sys.modules.get, {*_MODULES, *(base.__module__ for base in bases)})
+    patch = next(filter(None, map(patch_in, [*bases, *filter(None, modules)])), None)
+    return patch and f"{patch} is patched"
 
 
 def _always_runs(step: Any, names: tuple[str, ...]) -> bool:
@@ -62,7 +64,7 @@ def _is_deterministic(compose: Any) -> bool:
     return is_usual and all(_always_runs(each, _DETERMINISTIC) for each in compose.transforms)
 
 
-def _ignores_its_draw(compose: Any, /, *_: object, **data: Any) -> bool:
+def _is_fixed(compose: Any, /, *_: object, **data: Any) -> bool:
     """`Normalize` may write to an image of floats."""
     are_arrays = all(type(each) is np.ndarray for each in data.values())
     is_of_bytes = are_arrays and "image" in data and data["image"].dtype == np.uint8
@@ -145,7 +147,7 @@ COMPOSE = objects(
 _FIXED = "albumentations.Compose([albumentations.Resize(4, 5), albumentations.Normalize()])"
 _CALL = f"{_FIXED}, image=pixels, mask=grey"
 _DRAW: dict[str, Any] = {"effect": Effect.DRAW, "aliases": True, "settings": _settings}
-op.method(COMPOSE, "__call__", _CALL, when=_ignores_its_draw, unless=_fault, is_idle=True, **_DRAW)
+op.method(COMPOSE, "__call__", _CALL, when=_is_fixed, unless=_fault, ignores_draw=True, **_DRAW)
 op.method(
     COMPOSE,
     "__call__",

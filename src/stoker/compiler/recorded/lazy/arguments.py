@@ -40,8 +40,6 @@ def frozen(value: Any) -> Any:
         if Remade in map(type, parts):
             return Remade(lambda: cls(map(value_of, parts)))
         return cls(parts)
-    if cls is np.ndarray and type(value.base) is bytes:
-        return value.view()
     if cls in FILES:
         return open_file(value).remade
     if not (kind := object_type(cls)) or kind.split:

@@ -221,8 +221,9 @@ class Remade(NamedTuple):
 
 def copy_of(value: Any) -> Any:
     """With the same strides. It raises `Unsupported` for what the cache cannot hold."""
-    is_dense = type(value) is np.ndarray and value.flags.carray and not value.dtype.hasobject
-    if is_dense and (copied := value.copy()).strides == value.strides:
+    is_dense = type(value) is np.ndarray and value.flags.c_contiguous and value.flags.aligned
+    if is_dense and not value.dtype.hasobject and (copied := value.copy()).strides == value.strides:
+        copied.flags.writeable = value.flags.writeable
         return copied
     if type(value) is torch.Tensor and value.is_contiguous():
         return value.clone()

@@ -39,7 +39,7 @@ class CallWatcher(LookupWatcher):
     known_seconds = 0.0  # spent in the calls that the table knows
     # If so, a draw that nothing in the sample depends on leaves no trace.
     are_generators_put_back = False
-    has_idle_draw = False
+    has_ignored_draw = False
 
     def bind(self, function: Any, /, *args: Any, **options: Any) -> Callable[[], Any]:
         ready = None if self.why is not None else self._bind(function, args, options)
@@ -179,9 +179,9 @@ class CallWatcher(LookupWatcher):
             return self._unknown(called, how if records else "")
         if op.polyfill:
             return self.bind(op.polyfill, *args, **options)
-        if op.is_idle and self.are_generators_put_back:
+        if op.ignores_draw and self.are_generators_put_back:
             # The draw is made for real, so the sample can no longer be begun again.
-            self.has_idle_draw, self.may_stop = True, False
+            self.has_ignored_draw, self.may_stop = True, False
         elif op.effect is Effect.DRAW:
             is_call = op.name == "__call__"
             return self._give_up(f"{DRAWS} ({type(called).__name__ if is_call else op.name})")

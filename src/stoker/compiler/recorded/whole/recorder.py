@@ -49,7 +49,7 @@ class Recorder:
         """`load(call, index)` gives the sample. It raises `NotKept`."""
         watcher, states, began = self._watcher, generators.states(), perf_counter()
         watcher.known_seconds = watcher.rewriting_seconds = 0.0
-        watcher.has_idle_draw = False
+        watcher.has_ignored_draw = False
         watcher.begin(self._reads_for(dataset), may_stop=True)
         self.may_have_written = True
         outcome: tuple[Any, ...] = ()
@@ -61,7 +61,7 @@ class Recorder:
                 outcome = (load(watcher.call, index),)
             watcher.may_stop = False
             # The global generators come first.
-            count = len(generators.rng_ids) if watcher.has_idle_draw else None
+            count = len(generators.rng_ids) if watcher.has_ignored_draw else None
             encoded = self._encoded(outcome[0], generators.states()[:count] != states[:count])
         except Impure:
             pass
