@@ -3,6 +3,7 @@
 import ctypes
 import mmap
 import os
+import platform
 import sys
 from typing import Any
 
@@ -13,6 +14,8 @@ from stoker.adapters.cpython import bytes_at as bytes_at
 
 LARGE_PAGE = 2 << 20
 _MAP_FIXED, _MADV_POPULATE_WRITE, _MADV_COLLAPSE = 0x10, 23, 25
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
+_LARGEST_IN_HEAP, _MOST_KEPT_FREE = 32 << 20, 128 << 20
 CAN_PROTECT = os.name == "posix"
 
 if CAN_PROTECT:
@@ -44,6 +47,18 @@ def overlap(first: Any, second: Any) -> bool:
 def whole_pages(address: int, size: int) -> tuple[int, int]:
     start = address + -address % mmap.PAGESIZE
     return start, max(address + size - start, 0) // mmap.PAGESIZE * mmap.PAGESIZE
+
+
+def keep_freed_memory() -> None:
+    """Have glibc reuse a sample's large arrays, as a page from the system costs a fault each time.
+
+    It is for a worker. The user's own settings of the allocator are left alone.
+    """
+    is_set = any(name.startswith(("MALLOC_", "GLIBC_TUNABLES")) for name in os.environ)
+    if platform.libc_ver()[0] == "glibc" and not is_set:
+        mallopt = ctypes.CDLL(None).mallopt
+        mallopt(_M_MMAP_THRESHOLD, _LARGEST_IN_HEAP)
+        mallopt(_M_TRIM_THRESHOLD, _MOST_KEPT_FREE)
 
 
 def set_writable(address: int, size: int, writable: bool) -> bool:

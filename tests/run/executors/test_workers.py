@@ -2,6 +2,7 @@
 
 import multiprocessing
 import os
+import platform
 import random
 import sys
 import threading
@@ -492,3 +493,18 @@ def test_persistent_workers_notice_an_assignment_in_a_long_list():
     list(loader)
     labels[3] = 1
     assert next(iter(loader)).sum() == 1
+
+
+@pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="needs glibc")
+def test_a_worker_reuses_the_memory_that_samples_free(monkeypatch):
+    import resource
+
+    def page_faults(_):
+        before = resource.getrusage(resource.RUSAGE_SELF).ru_minflt
+        buffers = [bytearray(b"a") * (20 << 20) for _ in range(5)]
+        return resource.getrusage(resource.RUSAGE_SELF).ru_minflt - before, len(buffers)
+
+    for name in [name for name in os.environ if name.startswith(("MALLOC_", "GLIBC_"))]:
+        monkeypatch.delenv(name)
+    faults = [int(each[0]) for each in DataLoader(Samples(page_faults, 6), num_workers=1)]
+    assert min(faults) < 1000, faults

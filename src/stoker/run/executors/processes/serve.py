@@ -13,7 +13,7 @@ from typing import Any
 
 from stoker.compiler.collation.default import Collator, why_not_stock
 from stoker.memory.arena import Block, SharedMapping
-from stoker.memory.pages import CAN_PROTECT
+from stoker.memory.pages import CAN_PROTECT, keep_freed_memory
 from stoker.order import torch_draws
 from stoker.order.generators import Generators
 from stoker.order.seeds import OPENCV, SAMPLE
@@ -86,6 +86,7 @@ class ProcessWorker(Worker):
         if setup.inherited:
             self.watches.append(DescriptorWatch(setup.inherited).change)
         limit_threads(is_forked)
+        keep_freed_memory()
         self.seed(setup.base_seed, accelerators=not is_forked)
         self._dataset_state = state = DatasetState.of(work.dataset, work.collate_fn)
         for _, value, handle in state.reach.handles if is_forked else ():
