@@ -93,6 +93,9 @@ WRAPPERS: dict[type, tuple[str, ...]] = {
     staticmethod: ("__func__",),
     classmethod: ("__func__",),
 }
+# Some native methods, such as a compiled pattern's, have a subclass of the usual type.
+BUILTIN_METHODS = (types.BuiltinMethodType, type(re.compile("").match))
+BOUND_METHODS = (types.MethodType, *BUILTIN_METHODS)
 LRU_CACHE = type(lru_cache(lambda: None))
 # The value that Stoker records for a name that is not bound.
 ABSENT: Any = object()

@@ -1,6 +1,7 @@
 """Recorded runs through real libraries, and collation beside their own collators."""
 
 import io
+import re
 
 import datasets
 import nibabel
@@ -53,6 +54,16 @@ def test_each_family_of_records_gives_the_plain_paths_samples():
             loader = assert_like_plain(dataset, epochs=2, collate_fn=collate)
             kept += [lookups(loader) == (2, 0)] * (not draw)
     assert_share(kept, 0.5)
+
+
+@pytest.mark.parametrize("call", ["self.pattern.search", "self.method"])
+def test_a_compiled_patterns_methods_are_kept_until_either_changes(call):
+    dataset = dataset_of(f"found = {call}(f'a{{i}}b'); return found.group() if found else ''")
+    loader = loader_for(dataset)
+    for pattern, name in [(r"\d", "search"), (r"\d", "match"), (r"\w+", "match")]:
+        dataset.pattern = re.compile(pattern)
+        dataset.method = getattr(dataset.pattern, name)
+        assert is_kept_whole(assert_like_plain(dataset, loader))
 
 
 SAMPLES = {

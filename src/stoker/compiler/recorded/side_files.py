@@ -24,6 +24,7 @@ from stoker.ops.records import Records, is_library_value, is_rewritable
 from stoker.order.generators import GENERATOR_TYPES, Generators
 from stoker.patches import in_stdlib
 from stoker.state.draws import names_a_draw
+from stoker.state.kinds import BOUND_METHODS
 
 _MAX_PATH = 4096
 # With no argument, these take their seed from the system.
@@ -69,7 +70,7 @@ class SideFiles(Hooks):
     def bind(self, function: Any, /, *args: Any, **options: Any) -> Callable[[], Any]:
         kind, given, owner = type(function), args, getattr(function, "__self__", None)
         records = self.records.of_function(function)
-        if kind in (types.MethodType, types.BuiltinMethodType) and is_library_value(owner):
+        if kind in BOUND_METHODS and is_library_value(owner):
             records, given = self.records.of_method(owner, function.__name__), (owner, *args)
         elif object_type(kind) and callable(function):
             records, given = self.records.of_method(function, "__call__"), (function, *args)

@@ -36,7 +36,7 @@ from stoker.ops.objects import object_type
 from stoker.ops.op import Access, Decoding, Effect, Op
 from stoker.ops.records import ROUTINES, Records, is_library_value, records_named
 from stoker.state.code import is_users
-from stoker.state.kinds import ABSENT, ATOMS, is_image
+from stoker.state.kinds import ABSENT, ATOMS, BOUND_METHODS, is_image
 
 _HANDLES = frozenset({Handle, OpenedImage})
 _NATIVE = frozenset({types.BuiltinFunctionType, type, np.ufunc})
@@ -128,7 +128,7 @@ class Deferrer(Hooks):
             return self.bind(
                 function.func, *function.args, *args, **{**function.keywords, **options}
             )
-        elif kind in (types.MethodType, types.BuiltinMethodType):
+        elif kind in BOUND_METHODS:
             owner, name = function.__self__, getattr(function, "__name__", "")
             if ready := self._method(owner, name, args, options, has_handle):
                 return ready

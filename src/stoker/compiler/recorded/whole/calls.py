@@ -26,11 +26,11 @@ from stoker.ops.records import is_library_value, library_of
 from stoker.order.generators import GENERATOR_TYPES
 from stoker.state.code import names_in, package_of
 from stoker.state.draws import names_a_draw
-from stoker.state.kinds import ABSENT, ATOMS
+from stoker.state.kinds import ABSENT, ATOMS, BOUND_METHODS
 from stoker.state.proxies import PROXIED
 
 DRAWS = "it draws random numbers"
-_BOUND = (types.BuiltinMethodType, types.MethodWrapperType, types.MethodType)
+_BOUND = (*BOUND_METHODS, types.MethodWrapperType)
 _UNBOUND = (types.MethodDescriptorType, types.WrapperDescriptorType)
 _NATIVE_NEW = (object.__new__, dict.__new__, list.__new__)
 

@@ -18,11 +18,11 @@ from stoker.compiler.recorded.whole.watcher import Watcher, is_error_class
 from stoker.ops.op import Access, Op
 from stoker.ops.records import is_library_value
 from stoker.ops.values import Family, family_of
-from stoker.state.kinds import ABSENT, ATOMS
+from stoker.state.kinds import ABSENT, ATOMS, BOUND_METHODS
 
 # Their attributes are read natively, and run no code.
 _WRAPPERS = (
-    *(types.FunctionType, types.MethodType, types.BuiltinFunctionType, types.MethodWrapperType),
+    *(types.FunctionType, *BOUND_METHODS, types.MethodWrapperType),
     *(partial, property, staticmethod, classmethod, slice),
 )
 _NATIVE_METHODS = (

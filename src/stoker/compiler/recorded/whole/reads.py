@@ -44,7 +44,7 @@ from stoker.ops.records import records_named
 from stoker.ops.table import function_records, library_state, method_records
 from stoker.ops.values import Family, family_of
 from stoker.state.code import is_users
-from stoker.state.kinds import ABSENT, ATOMS, per_class
+from stoker.state.kinds import ABSENT, ATOMS, BUILTIN_METHODS, per_class
 
 ROOT = 0
 ARRAYS = frozenset({np.ndarray, np.memmap, torch.Tensor})
@@ -278,7 +278,7 @@ def fact_of(value: Any) -> Any:
 
 
 _NATIVE_FUNCTIONS = (
-    *(types.BuiltinFunctionType, types.MethodDescriptorType, types.WrapperDescriptorType),
+    *(*BUILTIN_METHODS, types.MethodDescriptorType, types.WrapperDescriptorType),
     *(types.MethodWrapperType, np.ufunc, type(np.stack), type(cache(len))),
 )
 
