@@ -86,7 +86,8 @@ def _held_by(cls: type, objects: list[Any]) -> list[Iterable[Any]]:
     if cls in (list, tuple):
         return objects
     if cls is dict:
-        return [*map(dict.values, objects), *objects]
+        # One view at a time, as many new objects would set off the garbage collector.
+        return [chain.from_iterable(map(dict.values, objects)), chain.from_iterable(objects)]
     held = [view for each in objects for view in views_of(each)] if container_base(cls) else []
     if cls.__dictoffset__:
         held.append(map(object.__getattribute__, objects, repeat("__dict__")))
