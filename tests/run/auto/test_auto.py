@@ -20,6 +20,7 @@ import numpy as np
 import pandas as pd
 import pytest
 import torch
+from recording import dataset_of
 from support import Samples, TorchLoader, assert_same, eager_workers, epoch, pixels, with_pid
 from torchvision import datasets
 from torchvision import transforms as v1
@@ -510,3 +511,18 @@ def test_writes_to_entries_that_no_stand_in_covers():
 def test_a_timeout_that_cannot_apply_warns():
     with pytest.warns(RuntimeWarning, match="timeout cannot stop"):
         list(DataLoader(Holding(held_lock()), timeout=1))
+
+
+def test_large_kept_samples_are_timed_in_the_calling_thread_before_workers_start():
+    body = "return np.sort(np.arange(20_000.0) % (i + 2))"
+    loader = DataLoader(dataset_of(body, size=12), cache="200MB")
+    with eager_workers(0):
+        list(loader)
+    workers = []
+    with eager_workers():
+        for _ in loader:
+            workers.append(loader.stats().workers)
+            time.sleep(0.005)  # the tuner is not asked more often
+    assert loader.stats().cache_hits == 12
+    assert workers[:3] == [0, 0, 0]
+    assert max(workers) == 2

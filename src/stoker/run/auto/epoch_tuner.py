@@ -57,6 +57,11 @@ class EpochTuner:
         self._paced_workers, self._settled_at = 0, 1
         self._sure_seconds = _SURE_SECONDS
 
+    @property
+    def is_beginning(self) -> bool:
+        """The first batch sets things up, and the next two show whether the load has changed."""
+        return self._done < 3
+
     def begin_step(self, task: Task) -> None:
         """The task's batch is being handed to the user."""
         self._done += 1
@@ -75,7 +80,7 @@ class EpochTuner:
             self._tuner.saw_step(step.busy + step.blocked, step.busy)
             self._steps = self._steps.plus(step.times(self._done - self._steps_counted))
             self._in_step, self._steps_counted = False, self._done
-        self.is_timed = now >= self._timing_due or self._done < 3 or self._paced_workers > 0
+        self.is_timed = now >= self._timing_due or self.is_beginning or self._paced_workers > 0
         if self.is_timed:
             self._timing_due = now + _TIMING_SECONDS
 

@@ -46,13 +46,17 @@ class AutoScaler:
             self._resources.tuned = Placement(wanted)
 
     def _is_all_kept(self) -> bool:
-        """New workers would each have to learn again where small samples lie in the cache."""
+        """New workers would each have to learn again where small samples lie in the cache.
+
+        Larger ones are left to the tuner, once it has timed them as they now are.
+        """
         client, options = self._plan.work.cache_client, self._workers.options
         if not client or client.misses or self._workers.count:
             return False
-        is_small = 0 < self._resources.spot_check.recording.whole_bytes < _SMALL_SAMPLE_BYTES
+        size = self._resources.spot_check.recording.whole_bytes
         return (
-            is_small
+            size > 0
+            and (size < _SMALL_SAMPLE_BYTES or self.epoch_tuner.is_beginning)
             and not (options.timeout or self._plan.in_background)
             and self._plan.plain.skips_collate_fn
         )
