@@ -145,3 +145,23 @@ def test_a_cached_function_keeps_a_fixed_pipeline_and_no_random_one(paths):
         loader = loader_for(Samples(lambda i, is_fixed=is_fixed: load(paths[i], is_fixed), 6))
         assert_same(epoch(loader), epoch(loader))
         assert loader.stats().cache_hits == 6 * is_fixed
+
+
+@pytest.mark.parametrize(
+    ("call", "is_kept"),
+    [
+        ("np.random.default_rng(i).random() < 1e-9", True),
+        ("np.random.default_rng(seed=None).random() < 1e-9", False),
+        ("np.random.RandomState(None).rand() < 1e-9", False),
+        ("np.random.Generator(np.random.PCG64()).random() < 1e-9", False),
+        ("random.Random(None).random() < 1e-9", False),
+        ("random.SystemRandom().random() < 1e-9", False),
+        ("torch.Generator().seed() == 0", False),
+        ("A.HorizontalFlip(p=1e-9)(image=np.eye(4, dtype='u1'))['image']", False),
+        ("A.OneOf([A.HorizontalFlip()], p=1e-9)(image=np.eye(4, dtype='u1'))['image']", False),
+    ],
+)
+def test_a_cached_call_whose_draw_rarely_shows_is_not_kept(call, is_kept):
+    above = f"import stoker, albumentations as A\n@stoker.cached\ndef load(i):\n    return {call}"
+    loader = assert_like_plain(dataset_of("return load(i)", above))
+    assert loader.stats().cache_hits == 6 * is_kept

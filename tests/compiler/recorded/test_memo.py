@@ -415,3 +415,28 @@ def test_an_import_that_fails_and_later_succeeds(tmp_path, monkeypatch):
     (tmp_path / "only_later.py").write_text("")
     monkeypatch.syspath_prepend(tmp_path)
     assert epoch(loader) == [[1] * 3] * 2
+
+
+@pytest.mark.parametrize(
+    "test",
+    [
+        "self.match == PATTERN.match",
+        "self.match != PATTERN.match",
+        "self.match in (PATTERN.search, PATTERN.match)",
+        "TABLE.get == TABLE.get",
+        "float in [np.dtype('float64')]",
+        "Alike == int",
+    ],
+)
+def test_code_may_equal_another_object(test):
+    above = """
+    PATTERN, TABLE = re.compile("a"), {}
+    class Meta(type):
+        __hash__ = type.__hash__
+        def __eq__(cls, other):
+            return True
+    class Alike(metaclass=Meta): ...
+    """
+    dataset = dataset_of(f"return 1 if {test} else 2", above)
+    dataset.match = dataset.namespace["PATTERN"].match
+    assert_like_plain(dataset)

@@ -5,12 +5,16 @@ to read any file whose path it is given. An audit hook tells of those that Pytho
 """
 
 import os
+import random
 import sys
 import threading
 import types
 from collections.abc import Callable, Iterable
 from functools import cache, partial
 from typing import Any
+
+import numpy as np
+import torch
 
 from stoker.cache.content import path_stamp
 from stoker.compiler.frontend.objects import class_attribute
@@ -27,8 +31,11 @@ from stoker.state.draws import names_a_draw
 from stoker.state.kinds import BOUND_METHODS
 
 _MAX_PATH = 4096
-# With no argument, these take their seed from the system.
-_NEW_GENERATORS = (".default_rng", ".RandomState", ".Random")
+# Without a seed, these take one from the system.
+_SEEDED = {
+    *("default_rng", "RandomState", "Random", "SeedSequence", "seed"),
+    *("MT19937", "PCG64", "PCG64DXSM", "Philox", "SFC64"),
+}
 _READS = frozenset({"open", "os.listdir", "os.scandir"})
 # Libraries look here to learn about the machine.
 _NOT_DATA = ("/proc/", "/sys/", "/dev/")
@@ -88,8 +95,11 @@ class SideFiles(Hooks):
             if ready := self._python(function, args, options):
                 return ready
             self.note(each for each in (*given, *options.values()) if _names_a_file(each))
-            if names_a_draw(name := name_of(function)):
-                self._note_draw(is_sure=name.endswith(_NEW_GENERATORS) and not (args or options))
+            if _has_own_randomness(function):
+                self._note_draw(is_sure=True)
+            elif names_a_draw(name := name_of(function)):
+                is_unseeded = all(each is None for each in (*args, *options.values()))
+                self._note_draw(is_sure=is_unseeded and name.rpartition(".")[2] in _SEEDED)
         return super().bind(function, *args, **options)
 
     def _note_draw(self, is_sure: bool) -> None:
@@ -155,6 +165,17 @@ class Findings:
         self.may_draw = False
         self.draws = False  # two calls may still give one result, by chance or from a seed
         self.has_gaps = False  # some of the user's code could not be followed
+
+
+def _has_own_randomness(function: Any) -> bool:
+    """Whether it draws from the system, or is a transform that holds a generator."""
+    owner = getattr(function, "__self__", None)
+    if isinstance(owner, random.SystemRandom):
+        return True
+    if isinstance(owner, torch.Generator):
+        return bool(function.__name__ == "seed")
+    held = () if isinstance(function, type) else getattr(function, "__dict__", {}).values()
+    return any(isinstance(each, (*GENERATOR_TYPES, np.random.Generator)) for each in held)
 
 
 def _leaving_generators(owner: Any, call: Callable[[], Any]) -> Any:

@@ -203,8 +203,9 @@ class Watcher(Hooks):
         if isinstance(container, (dict, set, frozenset)) and (base in DICTS or base in SETS):
             self.take("has", self._slots.get(id(container)), self.use(member), is_shared=False)
             return member in container
-        if type(container) in (tuple, list) and isinstance(member, _CODE):
-            return any(self.same(member, each) for each in self.look(container))
+        is_search = type(container) in (tuple, list) and isinstance(member, _CODE)
+        if is_search and all(map(_equals_only_itself, (member, *self.look(container)))):
+            return any(self.same(member, each) for each in container)
         return self.use(member) in self.used_in_turn(container)
 
     def same(self, first: Any, second: Any) -> bool:
@@ -216,7 +217,7 @@ class Watcher(Hooks):
     def operate(self, name: str, *operands: Any) -> Any:
         first = operands[0]
         if not ATOMS.issuperset(map(type, operands)):
-            if name in ("eq", "ne") and all(isinstance(e, _CODE) or e is None for e in operands):
+            if name in ("eq", "ne") and all(map(_equals_only_itself, operands)):
                 return self.same(*operands) == (name == "eq")
             joins = name in ("add", "iadd") and type(first) in (list, tuple)
             for each in operands:
@@ -309,3 +310,10 @@ def _place_among(frames: list[types.FrameType]) -> str:
     if (own := next(users, None)) is None or own is frames[0]:
         return f"{line(frames[0])}: " if frames else ""
     return f"{line(own)}, in {frames[0].f_globals.get('__name__')}.{frames[0].f_code.co_name}: "
+
+
+def _equals_only_itself(value: Any) -> bool:
+    """Whether it is None or code that `==` compares as `is` does. A bound method is not."""
+    if isinstance(value, types.BuiltinFunctionType):
+        return isinstance(value.__self__, (types.ModuleType, type(None)))
+    return value is None or (isinstance(value, _CODE) and type(value).__eq__ is object.__eq__)
