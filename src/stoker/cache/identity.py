@@ -18,7 +18,7 @@ from xxhash import xxh3_128
 from stoker.cache.facts import attributes_of, code_digest, imported, is_large, library_of
 from stoker.cache.keys import folder_stamp, stamp_of
 from stoker.errors import Unsupported
-from stoker.order.generators import GENERATOR_TYPES, GLOBALS
+from stoker.order.generators import DRAWING_TYPES, GLOBALS
 from stoker.state.code import is_users, names_in, only_reads_attributes
 from stoker.state.kinds import ATOMS, LRU_CACHE, WRAPPERS, Kind, is_image, kind_of, scratch_names
 from stoker.state.snapshot import same_objects
@@ -158,7 +158,7 @@ class Identity:
                 parts.sort(key=ascii)
             if self._paths is None and ATOMS.issuperset(map(type, parts)):
                 return self._add(parts)
-        elif isinstance(value, (*GENERATOR_TYPES, np.random.Generator)):
+        elif isinstance(value, DRAWING_TYPES):
             self.generators.append(getattr(value, "bit_generator", value))
         elif kind_of(cls) is Kind.FRAME and hasattr(value, "to_frame"):
             parts = [value.name, str(value.dtype), value.index.to_numpy(), value.to_numpy()]

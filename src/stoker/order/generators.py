@@ -16,6 +16,8 @@ from stoker.adapters.numpy import bit_generator_of, numpy_memory
 from stoker.order.seeds import NUMPY, OPENCV, PYTHON, TORCH, SeedTable, rng_id_of
 
 GENERATOR_TYPES = (torch.Generator, np.random.RandomState, np.random.BitGenerator, random.Random)
+# NumPy's `Generator` draws too, but its state is its bit generator's.
+DRAWING_TYPES = (*GENERATOR_TYPES, np.random.Generator)
 # By their ids in `seeds`. The functions of `np.random` and `random` are methods of these.
 GLOBALS: tuple[Any, ...] = (
     torch.default_generator,

@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from stoker.order.generators import GENERATOR_TYPES
+from stoker.order.generators import DRAWING_TYPES
 from stoker.state.handles import handle_for
 from stoker.state.kinds import ABSENT, ATOMS, Kind, container_base, kind_of, slot_names
 from stoker.state.reach import Hazard, Reach, hazard_of
@@ -123,7 +123,7 @@ def _hazard_among(path: str, cls: type, entries: list[Any]) -> Hazard | None:
     alike: Iterator[Any] = (each for each in entries if type(each) is cls)
     if issubclass(cls, torch.Tensor):
         return next((Hazard(path, f"a tensor on {t.device}") for t in alike if not t.is_cpu), None)
-    if issubclass(cls, (*GENERATOR_TYPES, np.random.Generator)) and cls is not random.SystemRandom:
+    if issubclass(cls, DRAWING_TYPES) and cls is not random.SystemRandom:
         return Hazard(path, "a random generator, one of too many to seed")
     if handle := handle_for(cls):
         what = next(filter(None, map(handle.unsafe_as, alike)), None)

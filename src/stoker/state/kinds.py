@@ -21,7 +21,7 @@ from typing import Any, TypeVar
 import numpy as np
 import torch
 
-from stoker.order.generators import GENERATOR_TYPES
+from stoker.order.generators import DRAWING_TYPES
 from stoker.state.code import names_in, package_of
 
 T = TypeVar("T")
@@ -153,6 +153,11 @@ def slot_names(cls: type) -> tuple[str, ...]:
     )
 
 
+def has_owner(function: Any) -> bool:
+    """Whether its `__self__` is an object. That of a native function is its module, or None."""
+    return not isinstance(function.__self__, (types.ModuleType, type(None)))
+
+
 def is_image(value: object) -> bool:
     return isinstance(value, getattr(sys.modules.get("PIL.Image"), "Image", ()))
 
@@ -183,8 +188,7 @@ def monai_scratch_names(cls: type) -> set[str]:
 def class_generators(cls: type) -> list[tuple[type, str]]:
     """The class attributes that are generators, which instances share, as in MONAI."""
     members = ((base, *member) for base in cls.__mro__ for member in vars(base).items())
-    kinds = (*GENERATOR_TYPES, np.random.Generator)
-    return [(base, name) for base, name, value in members if issubclass(type(value), kinds)]
+    return [(base, name) for base, name, value in members if issubclass(type(value), DRAWING_TYPES)]
 
 
 @per_class

@@ -13,7 +13,6 @@ from collections.abc import Callable, Iterable
 from functools import cache, partial
 from typing import Any
 
-import numpy as np
 import torch
 
 from stoker.cache.content import path_stamp
@@ -25,7 +24,7 @@ from stoker.errors import Unsupported
 from stoker.ops.objects import object_type
 from stoker.ops.op import Effect, Op
 from stoker.ops.records import Records, is_library_value, is_rewritable
-from stoker.order.generators import GENERATOR_TYPES, Generators
+from stoker.order.generators import DRAWING_TYPES, GENERATOR_TYPES, Generators
 from stoker.patches import in_stdlib
 from stoker.state.draws import names_a_draw
 from stoker.state.kinds import BOUND_METHODS
@@ -175,7 +174,7 @@ def _has_own_randomness(function: Any) -> bool:
     if isinstance(owner, torch.Generator):
         return bool(function.__name__ == "seed")
     held = () if isinstance(function, type) else getattr(function, "__dict__", {}).values()
-    return any(isinstance(each, (*GENERATOR_TYPES, np.random.Generator)) for each in held)
+    return any(isinstance(each, DRAWING_TYPES) for each in held)
 
 
 def _leaving_generators(owner: Any, call: Callable[[], Any]) -> Any:

@@ -11,7 +11,6 @@ from itertools import chain
 from time import perf_counter
 from typing import Any
 
-import numpy as np
 import torch
 
 from stoker.adapters.torch import CALL_HOOKS
@@ -23,10 +22,10 @@ from stoker.compiler.recorded.whole.reads import ARRAYS, FAILED, ROOT
 from stoker.compiler.recorded.whole.watcher import is_error_class
 from stoker.ops.op import Access, Effect, Form, Op
 from stoker.ops.records import is_library_value, library_of
-from stoker.order.generators import GENERATOR_TYPES
+from stoker.order.generators import DRAWING_TYPES, GENERATOR_TYPES
 from stoker.state.code import names_in, package_of
 from stoker.state.draws import names_a_draw
-from stoker.state.kinds import ABSENT, ATOMS, BOUND_METHODS
+from stoker.state.kinds import ABSENT, ATOMS, BOUND_METHODS, has_owner
 from stoker.state.proxies import PROXIED
 
 DRAWS = "it draws random numbers"
@@ -59,7 +58,7 @@ class CallWatcher(LookupWatcher):
             return self._recorded(records, function, function, args, options)
         if kind is types.FunctionType:
             return self._python(function, args, options)
-        if kind in _BOUND and not isinstance(function.__self__, (types.ModuleType, type(None))):
+        if kind in _BOUND and has_owner(function):
             return self._method(function, args, options)
         if kind in _UNBOUND and args and isinstance(args[0], function.__objclass__):
             return self._method(function.__get__(args[0]), args[1:], options)
@@ -94,7 +93,7 @@ class CallWatcher(LookupWatcher):
 
     def _unknown(self, function: Any, how: str = "") -> Ready:
         owner, name = getattr(function, "__self__", None), name_of(function)
-        if isinstance(owner, (*GENERATOR_TYPES, np.random.Generator)) or names_a_draw(name):
+        if isinstance(owner, DRAWING_TYPES) or names_a_draw(name):
             return self._give_up(f"{DRAWS} ({name})")
         how = how or ", and Stoker has no record of what that does"
         return self._give_up(f"it calls {name}{how}")

@@ -28,7 +28,7 @@ from stoker.ops.records import Records
 from stoker.ops.table import function_records
 from stoker.ops.values import Family, family_of
 from stoker.state.code import is_users
-from stoker.state.kinds import ABSENT, ATOMS
+from stoker.state.kinds import ABSENT, ATOMS, has_owner
 from stoker.state.snapshot import is_shared
 
 _MAPPINGS: tuple[dict[Any, Any], ...] = ({}, OrderedDict())
@@ -315,5 +315,5 @@ def _place_among(frames: list[types.FrameType]) -> str:
 def _equals_only_itself(value: Any) -> bool:
     """Whether it is None or code that `==` compares as `is` does. A bound method is not."""
     if isinstance(value, types.BuiltinFunctionType):
-        return isinstance(value.__self__, (types.ModuleType, type(None)))
+        return not has_owner(value)
     return value is None or (isinstance(value, _CODE) and type(value).__eq__ is object.__eq__)
