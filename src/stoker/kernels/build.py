@@ -14,7 +14,7 @@ from pathlib import Path
 from filelock import FileLock
 
 from stoker.kernels import store
-from stoker.kernels.layout import GROUPS
+from stoker.kernels.layout import GROUPS, PHOTO_ARITY
 from stoker.kernels.libjpeg import JpegBinding
 
 _C_LIBRARY = {"malloc", "calloc", "free", "memcpy", "memmove", "memset", "_setjmp"}
@@ -25,7 +25,8 @@ def object_code(name: str, arity: int) -> bytes:
     import numba
 
     home, _, function_name = name.partition(".")
-    function = getattr(import_module(f"stoker.kernels.loops.{home}"), function_name)
+    package = "loops.photos" if name in PHOTO_ARITY else "loops"
+    function = getattr(import_module(f"stoker.kernels.{package}.{home}"), function_name)
     signature = numba.int64(*[numba.int64] * arity)
     compiled = numba.cfunc(signature, error_model="numpy", forceinline=True, _nrt=False)(function)
     module = llvm.parse_assembly(compiled.inspect_llvm())

@@ -41,7 +41,10 @@ FORMULA_FIELDS = 5
 PHOTO_ARITY = {
     "render.render": ARGUMENTS + 2,
     **dict.fromkeys(("render.source", "render.crop", "render.flip", "render.convert"), 2),
-    **dict.fromkeys(("render.paint", "copies.own", "copies.store", "copies.pad"), 2),
+    "copies.own": 4,
+    **dict.fromkeys(("render.turn", "render.reverse", "render.paint"), 2),
+    **dict.fromkeys(("copies.store", "copies.pad", "copies.paste"), 2),
+    **dict.fromkeys(("tables.look_up", "tables.write", "tables.histogram"), 2),
     **dict.fromkeys(("resize.resize", "resize.nearest"), 2),
     **dict.fromkeys(("colour.grey", "colour.blend", "colour.hue"), 2),
 }

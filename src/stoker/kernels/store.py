@@ -48,7 +48,7 @@ def folder() -> Path:
 
     digest = hashlib.sha256(repr((llvmlite.__version__, sys.platform, processor())).encode())
     here = Path(__file__).parent
-    for source in (here / "build.py", here / "layout.py", *sorted(here.glob("loops/*.py"))):
+    for source in (here / "build.py", here / "layout.py", *sorted(here.glob("loops/**/*.py"))):
         digest.update(source.read_bytes())
     try:
         path = cache_home() / "kernels" / digest.hexdigest()[:16]

@@ -66,6 +66,15 @@ def copy(_: Any, target: Any, source: Any, size: Any) -> Any:
 
 
 @intrinsic
+def fill_bytes(_: Any, target: Any, value: Any, size: Any) -> Any:
+    def emit(_: Any, builder: Any, __: Any, arguments: Any) -> None:
+        value = builder.trunc(arguments[1], _I8)
+        cgutils.memset(builder, _pointer(builder, arguments[0]), arguments[2], value)
+
+    return types.void(types.int64, types.int64, types.int64), emit
+
+
+@intrinsic
 def prefetch(_: Any, address: Any) -> Any:
     def emit(_: Any, builder: Any, __: Any, arguments: Any) -> None:
         read, every_level, data = _I32(0), _I32(3), _I32(1)

@@ -9,7 +9,6 @@ from typing import Any
 import numpy as np
 
 from stoker.kernels import layout as at
-from stoker.kernels.loops.copies import outside
 from stoker.kernels.loops.gather import wrapped
 from stoker.kernels.loops.intrinsics import (
     LANES,
@@ -22,6 +21,7 @@ from stoker.kernels.loops.intrinsics import (
     store_vector,
     vector_converter,
 )
+from stoker.kernels.loops.photos.copies import outside
 
 _AHEAD = 4
 _PREFETCH_BYTES = 1024

@@ -14,7 +14,7 @@ from stoker.errors import Unsupported
 from stoker.kernels import layout
 from stoker.kernels.native import photo_kernels
 from stoker.kernels.threads import KernelRunner
-from stoker.kernels.wrappers import render_images
+from stoker.kernels.wrappers import address_of, render_images
 from stoker.ops.image.draws import Draws
 from stoker.ops.image.recipe import PAD_KINDS, check_padding, ramp
 
@@ -36,6 +36,11 @@ _PROBES = (
     *((h, 4, new_h, 3) for h, new_h in ((401, 300), (400, 300), (401, 440))),
 )
 
+# The kernels that only move the view.
+_MOVES = frozenset(("source", "crop", "flip", "turn", "reverse"))
+# In `ImageProgram._moved`, after a bit for each mirrored axis.
+_TURNED = 4
+
 _fills: dict[tuple[str, int], int] = {}
 
 
@@ -43,6 +48,9 @@ class ImageProgram:
     """Each method adds a step, and the attributes describe the image after the last."""
 
     is_tensor = False
+    is_costly = False  # whether any step does more than move the view
+    _kept: tuple[object, ...] = ()
+    _moved = 0  # how the image has been mirrored and turned since `_window`
 
     def __init__(
         self, height: int, width: int, channels: int, keeps: object = None, done: int = 0
@@ -55,7 +63,9 @@ class ImageProgram:
         self.info: dict[Any, Any] | None = None  # Pillow's, where a later step may read it
         self.converted = False  # the library's image would be a tensor by now
         self.erased: tuple[tuple[Any, ...], ...] = ()  # each a value, top, left, height and width
-        self._window = 0  # where the last step's top, left, height and width are, if it has them
+        # Where the top, left, height and width are that a crop may narrow. If there are none, it is
+        # minus the earliest place for a step that crops.
+        self._window = 0
 
     @property
     def table(self) -> Any:
@@ -69,14 +79,29 @@ class ImageProgram:
         twin = ImageProgram(self.height, self.width, self.channels, self.keeps, self.done)
         twin.fields, twin.draws, twin.info = self.fields[:], self.draws, self.info
         twin.converted, twin.erased, twin._window = self.converted, self.erased, self._window
+        twin.is_costly, twin._kept, twin._moved = self.is_costly, self._kept, self._moved
         return twin
+
+    def keep(self, owner: object) -> "ImageProgram":
+        """Hold on to memory that a step points to."""
+        self._kept += (owner,)
+        return self
 
     def add(self, kernel: str, *fields: int, window: bool = False) -> "ImageProgram":
         """With `window`, a crop that follows becomes a part of this step."""
         if window:
             fields = (*fields, 0, 0, self.height, self.width)
         self.fields += (photo_kernels.addresses.get(kernel, 0), len(fields) + 2, *fields)
-        self._window = len(self.fields) - 4 if window else 0
+        self._window, self._moved = len(self.fields) - 4 if window else -len(self.fields), 0
+        if kernel not in _MOVES:
+            self.is_costly = True
+        return self
+
+    def _add_pointwise(self, kernel: str, *fields: int) -> "ImageProgram":
+        """A step that treats each pixel by itself, so a later crop can be done before it."""
+        self.fields += (photo_kernels.addresses.get(kernel, 0), len(fields) + 2, *fields)
+        if kernel not in _MOVES:
+            self.is_costly = True
         return self
 
     def read(self, address: int, strides: Sequence[int]) -> "ImageProgram":
@@ -86,24 +111,84 @@ class ImageProgram:
     def dense_strides(self, planar: bool) -> tuple[int, int, int]:
         if planar or self.channels == 1:
             return self.height * self.width, self.width, 1
-        return 1, 3 * self.width, 3
+        return 1, self.channels * self.width, self.channels
 
-    def store(self, address: int, planar: bool) -> "ImageProgram":
-        return self.add("store", address, not planar and self.channels == 3)
+    def store(self, address: int, planar: bool = False) -> "ImageProgram":
+        return self.add("store", address, not planar)
+
+    def write(
+        self, address: int, strides: Sequence[int], table: bytes, itemsize: int
+    ) -> "ImageProgram":
+        """Write `table[channel][byte]` for each byte. The strides are in bytes: channel, y, x."""
+        if itemsize not in (1, 2, 4, 8) or len(table) != 256 * self.channels * itemsize:
+            raise Unsupported("the table does not have 256 items for each channel")
+        return self.keep(table).add("write", address, *strides, address_of(table), itemsize)
+
+    def histogram(self, address: int) -> "ImageProgram":
+        """Write 256 int64 counts for each channel."""
+        return self.add("histogram", address)
 
     def crop(self, axis: int, size: int, start: int | None) -> "ImageProgram":
         room = (self.width if axis else self.height) - size
-        if size < 1 or room < 0:
+        if size < 1 or room < 0 or not (start is None or 0 <= start <= room):
             raise Unsupported("the crop does not fit the image")
-        if not self._window:
-            self.add("crop", window=True)
-        self.fields[self._window + axis] += self.draws.below(room + 1) if start is None else start
-        self.fields[self._window + 2 + axis] = size
+        if start is None:
+            start = self.draws.below(room + 1)
+        window, moved, side = self._window, self._moved, axis
+        if window <= 0:
+            sides = (self.width, self.height) if moved & _TURNED else (self.height, self.width)
+            self.fields[-window:-window] = (photo_kernels.addresses.get("crop", 0), 6, 0, 0, *sides)
+            window = self._window = 2 - window
+        if moved:
+            side = 1 - axis if moved & _TURNED else axis
+            start = room - start if moved >> side & 1 else start
+        self.fields[window + side] += start
+        self.fields[window + 2 + side] = size
         self.height, self.width = (self.height, size) if axis else (size, self.width)
         return self
 
     def flip(self, axis: int, chance: Any) -> "ImageProgram":
-        return self.add("flip", axis) if self.draws.happens(chance) else self
+        return self.mirror(axis) if self.draws.happens(chance) else self
+
+    def mirror(self, axis: int) -> "ImageProgram":
+        self._moved ^= 2 >> axis if self._moved & _TURNED else 1 << axis
+        self.fields += (photo_kernels.addresses.get("flip", 0), 3, axis)
+        return self
+
+    def turn(self) -> "ImageProgram":
+        """Swap x and y."""
+        self.height, self.width, self._moved = self.width, self.height, self._moved ^ _TURNED
+        return self._add_pointwise("turn")
+
+    def reverse_channels(self) -> "ImageProgram":
+        return self._add_pointwise("reverse")
+
+    def look_up(self, table: bytes) -> "ImageProgram":
+        if len(table) != 256 * self.channels:
+            raise Unsupported("the table does not have 256 bytes for each channel")
+        return self.keep(table)._add_pointwise("look_up", address_of(table))
+
+    def paste(
+        self, address: int, strides: Sequence[int], top: int, left: int, height: int, width: int
+    ) -> "ImageProgram":
+        """Overwrite a box. The strides are the source's, and the caller `keep`s its memory."""
+        if not (
+            0 <= top <= top + height <= self.height and 0 <= left <= left + width <= self.width
+        ):
+            raise Unsupported("the box does not fit the image")
+        if not (height and width):
+            return self
+        return self.add("paste", address, *strides, top, left, height, width)
+
+    def border(self, sides: Sequence[int], fill: bytes) -> "ImageProgram":
+        """The sides are left, top, right and bottom, and the fill has a byte for each channel."""
+        left, top, right, bottom = sides
+        if min(sides) < 0 or max(sides) >= _MAX_SIDE or len(fill) != self.channels:
+            raise Unsupported("a border is negative or too wide, or its fill does not fit")
+        self.height += top + bottom
+        self.width += left + right
+        self._forget_info()
+        return self.add("pad", *sides, layout.PAD_CONSTANT, int.from_bytes(fill, "little"))
 
     def pad(
         self, sides: list[int], mode: str, pad_right: Callable[[Any], Any], key: str
@@ -122,7 +207,18 @@ class ImageProgram:
         self._forget_info()
         return self.add("pad", *sides, PAD_KINDS[mode], _fills[key, self.channels])
 
-    def resize(self, height: int, width: int, kind: int) -> "ImageProgram":
+    def resize(
+        self,
+        height: int,
+        width: int,
+        kind: int,
+        box: Sequence[float] | None = None,
+        is_wide: bool = False,
+    ) -> "ImageProgram":
+        if box is not None or is_wide or kind not in (0, 2, 3):
+            raise Unsupported("this resize is not compiled yet")
+        if kind != layout.NEAREST:
+            self._need_bytes()
         old, order = (self.height, self.width), _pass_order()
         if (height, width) == old:
             return self
@@ -134,25 +230,59 @@ class ImageProgram:
         kernel = "nearest" if kind == layout.NEAREST else "resize"
         return self.add(kernel, height, width, kind, order(*old, height, width), window=True)
 
+    def resize_as_torch(self, height: int, width: int, kind: int) -> "ImageProgram":
+        raise Unsupported("it is not compiled yet")
+
+    def warp(
+        self,
+        height: int,
+        width: int,
+        coefficients: Sequence[float],
+        kind: int,
+        fill: bytes,
+        is_wide: bool = False,
+    ) -> "ImageProgram":
+        raise Unsupported("it is not compiled yet")
+
+    def gaussian_blur(self, x_radius: float, y_radius: float) -> "ImageProgram":
+        raise Unsupported("it is not compiled yet")
+
+    def box_blur(self, x_radius: float, y_radius: float) -> "ImageProgram":
+        raise Unsupported("it is not compiled yet")
+
+    def convolve(self, weights: Sequence[float], scale: float, offset: float) -> "ImageProgram":
+        raise Unsupported("it is not compiled yet")
+
+    def sharpen(self, factor: float) -> "ImageProgram":
+        raise Unsupported("it is not compiled yet")
+
     def grey(self, channels: int) -> "ImageProgram":
+        self._need_bytes()
         self._convert_info("L")
         if channels == 3:
             self._forget_info()
         self.channels = channels
-        return self.add("grey", channels)
+        return self._add_pointwise("grey", channels)
 
     def blend(self, kind: int, factor: float) -> "ImageProgram":
+        self._need_bytes()
         if kind == layout.SATURATION:
             self._convert_info("L", MODES[self.channels])
         else:
             self._forget_info()
-        return self.add("blend", kind, int.from_bytes(struct.pack("<f", factor), "little"))
+        add = self.add if kind == layout.CONTRAST else self._add_pointwise
+        return add("blend", kind, int.from_bytes(struct.pack("<f", factor), "little"))
 
     def turn_hue(self, shift: int) -> "ImageProgram":
         if self.channels == 1:
             return self
+        self._need_bytes()
         self._forget_info()
-        return self.add("hue", shift)
+        return self._add_pointwise("hue", shift)
+
+    def _need_bytes(self) -> None:
+        if self.channels not in MODES:
+            raise Unsupported("pixels of two or four bytes can only be moved")
 
     def _forget_info(self) -> None:
         """Pillow makes a new image for this step, which has an empty `info`."""

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from stoker.kernels.loops.intrinsics import allocate, call, helper, pointer, release
-from stoker.kernels.loops.strips import STRIP
+from stoker.kernels.loops.photos.strips import STRIP
 
 ADDRESS, HEIGHT, WIDTH, CHANNELS, STRIDE_C, STRIDE_Y, STRIDE_X, BUFFER, OWN, BUFFERS = range(10)
 # `BUFFER` says which buffer holds the pixels: 0, 1, or `BORROWED` for memory that must not be
@@ -52,16 +52,54 @@ def layout_of(view: Any) -> Any:
 
 
 @helper
+def make_planes(view_at: int) -> Any:
+    """Copy the pixels into new planes. Returns 0 if it worked."""
+    return call(pointer(view_at, np.int64)[OWN], (view_at, 0, 0, 0))
+
+
+@helper
+def copy_planes(view_at: int, target: int, stride_c: int, stride_y: int) -> None:
+    """Copy the pixels into planes elsewhere, and leave the view as it is."""
+    call(pointer(view_at, np.int64)[OWN], (view_at, target, stride_c, stride_y))
+
+
+@helper
+def surround(view_at: int, left: int, top: int, right: int, bottom: int) -> Any:
+    """Copy the pixels into larger planes, whose borders are left empty. Returns 0 if it failed."""
+    view = pointer(view_at, np.int64)
+    height, width, before = view[HEIGHT], view[WIDTH], layout_of(view)
+    target = renew(view, top + height + bottom, left + width + right, view[CHANNELS])
+    if target:
+        after = layout_of(view)
+        _point(view, height, width, before)
+        copy_planes(view_at, target + top * after[2] + left, after[1], after[2])
+        _point(view, top + height + bottom, left + width + right, after)
+    return target
+
+
+@helper
+def _point(view: Any, height: int, width: int, layout: Any) -> None:
+    view[HEIGHT], view[WIDTH] = height, width
+    view[ADDRESS], view[STRIDE_C], view[STRIDE_Y], view[STRIDE_X] = layout
+
+
+@helper
 def make_writable(view_at: int) -> Any:
     """See that the pixels are this program's own, in planes. Returns 0 if they are."""
     view = pointer(view_at, np.int64)
-    if view[BUFFER] == BORROWED or abs(view[STRIDE_X]) != 1 or view[STRIDE_C] == 0:
-        return call(view[OWN], (view_at, 0))
+    shared = view[STRIDE_C] == 0 and view[CHANNELS] > 1
+    if view[BUFFER] == BORROWED or abs(view[STRIDE_X]) != 1 or shared:
+        return make_planes(view_at)
     return 0
 
 
 @helper
-def row_of(view: Any, channel: int, y: int) -> Any:
-    """A row of a writable view, from its lowest address: backwards if it is flipped."""
+def row_at(view: Any, channel: int, y: int) -> Any:
+    """The lowest address of a writable view's row, which runs backwards if it is flipped."""
     start = view[ADDRESS] + channel * view[STRIDE_C] + y * view[STRIDE_Y]
-    return pointer(start + min((view[WIDTH] - 1) * view[STRIDE_X], 0), np.uint8)
+    return start + min((view[WIDTH] - 1) * view[STRIDE_X], 0)
+
+
+@helper
+def row_of(view: Any, channel: int, y: int) -> Any:
+    return pointer(row_at(view, channel, y), np.uint8)

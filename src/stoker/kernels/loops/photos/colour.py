@@ -5,8 +5,8 @@ from typing import Any
 import numpy as np
 
 from stoker.kernels import layout as at
-from stoker.kernels.loops import view as v
 from stoker.kernels.loops.intrinsics import helper, pointer
+from stoker.kernels.loops.photos import view as v
 
 f32: Any = np.float32
 i32: Any = np.int32

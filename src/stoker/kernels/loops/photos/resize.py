@@ -10,9 +10,9 @@ from typing import Any
 import numpy as np
 
 from stoker.kernels import layout as at
-from stoker.kernels.loops import view as v
-from stoker.kernels.loops.intrinsics import call, helper, pointer, prefetch
-from stoker.kernels.loops.strips import HALF, PRECISION, STRIP, transpose, weigh
+from stoker.kernels.loops.intrinsics import helper, pointer, prefetch
+from stoker.kernels.loops.photos import view as v
+from stoker.kernels.loops.photos.strips import HALF, PRECISION, STRIP, transpose, weigh
 
 
 @helper
@@ -166,7 +166,7 @@ def resize(view_at: int, fields_at: int) -> Any:
     stride_x = abs(view[v.STRIDE_X])
     usable = stride_x == 1 or (stride_x <= 4 and stride_x != 0 and abs(view[v.STRIDE_C]) == 1)
     # Only the program's own buffers may be read a little past a small image's edges.
-    if (not usable or rows < STRIP or columns < STRIP) and call(view[v.OWN], (view_at, 0)):
+    if (not usable or rows < STRIP or columns < STRIP) and v.make_planes(view_at):
         return 1
     for turn in range(2):
         if turn != fields[3]:

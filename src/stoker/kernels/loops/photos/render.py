@@ -5,8 +5,8 @@ from typing import Any
 import numpy as np
 
 from stoker.kernels import layout as at
-from stoker.kernels.loops import view as v
 from stoker.kernels.loops.intrinsics import allocate, call, copy, pointer, release
+from stoker.kernels.loops.photos import view as v
 
 
 def render(
@@ -62,6 +62,21 @@ def flip(view_at: int, fields_at: int) -> int:
     view, axis = pointer(view_at, np.int64), pointer(fields_at, np.int64)[0]
     view[v.ADDRESS] += (view[v.HEIGHT + axis] - 1) * view[v.STRIDE_Y + axis]
     view[v.STRIDE_Y + axis] = -view[v.STRIDE_Y + axis]
+    return 0
+
+
+def turn(view_at: int, _fields_at: int) -> int:
+    view = pointer(view_at, np.int64)
+    view[v.HEIGHT], view[v.WIDTH] = view[v.WIDTH], view[v.HEIGHT]
+    view[v.STRIDE_Y], view[v.STRIDE_X] = view[v.STRIDE_X], view[v.STRIDE_Y]
+    return 0
+
+
+def reverse(view_at: int, _fields_at: int) -> int:
+    """Reverse the order of the channels."""
+    view = pointer(view_at, np.int64)
+    view[v.ADDRESS] += (view[v.CHANNELS] - 1) * view[v.STRIDE_C]
+    view[v.STRIDE_C] = -view[v.STRIDE_C]
     return 0
 
 

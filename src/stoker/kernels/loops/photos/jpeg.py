@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 
 from stoker.kernels.layout import JPEG_CALLS
-from stoker.kernels.loops import view as v
 from stoker.kernels.loops.intrinsics import call, helper, pointer, set_jump
+from stoker.kernels.loops.photos import view as v
 
 # Places in the table of calls: libjpeg's functions, the C library's, and what follows them.
 _STD_ERROR, _CREATE, _MEMORY_SOURCE, _READ_HEADER, _START, _READ_ROWS = range(6)

@@ -1,0 +1,1 @@
+"""The steps of an image's program, and the reading of its file."""

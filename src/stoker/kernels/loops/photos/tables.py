@@ -1,0 +1,158 @@
+"""Operations that index a table with each byte: look-ups, the final write, and histograms."""
+
+from typing import Any
+
+import numpy as np
+from llvmlite import ir
+
+from stoker.kernels.loops import vectors as vec
+from stoker.kernels.loops.intrinsics import copy, helper, pointer
+from stoker.kernels.loops.photos import view as v
+from stoker.kernels.loops.vectors import I8, I32, I64, Vector
+
+# With VBMI, two shuffles look 64 bytes up in a table of 256. A table of wider items is then kept as
+# one such table for each byte of an item.
+_SHUFFLES = vec.has_feature("avx512vbmi")
+_LANES = 64
+
+
+def _mapper(size: int) -> Any:
+    """A function that writes the `size`-byte item of each of a row's bytes."""
+    kind = np.dtype(f"u{size}").type
+
+    @helper
+    def one_by_one(target: int, source: int, count: int, table: int) -> None:
+        out, row, items = pointer(target, kind), pointer(source, np.uint8), pointer(table, kind)
+        for x in range(count):
+            out[x] = items[row[x]]
+
+    @vec.procedure
+    def shuffle(builder: Any, target: Any, source: Any, count: Any, table: Any) -> None:
+        lanes, items = Vector(I8, _LANES), Vector(ir.IntType(8 * size), _LANES)
+        limit = vec.splat(builder, builder.trunc(count, I8), _LANES)
+        mask = builder.icmp_unsigned("<", lanes(list(range(_LANES))), limit)
+        source = builder.inttoptr(source, lanes.as_pointer())
+        name = "llvm.masked.load.v64i8.p0"
+        index = vec.call_llvm(builder, name, lanes, source, I32(1), mask, lanes(None))
+        is_high, name = builder.icmp_signed("<", index, lanes(None)), "llvm.x86.avx512.vpermi2var"
+        parts = [
+            vec.load(builder, lanes, vec.offset(builder, table, _LANES, n)) for n in range(4 * size)
+        ]
+        halves = [
+            vec.call_llvm(builder, f"{name}.qi.512", lanes, first, index, second)
+            for first, second in zip(parts[::2], parts[1::2], strict=True)
+        ]
+        found = [builder.select(is_high, halves[n + 1], halves[n]) for n in range(0, 2 * size, 2)]
+        while len(found) > 1:
+            wider = Vector(ir.IntType(2 * found[0].type.element.width), _LANES)
+            pairs = (found[n : n + 2] for n in range(0, len(found), 2))
+            found = [builder.bitcast(vec.zipped(builder, pair), wider) for pair in pairs]
+        target = builder.inttoptr(target, items.as_pointer())
+        name = f"llvm.masked.store.v64i{8 * size}.p0"
+        vec.call_llvm(builder, name, ir.VoidType(), found[0], target, I32(1), mask)
+
+    @helper
+    def by_shuffles(target: int, source: int, count: int, table: int) -> None:
+        for x in range(0, count, _LANES):
+            shuffle((target + size * x, source + x, min(count - x, _LANES), table))
+
+    return by_shuffles if _SHUFFLES else one_by_one
+
+
+_map_1, _map_2, _map_4, _map_8 = map(_mapper, (1, 2, 4, 8))
+
+
+def look_up(view_at: int, fields_at: int) -> int:
+    """Fields: the address of 256 bytes for each channel."""
+    view, table = pointer(view_at, np.int64), pointer(fields_at, np.int64)[0]
+    if v.make_writable(view_at):
+        return 1
+    for channel in range(view[v.CHANNELS]):
+        for y in range(view[v.HEIGHT]):
+            row = v.row_at(view, channel, y)
+            _map_1(row, row, view[v.WIDTH], table + 256 * channel)
+    return 0
+
+
+@vec.procedure
+def _join_floats(builder: Any, target: Any, source: Any, apart: Any) -> None:
+    """Interleave 16 four-byte items from each of three rows."""
+    starts = (builder.add(source, builder.mul(apart, I64(n))) for n in range(3))
+    rows = [vec.load(builder, Vector(I32, 16), start) for start in starts]
+    vec.save(builder, vec.zipped(builder, rows), target)
+
+
+@helper
+def _spread(target: int, stride: int, source: int, count: int, size: int) -> None:
+    for x in range(count):
+        # A constant size makes the copy one move.
+        if size == 4:
+            copy(target + x * stride, source + 4 * x, 4)
+        elif size == 1:
+            copy(target + x * stride, source + x, 1)
+        elif size == 2:
+            copy(target + x * stride, source + 2 * x, 2)
+        else:
+            copy(target + x * stride, source + 8 * x, 8)
+
+
+def write(view_at: int, fields_at: int) -> int:
+    """Fields: the output, its strides (channel, y, x), the tables, and the size of an item."""
+    view, fields = pointer(view_at, np.int64), pointer(fields_at, np.int64)
+    out_c, out_y, out_x, tables, size = fields[1], fields[2], fields[3], fields[4], fields[5]
+    channels, width = view[v.CHANNELS], view[v.WIDTH]
+    rows = v.reserve(view, v.SCRATCH, channels * size * (width + 256))
+    if not rows or (view[v.STRIDE_X] != 1 and v.make_planes(view_at)):
+        return 1
+    if _SHUFFLES:
+        given, split = pointer(tables, np.uint8), pointer(rows, np.uint8)
+        tables, rows = rows, rows + 256 * channels * size
+        for channel in range(channels):
+            first = 256 * size * channel
+            for byte in range(size):
+                for n in range(256):
+                    split[first + 256 * byte + n] = given[first + n * size + byte]
+    source, stride_c, stride_y, _ = v.layout_of(view)
+    is_dense = out_x == size
+    is_packed = channels == 3 and size == 4 and out_c == 4 and out_x == 12 and width >= 16
+    for y in range(view[v.HEIGHT]):
+        for channel in range(channels):
+            out = fields[0] + channel * out_c + y * out_y
+            target = out if is_dense else rows + channel * width * size
+            row, table = source + channel * stride_c + y * stride_y, tables + 256 * size * channel
+            if size == 4:
+                _map_4(target, row, width, table)
+            elif size == 1:
+                _map_1(target, row, width, table)
+            elif size == 2:
+                _map_2(target, row, width, table)
+            else:
+                _map_8(target, row, width, table)
+            if not (is_dense or is_packed):
+                _spread(out, out_x, target, width, size)
+        for block in range(0, width if is_packed else 0, 16):
+            x = min(block, width - 16)
+            _join_floats((fields[0] + y * out_y + 12 * x, rows + 4 * x, 4 * width))
+    return 0
+
+
+def histogram(view_at: int, fields_at: int) -> int:
+    """Fields: where to write 256 int64 counts for each channel."""
+    view, out = pointer(view_at, np.int64), pointer(pointer(fields_at, np.int64)[0], np.int64)
+    source, stride_c, stride_y, stride_x = v.layout_of(view)
+    # Neighbours are often equal, and would wait for each other if they shared a counter.
+    scratch, width = v.reserve(view, v.SCRATCH, 8 * 4 * 264), view[v.WIDTH]
+    counts = pointer(scratch, np.int64)
+    for channel in range(view[v.CHANNELS] if scratch else 0):
+        for n in range(4 * 264):
+            counts[n] = 0
+        for y in range(view[v.HEIGHT]):
+            row = pointer(source + channel * stride_c + y * stride_y, np.uint8)
+            for x in range(0, width - 3, 4):
+                for lane in range(4):
+                    counts[264 * lane + row[(x + lane) * stride_x]] += 1
+            for x in range(width - width % 4, width):
+                counts[np.int64(row[x * stride_x])] += 1
+        for n in range(256):
+            out[256 * channel + n] = counts[n] + counts[264 + n] + counts[528 + n] + counts[792 + n]
+    return 0 if scratch else 1
