@@ -424,7 +424,7 @@ class DataLoader(data.DataLoader[T_co]):
         compiles = bool(extras.compile) and os.environ.get("STOKER_COMPILE") != "0"
         skips = extras.on_error == "skip"
         cache_client = self._resources.cache_client_for(compiles and extras.cache, self.dataset)
-        index_type = expected_index_type(self.sampler)
+        index_type, delivery = expected_index_type(self.sampler), self._resources.delivery
         basis = (self.dataset, self.collate_fn, self._auto_collation)
         return Workload(
             *basis,
@@ -433,6 +433,7 @@ class DataLoader(data.DataLoader[T_co]):
             cache_client=cache_client,
             index_type=index_type,
             torch_rng=extras.rng == "torch",
+            is_sent=bool(delivery and delivery.is_remote and extras.executor != "ray"),
         )
 
     def _options(self, quiet: bool = False) -> Options:

@@ -1,9 +1,11 @@
-"""How Pillow loads an opened file, and the libjpeg that it decodes with."""
+"""How Pillow holds and loads an image's pixels, and the libjpeg that it decodes with."""
 
 import ctypes
 import io
 import os
 import struct
+import weakref
+from types import SimpleNamespace
 from typing import Any
 
 from stoker.adapters.selftest import self_test
@@ -46,12 +48,96 @@ def replay_load(image: Any, pixels: Any, changes: dict[str, Any]) -> Any:
     """Leave an opened image as its `load` would, and return what that returns."""
     from PIL import Image
 
-    image.im, image.tile, image.readonly, image.map = pixels.im, [], 0, None
+    image.im = pixels.im
+    end_load(image, changes)
+    return Image.Image.load(image)
+
+
+def end_load(image: Any, changes: dict[str, Any]) -> None:
+    image.tile, image.readonly, image.map = [], 0, None
     vars(image).update(changes)
     if image._exclusive_fp and image._close_exclusive_fp_after_loading:
         image.fp.close()
     image.fp = None
-    return Image.Image.load(image)
+
+
+class _PendingCore:
+    """Stands where an image keeps its native core, and puts the real one there when it is needed.
+
+    All of Pillow reaches the core through the property `Image.im`, which first asks whether it is a
+    `DeferredError`. That question reads `__class__`, so no code is ever handed this object.
+    """
+
+    __slots__ = ("image", "mode", "pixels", "size")
+    image: "weakref.ref[Any]"
+    readonly = 0  # the one thing that Pillow reads without the property
+
+    def __init__(self, pixels: Any) -> None:
+        self.pixels, self.mode, self.size = pixels, pixels.mode, pixels.size
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        if (image := self.image()) is not None:
+            compute(image)
+        return _PendingCore
+
+
+def lazy_image(like: Any, pixels: Any) -> Any:
+    """A new image with the palette and `info` of `like`, as Pillow's own operations give.
+
+    `pixels` has a `mode`, a `size`, a `swatch` with any palette, and `data()` for its bytes.
+    """
+    core = _PendingCore(pixels)
+    image = like._new(core)
+    core.image = weakref.ref(image)
+    return image
+
+
+def defer(image: Any, pixels: Any) -> None:
+    """Give an image other pixels, of its own mode and size."""
+    image._im = core = _PendingCore(pixels)
+    core.image = weakref.ref(image)
+
+
+def pixels_behind(value: Any) -> Any:
+    """Those that a lazy image has yet to compute; None for any other value."""
+    is_pillows = str(type(value).__module__).startswith("PIL.")
+    core = getattr(value, "_im", None) if is_pillows else None
+    return core.pixels if type(core) is _PendingCore else None
+
+
+def compute(image: Any) -> None:
+    from PIL import Image
+
+    if (pixels := pixels_behind(image)) is not None:
+        made = Image.frombytes(pixels.mode, pixels.size, pixels.data())
+        if pixels.swatch is not None:
+            # A crop of the swatch has the palette, in whatever form this Pillow keeps it.
+            indices, made = made, pixels.swatch._new(pixels.swatch.im.crop((0, 0, *pixels.size)))
+            made.im.paste(indices.im, (0, 0, *pixels.size))
+        # Another thread may have done the same meanwhile, and have written to its result.
+        if pixels_behind(image) is pixels:
+            image._im = made.im
+
+
+def plain_copy(image: Any) -> Any:
+    """An ordinary image that is equal to this one, which stays as lazy as it is."""
+    from PIL import Image
+
+    pixels = pixels_behind(image)
+    return Image.Image.copy(image if pixels is None else lazy_image(image, pixels))
+
+
+@self_test("PIL", "images that are computed on first use")
+def lazy_image_test() -> bool:
+    from PIL import Image
+
+    pixels = SimpleNamespace(mode="L", size=(2, 1), swatch=None, data=lambda: b"ab")
+    like = Image.new("L", (1, 1))
+    first, second = lazy_image(like, pixels), lazy_image(like, pixels)
+    is_lazy = pixels_behind(first) is pixels and first.size == (2, 1)
+    second.paste(99, (0, 0, 1, 1))
+    return is_lazy and type(first.im) is type(like.im) and second.tobytes() == b"cb"
 
 
 def libjpeg() -> tuple[str, int, int] | None:

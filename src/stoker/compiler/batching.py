@@ -9,11 +9,10 @@ import numpy as np
 import torch
 
 from stoker.compiler import primitives
-from stoker.compiler.collation.default import TORCH_DTYPES
 from stoker.compiler.graph import Node, example_of, is_constant
 from stoker.compiler.guards import ARRAYS, is_small, may_copy
 from stoker.errors import FallBack
-from stoker.memory.leases import NUMPY_DTYPES
+from stoker.memory.leases import NUMPY_DTYPES, TORCH_DTYPES
 from stoker.ops.op import ELEMENTWISE_RULES, BatchRule, Effect
 from stoker.ops.values import ARRAY_FAMILIES, Family, family_of
 from stoker.state.compare import difference

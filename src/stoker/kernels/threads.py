@@ -77,15 +77,16 @@ def _openmp_threads() -> int:
 
 
 @cache
-def _pool(process: int) -> HelperPool:
-    return HelperPool(_MAX_THREADS - 1, "stoker-kernel")
+def helper_pool(process: int, size: int = _MAX_THREADS) -> HelperPool:
+    """Threads for kernels, which take no part in a fork. They start when they are first needed."""
+    return HelperPool(min(size, _MAX_THREADS - 1), "stoker-kernel")
 
 
 def _run_on_pool(job: int, threads: int) -> None:
     helpers: list[Future[int]] = []
     try:
         for _ in range(threads - 1):
-            helpers.append(_pool(os.getpid()).submit(kernels.dispatch, job))
+            helpers.append(helper_pool(os.getpid()).submit(kernels.dispatch, job))
         kernels.dispatch(job)
     finally:
         running = [helper for helper in helpers if not helper.cancel()]

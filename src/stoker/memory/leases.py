@@ -25,6 +25,7 @@ NUMPY_DTYPES: dict[torch.dtype, np.dtype[Any]] = {
         *("float16", "float32", "float64", "complex64", "complex128"),
     )
 }
+TORCH_DTYPES = {numpy: dtype for dtype, numpy in NUMPY_DTYPES.items()}
 
 
 class Allocator:

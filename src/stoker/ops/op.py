@@ -125,11 +125,19 @@ class Op:
     calls: tuple[int | str, ...] = ()
     # Python that does the same, and is recorded in its place. It is called like the target.
     polyfill: Callable[..., Any] | None = None
-    # For a DRAW: Python that does the same, and begins with work that can be kept. It is called
-    # only if an argument is a handle, which `when` must therefore not look at.
+    # For a DRAW: Python that does the same, and has work at its ends that can be kept or fused.
+    # An argument may be a handle, which `when` must therefore not look at.
     with_handles: Callable[..., Any] | None = None
     # For a DRAW: it draws only from its object's own generator, and does not use the number.
     ignores_draw: bool = False
+    # Its rule for an image that is computed on first use: see `image/calls.py`.
+    lazily: Callable[..., Any] | None = None
+    # It maps each value of an image alone, or moves its axes. Most batch rules imply it.
+    per_value: bool = False
+
+    @cached_property
+    def is_per_value(self) -> bool:
+        return self.per_value or self.batch is not None
 
     @cached_property
     def reads_or_decodes(self) -> bool:

@@ -45,6 +45,7 @@ class Workload:
     as_it_is: bool = False  # no whole-batch plan was found, so a worker looks for none
     index_type: type = int  # what the sampler is expected to give
     torch_rng: bool = False  # samples draw from the generators as they stand
+    is_sent: bool = False  # batches go to a device, which may be sent bytes in place of floats
     # The generators that share a seed. A worker is told, as its copies may have drawn since.
     twins: Mapping[str, str] | None = None
 

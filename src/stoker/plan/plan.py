@@ -85,7 +85,7 @@ class Plan:
         if self._plain is None:
             work = replace(self.work, seeded=False) if self.in_background else self.work
             with self._budget.spending():
-                shared = (self.state, self._spot_check, self.allocator, self.twins)
+                shared = (self.state, self._spot_check, self.allocator, self._threads, self.twins)
                 self._plain = SamplePath(work, self.choice, *shared, self._recorded_run(work))
             if self.choice.writer is None and self.choice.traits.unknown:
                 # The Dataset's own code runs, and a recorded run checks what it keeps.

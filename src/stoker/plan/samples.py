@@ -10,6 +10,7 @@ from typing import Any
 
 from stoker.cache.scope import current
 from stoker.compiler.collation.choice import PADDING, UNKNOWN, Collation
+from stoker.compiler.collation.rows import BatchRows
 from stoker.compiler.recorded.run import RecordedRun
 from stoker.compiler.spot_check import SpotCheck
 from stoker.errors import FallBack, Unsupported
@@ -19,6 +20,7 @@ from stoker.plan.choice import Choice
 from stoker.plan.plain import PlainPath, Workload, takes_batches
 from stoker.plan.reseeding import shared_with_threads
 from stoker.plan.seeding import Seeding, warn_of_repeat
+from stoker.ranges import stage
 from stoker.state.dataset import DatasetState
 from stoker.state.draws import EVERY_GLOBAL
 
@@ -36,6 +38,7 @@ class SamplePath(PlainPath):
         state: DatasetState,
         spot_check: SpotCheck,
         allocator: Allocator,
+        threads: int,
         twins: Mapping[str, str],
         recorded: RecordedRun | None,
     ) -> None:
@@ -43,7 +46,8 @@ class SamplePath(PlainPath):
         self._threads_seen, self._recorded = 1, recorded
         self._collation = None
         if work.batched and not choice.veto:
-            self._collation = Collation(work.collate_fn, allocator, spot_check)
+            rows = BatchRows(allocator, threads, work.is_sent)
+            self._collation = Collation(work.collate_fn, allocator, spot_check, rows)
         collate = self._collation.function if self._collation else None
         samples = batches = None
         if work.seeded and not work.torch_rng:
@@ -66,7 +70,7 @@ class SamplePath(PlainPath):
         recorded = self._recorded
         whole = recorded.whole if recorded and not (self._mixes_samples or self.omit) else None
         if not (recorded and whole and self._begin_batch(recorded)):
-            return super().run(task)
+            return self._run_samples(task)
         began, indices = perf_counter(), task.index_list()
         if whole.wants_plain_batch and len(task.positions):
             self._recorded = None
@@ -83,13 +87,29 @@ class SamplePath(PlainPath):
         finally:
             current.scope = outer
         if not kept:
-            return super().run(task)
+            return self._run_samples(task)
         try:
             batch = self._collate_kept(task, kept, indices)
         except Unsupported:
             return super().run(task)
         whole.count_batch(kept, perf_counter() - began)
         return batch
+
+    def _run_samples(self, task: Task) -> Any:
+        """Only torch's own collation will see them, so they may lie in the batch already."""
+        recorded, rows = self._recorded, self._collation and self._collation.rows
+        if not (recorded and rows) or recorded.is_idle:
+            return super().run(task)
+        rows.begin(len(task.positions))
+        recorded.rows = rows
+        try:
+            loaded = self.load(task)
+            rows.finish()
+            with stage("collate"):
+                return self.collate(task, *loaded)
+        finally:
+            recorded.rows = None
+            rows.begin(0)
 
     @property
     def skips_collate_fn(self) -> bool:

@@ -165,3 +165,33 @@ def test_a_cached_call_whose_draw_rarely_shows_is_not_kept(call, is_kept):
     above = f"import stoker, albumentations as A\n@stoker.cached\ndef load(i):\n    return {call}"
     loader = assert_like_plain(dataset_of("return load(i)", above))
     assert loader.stats().cache_hits == 6 * is_kept
+
+
+ENDINGS = {
+    "normalised tensor": lambda: [A.Normalize(), A.ToTensorV2(transpose_mask=True)],
+    "floats": lambda: [A.ToFloat()],
+    "by its own mean": lambda: [A.Normalize(normalization="image"), A.ToTensorV2()],
+    "sometimes": lambda: [A.Normalize(p=0.5), A.ToTensorV2()],
+}
+WITH_ALL = """
+image = cv2.imread(self.paths[i])
+marks = {"bboxes": [[20, 30, 200, 250], [0, 0, 9, 9]], "labels": [1, 2], "keypoints": [[150, 160]]}
+result = self.transform(image=image, mask=image[..., 0].copy(), second=image[::-1], **marks)
+return result, [step.params.get("shape") for step in self.transform.transforms]
+"""
+
+
+@pytest.mark.parametrize("ending", ENDINGS)
+@pytest.mark.parametrize("rng", ["stoker", "torch"])
+def test_the_last_conversions_are_fused_and_all_else_is_the_librarys(paths, ending, rng):
+    def dataset():
+        steps = [A.RandomResizedCrop((96, 96)), A.Affine(rotate=(-20, 20)), *ENDINGS[ending]()]
+        boxes = A.BboxParams("pascal_voc", ["labels"], min_visibility=0.2)
+        marks = (boxes, A.KeypointParams("xy"), {"second": "image"})
+        return dataset_of(WITH_ALL, paths=paths, transform=A.Compose(steps, *marks, seed=1))
+
+    loader, plain = loader_for(dataset(), rng=rng), loader_for(dataset(), rng=rng, compile=False)
+    for seed in range(2):
+        assert_same(epoch(loader, seed), epoch(plain, seed))
+    is_fused = any(step.name.startswith("albucore") for step in loader.explain().steps)
+    assert is_fused == (ending in ("normalised tensor", "floats"))

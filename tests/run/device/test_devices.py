@@ -114,6 +114,33 @@ def test_bytes_are_sent_where_a_table_makes_the_values_of_them(name, device):
     assert bool(assert_delivered({**CODED, **UNCODED}[name](), device)[1]) == (name in CODED)
 
 
+class Augmented(data.Dataset):
+    """It branches on a draw, so it has no whole-batch plan."""
+
+    def __init__(self, erased):
+        self.image, self.erased = Image.fromarray(pixels(200, 190, 3)), erased
+
+    def __len__(self):
+        return 12
+
+    def __getitem__(self, i):
+        image = self.image.resize((180, 190), 3 if torch.rand(1) < 0.5 else 2)
+        values = NORMALIZE(v1.functional.to_tensor(image))
+        if i == self.erased:
+            values[:, :9] = 0
+        return values, np.array(image.convert("L")).astype(np.int64)
+
+
+@pytest.mark.parametrize("workers", [0, 2])
+def test_bytes_are_sent_for_the_tails_of_a_recorded_run(device, workers):
+    loader, looked_up = assert_delivered(Augmented(None), device, num_workers=workers)
+    # The first batch is split among the workers, and is stacked as usual.
+    assert looked_up >= (4 if workers else 12)
+    assert_delivered(Augmented(3), device, num_workers=workers)
+    loader.device = None
+    assert all(type(each) is torch.Tensor for batch in loader for each in batch)
+
+
 @pytest.mark.spot_checked
 @pytest.mark.filterwarnings("error")
 @pytest.mark.parametrize("name", [*CODED, *UNCODED])

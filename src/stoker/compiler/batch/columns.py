@@ -12,14 +12,14 @@ from xxhash import xxh3_128_hexdigest
 from stoker.compiler.batch.origins import Origin, origin_of
 from stoker.compiler.batch.values import Values
 from stoker.compiler.batching import BatchStep, batch_steps, dtype_of
-from stoker.compiler.collation.default import TORCH_DTYPES, stacks_contiguously
+from stoker.compiler.collation.default import stacks_contiguously
 from stoker.compiler.dataset_plan import TEXT, Column, InPlace
 from stoker.compiler.datasets.rows import scalars_collate
 from stoker.compiler.graph import Node
 from stoker.compiler.guards import is_small
 from stoker.errors import FallBack, Unsupported
 from stoker.kernels.wrappers import Call, Pixels, Selection
-from stoker.memory.leases import NUMPY_DTYPES
+from stoker.memory.leases import NUMPY_DTYPES, TORCH_DTYPES
 from stoker.memory.pages import bytes_at
 from stoker.ops.image.lookup import LookupTable
 from stoker.ops.image.pixels import pixels_kernel

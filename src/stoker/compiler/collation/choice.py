@@ -12,6 +12,7 @@ from stoker.compiler.collation import padding
 from stoker.compiler.collation.default import Collator, why_not_stock
 from stoker.compiler.collation.kept import KeptCollator
 from stoker.compiler.collation.regrouping import only_regroups
+from stoker.compiler.collation.rows import BatchRows
 from stoker.compiler.collation.sequences import FEWEST_SEQUENCES, pad_sequences
 from stoker.compiler.collation.wrapped import WrappedCollate, wrapped_by
 from stoker.compiler.recorded.whole.memo import Kept
@@ -38,14 +39,17 @@ def kind_of_collation(collate_fn: Any, batched: bool) -> str:
 
 
 class Collation:
-    def __init__(self, collate_fn: Any, allocator: Allocator, spot_check: SpotCheck) -> None:
+    def __init__(
+        self, collate_fn: Any, allocator: Allocator, spot_check: SpotCheck, rows: BatchRows
+    ) -> None:
         self._collate_fn, self._spot_check = collate_fn, spot_check
         self.kind = kind_of_collation(collate_fn, batched=True)
         self._of_kept = KeptCollator(allocator)
         # What to call for any samples.
         self.function: Callable[[Any], Any] = collate_fn
+        self.rows = rows if self.kind == STOCK else None
         if self.kind == STOCK:
-            self.function = Collator(allocator)
+            self.function = Collator(allocator, self.rows)
         elif wrapped := wrapped_by(collate_fn):
             fewest = 0 if default_collate.__name__ in wrapped else FEWEST_SEQUENCES
             self.function = WrappedCollate(collate_fn, self._faster_functions(allocator), fewest)

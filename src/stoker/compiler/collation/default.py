@@ -11,11 +11,10 @@ import torch
 from torch.utils.data import default_collate
 
 from stoker.adapters.torch import collate as stock
+from stoker.compiler.collation.rows import BatchRows
 from stoker.kernels.intraop import all_threads
-from stoker.memory.leases import MIN_LEASE_BYTES, NUMPY_DTYPES, Allocator, Buffers
+from stoker.memory.leases import MIN_LEASE_BYTES, TORCH_DTYPES, Allocator, Buffers
 from stoker.patches import patch_in
-
-TORCH_DTYPES = {numpy: dtype for dtype, numpy in NUMPY_DTYPES.items()}
 
 _NUMPY_SCALARS = (np.bool_, np.number, np.object_)
 _STOCK_LEAVES = {
@@ -82,8 +81,9 @@ def stacks_contiguously(sample: torch.Tensor) -> bool:
 class Collator:
     """Stands in for `default_collate`."""
 
-    def __init__(self, allocator: Allocator) -> None:
-        self._allocator = allocator
+    def __init__(self, allocator: Allocator, rows: BatchRows | None = None) -> None:
+        """`rows` has the fields that samples have been written straight into."""
+        self._allocator, self._rows = allocator, rows
 
     def __call__(self, samples: Any) -> Any:
         leaves: dict[Any, Any] = {
@@ -94,10 +94,12 @@ class Collator:
         }
         return stock.collate(samples, collate_fn_map=leaves)
 
-    def stack_tensors(self, batch: Sequence[Any], *, collate_fn_map: Any = None) -> torch.Tensor:
+    def stack_tensors(self, batch: Sequence[Any], *, collate_fn_map: Any = None) -> Any:
         first = batch[0]
+        if self._rows and (field := self._rows.stacked(batch)) is not None:
+            return field
         if first.is_nested or first.layout != torch.strided:
-            return stock.collate_tensor_fn(batch)  # type: ignore[no-any-return]
+            return stock.collate_tensor_fn(batch)
         if first.nbytes * len(batch) >= MIN_LEASE_BYTES and _fits_a_lease(batch):
             out = self._allocator.empty((len(batch), *first.shape), first.dtype)
             with all_threads() if out.nbytes >= _THREADED_BYTES else nullcontext():

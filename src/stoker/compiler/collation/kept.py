@@ -8,8 +8,8 @@ import numpy as np
 import torch
 
 from stoker.cache.codec import build, numbers_in
-from stoker.compiler.collation.default import TORCH_DTYPES, Collator
-from stoker.memory.leases import MIN_LEASE_BYTES, Allocator
+from stoker.compiler.collation.default import Collator
+from stoker.memory.leases import MIN_LEASE_BYTES, TORCH_DTYPES, Allocator
 from stoker.memory.pages import bytes_at
 
 Nodes = Sequence[Any]  # one field of each sample, as `codec` describes it

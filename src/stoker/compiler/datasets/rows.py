@@ -9,11 +9,11 @@ import numpy as np
 import torch
 
 from stoker.compiler.batch.context import SubBatch
-from stoker.compiler.collation.default import TORCH_DTYPES, stacks_contiguously
+from stoker.compiler.collation.default import stacks_contiguously
 from stoker.compiler.dataset_plan import Column, DatasetPlan, Indices, Traits
 from stoker.errors import FallBack, Unsupported
 from stoker.kernels.wrappers import Gather
-from stoker.memory.leases import NUMPY_DTYPES
+from stoker.memory.leases import NUMPY_DTYPES, TORCH_DTYPES
 from stoker.memory.pages import bytes_at
 
 # What torch's collation takes each for, and makes of it.

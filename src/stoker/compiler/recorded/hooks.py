@@ -113,6 +113,10 @@ class Hooks:
         """The same for `a, b = value`, where the parts may be handles."""
         return self.unpacked(self.real(value), (None,) * count)
 
+    def bundle(self, parts: Any) -> Any:
+        """A new tuple, list or dict, whose entries may be handles. It may give one too."""
+        return parts
+
     def mapping(self, value: Any) -> Any:
         """For `**value`."""
         return self.real(value)

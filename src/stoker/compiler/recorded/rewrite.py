@@ -168,13 +168,13 @@ class _SyntaxRewriter:
 
     def _Return(self, node: Any) -> Any:
         # A generator's result goes into a StopIteration.
-        given = self.real if self._code.co_flags & CO_GENERATOR else self.lazy
+        given = self.real if self._code.co_flags & CO_GENERATOR else self.bundled
         return _changed(node, value=node.value and given(node.value))
 
     def _Assign(self, node: Any) -> Any:
         first, targets = node.targets[0], list(map(self.target, node.targets))
         if all(map(self._holds_handles, node.targets)):
-            return _changed(node, value=self.lazy(node.value))
+            return _changed(node, value=self.bundled(node.value))
         names = getattr(first, "elts", None)
         if len(targets) == 1 and names and all(map(self._holds_handles, names)):
             parts = node.value.elts if type(node.value) is ast.Tuple else ()
@@ -312,6 +312,14 @@ class _SyntaxRewriter:
             raise Unsupported(f"it has an expression of the kind {type(node).__name__}")
         return _placed(rewrite(node), node)
 
+    def bundled(self, node: Any) -> Any:
+        """Like `lazy`, but the entries of a tuple, a list or a dict may be handles too."""
+        if type(node) is ast.Dict and node.keys:
+            return _hook("bundle", node, self._Dict(node, self.bundled))
+        if type(node) in (ast.Tuple, ast.List) and not _is_literal(node) and node.elts:
+            return _hook("bundle", node, _changed(node, elts=list(map(self.bundled, node.elts))))
+        return self.lazy(node)
+
     def real(self, node: Any) -> Any:
         if isinstance(node, ast.Starred):
             return self._Starred(node)
@@ -417,10 +425,11 @@ class _SyntaxRewriter:
     def _Set(self, node: Any) -> Any:
         return _hook("use", node, self._Tuple(node))
 
-    def _Dict(self, node: Any) -> Any:
+    def _Dict(self, node: Any, entry: Any = None) -> Any:
         keys = [key and self.used(key) for key in node.keys]
         pairs = zip(node.keys, node.values, strict=True)
-        values = [self.real(value) if key else self._mapping(value) for key, value in pairs]
+        entry = entry or self.real
+        values = [entry(value) if key else self._mapping(value) for key, value in pairs]
         return _changed(node, keys=keys, values=values)
 
     def _loops(self, node: Any, **fields: Any) -> Any:

@@ -5,6 +5,7 @@ from typing import Any
 
 from stoker.cache.cache import CacheClient
 from stoker.compiler.collation.choice import kind_of_collation
+from stoker.compiler.collation.rows import BatchRows
 from stoker.compiler.recorded.lazy.policy import LazyPolicy
 from stoker.compiler.recorded.samples import Samples
 from stoker.compiler.recorded.whole.policy import WholePolicy
@@ -31,6 +32,7 @@ class RecordedRun:
         self.collation = kind_of_collation(collate_fn, batched)
         self._lazy = LazyPolicy(self._samples, self._records, spot_check)
         self.whole: WholePolicy | None = None  # it needs a cache
+        self.rows: BatchRows | None = None  # where the samples of this batch may be written
 
     def begin_epoch(self, held: dict[str, Any]) -> None:
         """`held` are the Dataset's own generators."""
@@ -68,6 +70,12 @@ class RecordedRun:
             self.whole.forget_checks()
 
     def __getitem__(self, index: Any) -> Any:
+        sample = self._load(index)
+        if self.rows:
+            self.rows.row += 1
+        return sample
+
+    def _load(self, index: Any) -> Any:
         samples, whole = self._samples, self.whole
         if samples.subsets and not self._batched and isinstance(index, list):
             return samples.dataset[index]
@@ -77,7 +85,7 @@ class RecordedRun:
                 return whole.load(index)
         if whole:
             whole.forget_checks()
-        return self._lazy.load(index)
+        return self._lazy.load(index, self.rows)
 
     def load_batch(self, indices: Any) -> Any:
         """For `__getitems__`."""

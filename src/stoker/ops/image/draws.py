@@ -38,20 +38,23 @@ def check_chance(chance: Any) -> None:
 
 
 class Draws:
-    """The same calls that torchvision makes."""
+    """The calls that torchvision's come down to. One object serves one thread."""
 
     def __init__(self, generator: torch.Generator | None = None) -> None:
         self._generator = generator
+        # A new tensor for each draw would take longer than the draw.
+        self._float = torch.empty(1, dtype=torch.float32, device="cpu")
+        self._int = torch.empty((), dtype=torch.int64, device="cpu")
 
     def happens(self, chance: float, or_equal: bool = False) -> bool:
-        drawn = torch.rand(1, generator=self._generator).item()
+        drawn = self.uniform(0, 1)
         return drawn <= float32(chance) if or_equal else drawn < float32(chance)
 
     def below(self, count: int) -> int:
-        return int(torch.randint(count, (), generator=self._generator).item())
+        return int(self._int.random_(0, count, generator=self._generator).item())
 
     def uniform(self, low: float, high: float) -> float:
-        return torch.empty(1).uniform_(low, high, generator=self._generator).item()
+        return self._float.uniform_(low, high, generator=self._generator).item()
 
     def order(self, count: int) -> list[int]:
         return torch.randperm(count, generator=self._generator).tolist()
@@ -62,7 +65,7 @@ class Draws:
     def sides(self, area: int, scale: Sequence[float], logs: Sequence[float]) -> tuple[int, int]:
         """A box with a random share of `area`: its two sides, in a ratio whose log is random."""
         part = area * self.uniform(*scale)
-        ratio = torch.empty(1).uniform_(*logs, generator=self._generator).exp().item()
+        ratio = self._float.uniform_(*logs, generator=self._generator).exp_().item()
         return round(math.sqrt(part * ratio)), round(math.sqrt(part / ratio))
 
 

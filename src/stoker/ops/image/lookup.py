@@ -3,8 +3,8 @@
 Arithmetic rounds differently from one device to the next. A look-up is exact on all of them.
 """
 
-from functools import cached_property
-from typing import NamedTuple
+from functools import cached_property, lru_cache
+from typing import Any, NamedTuple
 
 import torch
 
@@ -21,6 +21,10 @@ class LookupTable:
         flat = self._values.reshape(-1).clone()
         return self._values.shape, flat.dtype, flat.view(torch.uint8).numpy().tobytes()
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A worker sends it with each batch, and it must reach the device only once."""
+        return _table_for, self.key
+
     def apply(self, codes: torch.Tensor) -> torch.Tensor:
         flat, offsets = self._on.get(codes.device) or self._lay_out(codes.device)
         places = codes.to(torch.int32) if offsets is None else torch.add(codes, offsets)
@@ -34,6 +38,11 @@ class LookupTable:
             offsets = starts.view(self._values.shape[1:])
         self._on[device] = rows.reshape(-1).to(device), offsets
         return self._on[device]
+
+
+@lru_cache(maxsize=64)
+def _table_for(shape: torch.Size, dtype: torch.dtype, content: bytes) -> LookupTable:
+    return LookupTable(torch.frombuffer(bytearray(content), dtype=dtype).view(shape))
 
 
 class EncodedTensor(NamedTuple):

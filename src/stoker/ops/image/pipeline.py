@@ -95,6 +95,11 @@ class Pipeline:
     def converts(self) -> bool:
         return self.values.is_tensor
 
+    @property
+    def on_images(self) -> int:
+        """How many of the transforms that it covers come before the conversion to a tensor."""
+        return self.count - len(self.on_tensors)
+
     def size_for(self, sizes: Iterable[tuple[int, int]] = _TRIAL_SIZES) -> tuple[int, int] | None:
         """The height and width that images of all these sizes end up with, if that is one size."""
         programs = [self._trial(*size, lucky) for size in set(sizes) for lucky in (True, False)]

@@ -74,7 +74,8 @@ def rule(
     def register(apply: Apply) -> Apply:
         image = ImageRule(apply, stage, random, MODULE_STATE.union(knows.split()))
         for version in versions:
-            traits = {"image": image, "batch": batch, "unless": library_change}
+            traits: dict[str, Any] = {"image": image, "batch": batch, "unless": library_change}
+            traits["per_value"] = stage is RuleKind.VALUES
             op.transform(version, name, *texts, effect=effect, settings=_pillow_version, **traits)
         return apply
 

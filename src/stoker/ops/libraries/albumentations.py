@@ -1,4 +1,4 @@
-"""Albumentations: a `Compose` with nothing random, and the resize that begins a random one."""
+"""Albumentations: a `Compose` with nothing random, and both ends of a random one."""
 
 import sys
 from contextlib import suppress
@@ -16,9 +16,10 @@ from stoker.patches import patch_in
 # These records rest on how `Compose` and the transforms are written, and not on their docs.
 _VERSIONS = ("2.0.8",)
 _RESIZES = ("Resize", "LongestMaxSize", "SmallestMaxSize")
+_SCALINGS = ("Normalize", "ToFloat")
 _DETERMINISTIC = (
     *(*_RESIZES, "CenterCrop", "Crop", "PadIfNeeded"),
-    *("Normalize", "ToFloat", "ToTensorV2"),
+    *(*_SCALINGS, "ToTensorV2"),
 )
 _GEOMETRY = "albumentations.augmentations.geometric.functional"
 # What the transforms call, beyond their own modules.
@@ -26,10 +27,8 @@ _MODULES = (
     *(_GEOMETRY, "albumentations.augmentations.crops.functional", "albumentations.core.utils"),
     *("albucore.functions", "albucore.utils", "cv2"),
 )
-_UNUSUAL = (
-    *("replay_mode", "deterministic", "save_applied_params", "processors"),
-    *("check_each_transform", "_additional_targets"),
-)
+_TAKES_NOTES = ("replay_mode", "deterministic", "save_applied_params")
+_UNUSUAL = (*_TAKES_NOTES, "processors", "check_each_transform", "_additional_targets")
 _NOT_SETTINGS = {"transforms", "params", "seed", "random_generator", "py_random", "_key2func"}
 
 
@@ -44,13 +43,13 @@ def _fault() -> str | None:
     return patch and f"{patch} is patched"
 
 
-def _always_runs(step: Any, names: tuple[str, ...]) -> bool:
+def _always_runs(step: Any, names: tuple[str, ...], unusual: tuple[str, ...] = _UNUSUAL) -> bool:
     """Whether it is one of these classes, with no setting that makes it draw or take notes."""
     cls = type(step)
     if cls.__name__ not in names or not cls.__module__.startswith("albumentations."):
         return False
     own = vars(step)
-    if own["p"] != 1 or any(map(own.get, _UNUSUAL)) or any(map(callable, own.values())):
+    if own["p"] != 1 or any(map(own.get, unusual)) or any(map(callable, own.values())):
         return False
     # A shallow copy still calls the methods of the original.
     methods = own.get("_key2func", {}).values()
@@ -128,10 +127,51 @@ def _resize_first(compose: Any, image: Any, mask: Any = None) -> Any:
             if mask is not None:
                 mask = resized(mask, found[0], first.mask_interpolation)
             image, params = small, found[1]
-    data = {"image": image} if mask is None else {"image": image, "mask": mask}
-    result = type(compose).__call__(compose, **data)
+    result = (
+        _convert_last(compose, image) if mask is None else _convert_last(compose, image, mask=mask)
+    )
     first.params.update(params)
     return result
+
+
+def _may_convert_last(compose: Any, /, *_: object, **data: object) -> bool:
+    is_usual = _always_runs(compose, ("Compose",), _TAKES_NOTES) and "force_apply" not in data
+    return is_usual and next(iter(data), "") == "image" and type(compose.transforms) is list
+
+
+def before_conversions(compose: Any, data: dict[str, Any]) -> tuple[dict[str, Any], list[Any]]:
+    """The library's result with the image not yet converted, and the steps that would do that."""
+    steps = list(compose.transforms)
+    count = len(steps) - bool(steps and _always_runs(steps[-1], ("ToTensorV2",), _TAKES_NOTES))
+    while count and _always_runs(steps[count - 1], _SCALINGS, _TAKES_NOTES):
+        count -= 1
+    last = steps[count:] if type(data["image"]) is np.ndarray else []
+    # Their copies see to the masks and boxes as usual, and have no function for the image.
+    copies = [_copy(step, _key2func={**step._key2func}) for step in last]
+    for each in copies:
+        del each._key2func["image"]
+    shortened = _copy(compose, transforms=steps[: len(steps) - len(last)] + copies)
+    result = type(compose).__call__(shortened, **data)
+    for step, each in zip(last, copies, strict=True):
+        step.params = each.params
+    return result, last
+
+
+def _copy(value: Any, **changes: Any) -> Any:
+    copied = object.__new__(type(value))
+    vars(copied).update(vars(value), **changes)
+    return copied
+
+
+def _convert_last(compose: Any, /, image: Any, **others: Any) -> Any:
+    """The image's conversions are called from here, where a recorded run can fuse them."""
+    result, steps = before_conversions(compose, {"image": image, **others})
+    image = result["image"]
+    for step in steps:
+        image = step.apply(np.ascontiguousarray(image))
+        if isinstance(image, np.ndarray):
+            image = np.ascontiguousarray(image)
+    return {**result, "image": image}
 
 
 def _settings() -> tuple[object, ...]:
@@ -157,6 +197,25 @@ op.method(
     with_handles=_resize_first,
     **_DRAW,
 )
-op.method(COMPOSE, "__call__", f"{_FIXED}, **{{'image': pixels}}", **_DRAW)
+_ANY = f"{_FIXED}, **{{'image': pixels}}"
+op.method(
+    COMPOSE,
+    "__call__",
+    _ANY,
+    when=_may_convert_last,
+    unless=_fault,
+    with_handles=_convert_last,
+    **_DRAW,
+)
+op.method(COMPOSE, "__call__", _ANY, **_DRAW)
 op.method(COMPOSE, "__len__", _FIXED)
 op.function(__name__, "resized", "pixels, (4, 5), 1", traced=False, settings=_settings)
+
+_ON_BYTES: dict[str, Any] = {
+    "when": lambda img, *_: type(img) is np.ndarray and img.dtype == np.uint8,
+    "per_value": True,
+    "traced": False,
+    "settings": _settings,
+}
+op.function("albucore.functions", "normalize", "pixels, row[:3], row[3:6]", **_ON_BYTES)
+op.function("albucore.functions", "to_float", "pixels, 255", **_ON_BYTES)

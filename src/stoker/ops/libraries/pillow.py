@@ -3,6 +3,7 @@
 from functools import cache, partial
 
 from stoker.ops import op
+from stoker.ops.image import calls
 from stoker.ops.image.rules import library_change
 from stoker.ops.libraries.conditions import is_file_object, refuse_own_methods
 from stoker.ops.objects import objects
@@ -54,21 +55,24 @@ function("PIL.ImageOps", "exif_transpose grayscale mirror flip invert equalize",
     "convert",
     *("image, 'L'", "image, 'P', None, 0, 1, 16"),
     "image, mode='P', matrix=None, dither=0, palette=1, colors=16",
+    lazily=calls.convert,
 )
 method(
     "resize",
     "image, (5, 4), 2, (0, 0, 6, 6)",
     "image, size=(3, 3), resample=3, box=None, reducing_gap=2",
+    lazily=calls.resize,
 )
 method(
     "rotate",
     "image, 30, 2, True, None, (1, 0)",
     "image, angle=9, resample=0, expand=False, center=(2, 2), translate=None, fillcolor=9",
 )
-method("crop", "image, (1, 2, 5, 6)", "image, box=(-1, 0, 5, 6)")
-method("transpose", "image, 0", "image, method=2")
+method("crop", "image, (1, 2, 5, 6)", "image, box=(-1, 0, 5, 6)", lazily=calls.crop)
+method("transpose", "image, 0", "image, method=2", lazily=calls.transpose)
 method("getchannel", "image, 0", "image, channel='G'")
-method("copy split", "image")
+method("copy", "image", lazily=calls.copy)
+method("split", "image")
 op.attribute(Family.IMAGE, "size width height mode", "image")
 
 # All that follows is for recorded runs alone. ImageDraw has no records: it writes to an image that
@@ -90,7 +94,9 @@ function("PIL.Image", "frombytes", "'L', (10, 8), grey.tobytes()")
 method("__enter__ load", _FILE, aliases=True)
 in_place("close", _FILE)
 in_place("__exit__", f"{_FILE}, None, None, None")
-method("getbands getbbox getextrema getpalette histogram tobytes", "image")
+method("getbands getbbox getextrema getpalette", "image")
+method("histogram", "image", lazily=calls.histogram)
+method("tobytes", "image", lazily=calls.tobytes)
 method("getpixel", "image, (1, 2)")
 method("getcolors", "image, 999", "image, maxcolors=9")
 method("reduce", "image, 2", "image, factor=(2, 1)")
@@ -99,11 +105,13 @@ method(
     "transform",
     "image, (5, 4), Image.AFFINE, (1, 0.2, 0, 0, 1, 0), 2",
     "image, size=(5, 4), method=Image.EXTENT, data=(0, 0, 6, 6), resample=0, fillcolor=9",
+    lazily=calls.transform,
 )
 method(
     "point",
     *("image, list(range(256))[::-1] * 3", f"{_MASK}, lut=[0] * 128 + [1] * 128, mode='1'"),
     when=lambda _, lut=None, *__, **___: type(lut) in (list, tuple),
+    lazily=calls.point,
 )
 op.attribute(Family.IMAGE, "format", _FILE, traced=False)
 
@@ -123,13 +131,14 @@ in_place(
     ),
     # It extends a box that is a list.
     when=lambda _, im=None, box=None, *__, **___: type(box) is not list,
+    lazily=calls.paste,
 )
 
 operation = partial(function, "PIL.ImageOps")
 operation("autocontrast", "image, 2", "image, cutoff=1, ignore=0, preserve_tone=True")
 operation("posterize", "image, 4", "image, bits=2")
 operation("solarize", "image, 99", "image, threshold=9")
-operation("expand", "image, 2, 9", "image, border=(1, 2, 3, 4), fill='white'")
+operation("expand", "image, 2, 9", "image, border=(1, 2, 3, 4), fill='white'", lazily=calls.expand)
 operation("crop", "image, 2", "image, border=1")
 operation("scale", "image, 2, 0", "image, factor=0.5, resample=2")
 operation("contain cover", "image, (4, 4), 2", "image, size=(4, 4), method=0")
@@ -153,10 +162,15 @@ image_filter("GaussianBlur BoxBlur", "number", "radius=2")
 image_filter("MedianFilter MinFilter MaxFilter ModeFilter", "3", "size=3")
 image_filter("UnsharpMask", "number, 99, 2", "radius=2, percent=150, threshold=3")
 image_filter("Kernel", "(3, 3), [1] * 9, 9, 0", "size=(3, 3), kernel=[1] * 9, scale=9, offset=1")
-method("filter", "image, ImageFilter.SHARPEN", "image, filter=ImageFilter.GaussianBlur(2)")
+method(
+    "filter",
+    "image, ImageFilter.SHARPEN",
+    "image, filter=ImageFilter.GaussianBlur(2)",
+    lazily=calls.apply_filter,
+)
 
-for _name in ("Brightness", "Color", "Contrast", "Sharpness"):
-    function("PIL.ImageEnhance", _name, "image", aliases=True)
+for _name, _rule in calls.ENHANCEMENTS.items():
+    function("PIL.ImageEnhance", _name, "image", aliases=True, lazily=_rule)
     op.method(
         objects(f"PIL.ImageEnhance.{_name}"),
         "enhance",

@@ -8,7 +8,7 @@ import torch
 
 from stoker.errors import Unsupported
 from stoker.ops import op
-from stoker.ops.image import augmentations, transforms  # noqa: F401  (they add their records)
+from stoker.ops.image import augmentations, calls, transforms  # noqa: F401  (they add their records)
 from stoker.ops.image.rules import BOTH, library_change
 from stoker.ops.libraries.conditions import argument_is
 from stoker.ops.libraries.pillow import pillow_settings
@@ -63,9 +63,12 @@ function("torchvision.utils", "_Image_fromarray", "grey, 'L'", "grey, mode='L'",
 for _version in BOTH:
     op.transform(_version, "ToPILImage", "", "mode='RGB'", **_FROM_ARRAY)
 
-functional("to_tensor", "image", "floats", aliases=True)
-functional("pil_to_tensor hflip vflip", "image")
-functional("normalize", "tensor[None], [0.5], [0.2]", "tensor[None], mean=[1], std=[2]")
+functional("to_tensor", "image", "floats", aliases=True, per_value=True)
+functional("pil_to_tensor", "image", per_value=True)
+functional("hflip vflip", "image")
+functional(
+    "normalize", "tensor[None], [0.5], [0.2]", "tensor[None], mean=[1], std=[2]", per_value=True
+)
 functional("crop", "image, 1, 2, 3, 4", "tensor, 1, 2, 2, 2", aliases=True)
 functional("center_crop", "image, 4", "tensor, output_size=2", aliases=True)
 functional(
@@ -103,8 +106,8 @@ function("torchvision.io", "read_file", _FILE, effect=Effect.READ, decoding=Deco
 moves(_BOTH, "get_dimensions get_image_size", "image", "planes")
 moves((_V1,), "get_image_num_channels", "image", "planes")
 moves((_V2,), "get_size get_num_channels horizontal_flip vertical_flip", "image", "planes")
-moves((_V2,), "to_image", "image", "pixels")
-moves((_V2,), "pil_to_tensor", "image")
+moves((_V2,), "to_image", "image", "pixels", per_value=True)
+moves((_V2,), "pil_to_tensor", "image", per_value=True)
 moves(_BOTH, "to_pil_image", "planes, 'RGB'", "pixels, mode=None")
 moves(_BOTH, "crop", "image, 1, 2, 3, 4", "planes, top=1, left=2, height=3, width=4")
 moves((_V2,), "center_crop", "image, 4", "planes, output_size=[2, 2]")
@@ -112,13 +115,22 @@ moves(_BOTH, "five_crop", "image, 4", "planes, size=[2, 2]")
 moves(
     _BOTH, "pad", "image, 2, 9, 'constant'", "planes, padding=[1, 2], fill=0, padding_mode='edge'"
 )
-moves(_BOTH, "convert_image_dtype", "planes, torch.uint8", "planes, dtype=torch.float")
-moves((_V2,), "to_dtype", "planes, torch.uint8, True", "planes, dtype=torch.float, scale=False")
+moves(
+    _BOTH, "convert_image_dtype", "planes, torch.uint8", "planes, dtype=torch.float", per_value=True
+)
+moves(
+    (_V2,),
+    "to_dtype",
+    "planes, torch.uint8, True",
+    "planes, dtype=torch.float, scale=False",
+    per_value=True,
+)
 moves(
     _BOTH,
     "normalize",
     *("planes, [0.5], [0.2], False", "planes, mean=[1], std=[2], inplace=False"),
     when=argument_is(3, "inplace", False),
+    per_value=True,
 )
 moves(
     _BOTH,
@@ -155,6 +167,13 @@ computes(_BOTH, "adjust_contrast", "1.5", "contrast_factor=0.5")
 computes(_BOTH, "adjust_saturation", "1.5", "saturation_factor=0.5")
 computes(_BOTH, "adjust_sharpness", "1.5", "sharpness_factor=0.5")
 computes(_BOTH, "adjust_hue", "0.1", "hue_factor=-0.1")
+moves(
+    (f"{BOTH[0]}._functional_pil",),
+    "adjust_hue",
+    "image, 0.1",
+    "image, hue_factor=-0.1",
+    lazily=calls.adjust_hue,
+)
 computes(_BOTH, "adjust_gamma", "1.5, 1", "gamma=0.5, gain=1")
 computes(_BOTH, "rgb_to_grayscale", "3", "num_output_channels=1")
 computes(_BOTH, "solarize", "0.5", "threshold=0.5")

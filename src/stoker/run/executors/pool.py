@@ -70,6 +70,7 @@ class WorkerPool:
             (old.dataset is new.dataset and old.collate_fn is new.collate_fn)
             and (old.compile, old.skip_errors, old.cache_client, old.torch_rng)
             == (new.compile, new.skip_errors, new.cache_client, new.torch_rng)
+            and old.is_sent == new.is_sent
             and (options.keeps_workers or self.is_kept_by_auto)
             and (options.has_torchs_workers or self._is_current(plan))
         )

@@ -1,7 +1,8 @@
-"""The runtime for samples that cannot be kept whole: it keeps their deterministic start.
+"""The runtime for samples that cannot be kept whole: it keeps their start, and fuses the rest.
 
 All of the user's Python runs, so nothing needs to be known of what it reads or writes. Only calls
-that the table knows are put off, and their keys cover all of their inputs.
+that the table knows are put off. `graph` keys those that are the same in each epoch, `images` turns
+Pillow's into programs, and `arrays` the conversions that end a sample.
 """
 
 import operator
@@ -18,29 +19,38 @@ from stoker.adapters.torch import CALL_HOOKS, global_hook_count
 from stoker.cache.cache import CacheClient
 from stoker.cache.codec import class_named
 from stoker.compiler.batch.image_files import Reader
+from stoker.compiler.collation.rows import BatchRows
 from stoker.compiler.datasets.vision import is_pillow_loader
 from stoker.compiler.frontend.objects import class_attribute
 from stoker.compiler.primitives import Method
 from stoker.compiler.recorded.hooks import OPERATORS, Hooks, Ready
+from stoker.compiler.recorded.lazy.arrays import LazyArray, LazyArrays, has_bytes
+from stoker.compiler.recorded.lazy.evaluator import KernelEvaluator
 from stoker.compiler.recorded.lazy.following import Following
 from stoker.compiler.recorded.lazy.fusion import Fusion
+from stoker.compiler.recorded.lazy.gains import Gains
 from stoker.compiler.recorded.lazy.graph import AS_IT_IS, Callee, KeyedGraph
+from stoker.compiler.recorded.lazy.handles import Bundle, mapped
+from stoker.compiler.recorded.lazy.images import Enhancer, LazyImages, RuledMethod
 from stoker.compiler.recorded.lazy.nodes import Handle
 from stoker.compiler.recorded.lazy.opened import OpenedImage
-from stoker.compiler.recorded.lazy.results import attributes_in, size_of
+from stoker.compiler.recorded.lazy.results import IMAGE_NAME, attributes_in, size_of
+from stoker.compiler.recorded.lazy.routes import SMALL_TYPES, Route, Routes
 from stoker.compiler.spot_check import SpotCheck
 from stoker.errors import Unsupported
+from stoker.ops.image.lazy import is_pending
+from stoker.ops.image.program import CHANNELS
 from stoker.ops.image.rules import flatten, identify, library_change
 from stoker.ops.libraries.pillow import CONVERT
 from stoker.ops.objects import object_type
-from stoker.ops.op import Access, Decoding, Effect, Op
+from stoker.ops.op import Access, Decoding, Effect, Form, Op
 from stoker.ops.records import ROUTINES, Records, is_library_value, records_named
 from stoker.state.code import is_users
 from stoker.state.kinds import ABSENT, ATOMS, BOUND_METHODS, is_image
 
-_HANDLES = frozenset({Handle, OpenedImage})
-_NATIVE = frozenset({types.BuiltinFunctionType, type, np.ufunc})
-_NUMBERS = frozenset({int, float, bool, np.int64, np.float32, np.float64})
+_KEYED, _UNKEYED = frozenset({Handle, OpenedImage}), frozenset({LazyArray, Bundle, Enhancer})
+_HANDLES = _KEYED | _UNKEYED
+_ARRAYS = (np.ndarray, torch.Tensor)
 _SUBSCRIPTED = frozenset({list, tuple, dict, str, np.ndarray, torch.Tensor})
 # A call on less than this is not worth a key, unless it reads or decodes.
 _LEAST_BYTES = 4096
@@ -48,35 +58,75 @@ _FOLDER_ITEM = ("torchvision.datasets.folder", "DatasetFolder.__getitem__")
 
 
 class _MethodOf(NamedTuple):
-    handle: Handle
+    handle: Any
     name: str
 
 
 class Deferrer(Hooks):
     def __init__(self, records: Records, client: CacheClient | None, spot_check: SpotCheck) -> None:
         super().__init__(records)
-        self.graph = KeyedGraph(client, spot_check)
-        self._following = Following()
+        self.gains = Gains(records, spot_check)
+        self.images, self.arrays = LazyImages(self.gains), LazyArrays(self.gains)
+        self._evaluator = KernelEvaluator(self.images, self.arrays)
+        self.graph = KeyedGraph(client, spot_check, self._evaluator)
+        self._following, self._routes = Following(), Routes(records)
         self.graph.on_gain = self._following.credit_callers
-        self.fusion = Fusion(self.graph, self, spot_check)
+        self.fusion = Fusion(self, spot_check.recording)
         self._operators: dict[str, Callee] = {}
         self._attributes: dict[str, Callee] = {}
 
-    def run(self, load: Callable[[], Any], has_drawn: Callable[[], bool] | None) -> Any:
-        """Load one sample."""
+    def begin_epoch(self) -> None:
+        """A library may have been patched."""
+        self.fusion.forget()
+        self._routes.forget()
+
+    def begin_batch(self) -> None:
+        self.graph.begin_batch()
+        self.arrays.begin_batch(self.graph.modes)
+
+    def run(
+        self, has_drawn: Callable[[], bool] | None, rows: BatchRows | None, load: Any, *args: Any
+    ) -> Any:
+        """Load one sample. With `rows`, its tails are written straight into the batch."""
         self._following.is_learning = has_drawn is not None
         self.graph.begin_sample(has_drawn)
-        sample = load()
-        self.graph.end_sample()
+        try:
+            sample = self.bind(load, *args)()
+            sample = self._placed(rows, (), sample) if rows else self.real(sample)
+            self.graph.end_sample()
+        finally:
+            self.images.end_sample()
         return sample
 
+    def _placed(self, rows: BatchRows, field: tuple[Any, ...], value: Any) -> Any:
+        if not _is_lazy(value):
+            return self.real(value)
+        if type(value) is Bundle:
+            return mapped(value.parts, lambda key, part: self._placed(rows, (*field, key), part))
+        tail = value if type(value) is LazyArray else None
+        if type(value) is Handle and self.graph.modes.hold():
+            self.graph.settle(value.node)
+            tail = self._evaluator.tail_of(value.node)
+        row = None if tail is None else rows.place(field, tail)
+        return self.real(value) if row is None else row
+
     def real(self, value: Any) -> Any:
-        return self.graph.force(value) if type(value) in _HANDLES else value
+        if type(value) not in _HANDLES:
+            return value
+        if value.value is not ABSENT:
+            return value.value
+        return (
+            self.images.adopt(self.graph.force(value)) if type(value) in _KEYED else value.force()
+        )
 
     use = test = operand = mapping = real
 
     def iterate(self, value: Any, pattern: Any) -> Any:
-        return self.graph.force(value) if type(value) in _HANDLES else value
+        return self.real(value) if type(value) in _HANDLES else value
+
+    def bundle(self, parts: Any) -> Any:
+        entries = parts.values() if type(parts) is dict else parts
+        return parts if _HANDLES.isdisjoint(map(type, entries)) else Bundle(parts, self.real)
 
     def reals(self, values: Any) -> Any:
         if type(values) is dict:
@@ -87,24 +137,36 @@ class Deferrer(Hooks):
 
     def bind(self, function: Any, /, *args: Any, **options: Any) -> Callable[[], Any]:
         kind = type(function)
-        is_on_numbers = _NUMBERS.issuperset(map(type, args)) and not options
-        if is_on_numbers and kind in _NATIVE and self._is_trivial(function, kind):
-            return partial(function, *args)
+        if _HANDLES.isdisjoint(map(type, (*args, *options.values()) if options else args)):
+            route = self._routes.of(function, kind)
+            if route is Route.PYTHON:
+                is_method = kind is types.MethodType
+                given = (function.__self__, *args) if is_method else args
+                ready = self._python(
+                    function.__func__ if is_method else function, given, options, False
+                )
+                return ready or partial(function, *args, **options)
+            is_small = not args or type(args[0]) in SMALL_TYPES
+            if route is Route.AS_IT_IS or (route is Route.KNOWN and is_small):
+                return partial(function, *args, **options)
         if kind is _MethodOf:
             return partial(self._on_handle, function.handle, function.name, args, options)
+        if kind is types.MethodType and type(function.__func__) is RuledMethod:
+            return self._ruled_method(function, args, options)
         if kind in _HANDLES:
             return partial(self._on_handle, function, "__call__", args, options)
         if kind not in ROUTINES and len(args) == 1 and not options:
             is_transform = identify(function)[1] or kind is torch.nn.Sequential
             if is_transform and self._may_fuse(args[0]):
-                return partial(self.fusion.apply, flatten(function), args[0])
+                value = self.real(args[0]) if type(args[0]) in (Bundle, Enhancer) else args[0]
+                return partial(self.fusion.apply, flatten(function), value)
         return self._bind(function, args, options)
 
-    @staticmethod
-    def _is_trivial(function: Any, kind: type) -> bool:
-        """Whether a native call on numbers has nothing to keep, as it is no method of data."""
-        owner = type(function.__self__ if kind is types.BuiltinFunctionType else None)
-        return owner not in (np.ndarray, torch.Tensor) and not object_type(owner)
+    def _ruled_method(self, method: Any, args: Any, options: Any) -> Callable[[], Any]:
+        image, args, options = method.__self__, self.reals(args), self.reals(options)
+        records = not is_pending(image) and self.records.of_method(image, method.__name__)
+        ready = records and self._known(records, method.__func__, (image, *args), options, False)
+        return ready or partial(method, *args, **options)
 
     def bind_step(self, transform: Any, value: Any) -> Callable[[], Any]:
         """For a step that `Fusion` does not know."""
@@ -119,7 +181,9 @@ class Deferrer(Hooks):
         if has_handle and function is isinstance and len(args) == 2:
             return partial(self._isinstance, *args)
         records = self.records.of_function(function)
-        if records and (ready := self._known(records, function, args, options, has_handle)):
+        # A transform's settings would be in no key. `Fusion` has those that have a rule.
+        is_call = records and records[0].form is not Form.TRANSFORM
+        if is_call and (ready := self._known(records, function, args, options, has_handle)):
             return ready
         if kind is types.FunctionType:
             if ready := self._python(function, args, options, has_handle):
@@ -147,7 +211,7 @@ class Deferrer(Hooks):
         return Hooks.bind(self, function, *args, **options)
 
     def _may_fuse(self, value: Any) -> bool:
-        has_pixels = type(value) in _HANDLES or is_image(value)
+        has_pixels = type(value) in _HANDLES or _has_pixels(value)
         is_usual = has_pixels and self.graph.modes.hold()
         return is_usual and not self.records.objection_to(library_change)
 
@@ -157,7 +221,8 @@ class Deferrer(Hooks):
             return None
         if isinstance(new := self.rewritten(function), str):
             return None
-        if not following.visit(code, new.code, has_handle and _names_a_handle(code, args, options)):
+        takes_handle = has_handle and _names_a_handle(code, args, options)
+        if not following.visit(code, new.code, takes_handle, args):
             return None
         if len(args) == 2 and self._is_folder_item(function, args[0]):
             following.credit(new.code)
@@ -169,7 +234,7 @@ class Deferrer(Hooks):
     def _may_lead_to_gain(self, function: Any, args: Any) -> bool:
         """Rewriting takes milliseconds, and a library's work on real pixels is mostly native."""
         is_own = is_users(function.__globals__.get("__name__"), function.__code__.co_filename, "")
-        return is_own or not self.graph.has_escaped or any(map(is_image, args))
+        return is_own or not self.graph.has_escaped or any(map(_has_pixels, args))
 
     def _is_folder_item(self, function: Any, dataset: Any) -> bool:
         if (function.__module__, function.__qualname__) != _FOLDER_ITEM:
@@ -180,10 +245,10 @@ class Deferrer(Hooks):
         """`DatasetFolder.__getitem__`, with the cache entries that its whole batches use."""
         path, target = dataset.samples[index]
         reader = Reader(dataset.loader, 3, converts=True)
-        sample = self.real(self.fusion.apply(flatten(dataset.transform), path, reader))
+        sample = self.fusion.apply(flatten(dataset.transform), path, reader)
         if dataset.target_transform is not None:
             target = self.call(dataset.target_transform, target)
-        return sample, target
+        return self.bundle((sample, target))
 
     def _method(self, owner: Any, name: str, args: Any, options: Any, has_handle: bool) -> Ready:
         if type(owner) in ATOMS or type(owner) in (list, dict) or not is_library_value(owner):
@@ -191,7 +256,8 @@ class Deferrer(Hooks):
         records = self.records.of_method(owner, name)
         if not records or name in getattr(owner, "__dict__", ()):
             return None
-        return self._known(records, Method(name), (owner, *args), options, has_handle)
+        function = self.images.methods.get(name) if is_image(owner) else None
+        return self._known(records, function or Method(name), (owner, *args), options, has_handle)
 
     def _known(
         self, records: list[Op], function: Any, args: Any, options: Any, has_handle: bool
@@ -205,7 +271,7 @@ class Deferrer(Hooks):
                 self._following.credit_callers()
                 return self._bind(op.polyfill, *real)
             return None
-        if has_handle and first.effect is Effect.DRAW:
+        if first.effect is Effect.DRAW:
             op = self.records.choose([each for each in records if each.with_handles], args, options)
             return self._bind(op.with_handles, args, options) if op else None
         if first.access is Access.ENTRIES or first.effect > Effect.READ:
@@ -215,11 +281,18 @@ class Deferrer(Hooks):
             if not (is_costly or (args and self._is_large(self.real(args[0]), args))):
                 return None
             args, options = self.reals(args), self.reals(options)
-            root = self.records.choose(records, args, options)
-            if root is None or root.writes or (root.aliases and not is_costly):
+            if (root := self.records.choose(records, args, options)) is None:
                 return None
+            if root.writes or (root.aliases and not is_costly) or (args and is_pending(args[0])):
+                is_tail = root.is_per_value and has_bytes(args[0])
+                is_fused = is_tail or root.lazily or root.from_array
+                return partial(self._unkeyed, root, function, args, options) if is_fused else None
+        elif first.lazily and type(function) is type:
+            return self._known(records, function, self.reals(args), self.reals(options), False)
         op = root or first
         is_sure = op.decodes or (op.effect is Effect.READ and op.decoding is not Decoding.RAW)
+        if first.lazily and type(function) is types.FunctionType:
+            function = partial(self.images.call, first, function)
         callee = Callee(first.target, function, partial(self.records.choose, records), is_sure)
         return partial(self._apply, callee, args, options, root)
 
@@ -233,17 +306,59 @@ class Deferrer(Hooks):
         return bool(kind and kind.state) and len(args) > 1
 
     def _apply(self, callee: Callee, args: Any, options: Any, root: Op | None = None) -> Any:
+        """A known call, with a key if that is worth it."""
+        if not _UNKEYED.isdisjoint(map(type, (*args, *options.values()))):
+            args = [e if type(e) is LazyArray and e.value is ABSENT else self.real(e) for e in args]
+            options = self.reals(options)
+            probes = [each.form.probe if type(each) is LazyArray else each for each in args]
+            return self._unkeyed(callee.choose(probes, options), callee.function, args, options)
         result = self.graph.apply(callee, args, options, root)
-        if result is AS_IT_IS:
-            return callee.function(*self.reals(tuple(args)), **self.reals(options))
-        return result
+        if result is not AS_IT_IS:
+            return self._unless_last(result)
+        args, options = self.reals(tuple(args)), self.reals(options)
+        op = root or (callee.choose(args, options) if args and has_bytes(args[0]) else None)
+        return self._unkeyed(op, callee.function, args, options)
 
-    def _on_handle(self, handle: Handle, name: str, args: Any, options: Any) -> Any:
-        if _is_lazy(handle):
-            decodes = type(handle) is OpenedImage and name == CONVERT.name
-            callee = Callee(name, Method(name), partial(self._choose_method, name), decodes)
-            if (result := self.graph.apply(callee, (handle, *args), options)) is not AS_IT_IS:
-                return result
+    def _unless_last(self, result: Any) -> Any:
+        """An image costs nothing to force. If no keyed call ever follows, its handle is no use."""
+        is_image_handle = type(result) is Handle and result.node.note.cls == IMAGE_NAME
+        return self.real(result) if is_image_handle and result.node.site.is_last else result
+
+    def _unkeyed(self, op: Op | None, function: Any, args: Any, options: Any) -> Any:
+        """The only handles among the arguments are for arrays."""
+        first: Any = args[0] if args else None
+        result: Any = None
+        if op and op.access in (Access.SHAPE, Access.TYPE) and type(first) is LazyArray:
+            return function(first.stand_in(), *self.reals(tuple(args[1:])), **options)
+        if op and op.is_per_value:
+            result = self.arrays.apply(op, function, args, options)
+        elif op and op.lazily and type(function) is type:
+            is_put_off = len(args) == 1 and is_pending(first) and first.mode in CHANNELS
+            result = Enhancer(self.images, op, function, first) if is_put_off else None
+        elif op and op.lazily and type(function) is types.FunctionType:
+            result = self.images.call(op, function, *self.reals(tuple(args)), **options)
+        if result is not None:
+            self._following.credit_callers()
+            return result
+        args = self.reals(tuple(args))
+        result = function(*args, **options)
+        is_new = op and (op.from_array or not op.aliases or op.decoding is Decoding.LAZY_IMAGE)
+        return self.images.adopt(result) if is_new else result
+
+    def _on_handle(self, handle: Any, name: str, args: Any, options: Any) -> Any:
+        kind = type(handle) if _is_lazy(handle) else None
+        if kind is Enhancer and (enhance := handle.method(name)):
+            return enhance(*self.reals(args), **self.reals(options))
+        if kind in _KEYED or kind is LazyArray:
+            is_on_image = kind in _KEYED and handle.node.note.cls.startswith("PIL.")
+            function = (is_on_image and self.images.methods.get(name)) or Method(name)
+            decodes = kind is OpenedImage and name == CONVERT.name
+            callee = Callee(name, function, partial(self._choose_method, name), decodes)
+            given = (handle, *args)
+            if kind is LazyArray or not _UNKEYED.isdisjoint(map(type, (*args, *options.values()))):
+                return self._apply(callee, given, options)
+            if (result := self.graph.apply(callee, given, options)) is not AS_IT_IS:
+                return self._unless_last(result)
         return self.bind(getattr(self.real(handle), name), *args, **options)()
 
     def _choose_method(self, name: str, args: Any, options: Any) -> Op | None:
@@ -261,8 +376,14 @@ class Deferrer(Hooks):
     def attribute(self, value: Any, name: str) -> Any:
         if type(value) not in _HANDLES:
             return getattr(value, name)
+        if type(value) in (Bundle, Enhancer):
+            return getattr(self.real(value), name)
         # Pillow may change an image's form as it loads it.
-        if value.value is ABSENT and not getattr(value, "is_loaded", False):
+        if (
+            type(value) in _KEYED
+            and value.value is ABSENT
+            and not getattr(value, "is_loaded", False)
+        ):
             node = value.node
             if name in (known := attributes_in(node.note.cls, node.note.form)):
                 node.notes.has_small = True
@@ -280,6 +401,8 @@ class Deferrer(Hooks):
 
     def item(self, value: Any, key: Any, is_literal: bool) -> Any:
         kind = type(value)
+        if kind is Bundle and value.value is ABSENT and type(key) in (int, str):
+            return value.parts[key]
         if kind in _HANDLES:
             return self._operation("getitem", value, key)
         key = self.real(key)
@@ -294,8 +417,12 @@ class Deferrer(Hooks):
         return value[key]
 
     def operate(self, name: str, *operands: Any) -> Any:
-        if type(operands[0]) in _HANDLES or type(operands[-1]) in _HANDLES:
+        first = operands[0]
+        if type(first) in _HANDLES or type(operands[-1]) in _HANDLES:
             return self._operation(name, *operands)
+        if type(first) in _ARRAYS and has_bytes(first):
+            op = self._choose_operator(name, operands, {})
+            return self._unkeyed(op, OPERATORS[name], operands, {})
         return OPERATORS[name](*operands)
 
     def _operation(self, name: str, *operands: Any) -> Any:
@@ -316,6 +443,8 @@ class Deferrer(Hooks):
         return self.real(member) in container
 
     def split(self, value: Any, count: int) -> Any:
+        if type(value) is Bundle and value.value is ABSENT and type(value.parts) is not dict:
+            return value.parts
         if _class_of(value) is tuple and value.node.note.form == count:
             return [self._operation("getitem", value, number) for number in range(count)]
         return self.real(value)
@@ -323,7 +452,7 @@ class Deferrer(Hooks):
     def target(self, value: Any) -> Any:
         if type(value) not in _HANDLES:
             return value
-        return _Item(self, value) if _is_lazy(value) else value.value
+        return _Item(self, value) if type(value) in _KEYED and _is_lazy(value) else self.real(value)
 
     def updated(self, value: Any) -> Any:
         return self.real(value)
@@ -342,6 +471,10 @@ def _is_lazy(value: Any) -> bool:
     return type(value) in _HANDLES and value.value is ABSENT
 
 
+def _has_pixels(value: Any) -> bool:
+    return type(value) not in ATOMS and (is_image(value) or has_bytes(value))
+
+
 def _names_a_handle(code: types.CodeType, args: Any, options: Any) -> bool:
     """One that goes into `*args` or `**options` is forced as soon as the function begins."""
     names = code.co_varnames[: code.co_argcount + code.co_kwonlyargcount]
@@ -353,8 +486,11 @@ def _is_operand(value: Any) -> bool:
 
 
 def _class_of(value: Any) -> type | None:
+    if type(value) is LazyArray and _is_lazy(value):
+        return type(value.form.probe)
     try:
-        return class_named(value.node.note.cls) if _is_lazy(value) else None
+        is_keyed = type(value) in _KEYED and _is_lazy(value)
+        return class_named(value.node.note.cls) if is_keyed else None
     except Unsupported:
         return None
 

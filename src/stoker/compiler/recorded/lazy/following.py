@@ -4,8 +4,12 @@ import sys
 import types
 from typing import Any
 
+from stoker.state.kinds import is_image
+
 # A function that has led to no gain in this many calls is then followed only now and then.
 _TRIES, _NOW_AND_THEN = 8, 64
+# One that is given an image may choose among many operations, of which only a few gain.
+_TRIES_WITH_IMAGE = 64
 
 
 class Following:
@@ -17,11 +21,14 @@ class Following:
     def has_seen(self, code: types.CodeType) -> bool:
         return id(code) in self._visits
 
-    def visit(self, code: types.CodeType, rewritten: types.CodeType, has_handle: bool) -> bool:
+    def visit(
+        self, code: types.CodeType, rewritten: types.CodeType, has_handle: bool, args: Any
+    ) -> bool:
         """Whether to follow this call."""
         visits = self._visits[id(code)] = self._visits.get(id(code), 0) + 1
         is_promising = has_handle or id(rewritten) in self._gainful
-        is_trial = visits <= _TRIES or not (is_promising or visits % _NOW_AND_THEN)
+        is_early = visits <= _TRIES or (visits <= _TRIES_WITH_IMAGE and any(map(is_image, args)))
+        is_trial = is_early or not (is_promising or visits % _NOW_AND_THEN)
         self.is_learning |= is_trial
         return is_promising or is_trial
 

@@ -6,7 +6,7 @@ from typing import Any
 
 from stoker.cache.cache import CacheClient
 from stoker.compiler.recorded.lazy import keeping
-from stoker.compiler.recorded.lazy.nodes import Expression, Handle
+from stoker.compiler.recorded.lazy.nodes import Evaluator, Expression, Handle
 from stoker.compiler.recorded.lazy.opened import OpenedImage, load_through_cache
 from stoker.compiler.recorded.modes import Modes
 from stoker.compiler.spot_check import SpotCheck
@@ -22,12 +22,15 @@ _CHECKED_SECONDS = 2e-4
 class Forcer:
     """`KeyedGraph` adds the making of handles."""
 
-    def __init__(self, client: CacheClient | None, spot_check: SpotCheck) -> None:
+    def __init__(
+        self, client: CacheClient | None, spot_check: SpotCheck, evaluator: Evaluator
+    ) -> None:
         self.client, self._spot_check, self._report = client, spot_check, spot_check.recording
+        self._evaluator = evaluator
         self.room = 0.0  # the cache's bytes for each sample
         self.modes = Modes.now()  # calls are put off only under these
         self.may_keep = True
-        self.kept_bytes = self.gains = self.fusions = 0
+        self.kept_bytes = self.gains = 0
         self.keeping_seconds = 0.0
         # Of the latest sample:
         self.has_escaped = False  # a handle was forced

@@ -1,29 +1,29 @@
 """Applies torchvision's transforms to a handle or an image: cached, fused, or by the library."""
 
-from collections.abc import Callable
 from functools import partial
 from itertools import groupby
 from typing import Any
 
-from stoker.cache.codec import build, parse
 from stoker.cache.content import Content
 from stoker.cache.keys import PATHS
-from stoker.compiler.batch.image_files import Reader, program_of, sizes_of
+from stoker.compiler.batch.image_files import Reader, sizes_of
 from stoker.compiler.batch.images import kind_of
-from stoker.compiler.recorded.lazy.graph import AS_IT_IS, Callee, KeyedGraph
+from stoker.compiler.recorded.lazy.arrays import LazyArray
+from stoker.compiler.recorded.lazy.graph import AS_IT_IS, Callee
 from stoker.compiler.recorded.lazy.nodes import Handle
 from stoker.compiler.recorded.lazy.opened import OpenedImage
-from stoker.compiler.recorded.lazy.segments import ImageSource, Segment
-from stoker.compiler.spot_check import SpotCheck
+from stoker.compiler.recorded.lazy.results import IMAGE_NAME
+from stoker.compiler.recorded.lazy.segments import Segment
+from stoker.compiler.recorded.report import Recording
 from stoker.compiler.steps import AS_IS, CACHED, FUSED, Step
 from stoker.errors import Unsupported
-from stoker.kernels.native import all_ready
-from stoker.memory.pages import bytes_at
+from stoker.ops.image.lazy import is_pending
 from stoker.ops.image.pipeline import Pipeline
-from stoker.ops.image.program import CHANNELS, ImageProgram
-from stoker.ops.image.rules import RuleKind, is_known, name_of, transform_record, why_unknown
+from stoker.ops.image.program import CHANNELS
+from stoker.ops.image.rules import RuleKind, is_known, name_of, why_unknown
 from stoker.ops.op import Effect
-from stoker.state.kinds import ABSENT, is_image
+from stoker.ops.values import Family, family_of
+from stoker.state.kinds import ABSENT
 from stoker.state.snapshot import Snapshot, same_objects
 from stoker.state.walk import walk_data
 
@@ -42,9 +42,9 @@ class _Chain:
 
 
 class Fusion:
-    def __init__(self, graph: KeyedGraph, runtime: Any, spot_check: SpotCheck) -> None:
-        self._graph, self._runtime = graph, runtime
-        self._spot_check, self._report = spot_check, spot_check.recording
+    def __init__(self, runtime: Any, report: Recording) -> None:
+        self._runtime, self._graph, self._gains = runtime, runtime.graph, runtime.gains
+        self._report = report
         self._reported: set[Any] = set()
         self._segments: dict[str, Segment] = {}
         self.forget()
@@ -104,119 +104,83 @@ class Fusion:
         if digest not in self._segments:
             if len(self._segments) >= _KEPT:
                 self._segments.clear()
-            self._segments[digest] = Segment(transforms, digest, self._spot_check)
+            self._segments[digest] = Segment(transforms, digest, self._gains)
         return self._segments[digest]
-
-    def _can_fuse(self) -> bool:
-        return not self._spot_check.failure and all_ready()
 
     def _read(self, segment: Segment | None, reader: Reader, path: Any) -> Any:
         segment, client = segment or self._segment_for([]), self._graph.client
         assert segment
-        pipeline, result = segment.pipeline(reader.channels), None
-        if type(path) in PATHS and (client or pipeline.count) and self._can_fuse():
-            read = partial(Segment.read, reader=reader, path=path, client=client)
-            result = segment.run(pipeline, 0, ImageSource(read, partial(reader.read, path)))
-        if result is None:
+        pipeline, image = segment.pipeline(reader.channels), None
+        if type(path) in PATHS and (client or pipeline.count) and self._gains.may_fuse_images():
+            image = segment.read(pipeline, reader, path, client)
+        if image is None:
             return self._segment(segment, self._runtime.bind(reader.read, path)())
         if pipeline not in self._reported:
             self._report.add(Step("decode", "pure", CACHED))
             self._note(segment, pipeline, 0, pipeline.cached_count(sizes_of([path], reader)))
-        self._gain()
-        return self._by_library(segment, pipeline.count, None, result)
+        return self._after_image_steps(segment, pipeline, 0, image)
 
     def _segment(self, segment: Segment, value: Any) -> Any:
         start, attribute = 0, self._runtime.attribute
-        if _is_lazy_image(value) and (channels := CHANNELS.get(attribute(value, "mode"))):
+        if _is_keyed_image(value) and (channels := CHANNELS.get(attribute(value, "mode"))):
             start = segment.cached_count(channels, *attribute(value, "size"))
-            value = self._by_library(segment, 0, start, value)
-        if start < len(segment.transforms) and self._can_fuse():
-            result, count = self._fused(segment, start, value)
-            if result is not None:
-                self._gain()
-                value, start = result, start + count
-        return self._by_library(segment, start, None, value)
+            value = self._one_by_one(segment, 0, start, value)
+        if start < len(segment.transforms) and (pipeline := self._pipeline(segment, start, value)):
+            image = self._image_in(value)
+            if pipeline.on_images:
+                image = segment.apply(pipeline, start, image)
+            if image is not None:
+                if pipeline not in self._reported:
+                    self._note(segment, pipeline, start, 0)
+                return self._after_image_steps(segment, pipeline, start, image)
+        return self._one_by_one(segment, start, None, value)
 
-    def _fused(self, segment: Segment, start: int, value: Any) -> tuple[Any, int]:
-        graph = self._graph
-        if type(value) is OpenedImage and (found := self._from_opened(segment, start, value)):
-            return found
-        if type(value) is OpenedImage or not _is_lazy_image(value):
-            is_opened = type(value) is OpenedImage
-            value = graph.force(value) if is_opened or _is_forced(value) else value
-            if not (is_image(value) and type(value).__module__.startswith("PIL.")):
-                return None, 0
+    def _pipeline(self, segment: Segment, start: int, value: Any) -> Pipeline | None:
+        """None unless the value is an image, and kernels would be quicker than Pillow."""
+        is_keyed = _is_keyed_image(value)
+        value = value.value if isinstance(value, Handle) and not is_keyed else value
+        if not ((is_keyed or family_of(value) is Family.IMAGE) and self._gains.may_fuse_images()):
+            return None
         mode, size = (self._runtime.attribute(value, name) for name in ("mode", "size"))
         if mode not in CHANNELS or 0 in size:
-            return None, 0
-        pipeline, node = segment.pipeline(CHANNELS[mode], start), getattr(value, "node", None)
-        if not (pipeline.converts or pipeline.steps):
-            return None, 0
-        if node:
-            graph.settle(node)
-        in_cache = node is not None and node.has_entry
+            return None
+        pipeline = segment.pipeline(CHANNELS[mode], start)
+        is_free = is_keyed or is_pending(value)
         is_small = CHANNELS[mode] * size[0] * size[1] <= _MAX_PIL_BYTES
-        is_worth = in_cache or is_small or any(RuleKind.PILLOW in s.stages for s in pipeline.steps)
-        if not (pipeline.converts or is_worth):
-            return None, 0
-        real: Callable[[], Any] = node.get if node else lambda: value
+        is_worth = is_free or is_small or any(RuleKind.PILLOW in s.stages for s in pipeline.steps)
+        return pipeline if pipeline.converts or (pipeline.steps and is_worth) else None
 
-        def fused(segment: Segment, pipeline: Pipeline, _: object) -> Any:
-            if node and in_cache and (entry := node.entry):
-                program = _program_in(entry, parse(entry.meta), not pipeline.converts)
-            else:
-                program = program_of(image := real())
-                program.info = image.info
-            program.info = None if pipeline.converts else program.info
-            return segment.render(pipeline, program)
+    def _image_in(self, value: Any) -> Any:
+        """It is only read, so a handle's own value will do."""
+        if type(value) is Handle and _is_keyed_image(value):
+            self._graph.settle(value.node)
+            return value.node.get()
+        return self._runtime.real(value)
 
-        result = segment.run(pipeline, start, ImageSource(fused, real))
-        if result is not None and pipeline not in self._reported:
-            self._note(segment, pipeline, start, 0)
-        return result, pipeline.count
+    def _after_image_steps(
+        self, segment: Segment, pipeline: Pipeline, start: int, image: Any
+    ) -> Any:
+        self._graph.on_gain()
+        image = image if pipeline.converts else self._runtime.images.adopt(image)
+        return self._one_by_one(segment, start + pipeline.on_images, None, image)
 
-    def _from_opened(
-        self, segment: Segment, start: int, image: OpenedImage
-    ) -> tuple[Any, int] | None:
-        """If its pixels are in the cache, and become a tensor, the file is not even opened."""
-        graph = self._graph
-        entry = graph.client and image.is_usable and graph.client.find(image.node.cache_key)
-        if not entry:
-            return None
-        _, pixels, _, position = parse(entry.meta)
-        pipeline = pixels[1] in CHANNELS and segment.pipeline(CHANNELS[pixels[1]], start)
-        if not (pipeline and pipeline.converts):
-            return None
-
-        def fused(segment: Segment, pipeline: Pipeline, _: object) -> Any:
-            return segment.render(pipeline, _program_in(entry, pixels, with_info=False))
-
-        result = segment.run(pipeline, start, ImageSource(fused, partial(graph.force, image)))
-        if result is None:
-            return None
-        if image.file and not (image.is_loaded or image.file.closed):
-            image.file.seek(position)
-        image.is_loaded = True
-        graph.count_pixels(image.node, 0, 0.0)
-        if pipeline not in self._reported:
-            self._note(segment, pipeline, start, 0)
-        return result, pipeline.count
-
-    def _by_library(self, segment: Segment, start: int, stop: int | None, value: Any) -> Any:
-        for number, transform in list(enumerate(segment.transforms))[start:stop]:
-            op, result = transform_record(transform), AS_IT_IS
-            is_pure = op and op.effect is Effect.PURE and not vars(transform).get("inplace")
+    def _one_by_one(self, segment: Segment, start: int, stop: int | None, value: Any) -> Any:
+        for number in range(len(segment.transforms))[start:stop]:
+            transform, op = segment.transforms[number], segment.records[number]
+            if isinstance(value, (Handle, LazyArray)) and value.value is not ABSENT:
+                value = value.value
+            result, is_pure = None, op.effect is Effect.PURE and not vars(transform).get("inplace")
             if is_pure and isinstance(value, Handle):
                 name = f"{name_of(transform)} {segment.digest} {number}"
                 callee = Callee(name, transform, partial(_constant, op))
                 result = self._graph.apply(callee, (value,), {})
-            value = transform(self._runtime.real(value)) if result is AS_IT_IS else result
+            elif op.is_per_value and not isinstance(value, Handle):
+                result = self._runtime.arrays.apply(op, transform, (value,), {}, name_of(transform))
+                if result is not None:
+                    self._graph.on_gain()
+            is_done = result is not None and result is not AS_IT_IS
+            value = result if is_done else transform(self._runtime.real(value))
         return value
-
-    def _gain(self) -> None:
-        self._graph.gains += 1
-        self._graph.fusions += 1
-        self._graph.on_gain()
 
     def _note(self, segment: Segment, pipeline: Pipeline, start: int, cached: int) -> None:
         if len(self._reported) < _KEPT:
@@ -236,19 +200,6 @@ def _constant(value: Any, *_: object) -> Any:
     return value
 
 
-def _is_forced(value: Any) -> bool:
-    return isinstance(value, Handle) and value.value is not ABSENT
-
-
-def _is_lazy_image(value: Any) -> bool:
+def _is_keyed_image(value: Any) -> bool:
     is_lazy = isinstance(value, Handle) and value.value is ABSENT
-    return is_lazy and (type(value) is OpenedImage or value.node.note.cls == "PIL.Image:Image")
-
-
-def _program_in(entry: Any, node: Any, with_info: bool) -> ImageProgram:
-    """It reads the image where it lies in the cache."""
-    _, mode, offset, _, size, info, _ = node
-    width, height = build(size)
-    program = ImageProgram(height, width, CHANNELS[mode], entry)
-    program.info = build(info, bytes_at(entry.address, entry.size)) if with_info else None
-    return program.read(entry.address + offset, program.dense_strides(planar=False))
+    return is_lazy and (type(value) is OpenedImage or value.node.note.cls == IMAGE_NAME)

@@ -3,10 +3,12 @@
 import warnings
 import weakref
 from collections.abc import Callable
+from time import perf_counter
 from typing import Any, NamedTuple
 
 from xxhash import xxh3_128_hexdigest
 
+from stoker.adapters.pillow import pixels_behind
 from stoker.cache.cache import CacheClient
 from stoker.cache.codec import build
 from stoker.compiler.recorded.lazy import keeping, results
@@ -15,6 +17,7 @@ from stoker.compiler.recorded.lazy.forcing import Forcer
 from stoker.compiler.recorded.lazy.keys import key_of_call
 from stoker.compiler.recorded.lazy.nodes import (
     DeferredCall,
+    Evaluator,
     Expression,
     Handle,
     Note,
@@ -48,8 +51,10 @@ class Callee(NamedTuple):
 
 
 class KeyedGraph(Forcer):
-    def __init__(self, client: CacheClient | None, spot_check: SpotCheck) -> None:
-        super().__init__(client, spot_check)
+    def __init__(
+        self, client: CacheClient | None, spot_check: SpotCheck, evaluator: Evaluator
+    ) -> None:
+        super().__init__(client, spot_check, evaluator)
         self.warnings = Warnings()
         self.is_repeat = False  # this sample has been loaded before, and kept as far as it could be
         self.on_gain: Callable[[], object] = lambda: None
@@ -95,7 +100,7 @@ class KeyedGraph(Forcer):
         site = lazy[0].node.site.child(callee.name) if lazy else self._root(callee)
         site.calls += 1
         if self._has_drawn and not site.follows_draw:
-            site.follows_draw = self._has_drawn()
+            site.follows_draw, site.is_judged = self._has_drawn(), True
         if site.is_random and site.needs_real:
             return AS_IT_IS
         if root and not lazy and not self._is_worth_a_key(site, root, args):
@@ -147,7 +152,7 @@ class KeyedGraph(Forcer):
             return False
         # A list of texts may be a batch, which a shuffle never repeats.
         decodes = op.decodes and list not in map(type, args[:2])
-        return op.effect is Effect.READ or decodes or not site.follows_draw
+        return op.effect is Effect.READ or decodes or (site.is_judged and not site.follows_draw)
 
     def _holds(self, note: Note, call: str) -> bool:
         is_quiet = not note.filters or note.filters == digest_of_filters()
@@ -192,6 +197,11 @@ class KeyedGraph(Forcer):
                 result, seconds = run(callee.function, op.writes, values, named_values)
         except Unsupported:
             return AS_IT_IS
+        if is_steady and (pixels := pixels_behind(result)):
+            # What is worth keeping depends on the time that it really takes.
+            began = perf_counter()
+            pixels.data()
+            seconds += perf_counter() - began
         for each in opened:
             each.is_loaded = not each.node.value.tile
         small = results.small_node(result, op) if not op.writes else None
@@ -262,6 +272,8 @@ class KeyedGraph(Forcer):
                     each.is_loaded |= note.loads
             if note.position is not None and not (file := file_behind(args)).closed:
                 file.seek(note.position)
+        if site.parent and (not note.small or note.seconds > keeping.LEAST_SECONDS):
+            site.parent.is_extended = True
         if note.small:
             notes.has_small = True
             return build(note.small[0]) if value is ABSENT else value
@@ -272,7 +284,7 @@ class KeyedGraph(Forcer):
             return kept if key == note.key else AS_IT_IS
         named = options and {name: frozen(each) for name, each in options.items()}
         call = DeferredCall(callee.function, list(map(frozen, args)), named, stamps)
-        node = Expression(op, call, note, notes, site, self.client)
+        node = Expression(op, call, note, notes, site, self.client, self._evaluator)
         node.is_new = value is not ABSENT
         node.value = ABSENT if note.is_view else value
         site.results += 1

@@ -7,7 +7,7 @@ is what a variable holds. When real code needs it, it is *forced*: it takes its 
 import weakref
 from collections.abc import Callable
 from time import perf_counter
-from typing import Any, NamedTuple, NoReturn
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 import torch
@@ -17,6 +17,7 @@ from stoker.cache.codec import Encoded, pack, parse_once, to_json, unpack
 from stoker.cache.content import path_stamp
 from stoker.cache.keys import Computation, Key
 from stoker.cache.store import Entry
+from stoker.compiler.recorded.lazy.handles import Lazy
 from stoker.compiler.recorded.lazy.sites import CallSite
 from stoker.errors import Unsupported
 from stoker.ops.op import Decoding, Op
@@ -80,11 +81,20 @@ class DeferredCall(NamedTuple):
     stamps: list[tuple[Any, bytes]]  # of the files that it reads
 
 
+class Evaluator(Protocol):
+    """Gives a node's value in the quickest way."""
+
+    def unpack(self, entry: Entry) -> Any: ...
+
+    def compute(self, node: "Expression") -> Any: ...
+
+
 class Expression:
     __slots__ = (
         "_entry",
         "call",
         "client",
+        "evaluator",
         "inputs",
         "is_counted",
         "is_new",
@@ -105,9 +115,10 @@ class Expression:
         notes: Notes,
         site: CallSite,
         client: CacheClient,
+        evaluator: Evaluator,
     ) -> None:
         self.op, self.call, self.note, self.notes, self.site = op, call, note, notes, site
-        self.client = client
+        self.client, self.evaluator = client, evaluator
         self.value: Any = ABSENT
         self.is_new = False  # it had no note
         self.is_settled = False  # what to keep for it has been decided
@@ -155,7 +166,8 @@ class Expression:
         """The value, which the caller must neither write to nor pass on."""
         if self.value is not ABSENT:
             return self.value
-        value = unpack(entry) if (entry := self.entry) else self.compute()
+        entry = self.entry
+        value = self.evaluator.unpack(entry) if entry else self.evaluator.compute(self)
         # A view would go stale when its base is given away.
         if not self.note.is_view:
             self.value = value
@@ -230,24 +242,15 @@ def copy_of(value: Any) -> Any:
     return unpack(pack(value))
 
 
-class Handle:
-    """Only rewritten code ever holds one, in a local variable."""
+class Handle(Lazy):
+    """For a value that has a key. The graph forces it."""
 
-    __slots__ = ("__weakref__", "attached", "base", "node", "value", "views")
+    __slots__ = ("attached", "base", "node", "views")
 
     def __init__(self, node: Expression, base: "Handle | None" = None) -> None:
         self.node = node
         self.base = base  # it is a view of this one
-        self.value: Any = ABSENT  # until it is forced
+        self.value = ABSENT
         self.views: list[weakref.ref[Handle]] = []
         # The result that it keeps, as a DICOM file does its pixels, with its key and `Op.attach`.
         self.attached: tuple[str, Callable[[Any, Any], object], Handle] | None = None
-
-    def _leaked(self, *_: object) -> NoReturn:
-        raise RuntimeError(
-            "Code that reads a frame's variables has met a value that Stoker had put off "
-            "computing. Pass compile=False, and please report this."
-        )
-
-    __bool__ = __eq__ = __array__ = _leaked  # type: ignore[assignment]
-    __hash__ = None  # type: ignore[assignment]

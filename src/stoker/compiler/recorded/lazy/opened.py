@@ -12,15 +12,17 @@ from typing import Any, NamedTuple
 
 from xxhash import xxh3_128_digest
 
-from stoker.adapters.pillow import loading_test, record_load, replay_load
-from stoker.cache.codec import Encoded, unpack
+from stoker.adapters.pillow import defer, end_load, loading_test, record_load, replay_load
+from stoker.cache.codec import Encoded, build, parse, unpack
 from stoker.cache.keys import stamp_of
+from stoker.compiler.recorded.lazy.images import pixels_in
 from stoker.compiler.recorded.lazy.nodes import Expression, Handle, Remade
 from stoker.errors import Unsupported
+from stoker.memory.pages import bytes_at
+from stoker.ops.image.lazy import STEADY_FORMATS, PendingPixels
 from stoker.state.kinds import ABSENT
 
 FILES = (io.BufferedReader, io.BytesIO)
-_CACHED_FORMATS = ("JPEG", "PNG")
 
 
 class FileSource(NamedTuple):
@@ -83,11 +85,10 @@ def load_through_cache(
     `on_load` is told the bytes that were kept, and the time for that: 0 bytes if they were found,
     or -1 if there was no room.
     """
-    is_stock = type(image).__module__.startswith("PIL.") and image.format in _CACHED_FORMATS
+    is_stock = type(image).__module__.startswith("PIL.") and image.format in STEADY_FORMATS
     is_still = is_stock and not getattr(image, "is_animated", False)
     if is_still and image.tile and "load" not in vars(image) and not loading_test.failure:
-        # A weak reference, so that the file still closes as soon as the image is dropped.
-        image.load = partial(_load, weakref.ref(image), _state(image), node, on_load)
+        image.load = _CachedLoad(image, node, on_load)
 
 
 def _state(image: Any) -> tuple[Any, ...]:
@@ -95,25 +96,53 @@ def _state(image: Any) -> tuple[Any, ...]:
     return list(image.tile), *parts
 
 
-def _load(
-    reference: Any, opened: Any, node: Expression, on_load: Callable[[int, float], object]
-) -> Any:
-    if (image := reference()) is None:
-        return node.compute().load()
-    vars(image).pop("load", None)
-    if _state(image) != opened or getattr(image.fp, "closed", True):
-        return image.load()
-    file = image.fp
-    if entry := node.client.find(node.cache_key):
-        pixels, changes, position = unpack(entry)
-        file.seek(position)
-        on_load(0, 0.0)
-        return replay_load(image, pixels, changes)
-    before = dict(vars(image))
-    access = image.load()
-    if image.mode == opened[2] != "P":
-        began, position = perf_counter(), 0 if file.closed else file.tell()
-        with suppress(Unsupported):
-            value = Encoded((*record_load(image, before), position))
-            on_load(value.size if node.keep(value) else -1, perf_counter() - began)
-    return access
+class _CachedLoad:
+    def __init__(self, image: Any, node: Expression, on_load: Callable[[int, float], object]):
+        # A weak reference, so that the file still closes as soon as the image is dropped.
+        self._image, self._opened = weakref.ref(image), _state(image)
+        self._node, self._on_load = node, on_load
+
+    def _is_as_opened(self, image: Any) -> bool:
+        return _state(image) == self._opened and not getattr(image.fp, "closed", True)
+
+    def lazily(self) -> PendingPixels | None:
+        """Load the image, but leave its pixels in the cache. None if they are not there."""
+        image: Any = self._image()
+        node = self._node
+        entry = image and self._is_as_opened(image) and node.client.find(node.cache_key)
+        if not entry:
+            return None
+        _, bare, changes, position = parse(entry.meta)
+        if pixels := pixels_in(entry, bare):
+            # Its `info` is the image's, which the changes refer to.
+            data, seen = bytes_at(entry.address, entry.size), dict[int, Any]()
+            build(bare[5], data, seen)
+            del image.load
+            image.fp.seek(position)
+            self._on_load(0, 0.0)
+            defer(image, pixels)
+            end_load(image, build(changes, data, seen))
+        return pixels
+
+    def __call__(self) -> Any:
+        node = self._node
+        if (image := self._image()) is None:
+            return node.compute().load()
+        vars(image).pop("load", None)
+        if not self._is_as_opened(image):
+            return image.load()
+        file, mode = image.fp, image.mode
+        if entry := node.client.find(node.cache_key):
+            pixels, changes, position = unpack(entry)
+            file.seek(position)
+            self._on_load(0, 0.0)
+            return replay_load(image, pixels, changes)
+        # Each opened image sets its own palette as it loads, if the file has one.
+        before, has_colours = dict(vars(image)), mode != "P" or image.palette is not None
+        access = image.load()
+        if image.mode == mode and has_colours:
+            began, position = perf_counter(), 0 if file.closed else file.tell()
+            with suppress(Unsupported):
+                value = Encoded((*record_load(image, before), position))
+                self._on_load(value.size if node.keep(value) else -1, perf_counter() - began)
+        return access

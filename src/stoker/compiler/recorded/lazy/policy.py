@@ -1,10 +1,12 @@
 """Decides, sample by sample, whether handles are worth their cost."""
 
 from collections.abc import Callable
+from functools import partial
 from math import inf
 from time import monotonic, perf_counter
 from typing import Any
 
+from stoker.compiler.collation.rows import BatchRows
 from stoker.compiler.recorded import pacing
 from stoker.compiler.recorded.lazy.deferrer import Deferrer
 from stoker.compiler.recorded.pacing import DEFERRED, GAINED, SampleRace
@@ -25,7 +27,7 @@ class LazyPolicy:
     def __init__(self, samples: Samples, records: Records, spot_check: SpotCheck) -> None:
         self._samples, self._report = samples, spot_check.recording
         self._deferrer = Deferrer(records, samples.client, spot_check)
-        self._graph = self._deferrer.graph
+        self._graph, self._gains = self._deferrer.graph, self._deferrer.gains
         self._race = SampleRace()
         self._deferred = self._fruitless = 0
         self._left_out = self._tried = self._lucky = 0  # of samples that found no room
@@ -39,19 +41,21 @@ class LazyPolicy:
         return self._deferrer.rewriting_seconds
 
     def begin_epoch(self) -> None:
-        self._deferrer.fusion.forget()
+        self._deferrer.begin_epoch()
         self._race.is_over |= self._report.is_raced
         self.is_on = monotonic() >= self._report.defer_at
 
     def begin_batch(self) -> None:
-        self._graph.begin_batch()
+        self._deferrer.begin_batch()
 
     def stop(self, seconds: float = inf) -> None:
         self.is_on = False
         self._report.set(defer_at=monotonic() + seconds)
 
-    def load(self, index: Any) -> Any:
-        return self._load(index, self._samples.load, is_batch=False)
+    def load(self, index: Any, rows: BatchRows | None = None) -> Any:
+        # The result of `__getitems__` is a list of samples, and not one.
+        rows = None if self._samples.come_in_batches else rows
+        return self._load(index, self._samples.load, is_batch=False, rows=rows)
 
     def load_batch(self, indices: Any) -> Any:
         """A batch's indices are as good as a draw."""
@@ -66,7 +70,9 @@ class LazyPolicy:
         rewriting = self.rewriting_seconds - rewriting
         return self._graph.found_bytes, perf_counter() - began - rewriting
 
-    def _load(self, index: Any, load: Callable[..., Any], is_batch: bool) -> Any:
+    def _load(
+        self, index: Any, load: Callable[..., Any], is_batch: bool, rows: BatchRows | None = None
+    ) -> Any:
         samples, graph, began = self._samples, self._graph, perf_counter()
         if not self.is_on or self._race.wants_plain:
             sample = load(call_as_it_is, index)
@@ -75,7 +81,7 @@ class LazyPolicy:
             return sample
         is_too_dear = bool(graph.kept_bytes) and not (is_batch or samples.is_affordable(index))
         lacks_room = samples.is_cache_full and not (is_batch or samples.mark(index, 0) & GAINED)
-        if not graph.fusions and (is_too_dear or (lacks_room and not self._is_worth_a_try())):
+        if not self._gains.count and (is_too_dear or (lacks_room and not self._is_worth_a_try())):
             sample = load(call_as_it_is, index)
             samples.allowance.account(perf_counter() - began)
             return sample
@@ -84,13 +90,16 @@ class LazyPolicy:
         has_kept = samples.client and graph.may_keep and (graph.kept_bytes or self._report.steps)
         is_marked = has_kept and not is_batch and samples.mark(index, DEFERRED) & DEFERRED
         graph.is_repeat = bool(is_marked)
-        gains, kept, keeping = graph.gains, graph.kept_bytes, graph.keeping_seconds
-        call = self._deferrer.call
-        sample = self._deferrer.run(lambda: load(call, index), self._draw_test(is_batch))
+        gains, kept, keeping = (
+            graph.gains + self._gains.count,
+            graph.kept_bytes,
+            graph.keeping_seconds,
+        )
+        sample = load(partial(self._deferrer.run, self._draw_test(is_batch), rows), index)
         seconds, overhead = perf_counter() - began, graph.keeping_seconds - keeping
         samples.allowance.account(seconds - overhead, overhead)
         samples.is_cache_full |= graph.was_refused
-        has_gained = graph.gains > gains
+        has_gained = graph.gains + self._gains.count > gains
         if samples.client and has_gained and not is_batch:
             samples.mark(index, GAINED)
             self._lucky += lacks_room

@@ -15,6 +15,7 @@ from stoker.ops.op import Form, Op
 from stoker.ops.values import Family, family_of
 from stoker.state.kinds import ATOMS, is_image
 
+IMAGE_NAME = "PIL.Image:Image"
 ARRAY_NAMES = ("numpy:ndarray", "torch:Tensor")
 _MOST_SMALL_BYTES = 256
 _CONTAINERS = (tuple, list, dict)

@@ -1,46 +1,39 @@
-"""Runs known transforms in a row as one kernel program, for one image."""
+"""Adds known transforms in a row to one image's program, with none of torchvision's Python."""
 
 import copy
+import sys
 from collections.abc import Callable
-from time import perf_counter
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import torch
 
+from stoker.adapters.pillow import lazy_image, plain_copy
 from stoker.cache.cache import CacheClient
 from stoker.compiler.batch.image_files import FileStages, Reader
 from stoker.compiler.primitives import apply_in_turn
-from stoker.compiler.spot_check import SpotCheck
+from stoker.compiler.recorded.lazy.gains import Gains
 from stoker.errors import Unsupported
-from stoker.kernels.wrappers import address_of
+from stoker.ops.image.draws import Draws
+from stoker.ops.image.lazy import PendingPixels, pixels_of
 from stoker.ops.image.pipeline import Pipeline
 from stoker.ops.image.program import MODES, ImageProgram, render
+from stoker.ops.image.rules import transform_record
 from stoker.order.generators import save
-from stoker.state.compare import difference
 
-_KEPT_FORMS = 256
-Rewind = Callable[[], object]
-
-
-class ImageSource(NamedTuple):
-    """Where a segment's image comes from."""
-
-    fused: Callable[["Segment", Pipeline, Rewind], Any]  # it may raise `Unsupported`
-    real: Callable[[], Any]  # the PIL image, for the library's own code
+_KEPT_SIZES = 256
 
 
 class Segment:
     """It has its own copies of the transforms, so that they never change."""
 
-    def __init__(self, transforms: list[Any], digest: str, spot_check: SpotCheck) -> None:
+    def __init__(self, transforms: list[Any], digest: str, gains: Gains) -> None:
         self.transforms, self.digest = copy.deepcopy(transforms), digest
-        self._spot_check = spot_check
+        self.records: list[Any] = list(map(transform_record, transforms))
+        self._gains, self._draws = gains, Draws()
         self._pipelines: dict[tuple[int, int], Pipeline] = {}
-        self._forms: dict[Any, Any] = {}
         self._cached_counts: dict[Any, int] = {}
         self._stages: FileStages | None = None
-        self._seconds = 0.0
 
     def pipeline(self, channels: int, start: int = 0) -> Pipeline:
         if (channels, start) not in self._pipelines:
@@ -51,88 +44,80 @@ class Segment:
     def cached_count(self, channels: int, width: int, height: int) -> int:
         """How many of the first transforms are deterministic, and leave the image no larger."""
         if (form := (channels, height, width)) not in self._cached_counts:
-            if len(self._cached_counts) >= _KEPT_FORMS:
+            if len(self._cached_counts) >= _KEPT_SIZES:
                 self._cached_counts.clear()
             self._cached_counts[form] = self.pipeline(channels).cached_count([form[1:]])
         return self._cached_counts[form]
 
-    def run(self, pipeline: Pipeline, start: int, pixels: ImageSource) -> Any:
-        """The result of the transforms that the pipeline covers; None if the library must run."""
-        rewind, began, spot_check = save(torch.default_generator), perf_counter(), self._spot_check
+    def apply(self, pipeline: Pipeline, start: int, image: Any) -> Any:
+        """The image after the pipeline's steps on images; None if the library must run them."""
+
+        def fused(_: object) -> Any:
+            pixels = pixels_of(image)
+            program = pixels.branch()
+            program.done, program.info = 0, None if pipeline.converts else image.info
+            program.draws, fields = self._draws, program.fields[:]
+            if pipeline.apply(program).fields == fields and not pipeline.converts:
+                raise Unsupported("the library may give back the very image that it was given")
+            return _image_of(pixels.then(program, MODES[program.channels]), program)
+
+        return self._checked(pipeline, start, fused, lambda: plain_copy(image))
+
+    def read(self, pipeline: Pipeline, reader: Reader, path: Any, cache: CacheClient | None) -> Any:
+        """The same from a file, through the entries that whole batches of such files use."""
+        self._stages = stages = self._stages or FileStages(reader, pipeline, not pipeline.converts)
+
+        def fused(rewind: Callable[[], object]) -> Any:
+            cached, missing = stages.look_up(stages.stamp([path], [0]), cache)
+            for [image] in [cached] if cached else stages.open(missing, cache, threads=1):
+                image.program.draws = self._draws
+                program = pipeline.apply(image.program)
+                mode, size = MODES[program.channels], (program.width, program.height)
+                pixels = PendingPixels(mode, program)
+                if not cached:
+                    # Decoding may fail, so it is not put off.
+                    data = np.empty(program.nbytes, np.uint8)
+                    failed = render([program.store(data.ctypes.data)])
+                    missing += stages.commit([image], failed, cache)
+                    if any(failed):
+                        rewind()
+                        continue
+                    pixels = PendingPixels.of_bytes(mode, size, data)
+                if cache:
+                    cache.count(len(cached), 1 - len(cached))
+                return _image_of(pixels, program)
+            raise Unsupported("the file could not be read")
+
+        return self._checked(pipeline, 0, fused, lambda: reader.read(path))
+
+    def _checked(
+        self, pipeline: Pipeline, start: int, fused: Callable[[Any], Any], plain: Callable[[], Any]
+    ) -> Any:
+        rewind = save(torch.default_generator)
         try:
-            result = pixels.fused(self, pipeline, rewind)
+            result = fused(rewind)
         except Unsupported:
             rewind()
             return None
-        if not (spot_check.is_new(pipeline.signature) or spot_check.is_due(perf_counter() - began)):
+
+        def both() -> tuple[Any, Any]:
+            ours = (_facts(result, pipeline), torch.get_rng_state())
+            rewind()
+            own = apply_in_turn(self.transforms[start:][: pipeline.on_images], plain())
+            return ours, (_facts(own, pipeline), torch.get_rng_state())
+
+        if self._gains.check("transforms", result.width * result.height, both, pipeline.signature):
             return result
-        outcomes = [(result, torch.get_rng_state())]
+        rewind()
+        return None
 
-        def compare() -> str | None:
-            rewind()
-            own = apply_in_turn(self.transforms[start:][: pipeline.count], pixels.real())
-            outcomes.append((own, torch.get_rng_state()))
-            return difference(outcomes[0], outcomes[1], "(image, generator)")
 
-        if found := spot_check.check(pipeline.signature, compare):
-            spot_check.fail(found)
-        return outcomes[-1][0]
+def _image_of(pixels: PendingPixels, program: ImageProgram) -> Any:
+    image = lazy_image(sys.modules["PIL.Image"].Image(), pixels)
+    image.info, program.info, program.converted = dict(program.info or {}), None, False
+    return image
 
-    def render(self, pipeline: Pipeline, program: ImageProgram) -> Any:
-        result = self._finish(pipeline, program, may_do_nothing=False)
-        if any(render([program])):
-            raise Unsupported("a kernel refused the image")
-        return result()
 
-    def read(
-        self,
-        pipeline: Pipeline,
-        rewind: Rewind,
-        reader: Reader,
-        path: Any,
-        client: CacheClient | None,
-    ) -> Any:
-        """The same from a file, through the entries that whole batches of such files use."""
-        self._stages = stages = self._stages or FileStages(reader, pipeline, not pipeline.converts)
-        cached, missing = stages.look_up(stages.stamp([path], [0]), client)
-        for images in [cached] if cached else stages.open(missing, client, threads=1):
-            result = self._finish(pipeline, images[0].program, may_do_nothing=True)
-            failed = render([images[0].program])
-            missing += stages.commit(images, failed, client)
-            if not any(failed):
-                if client:
-                    client.count(len(cached), 1 - len(cached))
-                return result()
-            rewind()
-        raise Unsupported("the file could not be read")
-
-    def _finish(
-        self, pipeline: Pipeline, program: ImageProgram, may_do_nothing: bool
-    ) -> Callable[[], Any]:
-        """Complete the program. The function gives its result, once it has been rendered."""
-        from PIL import Image
-
-        steps = len(program.fields)
-        pipeline.apply(program)
-        mode, size = MODES[program.channels], (program.width, program.height)
-        if not pipeline.converts:
-            if len(program.fields) == steps and not may_do_nothing:
-                raise Unsupported("the library gives back the very image that it was given")
-            pixels = np.empty(program.nbytes, np.uint8)
-            program.store(address_of(pixels), planar=False)
-
-            def image() -> Any:
-                result = Image.frombytes(mode, size, pixels)  # type: ignore[arg-type]
-                result.info = dict(program.info or {})
-                return result
-
-            return image
-        if (form := (id(pipeline), mode, size)) not in self._forms:
-            if len(self._forms) >= _KEPT_FORMS:
-                self._forms.clear()
-            like = apply_in_turn(pipeline.on_tensors, Image.new(mode, size))
-            self._forms[form] = (type(like), like.shape, like.stride(), like.dtype)
-        cls, shape, strides, dtype = self._forms[form]
-        out = torch.empty_strided(shape, strides, dtype=dtype)
-        pipeline.write(program, out.data_ptr(), strides)
-        return lambda: out if cls is torch.Tensor else out.as_subclass(cls)
+def _facts(image: Any, pipeline: Pipeline) -> Any:
+    """An image that is converted at once has no `info`, as no code could read it."""
+    return image.mode, image.size, image.tobytes(), None if pipeline.converts else image.info

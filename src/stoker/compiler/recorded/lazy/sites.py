@@ -13,6 +13,7 @@ _MOST_FORMS, _MOST_CHILDREN = 256, 64
 _MISSES = 16
 # A chain of operations that has gained nothing in this many samples is tried only now and then.
 _TRIES, _NOW_AND_THEN = 8, 128
+_RESULTS = 4 * _AGREEMENTS
 
 
 class CallSite:
@@ -22,6 +23,8 @@ class CallSite:
         self.name, self.parent = name, parent
         self.root: CallSite = parent.root if parent else self
         self.calls = self.results = self.hits = self.misses = self.gains = 0
+        self.is_extended = False  # a call on its result has been worth a key
+        self.is_judged = False  # it has been seen whether it follows a draw
         self.follows_draw = self.varies = self.is_reported = False
         self.needs_real = False  # its latest call could not be made on private values
         self._agreements, self._latest = 0, b""
@@ -42,6 +45,13 @@ class CallSite:
     @property
     def is_barren(self) -> bool:
         return not self.gains and self.calls > _TRIES and self.calls % _NOW_AND_THEN != 0
+
+    @property
+    def is_last(self) -> bool:
+        """Whether the chains that it is in have all ended with it. It is asked again at times."""
+        return (
+            not self.is_extended and self.results > _RESULTS and self.results % _NOW_AND_THEN != 0
+        )
 
     @property
     def is_random(self) -> bool:

@@ -1,0 +1,69 @@
+"""Sorts what is called, once, so that the many calls with nothing to gain cost little."""
+
+import enum
+import types
+from typing import Any
+
+import numpy as np
+
+from stoker.ops.op import Op
+from stoker.ops.records import Records, is_library_value, is_rewritable
+from stoker.state.kinds import ATOMS
+
+# A known call that is given one of these first has nothing to keep or to fuse, unless it reads.
+SMALL_TYPES = frozenset({*ATOMS, tuple, list, dict, set, range, np.int64, np.float32, np.float64})
+_NATIVE = (types.BuiltinFunctionType, type, np.ufunc)
+_MOST_ROUTES = 4096
+
+
+class Route(enum.Enum):
+    AS_IT_IS = enum.auto()
+    KNOWN = enum.auto()  # it is made as it is, unless it is given pixels or other large data
+    PYTHON = enum.auto()  # it has no record, and can be rewritten
+    OTHER = enum.auto()
+
+
+class Routes:
+    """For calls that are given no handle."""
+
+    def __init__(self, records: Records) -> None:
+        self._records = records
+        self.forget()
+
+    def forget(self) -> None:
+        self._known: dict[Any, Route] = {}
+
+    def of(self, function: Any, kind: type) -> Route:
+        if kind is types.MethodType and type(function.__func__) is types.FunctionType:
+            key: Any = (type(function.__self__), function.__func__)
+        elif kind is types.BuiltinFunctionType and not _is_free(function):
+            key = (type(function.__self__), function.__name__)
+        elif kind is types.FunctionType or kind in _NATIVE:
+            key = function
+        else:
+            return Route.OTHER
+        route = self._known.get(key)
+        if route is None:
+            if len(self._known) >= _MOST_ROUTES:
+                self.forget()
+            route = self._known[key] = self._find(function, is_method=key is not function)
+        return route
+
+    def _find(self, function: Any, is_method: bool) -> Route:
+        owner = function.__self__ if is_method else None
+        if type(owner) not in SMALL_TYPES and is_library_value(owner):
+            return Route.OTHER
+        inner = getattr(function, "__func__", function) if is_method else function
+        records = self._records.of_function(inner)
+        is_python = type(inner) is types.FunctionType and is_rewritable(inner)
+        if not records:
+            return Route.PYTHON if is_python else Route.AS_IT_IS
+        return Route.OTHER if is_method or any(map(_may_gain_alone, records)) else Route.KNOWN
+
+
+def _is_free(function: Any) -> bool:
+    return function.__self__ is None or type(function.__self__) is types.ModuleType
+
+
+def _may_gain_alone(op: Op) -> bool:
+    return bool(op.reads_or_decodes or op.polyfill or op.with_handles or op.name == "getitem")
