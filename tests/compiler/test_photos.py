@@ -10,7 +10,7 @@ import time
 import numpy as np
 import pytest
 import torch
-from hypothesis import example, given, settings
+from hypothesis import given, settings
 from hypothesis import strategies as st
 from PIL import Image, ImageFile, ImageOps
 from support import (
@@ -120,46 +120,6 @@ def test_the_imagenet_recipe_at_its_own_size(shared_data):
 def test_any_number_of_workers_fills_one_cache(tmp_path, workers, recipe, suffix):
     stats = assert_exact(photo_folder(tmp_path, RECIPES[recipe], 24, suffix), num_workers=workers)
     assert (stats.cache_hits, stats.cache_misses) == (24, 0)
-
-
-SIDES = st.integers(1, 70) | st.integers(1, 700)
-
-
-@settings(max_examples=3 * settings().max_examples)
-@given(
-    SIDES, SIDES, SIDES, SIDES, st.sampled_from([0, 2, 3]), st.sampled_from([1, 3]), st.booleans()
-)
-@example(3000, 4000, 224, 224, 2, 3, False)
-@example(4000, 3000, 1, 1, 3, 3, False)
-@example(3000, 4000, 224, 301, 0, 3, True)
-@example(4000, 3, 70, 9, 3, 1, False)
-@example(1, 1, 224, 224, 3, 3, False)
-def test_resizing_equals_pillows(height, width, new_height, new_width, kind, channels, flipped):
-    image = Image.fromarray(pixels(height, width, 3))
-    image = image if channels == 3 else image.convert("L")
-    program, out = (
-        image_files.program_of(image),
-        np.empty(new_height * new_width * channels, np.uint8),
-    )
-    if flipped:
-        program.add("flip", 0).add("flip", 1)
-        image = image.rotate(180)
-    program.resize(new_height, new_width, kind).store(out.ctypes.data, planar=False)
-    assert not any(render([program]))
-    assert out.tobytes() == image.resize((new_width, new_height), kind).tobytes()
-
-
-@pytest.mark.parametrize("shift", [0.0, 0.31])
-def test_the_hue_of_every_colour(shift):
-    colours = np.arange(1 << 24, dtype="<u4").view(np.uint8).reshape(4096, 4096, 4)[..., :3]
-    image, out = Image.fromarray(colours), np.empty(3 << 24, np.uint8)
-    program = (
-        image_files.program_of(image)
-        .turn_hue(int(shift * 255))
-        .store(out.ctypes.data, planar=False)
-    )
-    assert not any(render([program]))
-    assert out.tobytes() == v1.functional.adjust_hue(image, shift).tobytes()
 
 
 def test_generated_sizes_from_one_pixel_to_twelve_million(tmp_path):

@@ -1,18 +1,28 @@
 """Each image kernel gives its library's bits, in every layout and with crops on both sides."""
 
+import math
+from collections import ChainMap
 from dataclasses import dataclass
+from pathlib import Path
 
 import numpy as np
 import pytest
-from hypothesis import given
+import torch
+from hypothesis import given, settings
 from hypothesis import strategies as st
+from PIL import Image, ImageEnhance, ImageFilter
+from torchvision.transforms.v2 import functional
 
 from stoker.errors import Unsupported
+from stoker.kernels import layout
+from stoker.kernels.native import kernels
+from stoker.ops.image.probes import PROBES, Variants
 from stoker.ops.image.program import ImageProgram, render
 
-SIDES = st.integers(1, 8) | st.integers(1, 100)
-SEEDS = st.integers(0, 1 << 30)
 LAYOUTS = ("packed", "padded", "planar")
+FILTERS = sorted(map(int, Image.Resampling))
+ENHANCERS = (ImageEnhance.Brightness, ImageEnhance.Contrast, ImageEnhance.Color)
+MODES = {1: "L", 2: "I;16", 3: "RGB", 4: "I"}
 
 
 @dataclass
@@ -21,6 +31,15 @@ class Case:
 
     program: ImageProgram
     pixels: np.ndarray
+
+    @property
+    def image(self):
+        height, width, channels = self.pixels.shape
+        return Image.frombytes(MODES[channels], (width, height), self.pixels.tobytes())
+
+    def expect(self, image):
+        self.pixels = np.frombuffer(image.tobytes(), np.uint8).reshape(*image.size[::-1], -1)
+        return self
 
     def check(self, planar=False):
         height, width, channels = self.pixels.shape
@@ -54,12 +73,12 @@ class Case:
         return self
 
 
-def case_of(pixels, layout="packed"):
+def case_of(pixels, order="packed"):
     height, width, channels = pixels.shape
-    if layout == "planar":
+    if order == "planar":
         memory = pixels.transpose(2, 0, 1).copy().transpose(1, 2, 0)
     else:
-        memory = np.zeros((height, width, 4 if layout == "padded" else channels), np.uint8)
+        memory = np.zeros((height, width, 4 if order == "padded" else channels), np.uint8)
         memory[..., :channels] = pixels
     stride_y, stride_x, stride_c = memory.strides
     program = ImageProgram(height, width, channels, memory)
@@ -86,10 +105,11 @@ def generated(seed, channels=(1, 3), longest=100):
 def for_seeds(test):
     """Hypothesis costs more for an example than a kernel does, so each is several cases."""
 
-    @given(SEEDS)
+    @settings(max_examples=settings().max_examples // 3)
+    @given(st.integers(0, 1 << 30))
     def run(seed):
-        for number in range(8):
-            test(8 * seed + number)
+        for number in range(12):
+            test(12 * seed + number)
 
     run.__name__ = test.__name__
     return run
@@ -169,6 +189,207 @@ def test_write(seed):
     np.testing.assert_array_equal(memory, want)
 
 
+def number(noise, low, high):
+    """Round numbers put results on the edge between two bytes, so half are round."""
+    value, parts = noise.uniform(low, high), int(noise.choice([1, 2, 3, 4, 10]))
+    return value if noise.random() < 0.5 else min(max(round(value * parts) / parts, low), high)
+
+
+def new_size(noise, case, longest=100):
+    sides = case.pixels.shape[:2]
+    return [int(noise.choice([n, *noise.integers(1, (9, longest, longest))])) for n in sides]
+
+
+def resize(case, noise):
+    (height, width, channels), size, box = case.pixels.shape, new_size(noise, case), None
+    kind = int(noise.choice(FILTERS)) if channels % 2 else layout.NEAREST
+    if noise.random() < 0.4:
+        left, top = (number(noise, 0, side - 0.5) for side in (width, height))
+        box = (left, top, number(noise, left + 0.25, width), number(noise, top + 0.25, height))
+        if noise.random() < 0.2:
+            size = [max(round(box[3] - top), 1), max(round(box[2] - left), 1)]
+    if kind and noise.random() < 0.4:
+        # The passes that a processor without VNNI takes.
+        flags = ImageProgram.variants["resize", kind] | layout.PORTABLE
+        case.program.variants = ChainMap({("resize", kind): flags}, ImageProgram.variants)
+    case.program.resize(*size, kind, box, is_wide=channels == 2)
+    return case.expect(case.image.resize(size[::-1], kind, box))
+
+
+def resize_as_torch(case, noise):
+    kind = int(noise.choice([layout.BILINEAR, layout.BICUBIC]))
+    size = [int(noise.choice([n, n, 32, 64, 96, 224])) for n in new_size(noise, case)]
+    tensor = torch.from_numpy(case.pixels.copy()).permute(2, 0, 1)
+    tensor = tensor.contiguous() if noise.random() < 0.5 else tensor
+    case.program.resize_as_torch(*size, kind)
+    case.pixels = functional.resize(tensor, size, kind).permute(1, 2, 0).numpy()
+    return case
+
+
+def transform(noise, height, width):
+    """A rotation, a shear along one axis, a shift, a scaling, any affine, or a perspective."""
+    a, b, d, e = (number(noise, -1.5, 1.5) for _ in range(4))
+    c, f = (number(noise, -side / 3, side) for side in (width, height))
+    angle = math.radians(noise.choice([30, 45, 90, noise.uniform(-180, 180)]))
+    cos, sin, x, y = round(math.cos(angle), 15), round(math.sin(angle), 15), width / 2, height / 2
+    tilts = (number(noise, -2, 2) / 100 for _ in range(2))
+    return [
+        (cos, sin, x - cos * x - sin * y, -sin, cos, y + sin * x - cos * y),
+        (1, b / 3, 0, 0, 1, 0),
+        (1, 0, 0, d / 3, 1, 0),
+        (1, 0, c / 2, 0, 1, f / 2 * noise.integers(2)),
+        (a, 0, c, 0, e, f),
+        (a, b, c, d, e, f),
+        (1.1 + a / 7, b / 5, c / 4, d / 5, 0.9 + e / 7, f / 4, *tilts),
+    ][noise.integers(7)]
+
+
+def warp(case, noise):
+    (height, width, channels), size = case.pixels.shape, new_size(noise, case)
+    kind = int(noise.choice([0, 2, 3])) if channels % 2 else layout.NEAREST
+    numbers, fill = transform(noise, height, width), noise.bytes(channels)
+    colour = Image.frombytes(MODES[channels], (1, 1), fill).getpixel((0, 0))
+    method = Image.Transform.AFFINE if len(numbers) == 6 else Image.Transform.PERSPECTIVE
+    case.program.warp(*size, numbers, kind, fill, is_wide=channels == 2)
+    return case.expect(case.image.transform(size[::-1], method, numbers, kind, fillcolor=colour))
+
+
+def blur(case, noise):
+    x, y = (number(noise, 0, int(noise.choice([2, 2, 6, 30]))) for _ in range(2))
+    # Before that, Pillow took one radius.
+    is_even = noise.random() < 0.5 or int(Image.__version__.split(".")[0]) < 11
+    is_box = noise.random() < 0.3
+    (case.program.box_blur if is_box else case.program.gaussian_blur)(x, x if is_even else y)
+    kind = ImageFilter.BoxBlur if is_box else ImageFilter.GaussianBlur
+    return case.expect(case.image.filter(kind(x if is_even else (x, y))))
+
+
+def convolve(case, noise):
+    weights, offset = [number(noise, -2, 4) for _ in range(9)], number(noise, -9, 128)
+    kernel = ImageFilter.Kernel((3, 3), weights, number(noise, 1, 12), offset)
+    if noise.random() < 0.4:
+        kernel = getattr(ImageFilter, noise.choice(["SHARPEN", "DETAIL", "EMBOSS", "EDGE_ENHANCE"]))
+    _, scale, offset, weights = kernel.filterargs
+    case.program.convolve(weights, scale, offset)
+    return case.expect(case.image.filter(kernel))
+
+
+def sharpen(case, noise):
+    case.program.sharpen(factor := number(noise, -0.5, 2.5))
+    return case.expect(ImageEnhance.Sharpness(case.image).enhance(factor))
+
+
+def blend(case, noise):
+    kind, factor = int(noise.integers(3)), number(noise, -0.5, 2.5)
+    case.program.blend(kind, factor)
+    return case.expect(ENHANCERS[kind](case.image).enhance(factor))
+
+
+def grey(case, noise):
+    case.program.grey(channels := int(noise.choice([1, 3])))
+    return case.expect(case.image.convert("L").convert(MODES[channels]))
+
+
+def with_hue(image, shift):
+    pixels = bytearray(image.convert("HSV").tobytes())
+    np.frombuffer(pixels, np.uint8)[::3] += np.uint8(shift)
+    return Image.frombytes("HSV", image.size, bytes(pixels)).convert("RGB")
+
+
+def hue(case, noise):
+    case.program.turn_hue(shift := int(noise.integers(256)))
+    return case.expect(with_hue(case.image, shift)) if case.program.channels == 3 else case
+
+
+STEPS = (resize, warp, blur, convolve, sharpen, blend, grey, hue, resize_as_torch)
+
+
+@pytest.mark.parametrize("step", STEPS)
+def test_a_step_equals_the_librarys(step):
+    """Nothing here may be refused."""
+
+    @for_seeds
+    def compare(seed):
+        case, noise = generated(seed, (1, 1, 3, *ANY) if step in (resize, warp) else (1, 3, 3))
+        step(case, noise).move(noise).check()
+
+    compare()
+
+
+@for_seeds
+def test_steps_one_after_another(seed):
+    case, noise = generated(seed)
+    for choice in noise.integers(len(STEPS), size=3):
+        STEPS[choice](case, noise).move(noise, 2)
+    case.check()
+
+
+def test_real_images(shared_data):
+    folders = (shared_data, shared_data.with_name("more-data"))
+    for folder in filter(Path.is_dir, folders):
+        paths = sorted(p for p in folder.rglob("*") if p.suffix.lower() in (".jpg", ".png"))
+        assert paths
+        for seed, path in enumerate(paths[:: len(paths) // 20 + 1]):
+            with Image.open(path) as image:
+                image = image.convert("L" if image.mode == "L" else "RGB")
+            pixels, noise = np.atleast_3d(image)[:400, :400], np.random.default_rng(seed)
+            for step in STEPS:
+                step(case_of(pixels), noise).check()
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "kind"),
+    [
+        ((1500, 2000, 3), (224, 224), 2),
+        ((700, 1792, 3), (224, 224), 1),
+        ((2000, 1500, 1), (1, 1), 3),
+        ((1500, 2000, 3), (224, 301), 0),
+        ((4000, 3, 1), (70, 9), 3),
+        ((1, 1, 3), (224, 224), 3),
+    ],
+)
+def test_resizing_between_extremes(old, new, kind):
+    case = case_of(np.random.default_rng(0).integers(0, 256, old, np.uint8))
+    case.program.resize(*new, kind)
+    case.expect(case.image.resize(new[::-1], kind)).check()
+
+
+def test_the_hue_of_every_colour():
+    """Each shift is tried on the 65,536 colours that have one amount of blue."""
+    colours = np.arange(1 << 24, dtype="<u4").view(np.uint8).reshape(256, 256, 256, 4)[..., :3]
+    for shift, pixels in enumerate(colours):
+        hue_case = case_of(pixels)
+        hue_case.program.turn_hue(shift)
+        hue_case.expect(with_hue(hue_case.image, shift)).check()
+
+
+@pytest.mark.parametrize(
+    ("name", "argument"),
+    [
+        *(("blend", 0), ("sharpen", 0), ("convolve", 1), ("convolve", 3), ("blur", 3)),
+        *(("resize", 3), ("warp", 2), ("warp", 3), ("warp", 0)),
+    ],
+)
+def test_a_probe_tells_its_variants_apart(name, argument):
+    probe, variants = PROBES[name]
+    if not kernels.has_fma:
+        pytest.skip("this processor cannot fuse")
+    if (name, argument) == ("warp", layout.NEAREST):
+        variants = (0, layout.FUSED_PLACES)
+    trials, result = list(probe(argument)), Variants(ImageProgram).result
+    assert len({tuple(result(each, n) for each in trials) for n in variants}) == len(variants)
+
+
+def test_a_library_that_matches_no_variant_is_refused(monkeypatch):
+    monkeypatch.setattr(Image, "blend", lambda first, second, factor: second)
+    program = ImageProgram(9, 9, 3)
+    program.variants = Variants(ImageProgram)
+    for _ in range(2):
+        with pytest.raises(Unsupported, match="blend"):
+            program.blend(0, 0.5)
+    assert not program.fields
+
+
 def test_a_crop_reaches_back_into_the_resize():
     def begun():
         return ImageProgram(90, 90, 3).resize(50, 60, 2)
@@ -197,6 +418,21 @@ def test_only_moves_are_free():
         (4, "grey", (1,)),
         (4, "blend", (0, 1.5)),
         (2, "turn_hue", (3,)),
+        (3, "blend", (0, math.nan)),
+        (3, "resize", (4, 4, 8)),
+        (3, "resize", (4, 4, 2, (0, 0, 9.5, 9))),
+        (3, "resize", (4, 4, 2, (3, 0, 3, 9))),
+        (3, "resize_as_torch", (4, 4, 0)),
+        (3, "warp", (4, 4, (1, 0.1, 40000, 0, 1, 0), 0, bytes(3))),
+        (3, "warp", (4, 4, (1, 0, math.inf, 0, 1, 0), 2, bytes(3))),
+        (3, "warp", (4, 4, (2, 0, -1, 2, 0, -1, -2, 0), 2, bytes(3))),
+        (3, "warp", (4, 4, (1, 0, 0, 0, 1, 0), 1, bytes(3))),
+        (2, "warp", (4, 4, (1, 0, 0, 0, 1, 0), 2, bytes(2))),
+        (3, "gaussian_blur", (31, 1)),
+        (3, "box_blur", (1, -1)),
+        (3, "convolve", ([1] * 25, 25, 0)),
+        (3, "convolve", ([1] * 9, 0, 0)),
+        (3, "sharpen", (math.nan,)),
     ],
 )
 def test_a_refusal_leaves_the_program_as_it_was(channels, method, arguments):

@@ -6,6 +6,7 @@ A libjpeg's file, version and struct size may follow, to have that library teste
 """
 
 import os
+import re
 import sys
 import threading
 from importlib import import_module
@@ -17,7 +18,7 @@ from stoker.kernels import store
 from stoker.kernels.layout import GROUPS, PHOTO_ARITY
 from stoker.kernels.libjpeg import JpegBinding
 
-_C_LIBRARY = {"malloc", "calloc", "free", "memcpy", "memmove", "memset", "_setjmp"}
+_C_LIBRARY = {"malloc", "calloc", "free", "memcpy", "memmove", "memset", "_setjmp", "sqrt"}
 
 
 def object_code(name: str, arity: int) -> bytes:
@@ -29,12 +30,14 @@ def object_code(name: str, arity: int) -> bytes:
     function = getattr(import_module(f"stoker.kernels.{package}.{home}"), function_name)
     signature = numba.int64(*[numba.int64] * arity)
     compiled = numba.cfunc(signature, error_model="numpy", forceinline=True, _nrt=False)(function)
-    module = llvm.parse_assembly(compiled.inspect_llvm())
+    module = llvm.parse_assembly(text := compiled.inspect_llvm())
     for symbol in module.functions:
         if symbol.name == compiled.native_name:
             symbol.name = store.symbol(name)
         elif not symbol.is_declaration:
-            symbol.linkage = "internal"
+            # No code is made for a function that has been inlined wherever it was called.
+            is_called = len(re.findall(f'@"?{re.escape(symbol.name)}', text)) > 1
+            symbol.linkage = "internal" if is_called else "available_externally"
         elif not symbol.name.startswith("llvm.") and symbol.name not in _C_LIBRARY:
             raise RuntimeError(f"kernel {name} would need {symbol.name} from Numba's runtime")
     return bytes(store.target_machine().emit_object(module))
@@ -47,6 +50,9 @@ def _end_with_parent() -> None:
 
 def main(folder: Path, group: str, *libjpeg: str) -> None:
     threading.Thread(target=_end_with_parent, daemon=True).start()
+    if GROUPS[group] is PHOTO_ARITY:
+        # These spell out their vectors, so the costliest optimisations would only add seconds.
+        os.environ.update(NUMBA_OPT="2", NUMBA_LOOP_VECTORIZE="0")
     # Ranks start together; one compiles and the others find its work done.
     with FileLock(folder / f"{group}.lock"):
         for name, arity in GROUPS[group].items():

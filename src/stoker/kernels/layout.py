@@ -45,7 +45,8 @@ PHOTO_ARITY = {
     **dict.fromkeys(("render.turn", "render.reverse", "render.paint"), 2),
     **dict.fromkeys(("copies.store", "copies.pad", "copies.paste"), 2),
     **dict.fromkeys(("tables.look_up", "tables.write", "tables.histogram"), 2),
-    **dict.fromkeys(("resize.resize", "resize.nearest"), 2),
+    **dict.fromkeys(("resize.resize", "warp.nearest", "warp.warp"), 2),
+    **dict.fromkeys(("filters.blur", "filters.convolve"), 2),
     **dict.fromkeys(("colour.grey", "colour.blend", "colour.hue"), 2),
 }
 if sys.platform == "linux":
@@ -53,9 +54,17 @@ if sys.platform == "linux":
 
 GROUPS = {"arrays": {f"{name}.{name}": n for name, n in ARITY.items()}, "photos": PHOTO_ARITY}
 
-# Numbers for `resize` (Pillow's own) and for `blend`.
-NEAREST, BILINEAR, BICUBIC = 0, 2, 3
+# Numbers for `resize` (Pillow's own), `blend` and `warp`.
+NEAREST, LANCZOS, BILINEAR, BICUBIC, BOX, HAMMING, MKS2013, MKS2021 = range(8)
 BRIGHTNESS, CONTRAST, SATURATION = range(3)
+AFFINE, PERSPECTIVE, FIXED_POINT = range(3)
+# `resize` takes its filter in the low bits, and flags. `PORTABLE` does without VNNI.
+FILTER, HAS_BOX, FUSED_WEIGHTS, AS_TORCH, PORTABLE = 7, 8, 16, 32, 64
+
+# Where the processor can, a C compiler may round `a * b + c` once, as a fused multiply-add. These
+# flags tell `warp` where Pillow's did, and these numbers tell `convolve` which of two products.
+FUSED_PLACES, FUSED_VALUES = 1, 2
+FUSED_FIRST, FUSED_SECOND = 1, 2
 
 # `jpeg` and `files` call C functions through tables of addresses, in these orders.
 JPEG_CALLS = (

@@ -9,7 +9,9 @@ from numba.extending import intrinsic
 
 from stoker.kernels.layout import ARGUMENTS, FORMULA_FIELDS
 
-helper = njit(nogil=True, error_model="numpy", forceinline=True, _nrt=False)
+# Only other kernels call a helper. Each wrapper would be one more copy of it to compile.
+_NO_WRAPPERS: dict[str, Any] = {"no_cpython_wrapper": True, "no_cfunc_wrapper": True}
+helper = njit(nogil=True, error_model="numpy", forceinline=True, _nrt=False, **_NO_WRAPPERS)
 
 LANES = 8
 _I8, _I32, _I64, _F32 = ir.IntType(8), ir.IntType(32), ir.IntType(64), ir.FloatType()

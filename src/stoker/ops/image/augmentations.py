@@ -13,7 +13,14 @@ from stoker.kernels.layout import X, Y
 from stoker.ops.image.program import ImageProgram
 from stoker.ops.image.rules import BOTH, V1, V2, RuleKind, rule, version_of, whole_numbers
 
-_FILTERS = {"nearest": layout.NEAREST, "bilinear": layout.BILINEAR, "bicubic": layout.BICUBIC}
+_FILTERS = {
+    "nearest": layout.NEAREST,
+    "bilinear": layout.BILINEAR,
+    "bicubic": layout.BICUBIC,
+    "lanczos": layout.LANCZOS,
+    "box": layout.BOX,
+    "hamming": layout.HAMMING,
+}
 _ATTEMPTS = 10
 
 T = TypeVar("T")
@@ -42,7 +49,7 @@ def _filter(transform: Any) -> int:
         mode = None
     kind = _FILTERS.get("nearest" if mode == "nearest-exact" else mode)
     if kind is None:
-        raise Unsupported("only nearest, bilinear and bicubic are compiled")
+        raise Unsupported("its interpolation is not one of Pillow's filters")
     return kind
 
 
@@ -78,7 +85,7 @@ def _jitter_ranges(transform: Any) -> list[Any]:
     "Resize",
     BOTH,
     *({"size": 9}, {"size": (20, 7)}, {"size": [40], "max_size": 44}),
-    *({"size": (11, 35), "interpolation": kind} for kind in (0, 3)),
+    *({"size": (11, 35), "interpolation": kind} for kind in (0, 1, 3, 4, 5)),
     knows="size max_size interpolation antialias",
     stage=RuleKind.PILLOW,
 )

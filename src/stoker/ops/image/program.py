@@ -4,37 +4,25 @@ It has the moves that a `Recipe` has, so one rule serves both.
 """
 
 import struct
-from collections.abc import Callable, Sequence
-from functools import cache
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
-
-import numpy as np
 
 from stoker.errors import Unsupported
 from stoker.kernels import layout
 from stoker.kernels.native import photo_kernels
 from stoker.kernels.threads import KernelRunner
 from stoker.kernels.wrappers import address_of, render_images
+from stoker.ops.image import arguments
 from stoker.ops.image.draws import Draws
+from stoker.ops.image.probes import Variants, pass_order
 from stoker.ops.image.recipe import PAD_KINDS, check_padding, ramp
 
 MODES = {1: "L", 3: "RGB"}
 CHANNELS = {"L": 1, "RGB": 3}
 _MAX_SIDE = 1 << 20
+# The blur's planes have a margin of 32 pixels.
+_MAX_RADIUS = 30
 _NO_DRAWS = Draws()
-# Pillow resizes one axis at a time. Each of its versions has one of these rules for whether y comes
-# first, given the old and the new height and width.
-_PassOrder = Callable[[int, int, int, int], bool]
-_ORDERS: tuple[_PassOrder, ...] = (
-    lambda h, w, new_h, new_w: h > new_h and h - new_h > 2 * (w - new_w),
-    lambda h, w, new_h, new_w: h > new_h and h > 100 * w,
-    lambda h, w, new_h, new_w: False,
-)
-# Shapes on both sides of each rule's edges.
-_PROBES = (
-    *((40, 30, new_h, new_w) for new_h, new_w in ((29, 25), (30, 25), (39, 33), (44, 37), (9, 9))),
-    *((h, 4, new_h, 3) for h, new_h in ((401, 300), (400, 300), (401, 440))),
-)
 
 # The kernels that only move the view.
 _MOVES = frozenset(("source", "crop", "flip", "turn", "reverse"))
@@ -48,6 +36,7 @@ class ImageProgram:
     """Each method adds a step, and the attributes describe the image after the last."""
 
     is_tensor = False
+    variants: Mapping[tuple[str, int], int]  # how each kernel must round, to match its library
     is_costly = False  # whether any step does more than move the view
     _kept: tuple[object, ...] = ()
     _moved = 0  # how the image has been mirrored and turned since `_window`
@@ -215,23 +204,45 @@ class ImageProgram:
         box: Sequence[float] | None = None,
         is_wide: bool = False,
     ) -> "ImageProgram":
-        if box is not None or is_wide or kind not in (0, 2, 3):
-            raise Unsupported("this resize is not compiled yet")
-        if kind != layout.NEAREST:
-            self._need_bytes()
-        old, order = (self.height, self.width), _pass_order()
+        """The box is left, top, right, bottom. `is_wide` is for the mode I;16."""
+        old = (self.height, self.width)
+        if not (0 < height < _MAX_SIDE and 0 < width < _MAX_SIDE and max(old) < _MAX_SIDE):
+            raise Unsupported("a side would be empty, or too long")
+        if box is None:
+            if (height, width) == old:
+                return self
+            left, top, rows, columns, packed = 0.0, 0.0, float(old[0]), float(old[1]), ()
+        else:
+            packed, (left, top, columns, rows) = arguments.box(box, *old)
+            if (rows, columns) == (height, width) and left % 1 == top % 1 == 0:
+                return self.crop(layout.Y, height, int(top)).crop(layout.X, width, int(left))
+        if kind == layout.NEAREST:
+            scales = (columns / width, 0, left, 0, rows / height, top)
+            return self._warp(height, width, scales, kind, 0, is_wide)
+        if not layout.NEAREST < kind <= layout.MKS2021 or self.channels not in MODES:
+            raise Unsupported("the filter is not known, or the pixels are not bytes")
+        order, flags = pass_order(), self.variants["resize", kind] | kind
+        if order is None:
+            raise Unsupported("this Pillow resizes in a way that Stoker does not know")
+        self.height, self.width = height, width
+        if packed:
+            flags |= layout.HAS_BOX
+        y_first = order(*old, height, width)
+        return self.add("resize", height, width, flags, y_first, *packed, window=True)
+
+    def resize_as_torch(self, height: int, width: int, kind: int) -> "ImageProgram":
+        """torchvision v2's `resize` of a uint8 tensor, with antialiasing."""
+        old = (self.height, self.width)
         if (height, width) == old:
             return self
         if not (0 < height < _MAX_SIDE and 0 < width < _MAX_SIDE and max(old) < _MAX_SIDE):
             raise Unsupported("a side would be empty, or too long")
-        if order is None:
-            raise Unsupported("this Pillow resizes in a way that Stoker does not know")
+        if kind not in (layout.BILINEAR, layout.BICUBIC):
+            raise Unsupported("only bilinear and bicubic are compiled for tensors")
+        self._need_bytes()
+        flags = self.variants["resize_as_torch", kind] | kind | layout.AS_TORCH
         self.height, self.width = height, width
-        kernel = "nearest" if kind == layout.NEAREST else "resize"
-        return self.add(kernel, height, width, kind, order(*old, height, width), window=True)
-
-    def resize_as_torch(self, height: int, width: int, kind: int) -> "ImageProgram":
-        raise Unsupported("it is not compiled yet")
+        return self.add("resize", height, width, flags, False, window=True)
 
     def warp(
         self,
@@ -242,19 +253,65 @@ class ImageProgram:
         fill: bytes,
         is_wide: bool = False,
     ) -> "ImageProgram":
-        raise Unsupported("it is not compiled yet")
+        """Pillow's AFFINE transform, with six coefficients, or its PERSPECTIVE, with eight."""
+        if not (0 < height < _MAX_SIDE and 0 < width < _MAX_SIDE):
+            raise Unsupported("a side would be empty, or too long")
+        if kind not in (layout.NEAREST, layout.BILINEAR, layout.BICUBIC):
+            raise Unsupported("Pillow does not transform with this filter")
+        if len(fill) != self.channels:
+            raise Unsupported("the fill does not have a byte for each channel")
+        if kind != layout.NEAREST:
+            self._need_bytes()
+        numbers = arguments.coefficients(coefficients)
+        return self._warp(height, width, numbers, kind, int.from_bytes(fill, "little"), is_wide)
+
+    def _warp(
+        self, height: int, width: int, a: Sequence[float], kind: int, fill: int, is_wide: bool
+    ) -> "ImageProgram":
+        is_affine = len(a) == 6
+        # Pillow has quicker ways for these, which round differently.
+        is_quick = is_affine and kind == layout.NEAREST and not is_wide
+        fused = self.variants["quick warp", 0] if is_quick else self.variants["warp", kind]
+        if is_quick and a[1] == a[3] == 0:
+            steps = arguments.float64s(a[5] + a[4] * 0.5, a[4], a[2] + a[0] * 0.5, a[0])
+            self.height, self.width = height, width
+            return self.add("nearest", fill, *steps, window=True)
+        if (self.height + 8) * (self.width + 4) >= 1 << 31:
+            raise Unsupported("the image is too large")
+        if is_quick:
+            form, numbers = layout.FIXED_POINT, arguments.in_fixed_point(a, height, width)
+        else:
+            form, numbers = layout.AFFINE if is_affine else layout.PERSPECTIVE, a
+        packed = arguments.float64s(*numbers, *(0, 0) * is_affine)
+        self.height, self.width = height, width
+        return self.add("warp", kind, form, fused, fill, *packed, window=True)
 
     def gaussian_blur(self, x_radius: float, y_radius: float) -> "ImageProgram":
-        raise Unsupported("it is not compiled yet")
+        return self._blur(x_radius, y_radius, 3)
 
     def box_blur(self, x_radius: float, y_radius: float) -> "ImageProgram":
-        raise Unsupported("it is not compiled yet")
+        return self._blur(x_radius, y_radius, 1)
+
+    def _blur(self, x_radius: float, y_radius: float, passes: int) -> "ImageProgram":
+        self._need_bytes()
+        if not (0 <= x_radius <= _MAX_RADIUS and 0 <= y_radius <= _MAX_RADIUS):
+            raise Unsupported(f"a radius is negative, or over {_MAX_RADIUS}")
+        fused = self.variants["blur" if x_radius == y_radius else "uneven blur", passes]
+        return self.add("blur", *arguments.float32s(x_radius, y_radius), passes, fused)
 
     def convolve(self, weights: Sequence[float], scale: float, offset: float) -> "ImageProgram":
-        raise Unsupported("it is not compiled yet")
+        """A 3x3 kernel of `ImageFilter`."""
+        self._need_bytes()
+        if len(weights) != 9 or not abs(scale) > 1e-9:
+            raise Unsupported("the kernel is not 3x3, or its scale is 0")
+        numbers = arguments.float32s(*weights, scale, offset, 0)
+        return self.add("convolve", self.variants["convolve", self.channels], 0, *numbers)
 
     def sharpen(self, factor: float) -> "ImageProgram":
-        raise Unsupported("it is not compiled yet")
+        self._need_bytes()
+        # Thirteenths are never near a half, so it makes no difference how the smoothing is fused.
+        numbers = arguments.float32s(1, 1, 1, 1, 5, 1, 1, 1, 1, 13, 0, factor)
+        return self.add("convolve", 0, 1 + self.variants["sharpen", 0], *numbers)
 
     def grey(self, channels: int) -> "ImageProgram":
         self._need_bytes()
@@ -266,19 +323,23 @@ class ImageProgram:
 
     def blend(self, kind: int, factor: float) -> "ImageProgram":
         self._need_bytes()
+        if not abs(factor) < arguments.LARGEST:
+            raise Unsupported("the factor is too large")
+        fused = self.variants["blend", 0]
         if kind == layout.SATURATION:
             self._convert_info("L", MODES[self.channels])
         else:
             self._forget_info()
         add = self.add if kind == layout.CONTRAST else self._add_pointwise
-        return add("blend", kind, int.from_bytes(struct.pack("<f", factor), "little"))
+        return add("blend", kind, int.from_bytes(struct.pack("<f", factor), "little"), fused)
 
     def turn_hue(self, shift: int) -> "ImageProgram":
         if self.channels == 1:
             return self
         self._need_bytes()
+        _ = self.variants["hue", 0]  # it has one, but an unknown Pillow is refused
         self._forget_info()
-        return self._add_pointwise("hue", shift)
+        return self._add_pointwise("hue", shift & 255)
 
     def _need_bytes(self) -> None:
         if self.channels not in MODES:
@@ -297,23 +358,11 @@ class ImageProgram:
             self.info = image.info
 
 
+ImageProgram.variants = Variants(ImageProgram)
+
+
 def render(programs: Sequence[ImageProgram], threads: int = 1) -> bytearray:
     """Run the programs. The result has a byte for each, which is 1 if it failed."""
     # Any image is worth a thread.
     runner = KernelRunner(1 << 20, threads) if threads > 1 else None
     return render_images([program.fields for program in programs], runner)
-
-
-@cache
-def _pass_order() -> _PassOrder | None:
-    """This Pillow's rule, or None. It rounds after each pass, so the order shows in the result."""
-    from PIL import Image
-
-    noise, seen = np.random.default_rng(0), []
-    for height, width, new_height, new_width in _PROBES:
-        image = Image.fromarray(noise.integers(0, 256, (height, width), np.uint8))
-        size, kind = (new_width, new_height), Image.Resampling.BILINEAR
-        steps = [image.resize((new_width, height), kind), image.resize((width, new_height), kind)]
-        matches = [each.resize(size, kind) == image.resize(size, kind) for each in steps]
-        seen.append(matches[1] if matches[0] != matches[1] else None)
-    return next((o for o in _ORDERS if [o(*probe) for probe in _PROBES] == seen), None)

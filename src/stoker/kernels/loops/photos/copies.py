@@ -5,11 +5,10 @@ from typing import Any
 import numpy as np
 
 from stoker.kernels import layout as at
-from stoker.kernels.loops import vectors as vec
 from stoker.kernels.loops.intrinsics import copy, fill_bytes, helper, pointer
 from stoker.kernels.loops.photos import view as v
-from stoker.kernels.loops.photos.strips import STRIP
-from stoker.kernels.loops.vectors import I8, Vector
+from stoker.kernels.loops.photos.strips import HALF, STRIP, transpose
+from stoker.kernels.loops.vectors import I8, Value, procedure, zipped
 
 
 def _splitter(stride: int, channels: int) -> Any:
@@ -17,26 +16,22 @@ def _splitter(stride: int, channels: int) -> Any:
     span = (STRIP - 1) * abs(stride) + channels
     size, lowest = min(span, 2 * STRIP), min((STRIP - 1) * stride, 0)
 
-    @vec.procedure
-    def split(builder: Any, target: Any, apart: Any, source: Any) -> None:
+    @procedure
+    def split(target: Value, apart: Value, source: Value) -> None:
         # Two overlapping loads cover the span without reading past its end.
-        starts = (vec.offset(builder, source, lowest + n) for n in (0, span - size))
-        low, high = (vec.load(builder, Vector(I8, size), start) for start in starts)
+        low, high = ((source + lowest + n).load(I8, size) for n in (0, span - size))
         for channel in range(channels):
             places = (x * stride + channel - lowest for x in range(STRIP))
             picks = (n if n < size else n + 2 * size - span for n in places)
-            plane = vec.offset(builder, target, apart, channel)
-            vec.save(builder, vec.pick(builder, low, high, picks), plane)
+            (target + channel * apart).save(low.pick(picks, high))
 
     return split
 
 
 def _joiner(channels: int) -> Any:
-    @vec.procedure
-    def join(builder: Any, target: Any, source: Any, apart: Any) -> None:
-        starts = (vec.offset(builder, source, apart, channel) for channel in range(channels))
-        strips = [vec.load(builder, Vector(I8, STRIP), start) for start in starts]
-        vec.save(builder, vec.zipped(builder, strips), target)
+    @procedure
+    def join(target: Value, source: Value, apart: Value) -> None:
+        target.save(zipped([(source + n * apart).load(I8, STRIP) for n in range(channels)]))
 
     return join
 
@@ -79,6 +74,15 @@ def _split_row(target: int, apart: int, source: int, stride: int, width: int, pl
             _rgbx_flipped(places)
 
 
+@helper
+def _turn_plane(target: int, out_y: int, source: int, stride: int, height: int, width: int) -> None:
+    for strip in range(0, height, STRIP):
+        for block in range(0, width, HALF):
+            y, x = min(strip, height - STRIP), min(block, width - HALF)
+            out, corner = target + y * out_y + x, source + x * stride + y
+            transpose((out, out_y, HALF * out_y, corner, stride, HALF))
+
+
 def own(view_at: int, target: int, out_c: int, out_y: int) -> int:
     """Copy the pixels into planes. With no `target`, the view moves to new ones."""
     view = pointer(view_at, np.int64)
@@ -92,6 +96,13 @@ def own(view_at: int, target: int, out_c: int, out_y: int) -> int:
     if stride_c < 0:
         source, stride_c = source + (channels - 1) * stride_c, -stride_c
         target, out_c = target + (channels - 1) * out_c, -out_c
+    if abs(stride_y) == 1 and height >= STRIP and width >= HALF:
+        if stride_y < 0:
+            source, target, out_y = source - height + 1, target + (height - 1) * out_y, -out_y
+        for channel in range(channels):
+            plane, out = source + channel * stride_c, target + channel * out_c
+            _turn_plane(out, out_y, plane, stride_x, height, width)
+        return 0
     is_packed = 3 <= abs(stride_x) <= 4 if channels == 3 else 1 < channels == stride_x
     for y in range(height):
         out, row = target + y * out_y, source + y * stride_y

@@ -67,6 +67,9 @@ def flip(view_at: int, fields_at: int) -> int:
 
 def turn(view_at: int, _fields_at: int) -> int:
     view = pointer(view_at, np.int64)
+    # Planes can be transposed a block at a time, and interleaved channels cannot.
+    if min(abs(view[v.STRIDE_X]), abs(view[v.STRIDE_Y])) != 1 and v.make_planes(view_at):
+        return 1
     view[v.HEIGHT], view[v.WIDTH] = view[v.WIDTH], view[v.HEIGHT]
     view[v.STRIDE_Y], view[v.STRIDE_X] = view[v.STRIDE_X], view[v.STRIDE_Y]
     return 0

@@ -1,8 +1,6 @@
 """Resizes with Pillow's arithmetic: fixed-point weights, and rounding to bytes after each pass.
 
-The pass along x turns strips of 32 rows on their side, so both passes sum whole vectors.
-Fields: the new height and width, the filter, whether y goes first, and then the part of the result
-that is wanted: top, left, height, width.
+Without `dots`, the pass along x turns strips of 32 rows on their side, so both sum whole vectors.
 """
 
 from typing import Any
@@ -12,76 +10,20 @@ import numpy as np
 from stoker.kernels import layout as at
 from stoker.kernels.loops.intrinsics import helper, pointer, prefetch
 from stoker.kernels.loops.photos import view as v
-from stoker.kernels.loops.photos.strips import HALF, PRECISION, STRIP, transpose, weigh
+from stoker.kernels.loops.photos.dots import (
+    HAS_DOTS,
+    MOST_DOT_SCALE,
+    dot_columns,
+    dot_row,
+    split_weights,
+)
+from stoker.kernels.loops.photos.strips import BLOCK, HALF, STRIP, transpose, weigh
+from stoker.kernels.loops.photos.weights import find_weights, record_bytes
 
 
 @helper
-def _filter(kind: int, distance: float) -> Any:
-    x = abs(distance)
-    if kind == at.BILINEAR:
-        return 1.0 - x if x < 1.0 else 0.0
-    if x < 1.0:
-        return (1.5 * x - 2.5) * x * x + 1.0
-    return (((x - 5.0) * x + 8.0) * x - 4.0) * -0.5 if x < 2.0 else 0.0
-
-
-@helper
-def _record_size(kind: int, old: int, new: int) -> Any:
-    """An output's record, in int32: its first input, its number of inputs, and their weights."""
-    return 2 + 2 * (kind - 1) * (old // new + 1) + 1
-
-
-@helper
-def _inputs_of(output: int, kind: int, old: int, scale: float) -> Any:
-    centre, reach = (output + 0.5) * scale, (kind - 1) * max(scale, 1.0)
-    return max(int(centre - reach + 0.5), 0), min(int(centre + reach + 0.5), old)
-
-
-@helper
-def _find_weights(
-    records_at: int, kind: int, old: int, new: int, first: int, count: int, scratch: int
-) -> Any:
-    """Returns the first input that is needed, which the records count from, and how many are.
-
-    All outputs get the same number of inputs, some with no weight, to keep branches predictable.
-    """
-    if old == new:
-        return first, count
-    records, size = pointer(records_at, np.int32), _record_size(kind, old, new)
-    exact, scale, taps = pointer(scratch, np.float64), old / new, 1
-    inverse = 1.0 / max(scale, 1.0)
-    lowest = _inputs_of(first, kind, old, scale)[0]
-    highest = _inputs_of(first + count - 1, kind, old, scale)[1]
-    for number in range(count):
-        start, stop = _inputs_of(first + number, kind, old, scale)
-        taps = max(taps, stop - start)
-    for number in range(count):
-        start, stop = _inputs_of(first + number, kind, old, scale)
-        centre, earliest, total = (first + number + 0.5) * scale, min(start, highest - taps), 0.0
-        for tap in range(taps):
-            place = earliest + tap
-            weight = _filter(kind, (place - centre + 0.5) * inverse)
-            exact[tap] = weight if start <= place < stop else 0.0
-            total += exact[tap]
-        record, total = number * size, total if total != 0.0 else 1.0
-        records[record], records[record + 1] = earliest - lowest, taps
-        for tap in range(taps):
-            weight = exact[tap] / total * (1 << PRECISION)
-            records[record + 2 + tap] = int(weight - 0.5 if weight < 0 else weight + 0.5)
-    return lowest, highest - lowest
-
-
-@helper
-def _sum(target: int, source: int, stride: int, weights: int, taps: int) -> None:
-    # A constant count is unrolled.
-    if taps == 2:
-        weigh(target, source, stride, weights, 2)
-    elif taps == 3:
-        weigh(target, source, stride, weights, 3)
-    elif taps == 4:
-        weigh(target, source, stride, weights, 4)
-    else:
-        weigh(target, source, stride, weights, taps)
+def _record_of(records: int, size: int, output: int) -> Any:
+    return records + (output >> 4) * size + 4 * (output & BLOCK - 1)
 
 
 @helper
@@ -95,19 +37,22 @@ def _row_bytes(view: Any) -> Any:
 
 
 @helper
-def _along_y(view: Any, records_at: int, size: int, height: int) -> Any:
+def _along_y(view: Any, records: int, size: int, taps: int, height: int, dots: bool) -> Any:
     source, stride_c, stride_y, stride_x = v.layout_of(view)
     planes, lowest, span = _row_bytes(view)
-    width, records = view[v.WIDTH], pointer(records_at, np.int32)
+    width, last = view[v.WIDTH], max(span - STRIP, 0)
     target = v.renew(view, height, span, planes)
-    last, taps = max(span - STRIP, 0), records[1]
     for plane in range(planes if target else 0):
         for y in range(height):
-            row = source + lowest + plane * stride_c + records[y * size] * stride_y
+            record = _record_of(records, size, y)
+            row = source + lowest + plane * stride_c + pointer(record, np.int32)[0] * stride_y
             out = target + plane * view[v.STRIDE_C] + y * view[v.STRIDE_Y]
-            weights = records_at + 4 * (y * size + 2)
-            for x in range(0, span, STRIP):
-                _sum(out + min(x, last), row + min(x, last), stride_y, weights, taps)
+            if HAS_DOTS and dots:
+                dot_row((out, row, stride_y, span, record, taps))
+                continue
+            for strip in range(0, span, STRIP):
+                x = min(strip, last)
+                weigh((out + x, row + x, stride_y, record + 4 * BLOCK, taps))
     view[v.ADDRESS], view[v.WIDTH], view[v.STRIDE_X] = target - lowest, width, stride_x
     if planes < view[v.CHANNELS]:
         view[v.STRIDE_C] = stride_c
@@ -115,13 +60,19 @@ def _along_y(view: Any, records_at: int, size: int, height: int) -> Any:
 
 
 @helper
-def _along_x(view: Any, records_at: int, size: int, width: int, scratch: int) -> Any:
+def _along_x(
+    view: Any, records: int, size: int, taps: int, width: int, dots: bool, scratch: int
+) -> Any:
     source, stride_c, stride_y, stride_x = v.layout_of(view)
     planes, lowest, span = _row_bytes(view)
-    height, records = view[v.HEIGHT], pointer(records_at, np.int32)
-    target = v.renew(view, height, width, view[v.CHANNELS])
+    height, channels = view[v.HEIGHT], view[v.CHANNELS]
+    target = v.renew(view, height, width, channels)
     out_y, columns, sums = view[v.STRIDE_Y], scratch, scratch + STRIP * (span + HALF)
-    taps, channels = records[1], view[v.CHANNELS]
+    if HAS_DOTS and dots:
+        for channel in range(channels if target else 0):
+            out, plane = target + channel * view[v.STRIDE_C], source + channel * stride_c
+            dot_columns((out, out_y, plane, stride_y, height, width, records, size, taps))
+        return target
     for strip in range(0, height if target else 0, STRIP):
         y = min(strip, max(height - STRIP, 0))
         for channel in range(channels):
@@ -130,7 +81,7 @@ def _along_x(view: Any, records_at: int, size: int, width: int, scratch: int) ->
                 for block in range(0, span, HALF):
                     x = min(block, max(span - HALF, 0))
                     transpose(
-                        (columns + STRIP * x, STRIP, HALF), (row + x, stride_y, HALF * stride_y)
+                        (columns + STRIP * x, STRIP, HALF, row + x, stride_y, HALF * stride_y)
                     )
             origin = columns + STRIP * ((channel * stride_c if planes == 1 else 0) - lowest)
             # Prefetch the next strip's rows while this one is summed.
@@ -138,76 +89,66 @@ def _along_x(view: Any, records_at: int, size: int, width: int, scratch: int) ->
                 for x in range(0, span, 64):
                     prefetch(source + lowest + channel * stride_c + later * stride_y + x)
             for x in range(width):
-                first = origin + STRIP * stride_x * records[x * size]
-                _sum(
-                    sums + STRIP * x, first, STRIP * stride_x, records_at + 4 * (x * size + 2), taps
-                )
+                record = _record_of(records, size, x)
+                first = origin + STRIP * stride_x * pointer(record, np.int32)[0]
+                weigh((sums + STRIP * x, first, STRIP * stride_x, record + 4 * BLOCK, taps))
             out = target + channel * view[v.STRIDE_C] + y * out_y
             for x in range(0, width, HALF):
-                transpose((out + x, out_y, HALF * out_y), (sums + STRIP * x, STRIP, HALF))
+                transpose((out + x, out_y, HALF * out_y, sums + STRIP * x, STRIP, HALF))
     return target
 
 
+@helper
+def _axis(view: Any, fields_at: int, axis: int) -> Any:
+    """The old and the new length, where the box begins, and the scale."""
+    fields, box = pointer(fields_at, np.int64), pointer(fields_at + 32, np.float32)
+    old, new = view[v.HEIGHT + axis], fields[axis]
+    if fields[2] & at.HAS_BOX:
+        return old, new, np.float64(box[1 - axis]), np.float64(box[3 - axis] - box[1 - axis]) / new
+    return old, new, 0.0, old / new
+
+
 def resize(view_at: int, fields_at: int) -> Any:
+    """Fields: the new height and width, the filter with its flags, whether y goes first, perhaps a
+    float32 box, and the part of the result that is wanted: top, left, height, width."""
     view, fields = pointer(view_at, np.int64), pointer(fields_at, np.int64)
-    old_height, old_width, kind = view[v.HEIGHT], view[v.WIDTH], fields[2]
-    height, width = fields[6], fields[7]
-    size_y = _record_size(kind, old_height, fields[0])
-    size_x = _record_size(kind, old_width, fields[1])
-    record_bytes = (4 * (height * size_y + width * size_x) + 63) // 64 * 64
-    scratch_bytes = max(8 * max(size_y, size_x), STRIP * (4 * old_width + width + 3 * HALF))
-    ys = v.reserve(view, v.SCRATCH, record_bytes + scratch_bytes)
+    flags = fields[2]
+    top, left, height, width = v.window_at(fields, 6 if flags & at.HAS_BOX else 4)
+    down, across = _axis(view, fields_at, at.Y), _axis(view, fields_at, at.X)
+    size_y = record_bytes(flags & at.FILTER, down[3])
+    size_x = record_bytes(flags & at.FILTER, across[3])
+    bytes_y, bytes_x = (fields[0] // BLOCK + 1) * size_y, (fields[1] // BLOCK + 1) * size_x
+    for_weights = 2 * max(size_y, size_x) + 8 * (max(fields[0], fields[1]) + BLOCK)
+    for_strips = STRIP * (4 * across[0] + width + 3 * HALF)
+    ys = v.reserve(view, v.SCRATCH, bytes_y + bytes_x + max(for_weights, for_strips))
     if not ys:
         return 1
-    xs, scratch = ys + 4 * height * size_y, ys + record_bytes
-    top, rows = _find_weights(ys, kind, old_height, fields[0], fields[4], height, scratch)
-    left, columns = _find_weights(xs, kind, old_width, fields[1], fields[5], width, scratch)
-    v.narrow(view, top, left, rows, columns)
+    xs, scratch = ys + bytes_y, ys + bytes_y + bytes_x
+    dots = HAS_DOTS and across[3] <= MOST_DOT_SCALE and not flags & at.PORTABLE
+    taps_y = taps_x = 0
+    for is_x in range(2):
+        axis, records, size = (across, xs, size_x) if is_x else (down, ys, size_y)
+        first, outputs = (left, width) if is_x else (top, height)
+        count, taps = outputs, 0
+        if axis[0] != axis[1] or axis[2] != 0 or axis[3] != 1:
+            first, count, taps = find_weights(records, scratch, flags, axis, first, outputs)
+        for block in range(0, outputs if dots else 0, BLOCK):
+            split_weights((_record_of(records, size, block), taps))
+        view[v.ADDRESS] += first * view[v.STRIDE_Y + is_x]
+        view[v.HEIGHT + is_x] = count
+        taps_y, taps_x = taps_x, taps
     stride_x = abs(view[v.STRIDE_X])
     usable = stride_x == 1 or (stride_x <= 4 and stride_x != 0 and abs(view[v.STRIDE_C]) == 1)
-    # Only the program's own buffers may be read a little past a small image's edges.
-    if (not usable or rows < STRIP or columns < STRIP) and v.make_planes(view_at):
+    # Only the program's own buffers may be read a little past an image's edges.
+    if dots:
+        if v.make_readable(view_at):
+            return 1
+    elif (not usable or min(view[v.HEIGHT], view[v.WIDTH]) < STRIP) and v.make_planes(view_at):
         return 1
     for turn in range(2):
         if turn != fields[3]:
-            if old_height != fields[0] and not _along_y(view, ys, size_y, height):
+            if taps_y and not _along_y(view, ys, size_y, taps_y, height, dots):
                 return 1
-        elif old_width != fields[1] and not _along_x(view, xs, size_x, width, scratch):
+        elif taps_x and not _along_x(view, xs, size_x, taps_x, width, dots, scratch):
             return 1
-    return 0
-
-
-@helper
-def _nearest_places(places: Any, old: int, new: int, first: int, count: int, stride: int) -> Any:
-    """Pillow adds the scale up step by step, so its rounding errors count. True if all fit."""
-    scale = old / new
-    place = scale * 0.5
-    for number in range(first + count):
-        if number >= first:
-            places[number - first] = int(place) * stride
-        if int(place) >= old:
-            return False
-        place += scale
-    return True
-
-
-def nearest(view_at: int, fields_at: int) -> Any:
-    view, fields = pointer(view_at, np.int64), pointer(fields_at, np.int64)
-    source, stride_c, stride_y, stride_x = v.layout_of(view)
-    height, width = fields[6], fields[7]
-    scratch = v.reserve(view, v.SCRATCH, 8 * (height + width))
-    ys, xs = pointer(scratch, np.int64), pointer(scratch + 8 * height, np.int64)
-    if not (
-        scratch
-        and _nearest_places(ys, view[v.HEIGHT], fields[0], fields[4], height, stride_y)
-        and _nearest_places(xs, view[v.WIDTH], fields[1], fields[5], width, stride_x)
-        and v.renew(view, height, width, view[v.CHANNELS])
-    ):
-        return 1
-    for y in range(height):
-        for channel in range(view[v.CHANNELS]):
-            row = pointer(source + channel * stride_c + ys[y], np.uint8)
-            out = v.row_of(view, channel, y)
-            for x in range(width):
-                out[x] = row[xs[x]]
     return 0

@@ -5,14 +5,23 @@ from typing import Any
 import numpy as np
 from llvmlite import ir
 
-from stoker.kernels.loops import vectors as vec
 from stoker.kernels.loops.intrinsics import copy, helper, pointer
 from stoker.kernels.loops.photos import view as v
-from stoker.kernels.loops.vectors import I8, I32, I64, Vector
+from stoker.kernels.loops.vectors import (
+    I8,
+    I32,
+    I64,
+    Value,
+    cases,
+    has_features,
+    loop,
+    procedure,
+    zipped,
+)
 
 # With VBMI, two shuffles look 64 bytes up in a table of 256. A table of wider items is then kept as
 # one such table for each byte of an item.
-_SHUFFLES = vec.has_feature("avx512vbmi")
+HAS_SHUFFLES = has_features("avx512vbmi")
 _LANES = 64
 
 
@@ -26,40 +35,35 @@ def _mapper(size: int) -> Any:
         for x in range(count):
             out[x] = items[row[x]]
 
-    @vec.procedure
-    def shuffle(builder: Any, target: Any, source: Any, count: Any, table: Any) -> None:
-        lanes, items = Vector(I8, _LANES), Vector(ir.IntType(8 * size), _LANES)
-        limit = vec.splat(builder, builder.trunc(count, I8), _LANES)
-        mask = builder.icmp_unsigned("<", lanes(list(range(_LANES))), limit)
-        source = builder.inttoptr(source, lanes.as_pointer())
-        name = "llvm.masked.load.v64i8.p0"
-        index = vec.call_llvm(builder, name, lanes, source, I32(1), mask, lanes(None))
-        is_high, name = builder.icmp_signed("<", index, lanes(None)), "llvm.x86.avx512.vpermi2var"
-        parts = [
-            vec.load(builder, lanes, vec.offset(builder, table, _LANES, n)) for n in range(4 * size)
-        ]
-        halves = [
-            vec.call_llvm(builder, f"{name}.qi.512", lanes, first, index, second)
-            for first, second in zip(parts[::2], parts[1::2], strict=True)
-        ]
-        found = [builder.select(is_high, halves[n + 1], halves[n]) for n in range(0, 2 * size, 2)]
+    @procedure
+    def shuffle(target: Value, source: Value, count: Value, table: Value) -> None:
+        lanes, aligned = count.constant(I8, range(_LANES)), count.constant(I32, 1)
+        mask, vector = lanes < count.to(I8), ir.VectorType(I8, _LANES)
+        index = source.pointer(I8, _LANES).call(
+            "masked.load.v64i8.p0", aligned, mask, lanes, returns=vector
+        )
+        parts = [(table + _LANES * n).load(I8, _LANES) for n in range(4 * size)]
+        name = "x86.avx512.vpermi2var.qi.512"
+        halves = [parts[n].call(name, index, parts[n + 1]) for n in range(0, 4 * size, 2)]
+        is_high = (index & 128).differs(0)
+        found = [halves[n + 1].where(is_high, halves[n]) for n in range(0, 2 * size, 2)]
         while len(found) > 1:
-            wider = Vector(ir.IntType(2 * found[0].type.element.width), _LANES)
-            pairs = (found[n : n + 2] for n in range(0, len(found), 2))
-            found = [builder.bitcast(vec.zipped(builder, pair), wider) for pair in pairs]
-        target = builder.inttoptr(target, items.as_pointer())
-        name = f"llvm.masked.store.v64i{8 * size}.p0"
-        vec.call_llvm(builder, name, ir.VoidType(), found[0], target, I32(1), mask)
+            wider = ir.IntType(2 * found[0].kind.width)
+            found = [
+                zipped(found[n : n + 2]).bits_as(wider, _LANES) for n in range(0, len(found), 2)
+            ]
+        where = (target.pointer(found[0].kind, _LANES), aligned, mask)
+        found[0].call(f"masked.store.v64i{8 * size}.p0", *where, returns=ir.VoidType())
 
     @helper
     def by_shuffles(target: int, source: int, count: int, table: int) -> None:
         for x in range(0, count, _LANES):
             shuffle((target + size * x, source + x, min(count - x, _LANES), table))
 
-    return by_shuffles if _SHUFFLES else one_by_one
+    return by_shuffles if HAS_SHUFFLES else one_by_one
 
 
-_map_1, _map_2, _map_4, _map_8 = map(_mapper, (1, 2, 4, 8))
+map_bytes, _map_2, _map_4, _map_8 = map(_mapper, (1, 2, 4, 8))
 
 
 def look_up(view_at: int, fields_at: int) -> int:
@@ -70,16 +74,24 @@ def look_up(view_at: int, fields_at: int) -> int:
     for channel in range(view[v.CHANNELS]):
         for y in range(view[v.HEIGHT]):
             row = v.row_at(view, channel, y)
-            _map_1(row, row, view[v.WIDTH], table + 256 * channel)
+            map_bytes(row, row, view[v.WIDTH], table + 256 * channel)
     return 0
 
 
-@vec.procedure
-def _join_floats(builder: Any, target: Any, source: Any, apart: Any) -> None:
+@procedure
+def _split_tables(target: Value, source: Value, channels: Value, itemsize: Value) -> None:
+    for size in cases(itemsize, (1, 2, 4, 8)):
+        with loop(256 * channels, 256) as first, loop(first.constant(I64, 256), 16) as n:
+            items = (source + (first + n) * size).load(I8, 16 * size)
+            for byte in range(size):
+                plane = target + first * size + 256 * byte
+                (plane + n).save(items.pick(range(byte, 16 * size, size)))
+
+
+@procedure
+def _join_floats(target: Value, source: Value, apart: Value) -> None:
     """Interleave 16 four-byte items from each of three rows."""
-    starts = (builder.add(source, builder.mul(apart, I64(n))) for n in range(3))
-    rows = [vec.load(builder, Vector(I32, 16), start) for start in starts]
-    vec.save(builder, vec.zipped(builder, rows), target)
+    target.save(zipped([(source + n * apart).load(I32, 16) for n in range(3)]))
 
 
 @helper
@@ -104,14 +116,9 @@ def write(view_at: int, fields_at: int) -> int:
     rows = v.reserve(view, v.SCRATCH, channels * size * (width + 256))
     if not rows or (view[v.STRIDE_X] != 1 and v.make_planes(view_at)):
         return 1
-    if _SHUFFLES:
-        given, split = pointer(tables, np.uint8), pointer(rows, np.uint8)
+    if HAS_SHUFFLES:
+        _split_tables((rows, tables, channels, size))
         tables, rows = rows, rows + 256 * channels * size
-        for channel in range(channels):
-            first = 256 * size * channel
-            for byte in range(size):
-                for n in range(256):
-                    split[first + 256 * byte + n] = given[first + n * size + byte]
     source, stride_c, stride_y, _ = v.layout_of(view)
     is_dense = out_x == size
     is_packed = channels == 3 and size == 4 and out_c == 4 and out_x == 12 and width >= 16
@@ -123,7 +130,7 @@ def write(view_at: int, fields_at: int) -> int:
             if size == 4:
                 _map_4(target, row, width, table)
             elif size == 1:
-                _map_1(target, row, width, table)
+                map_bytes(target, row, width, table)
             elif size == 2:
                 _map_2(target, row, width, table)
             else:

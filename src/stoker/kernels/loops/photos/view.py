@@ -15,6 +15,8 @@ ADDRESS, HEIGHT, WIDTH, CHANNELS, STRIDE_C, STRIDE_Y, STRIDE_X, BUFFER, OWN, BUF
 # written. `OWN` is the address of the `own` kernel, and `BUFFERS` three addresses and sizes.
 BORROWED, SCRATCH = -1, 2
 FIELDS = BUFFERS + 6
+# Vectors may reach this many bytes past the last pixel of planes that the program owns.
+_SLACK = 256
 
 
 @helper
@@ -36,7 +38,7 @@ def renew(view: Any, height: int, width: int, planes: int) -> Any:
     view[STRIDE_Y] = (width + STRIP - 1) // STRIP * STRIP
     view[STRIDE_C] = view[STRIDE_Y] * max(height, STRIP)
     view[HEIGHT], view[WIDTH], view[STRIDE_X] = height, width, 1
-    view[ADDRESS] = reserve(view, view[BUFFER], planes * view[STRIDE_C] + STRIP)
+    view[ADDRESS] = reserve(view, view[BUFFER], planes * view[STRIDE_C] + _SLACK)
     return view[ADDRESS]
 
 
@@ -44,6 +46,11 @@ def renew(view: Any, height: int, width: int, planes: int) -> Any:
 def narrow(view: Any, top: int, left: int, height: int, width: int) -> None:
     view[ADDRESS] += top * view[STRIDE_Y] + left * view[STRIDE_X]
     view[HEIGHT], view[WIDTH] = height, width
+
+
+@helper
+def window_at(fields: Any, place: int) -> Any:
+    return fields[place], fields[place + 1], fields[place + 2], fields[place + 3]
 
 
 @helper
@@ -94,12 +101,14 @@ def make_writable(view_at: int) -> Any:
 
 
 @helper
+def make_readable(view_at: int) -> Any:
+    """See that rows run forwards, and may be read past their ends. Returns 0 if so."""
+    view = pointer(view_at, np.int64)
+    return make_planes(view_at) if view[BUFFER] == BORROWED or view[STRIDE_X] != 1 else 0
+
+
+@helper
 def row_at(view: Any, channel: int, y: int) -> Any:
     """The lowest address of a writable view's row, which runs backwards if it is flipped."""
     start = view[ADDRESS] + channel * view[STRIDE_C] + y * view[STRIDE_Y]
     return start + min((view[WIDTH] - 1) * view[STRIDE_X], 0)
-
-
-@helper
-def row_of(view: Any, channel: int, y: int) -> Any:
-    return pointer(row_at(view, channel, y), np.uint8)
