@@ -140,6 +140,9 @@ SPELLINGS = {
     "torch": "x = torch.from_numpy(self.array[top : top + 80].copy()).permute(2, 0, 1)\n"
     "return x.float().div_(255), i",
     "kept bytes": "return NORMALIZE(torch.FloatTensor(cv2.imread(self.path).T / 255.0)), top",
+    "views": "views = []\nfor side in (70, 80):\n"
+    "    views.append(F.to_tensor(image.resize((side, side))))\nreturn views",
+    "a comprehension": "return [F.to_tensor(image.rotate(each)) for each in (3, 9)]",
     "a mask": "mask = image.convert('L')\nboth = F.to_tensor(image), np.array(mask).astype('i8')\n"
     "return both",
 }
@@ -158,6 +161,31 @@ def test_a_tail_is_written_once_and_into_its_row(sources, writes, spelling):
     batches = list(loader)
     rows = [row.data_ptr() for batch in batches for field in tensors_in(batch) for row in field]
     assert sorted(writes) == sorted(rows) and len(rows) >= 6
+
+
+FRAMES = "frames = [F.to_tensor(image.rotate(each)) for each in (3, 9, 20)]\n"
+LISTS = {
+    "a clip": "return torch.stack(frames), i",
+    "a clip on another axis": "return torch.stack(frames, dim=1)",
+    "a clip with its strides": "return str(facts(torch.stack(frames, 0).permute(1, 0, 2, 3)))",
+    "channels last": "x = [torch.from_numpy(np.array(image)).permute(2, 0, 1) / 9 for _ in 'ab']\n"
+    "return torch.stack(x).stride()",
+    "a later write": "clip = torch.stack(frames)\nx = frames[0]\nx *= 2\nreturn clip, frames",
+    "two dtypes": "return torch.stack([frames[0], frames[1].double()])",
+    "a second name": "same = frames\nsame.append(frames[0])\nframes.append(7)\nsame[0][0] = 1\n"
+    "return frames, same is frames",
+    "a list in itself": "frames.append(frames)\nreturn frames.pop() is frames, frames",
+    "an empty list": "empty = []\nreturn frames, bool(empty), empty == [], type(empty) is list",
+}
+
+
+@pytest.mark.parametrize("use", LISTS)
+def test_lists_of_tails_and_clips(sources, writes, use):
+    loader = assert_like_plain(dataset_for(sources, FRAMES + LISTS[use]), collate_fn=None)
+    if use == "a clip":
+        writes.clear()
+        [[clips, _]] = loader
+        assert writes == [frame.data_ptr() for clip in clips for frame in clip]
 
 
 @pytest.mark.parametrize("workers", [0, 2])

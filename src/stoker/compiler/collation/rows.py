@@ -3,11 +3,13 @@
 import os
 from collections.abc import Hashable, Sequence
 from concurrent.futures import Future
+from math import prod
 from typing import Any
 
 import torch
 
 from stoker.compiler.recorded.lazy.arrays import LazyArray
+from stoker.compiler.recorded.lazy.clips import LazyClip
 from stoker.kernels.intraop import all_threads
 from stoker.kernels.threads import helper_pool
 from stoker.memory.leases import MIN_LEASE_BYTES, TORCH_DTYPES, Allocator
@@ -54,32 +56,35 @@ class BatchRows:
         self._waiting_pixels = 0
         self._jobs: list[tuple[Future[None], list[ImageProgram]]] = []
 
-    def place(self, name: Hashable, lazy: LazyArray) -> Any:
+    def place(self, name: Hashable, lazy: LazyArray | LazyClip) -> Any:
         """Its row of the batch, which only `stacked` may read; None if it has none."""
         form, shape = lazy.form, lazy.shape
         # torch refuses or warns of other arrays, and may stack more dimensions channels-last.
         is_usual = form.is_tensor or (form.probe.flags.writeable and min(form.strides) >= 0)
-        if self.row >= self._count or len(shape) > 3 or not is_usual:
+        if self.row >= self._count or len(form.axes) > 3 or not is_usual:
             return None
         dtype = form.probe.dtype if form.is_tensor else TORCH_DTYPES[form.probe.dtype]
         field = self._fields.get(name) or self._new_field(name, lazy, dtype)
         row = field.rows[self.row]
         if row.shape != shape or row.dtype != dtype:
             return None
-        if field.table and field.table is form.lookup_table:
-            field.coded.append(self.row)
-            out = field.codes[self.row]
-            program = lazy.program_into(out.data_ptr(), strides_of(out), as_codes=True)
+        if isinstance(lazy, LazyClip):
+            out, programs = row, lazy.programs_into(row)
         else:
-            out, program = row, lazy.program_into(row.data_ptr(), strides_of(row))
-        # If the batch is abandoned, its memory must outlive the thread that writes to it.
-        self._render(program.keep(out))
+            as_codes = bool(field.table) and field.table is form.lookup_table
+            field.coded += [self.row] * as_codes
+            out = field.codes[self.row] if as_codes else row
+            programs = [lazy.program_into(out.data_ptr(), strides_of(out), as_codes)]
+        for program in programs:
+            # If the batch is abandoned, its memory must outlive the thread that writes to it.
+            self._render(program.keep(out))
         return row if form.is_tensor else row.numpy()
 
-    def _new_field(self, name: Hashable, lazy: LazyArray, dtype: torch.dtype) -> _Field:
+    def _new_field(self, name: Hashable, lazy: LazyArray | LazyClip, dtype: torch.dtype) -> _Field:
         shape = (self._count, *lazy.shape)
-        is_large = dtype.itemsize > 1 and lazy.pixels.program.nbytes >= MIN_LEASE_BYTES
-        if self._is_sent and is_large and self.row == 0 and name not in self._mixed:
+        is_large = dtype.itemsize > 1 and prod(lazy.shape) >= MIN_LEASE_BYTES
+        is_coded = self._is_sent and is_large and isinstance(lazy, LazyArray)
+        if is_coded and self.row == 0 and name not in self._mixed:
             # Pages that are never written to cost nothing.
             values, codes = (
                 torch.empty(shape, dtype=dtype),

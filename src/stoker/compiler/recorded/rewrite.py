@@ -316,8 +316,10 @@ class _SyntaxRewriter:
         """Like `lazy`, but the entries of a tuple, a list or a dict may be handles too."""
         if type(node) is ast.Dict and node.keys:
             return _hook("bundle", node, self._Dict(node, self.bundled))
-        if type(node) in (ast.Tuple, ast.List) and not _is_literal(node) and node.elts:
+        if type(node) is ast.List or (type(node) is ast.Tuple and not _is_literal(node)):
             return _hook("bundle", node, _changed(node, elts=list(map(self.bundled, node.elts))))
+        if type(node) is ast.ListComp:
+            return _hook("bundle", node, self._loops(node, elt=self.lazy(node.elt)))
         return self.lazy(node)
 
     def real(self, node: Any) -> Any:
@@ -367,7 +369,8 @@ class _SyntaxRewriter:
             _changed(each, value=self.lazy(each.value) if each.arg else self._mapping(each.value))
             for each in node.keywords
         ]
-        bound = _hook("bind", node, function, *map(self.lazy, node.args), keywords=keywords)
+        argument = self.bundled if is_method and called.attr == "stack" else self.lazy
+        bound = _hook("bind", node, function, *map(argument, node.args), keywords=keywords)
         call = ast.copy_location(ast.Call(bound, [], []), node)
         if is_method and called.end_lineno != called.lineno:
             # As Python does for a chain of calls, the position starts at the method's name.

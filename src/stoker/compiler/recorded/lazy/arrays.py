@@ -113,6 +113,10 @@ class LazyArrays:
         self._modes = Modes.now()
         self._starts: dict[Any, Form] = {}
 
+    @property
+    def has_tails(self) -> bool:
+        return bool(self._starts)
+
     def begin_batch(self, modes: Modes) -> None:
         if modes != self._modes:
             self._modes, self._starts = modes, {}

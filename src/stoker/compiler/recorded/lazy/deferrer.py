@@ -25,6 +25,7 @@ from stoker.compiler.frontend.objects import class_attribute
 from stoker.compiler.primitives import Method
 from stoker.compiler.recorded.hooks import OPERATORS, Hooks, Ready
 from stoker.compiler.recorded.lazy.arrays import LazyArray, LazyArrays, has_bytes
+from stoker.compiler.recorded.lazy.clips import LazyClip, clip_of
 from stoker.compiler.recorded.lazy.evaluator import KernelEvaluator
 from stoker.compiler.recorded.lazy.following import Following
 from stoker.compiler.recorded.lazy.fusion import Fusion
@@ -48,12 +49,16 @@ from stoker.ops.records import ROUTINES, Records, is_library_value, records_name
 from stoker.state.code import is_users
 from stoker.state.kinds import ABSENT, ATOMS, BOUND_METHODS, is_image
 
-_KEYED, _UNKEYED = frozenset({Handle, OpenedImage}), frozenset({LazyArray, Bundle, Enhancer})
+_KEYED = frozenset({Handle, OpenedImage})
+# Of these, only a few uses are put off. Any other forces them.
+_SIMPLE = frozenset({Bundle, Enhancer, LazyClip})
+_UNKEYED = _SIMPLE | {LazyArray}
 _HANDLES = _KEYED | _UNKEYED
 _ARRAYS = (np.ndarray, torch.Tensor)
 _SUBSCRIPTED = frozenset({list, tuple, dict, str, np.ndarray, torch.Tensor})
 # A call on less than this is not worth a key, unless it reads or decodes.
 _LEAST_BYTES = 4096
+_STACK = torch.stack
 _FOLDER_ITEM = ("torchvision.datasets.folder", "DatasetFolder.__getitem__")
 
 
@@ -103,12 +108,17 @@ class Deferrer(Hooks):
             return self.real(value)
         if type(value) is Bundle:
             return mapped(value.parts, lambda key, part: self._placed(rows, (*field, key), part))
-        tail = value if type(value) is LazyArray else None
-        if type(value) is Handle and self.graph.modes.hold():
-            self.graph.settle(value.node)
-            tail = self._evaluator.tail_of(value.node)
+        tail = value if type(value) is LazyClip else self._tail(value)
         row = None if tail is None else rows.place(field, tail)
         return self.real(value) if row is None else row
+
+    def _tail(self, value: Any) -> LazyArray | None:
+        if not (_is_lazy(value) and self.graph.modes.hold()):
+            return None
+        if type(value) is Handle:
+            self.graph.settle(value.node)
+            return self._evaluator.tail_of(value.node)
+        return value if type(value) is LazyArray else None
 
     def real(self, value: Any) -> Any:
         if type(value) not in _HANDLES:
@@ -126,7 +136,9 @@ class Deferrer(Hooks):
 
     def bundle(self, parts: Any) -> Any:
         entries = parts.values() if type(parts) is dict else parts
-        return parts if _HANDLES.isdisjoint(map(type, entries)) else Bundle(parts, self.real)
+        # An empty list may be about to collect the views of an image.
+        is_worth = not _HANDLES.isdisjoint(map(type, entries)) if parts else self.arrays.has_tails
+        return Bundle(parts, self.real) if is_worth else parts
 
     def reals(self, values: Any) -> Any:
         if type(values) is dict:
@@ -158,7 +170,7 @@ class Deferrer(Hooks):
         if kind not in ROUTINES and len(args) == 1 and not options:
             is_transform = identify(function)[1] or kind is torch.nn.Sequential
             if is_transform and self._may_fuse(args[0]):
-                value = self.real(args[0]) if type(args[0]) in (Bundle, Enhancer) else args[0]
+                value = self.real(args[0]) if type(args[0]) in _SIMPLE else args[0]
                 return partial(self.fusion.apply, flatten(function), value)
         return self._bind(function, args, options)
 
@@ -180,6 +192,8 @@ class Deferrer(Hooks):
             return partial(self.item, args[0], args[1], False)
         if has_handle and function is isinstance and len(args) == 2:
             return partial(self._isinstance, *args)
+        if has_handle and function is _STACK and (clip := self._clip(args, options)) is not None:
+            return lambda: clip
         records = self.records.of_function(function)
         # A transform's settings would be in no key. `Fusion` has those that have a rule.
         is_call = records and records[0].form is not Form.TRANSFORM
@@ -209,6 +223,14 @@ class Deferrer(Hooks):
         if has_handle:
             args, options = self.reals(args), self.reals(options)
         return Hooks.bind(self, function, *args, **options)
+
+    def _clip(self, args: Any, options: Any) -> LazyClip | None:
+        frames, *axis = (*args, *options.values())
+        is_first_axis = list(map(type, axis)) in ([], [int]) and not any(axis)
+        is_usual = args and is_first_axis and options.keys() <= {"dim"} and type(frames) is Bundle
+        if not (is_usual and _is_lazy(frames) and type(frames.parts) is not dict):
+            return None
+        return clip_of(list(map(self._tail, frames.parts)))
 
     def _may_fuse(self, value: Any) -> bool:
         has_pixels = type(value) in _HANDLES or _has_pixels(value)
@@ -347,6 +369,9 @@ class Deferrer(Hooks):
 
     def _on_handle(self, handle: Any, name: str, args: Any, options: Any) -> Any:
         kind = type(handle) if _is_lazy(handle) else None
+        is_append = kind is Bundle and name == "append" and len(args) == 1 and not options
+        if is_append and handle.append(args[0]):
+            return None
         if kind is Enhancer and (enhance := handle.method(name)):
             return enhance(*self.reals(args), **self.reals(options))
         if kind in _KEYED or kind is LazyArray:
@@ -376,7 +401,7 @@ class Deferrer(Hooks):
     def attribute(self, value: Any, name: str) -> Any:
         if type(value) not in _HANDLES:
             return getattr(value, name)
-        if type(value) in (Bundle, Enhancer):
+        if type(value) in _SIMPLE:
             return getattr(self.real(value), name)
         # Pillow may change an image's form as it loads it.
         if (

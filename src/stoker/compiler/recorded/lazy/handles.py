@@ -37,6 +37,16 @@ class Bundle(Lazy):
         super().__init__()
         self.parts, self._real = parts, real
 
+    def append(self, part: Any) -> bool:
+        """False if it must be forced for this. Another bundle might hold this one."""
+        if (
+            is_taken := type(self.parts) is list
+            and isinstance(part, Lazy)
+            and type(part) is not Bundle
+        ):
+            self.parts.append(part)
+        return is_taken
+
     def force(self) -> Any:
         self.value = mapped(self.parts, lambda _, part: self._real(part))
         return self.value
