@@ -109,6 +109,23 @@ def test_every_real_image(recipe, shared_data):
     assert stats.cache_misses == 0 or keeps_more(recipe)
 
 
+TENSOR_RESIZES = {
+    "bilinear": (True, [v2.ToImage(), v2.Resize(40), v2.RandomCrop(30)]),
+    "bicubic": (True, [v2.PILToTensor(), v2.RandomResizedCrop(33, interpolation=3)]),
+    "without antialiasing": (False, [v2.ToImage(), v2.Resize((9, 9), antialias=False)]),
+    "nearest": (False, [v2.ToImage(), v2.Resize((9, 9), 0)]),
+    "of floats": (False, [v2.ToImage(), v2.ToDtype(torch.float32), v2.Resize((9, 9))]),
+    "in version 1": (False, [v1.PILToTensor(), v1.Resize((9, 9))]),
+}
+
+
+@pytest.mark.parametrize("resize", TENSOR_RESIZES)
+def test_a_tensor_is_resized_by_a_kernel_only_where_that_is_exact(tmp_path, resize):
+    is_exact, steps = TENSOR_RESIZES[resize]
+    assert_exact(dataset := datasets.ImageFolder(photo_folder(tmp_path), v2.Compose(steps)))
+    assert runs_compiled(DataLoader(dataset, 5)) == is_exact
+
+
 def test_the_imagenet_recipe_at_its_own_size(shared_data):
     dataset = datasets.ImageFolder(shared_data / "photos", recipes(v1, 224)["transforms train"])
     assert_same(compiled_epoch(DataLoader(dataset, 32, True)), plain(dataset, 32))

@@ -53,6 +53,15 @@ def replay_load(image: Any, pixels: Any, changes: dict[str, Any]) -> Any:
     return Image.Image.load(image)
 
 
+def load_palette(image: Any) -> Any:
+    """Do to an opened image's palette what `load` would. The result is one pixel that has it."""
+    from PIL import Image
+
+    image.im = Image.new("P", (1, 1)).im
+    Image.Image.load(image)
+    return Image.Image._new(image, image.im)
+
+
 def end_load(image: Any, changes: dict[str, Any]) -> None:
     image.tile, image.readonly, image.map = [], 0, None
     vars(image).update(changes)
@@ -64,8 +73,8 @@ def end_load(image: Any, changes: dict[str, Any]) -> None:
 class _PendingCore:
     """Stands where an image keeps its native core, and puts the real one there when it is needed.
 
-    All of Pillow reaches the core through the property `Image.im`, which first asks whether it is a
-    `DeferredError`. That question reads `__class__`, so no code is ever handed this object.
+    Pillow reaches the pixels through the property `Image.im`, which first asks whether the core is
+    a `DeferredError`. That question reads `__class__`, so no code is ever handed this object.
     """
 
     __slots__ = ("image", "mode", "pixels", "size")

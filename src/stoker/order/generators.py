@@ -46,10 +46,10 @@ class Generators:
     ) -> None:
         """`twins` maps the path of a held generator to that of another, whose seeds it takes."""
         self.rng_ids = sorted(rng_ids)
-        self._all = [
-            *(GLOBALS[rng_id] for rng_id in self.rng_ids if rng_id != OPENCV),
-            *held.values(),
-        ]
+        # In the order of their seeds. OpenCV's is not an object.
+        self.by_row = [*(None if n == OPENCV else GLOBALS[n] for n in self.rng_ids), *held.values()]
+        self._all = [each for each in self.by_row if each is not None]
+        self.has_python = random.Random in map(type, self._all)
         self._rows = (*self.rng_ids, *(rng_id_of((twins or {}).get(path, path)) for path in held))
         self.seeders = [
             *map(_GLOBAL_SEEDERS.__getitem__, self.rng_ids),

@@ -1,7 +1,7 @@
 """Seeds the generators that a sample can reach, and notices a draw from any other."""
 
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
-from functools import cache
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -168,7 +168,7 @@ class Seeding:
 def _in_turn(generators: Generators, key: int, positions: range, quick: bool) -> Iterator[None]:
     """Each step seeds for one position. NumPy and Python take 7 µs for that, so a kernel helps."""
     rng_ids = generators.rng_ids
-    if NUMPY in rng_ids or PYTHON in rng_ids:
+    if NUMPY in rng_ids or generators.has_python:
         _seeded[0] += len(positions)
         quick = quick and len(positions) >= _FEWEST
         quick = quick and (kernels.loaded or (_seeded[0] > _WORTH_LOADING and kernels.ready()))
@@ -183,30 +183,37 @@ def _in_turn(generators: Generators, key: int, positions: range, quick: bool) ->
 
 def _copying(generators: Generators, table: Any, memory: Any) -> Iterator[None]:
     """Seed NumPy's and Python's generators by copying in the states that a kernel works out."""
-    (numpy, spare), for_python, rng_ids = memory, GLOBALS[PYTHON], generators.rng_ids
-    python: Any = _global_python_memory()
-    copied = [rng_ids.index(rng_id) for rng_id in (NUMPY, PYTHON) if rng_id in rng_ids]
+    (numpy, spare), rng_ids = memory, generators.rng_ids
+    # Albumentations holds one of Python's in each transform.
+    pythons = [
+        (row, e, words) for row, e in enumerate(generators.by_row) if (words := _words_of(e))
+    ]
+    copied = [row for row, *_ in pythons] + ([rng_ids.index(NUMPY)] if NUMPY in rng_ids else [])
     rows = [row for row in range(len(table)) if row not in copied]
     seeders = [generators.seeders[row] for row in rows]
     for first in range(0, table.shape[1], _CHUNK):
         part = table[:, first : first + _CHUNK]
-        numpy_states = NUMPY in rng_ids and twister_states(part[copied[0]], for_python=False)
-        python_states = PYTHON in rng_ids and twister_states(part[copied[-1]], for_python=True)
+        numpy_states = NUMPY in rng_ids and twister_states(part[copied[-1]], for_python=False)
+        in_python = [
+            (each, words, twister_states(part[row], for_python=True))
+            for row, each, words in pythons
+        ]
         others, at = list(zip(seeders, part[rows].tolist(), strict=True)), 0
         for number in range(part.shape[1]):
             for seed_one, seeds in others:
                 seed_one(seeds[number])
             if numpy_states:
                 numpy[:], spare[:] = numpy_states[at : at + STATE_BYTES], NO_SPARE
-            if python_states:
-                python[:], for_python.gauss_next = python_states[at : at + STATE_BYTES], None
+            for generator, words, states in in_python:
+                words[:], generator.gauss_next = states[at : at + STATE_BYTES], None
             at += STATE_BYTES
             yield None
 
 
-@cache
-def _global_python_memory() -> memoryview | None:
-    return python_memory(GLOBALS[PYTHON])
+@lru_cache(maxsize=4096)
+def _words_of(generator: Any) -> memoryview | None:
+    is_stock = type(generator) is type(GLOBALS[PYTHON]) and "seed" not in vars(generator)
+    return python_memory(generator) if is_stock else None
 
 
 def _memory_of(generator: Any) -> tuple[memoryview, memoryview] | None:

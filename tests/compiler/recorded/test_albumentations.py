@@ -181,6 +181,7 @@ return result, [step.params.get("shape") for step in self.transform.transforms]
 """
 
 
+@pytest.mark.filterwarnings("ignore:.*in equal states")
 @pytest.mark.parametrize("ending", ENDINGS)
 @pytest.mark.parametrize("rng", ["stoker", "torch"])
 def test_the_last_conversions_are_fused_and_all_else_is_the_librarys(paths, ending, rng):
@@ -193,5 +194,5 @@ def test_the_last_conversions_are_fused_and_all_else_is_the_librarys(paths, endi
     loader, plain = loader_for(dataset(), rng=rng), loader_for(dataset(), rng=rng, compile=False)
     for seed in range(2):
         assert_same(epoch(loader, seed), epoch(plain, seed))
-    is_fused = any(step.name.startswith("albucore") for step in loader.explain().steps)
+    is_fused = any(step.name.endswith("converted") for step in loader.explain().steps)
     assert is_fused == (ending in ("normalised tensor", "floats"))

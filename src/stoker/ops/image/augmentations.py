@@ -81,6 +81,14 @@ def _jitter_ranges(transform: Any) -> list[Any]:
     return [*(None if span is None else _span(span, 0) for span in spans), hue]
 
 
+def _resized(program: ImageProgram, size: list[int], transform: Any) -> ImageProgram:
+    if not program.converted:
+        return program.resize(size[0], size[1], _filter(transform))
+    if transform.antialias is not True:
+        raise Unsupported("a tensor's resize is compiled only with antialias=True")
+    return program.resize_as_torch(size[0], size[1], _filter(transform))
+
+
 @rule(
     "Resize",
     BOTH,
@@ -88,6 +96,7 @@ def _jitter_ranges(transform: Any) -> list[Any]:
     *({"size": (11, 35), "interpolation": kind} for kind in (0, 1, 3, 4, 5)),
     knows="size max_size interpolation antialias",
     stage=RuleKind.PILLOW,
+    takes_bytes=True,
 )
 def _resize(program: ImageProgram, transform: Any) -> ImageProgram:
     size, most = transform.size, transform.max_size
@@ -100,7 +109,7 @@ def _resize(program: ImageProgram, transform: Any) -> ImageProgram:
         if most is not None and long > most:
             short, long = int(most * short / long), most
         size = [long, short] if program.width <= program.height else [short, long]
-    return program.resize(size[0], size[1], _filter(transform))
+    return _resized(program, size, transform)
 
 
 @rule(
@@ -110,6 +119,7 @@ def _resize(program: ImageProgram, transform: Any) -> ImageProgram:
     *({"size": 33, "interpolation": kind} for kind in (0, 3)),
     knows="size scale ratio _log_ratio interpolation antialias",
     stage=RuleKind.PILLOW,
+    takes_bytes=True,
     random=True,
 )
 def _random_resized_crop(program: ImageProgram, transform: Any) -> ImageProgram:
@@ -125,7 +135,7 @@ def _random_resized_crop(program: ImageProgram, transform: Any) -> ImageProgram:
         rows = round(width / narrowest) if width / height < narrowest else height
         columns = round(height * widest) if width / height > widest else width
         program.crop(Y, rows, (height - rows) // 2).crop(X, columns, (width - columns) // 2)
-    return program.resize(size[0], size[1], _filter(transform))
+    return _resized(program, size, transform)
 
 
 @rule(

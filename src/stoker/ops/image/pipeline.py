@@ -20,12 +20,14 @@ from stoker.ops.image.program import ImageProgram
 from stoker.ops.image.recipe import Recipe
 from stoker.ops.image.rules import (
     MODULE_STATE,
+    V2,
     Apply,
     RuleKind,
     branch_of,
     name_of,
     rule_for,
     spelled,
+    version_of,
 )
 from stoker.ops.image.transforms import movable
 
@@ -192,7 +194,8 @@ class Pipeline:
             self.on_tensors += [transform] * self.converts
             return
         step = prepare(transform)
-        if self.converts and RuleKind.PILLOW in step.stages:
+        takes_tensor = rule.takes_bytes and version_of(transform) == V2 and values.has_own_bytes
+        if self.converts and RuleKind.PILLOW in step.stages and not takes_tensor:
             raise Unsupported("it is compiled for PIL images, and here it is given a tensor")
         if self.converts and not self._whole:
             raise Unsupported("one sample at a time, only its conversion to a tensor is fused")

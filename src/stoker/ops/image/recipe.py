@@ -51,6 +51,12 @@ class Recipe:
     def is_tensor(self) -> bool:
         return isinstance(self.table, torch.Tensor)
 
+    @property
+    def has_own_bytes(self) -> bool:
+        """Whether it is a tensor whose values are still the image's."""
+        is_bytes = self.is_tensor and self.table.dtype == torch.uint8
+        return is_bytes and self.table.tolist() == [[list(range(256))]] * self.channels
+
     @cached_property
     def as_codes(self) -> "Recipe | None":
         """The same moves, giving the bytes whose entries in the table are the values."""

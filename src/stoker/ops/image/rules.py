@@ -55,6 +55,7 @@ class ImageRule:
     apply: Apply
     stage: RuleKind
     random: bool
+    takes_bytes: bool  # in version 2, a PILLOW rule takes tensors of bytes too
     attributes: frozenset[str]  # those that it knows: a transform with any other is not covered
 
 
@@ -65,6 +66,7 @@ def rule(
     knows: str = "",
     stage: RuleKind = RuleKind.VALUES,
     random: bool = False,
+    takes_bytes: bool = False,
     batch: BatchRule | None = None,
 ) -> Callable[[Apply], Apply]:
     """Record a transform. `knows` names its attributes, in either version."""
@@ -72,7 +74,7 @@ def rule(
     effect = Effect.DRAW if random else Effect.PURE
 
     def register(apply: Apply) -> Apply:
-        image = ImageRule(apply, stage, random, MODULE_STATE.union(knows.split()))
+        image = ImageRule(apply, stage, random, takes_bytes, MODULE_STATE.union(knows.split()))
         for version in versions:
             traits: dict[str, Any] = {"image": image, "batch": batch, "unless": library_change}
             traits["per_value"] = stage is RuleKind.VALUES

@@ -139,22 +139,23 @@ def _may_convert_last(compose: Any, /, *_: object, **data: object) -> bool:
     return is_usual and next(iter(data), "") == "image" and type(compose.transforms) is list
 
 
-def before_conversions(compose: Any, data: dict[str, Any]) -> tuple[dict[str, Any], list[Any]]:
-    """The library's result with the image not yet converted, and the steps that would do that."""
+def before_conversions(compose: Any, data: dict[str, Any]) -> tuple[dict[str, Any], Any]:
+    """The library's result, and the settings for `converted` if its image still needs that."""
     steps = list(compose.transforms)
-    count = len(steps) - bool(steps and _always_runs(steps[-1], ("ToTensorV2",), _TAKES_NOTES))
-    while count and _always_runs(steps[count - 1], _SCALINGS, _TAKES_NOTES):
-        count -= 1
-    last = steps[count:] if type(data["image"]) is np.ndarray else []
+    as_tensor = bool(steps) and _always_runs(steps[-1], ("ToTensorV2",), _TAKES_NOTES)
+    first = len(steps) - as_tensor - 1
+    is_scaled = first >= 0 and _always_runs(steps[first], _SCALINGS, _TAKES_NOTES)
+    own = vars(steps[first]) if is_scaled and type(data["image"]) is np.ndarray else {}
+    if not own or own.get("normalization", "standard") != "standard":
+        return type(compose).__call__(compose, **data), None
     # Their copies see to the masks and boxes as usual, and have no function for the image.
-    copies = [_copy(step, _key2func={**step._key2func}) for step in last]
+    copies = [_copy(step, _key2func={**step._key2func}) for step in steps[first:]]
     for each in copies:
         del each._key2func["image"]
-    shortened = _copy(compose, transforms=steps[: len(steps) - len(last)] + copies)
-    result = type(compose).__call__(shortened, **data)
-    for step, each in zip(last, copies, strict=True):
+    result = type(compose).__call__(_copy(compose, transforms=steps[:first] + copies), **data)
+    for step, each in zip(steps[first:], copies, strict=True):
         step.params = each.params
-    return result, last
+    return result, (own.get("mean_np"), own.get("denominator", own.get("max_value")), as_tensor)
 
 
 def _copy(value: Any, **changes: Any) -> Any:
@@ -163,15 +164,22 @@ def _copy(value: Any, **changes: Any) -> Any:
     return copied
 
 
+def converted(image: Any, mean: Any, scale: Any, as_tensor: bool) -> Any:
+    """`Normalize`, or `ToFloat` if there is no mean, and then perhaps `ToTensorV2`."""
+    library, image = sys.modules["albucore.functions"], np.ascontiguousarray(image)
+    image = (
+        library.to_float(image, scale) if mean is None else library.normalize(image, mean, scale)
+    )
+    image = np.ascontiguousarray(image)
+    return sys.modules["albumentations"].ToTensorV2.apply(None, image) if as_tensor else image
+
+
 def _convert_last(compose: Any, /, image: Any, **others: Any) -> Any:
     """The image's conversions are called from here, where a recorded run can fuse them."""
-    result, steps = before_conversions(compose, {"image": image, **others})
-    image = result["image"]
-    for step in steps:
-        image = step.apply(np.ascontiguousarray(image))
-        if isinstance(image, np.ndarray):
-            image = np.ascontiguousarray(image)
-    return {**result, "image": image}
+    result, settings = before_conversions(compose, {"image": image, **others})
+    if settings is None:
+        return result
+    return {**result, "image": converted(result["image"], *settings)}
 
 
 def _settings() -> tuple[object, ...]:
@@ -210,12 +218,12 @@ op.method(
 op.method(COMPOSE, "__call__", _ANY, **_DRAW)
 op.method(COMPOSE, "__len__", _FIXED)
 op.function(__name__, "resized", "pixels, (4, 5), 1", traced=False, settings=_settings)
-
-_ON_BYTES: dict[str, Any] = {
-    "when": lambda img, *_: type(img) is np.ndarray and img.dtype == np.uint8,
-    "per_value": True,
-    "traced": False,
-    "settings": _settings,
-}
-op.function("albucore.functions", "normalize", "pixels, row[:3], row[3:6]", **_ON_BYTES)
-op.function("albucore.functions", "to_float", "pixels, 255", **_ON_BYTES)
+op.function(
+    __name__,
+    "converted",
+    *("pixels, row[:3], row[3:6], True", "grey, None, 255, False"),
+    when=lambda image, *_: type(image) is np.ndarray and image.dtype == np.uint8,
+    per_value=True,
+    traced=False,
+    settings=_settings,
+)

@@ -8,6 +8,7 @@ import ctypes
 import operator
 import weakref
 from collections.abc import Callable
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -60,10 +61,7 @@ class LazyArray(Lazy):
 
     def stand_in(self) -> Any:
         """It has the type, shape and dtype, and takes no memory."""
-        probe = self.form.probe
-        if self.form.is_tensor:
-            return torch.empty((), dtype=probe.dtype).expand(self.shape).as_subclass(type(probe))
-        return np.ndarray(self.shape, probe.dtype, bytes(8), 0, (0,) * probe.ndim)
+        return _stand_in(type(self.form.probe), self.form.probe.dtype, self.shape)
 
     def program_into(self, address: int, strides: Any, as_codes: bool = False) -> ImageProgram:
         """One that writes the values, or the bytes that they are made of. Strides are in bytes."""
@@ -94,6 +92,13 @@ class LazyArray(Lazy):
             if (view := reference()) is not None and view.value is ABSENT:
                 view.force()
         return self.value
+
+
+@lru_cache(maxsize=_MOST_FORMS)
+def _stand_in(cls: Any, dtype: Any, shape: tuple[int, ...]) -> Any:
+    if cls is np.ndarray:
+        return np.ndarray(shape, dtype, bytes(8), 0, (0,) * len(shape))
+    return torch.empty((), dtype=dtype).expand(shape).as_subclass(cls)
 
 
 def has_bytes(value: Any) -> bool:
@@ -192,7 +197,7 @@ class LazyArrays:
                 raise Unsupported("the order of its strides is not clear")
             signs = [stride > 0 for stride in strides]
             flags = vars(value) if isinstance(value, torch.Tensor) else value.flags.writeable
-            key = str((type(value), axes, channels, order, signs, is_dense(value), flags))
+            key = (type(value), *axes, channels, *order, *signs, is_dense(value), str(flags))
         if key not in self._starts:
             if len(self._starts) >= _MOST_FORMS:
                 self._starts.clear()
@@ -336,5 +341,6 @@ def _spelled(value: Any) -> Any:
         return value
     is_array = cls in (np.ndarray, torch.Tensor) and family_of(value)
     if is_array and max(value.shape, default=0) <= MOST_CHANNELS and value.ndim <= MOST_CHANNELS:
-        return cls, value.dtype, tuple(value.shape), _spelled(value.tolist())
+        is_plain = cls is np.ndarray and not value.dtype.hasobject
+        return value.dtype, value.shape, value.tobytes() if is_plain else _spelled(value.tolist())
     raise Unsupported("an argument is more than a number for each channel")

@@ -273,7 +273,7 @@ class KeyedGraph(Forcer):
             if note.position is not None and not (file := file_behind(args)).closed:
                 file.seek(note.position)
         if site.parent and (not note.small or note.seconds > keeping.LEAST_SECONDS):
-            site.parent.is_extended = True
+            site.parent.extended_at = site.parent.results
         if note.small:
             notes.has_small = True
             return build(note.small[0]) if value is ABSENT else value

@@ -93,7 +93,8 @@ class LazyImages:
     def unpack(self, entry: Entry) -> Any:
         """Like the codec's, but an image is left where it lies in the cache."""
         node = parse(entry.meta)
-        if self._gains.may_fuse_images() and (pixels := pixels_in(entry, node)):
+        pixels = pixels_in(entry, node) if self._gains.may_fuse_images() else None
+        if pixels and pixels.mode != "P":
             image = pillow.lazy_image(sys.modules["PIL.Image"].Image(), pixels)
             image.info = build(node[5], bytes_at(entry.address, entry.size))
             return self.adopt(image)
@@ -137,7 +138,7 @@ def _is_worth_a_kernel(image: Any) -> bool:
 
 def pixels_in(entry: Entry, node: Any) -> PendingPixels | None:
     """Those of the image that `node` describes, if it is one that can be read in place."""
-    if type(node) is not list or node[0] != "image" or node[1] not in PIXEL_BYTES or node[1] == "P":
+    if type(node) is not list or node[0] != "image" or node[1] not in PIXEL_BYTES:
         return None
     _, mode, offset, length, (_, width, height), *_ = node
     if not 0 < length == width * height * PIXEL_BYTES[mode] <= entry.size - offset:

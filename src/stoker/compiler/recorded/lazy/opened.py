@@ -12,7 +12,14 @@ from typing import Any, NamedTuple
 
 from xxhash import xxh3_128_digest
 
-from stoker.adapters.pillow import defer, end_load, loading_test, record_load, replay_load
+from stoker.adapters.pillow import (
+    defer,
+    end_load,
+    load_palette,
+    loading_test,
+    record_load,
+    replay_load,
+)
 from stoker.cache.codec import Encoded, build, parse, unpack
 from stoker.cache.keys import stamp_of
 from stoker.compiler.recorded.lazy.images import pixels_in
@@ -120,6 +127,8 @@ class _CachedLoad:
             del image.load
             image.fp.seek(position)
             self._on_load(0, 0.0)
+            if pixels.mode == "P":
+                pixels.swatch = load_palette(image)
             defer(image, pixels)
             end_load(image, build(changes, data, seen))
         return pixels

@@ -6,13 +6,15 @@ from typing import Any
 
 import numpy as np
 
-from stoker.ops.op import Op
+from stoker.ops.op import Access, Effect, Op
 from stoker.ops.records import Records, is_library_value, is_rewritable
 from stoker.state.kinds import ATOMS
 
 # A known call that is given one of these first has nothing to keep or to fuse, unless it reads.
 SMALL_TYPES = frozenset({*ATOMS, tuple, list, dict, set, range, np.int64, np.float32, np.float64})
 _NATIVE = (types.BuiltinFunctionType, type, np.ufunc)
+# Those of Python and of Cython.
+_FUNCTIONS = (types.FunctionType, type(np.random.RandomState.choice))
 _MOST_ROUTES = 4096
 
 
@@ -34,7 +36,7 @@ class Routes:
         self._known: dict[Any, Route] = {}
 
     def of(self, function: Any, kind: type) -> Route:
-        if kind is types.MethodType and type(function.__func__) is types.FunctionType:
+        if kind is types.MethodType and type(function.__func__) in _FUNCTIONS:
             key: Any = (type(function.__self__), function.__func__)
         elif kind is types.BuiltinFunctionType and not _is_free(function):
             key = (type(function.__self__), function.__name__)
@@ -52,17 +54,25 @@ class Routes:
     def _find(self, function: Any, is_method: bool) -> Route:
         owner = function.__self__ if is_method else None
         if type(owner) not in SMALL_TYPES and is_library_value(owner):
-            return Route.OTHER
+            records = self._records.of_method(owner, function.__name__)
+            return Route.AS_IT_IS if records and all(map(_never_gains, records)) else Route.OTHER
         inner = getattr(function, "__func__", function) if is_method else function
         records = self._records.of_function(inner)
         is_python = type(inner) is types.FunctionType and is_rewritable(inner)
         if not records:
             return Route.PYTHON if is_python else Route.AS_IT_IS
+        if all(map(_never_gains, records)):
+            return Route.AS_IT_IS
         return Route.OTHER if is_method or any(map(_may_gain_alone, records)) else Route.KNOWN
 
 
 def _is_free(function: Any) -> bool:
     return function.__self__ is None or type(function.__self__) is types.ModuleType
+
+
+def _never_gains(op: Op) -> bool:
+    is_quick = op.access in (Access.TYPE, Access.SHAPE) or op.effect is Effect.DRAW
+    return is_quick and not _may_gain_alone(op)
 
 
 def _may_gain_alone(op: Op) -> bool:

@@ -23,7 +23,7 @@ class CallSite:
         self.name, self.parent = name, parent
         self.root: CallSite = parent.root if parent else self
         self.calls = self.results = self.hits = self.misses = self.gains = 0
-        self.is_extended = False  # a call on its result has been worth a key
+        self.extended_at = 0  # its count of results when a call on one was last worth a key
         self.is_judged = False  # it has been seen whether it follows a draw
         self.follows_draw = self.varies = self.is_reported = False
         self.needs_real = False  # its latest call could not be made on private values
@@ -48,10 +48,8 @@ class CallSite:
 
     @property
     def is_last(self) -> bool:
-        """Whether the chains that it is in have all ended with it. It is asked again at times."""
-        return (
-            not self.is_extended and self.results > _RESULTS and self.results % _NOW_AND_THEN != 0
-        )
+        """Whether the latest chains have all ended with it. That is tried again at times."""
+        return self.results > self.extended_at + _RESULTS and self.results % _NOW_AND_THEN != 0
 
     @property
     def is_random(self) -> bool:
