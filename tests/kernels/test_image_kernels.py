@@ -197,7 +197,7 @@ def number(noise, low, high):
 
 def new_size(noise, case, longest=100):
     sides = case.pixels.shape[:2]
-    return [int(noise.choice([n, *noise.integers(1, (9, longest, longest))])) for n in sides]
+    return tuple(int(noise.choice([n, *noise.integers(1, (9, longest, longest))])) for n in sides)
 
 
 def resize(case, noise):
