@@ -354,6 +354,14 @@ def test_resizing_between_extremes(old, new, kind):
     case.expect(case.image.resize(new[::-1], kind)).check()
 
 
+def test_a_narrow_warp_reads_nothing_for_its_spare_lanes():
+    """They would land megabytes past the rows that are packed."""
+    case = case_of(np.random.default_rng(0).integers(0, 256, (1_000_000, 1, 1), np.uint8))
+    numbers = (0, 0, 0.5, 60_000, 0, -30_000)
+    case.program.warp(1, 1, numbers, layout.BILINEAR, bytes(1))
+    case.expect(case.image.transform((1, 1), 0, numbers, layout.BILINEAR)).check()
+
+
 def test_the_hue_of_every_colour():
     """Each shift is tried on the 65,536 colours that have one amount of blue."""
     colours = np.arange(1 << 24, dtype="<u4").view(np.uint8).reshape(256, 256, 256, 4)[..., :3]

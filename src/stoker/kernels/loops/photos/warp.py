@@ -51,7 +51,10 @@ def _locate(
     pitch: Value,
     patch: Value,
 ) -> None:
-    """For each vector of a row, write where its taps lie, and the fractions along x and y."""
+    """For each vector of a row, write where its taps lie, and the fractions along x and y.
+
+    Lanes past the row's end repeat its last pixel, as only what the window reads has been packed.
+    """
     kind, form, fused = ((fields + 8 * n).load(I64) for n in range(3))
     a = [(fields + 8 * (_COEFFICIENTS + n)).load(F64) for n in range(8)]
     left, count = ((fields + 8 * (_WINDOW + n)).load(I64) for n in (1, 3))
@@ -61,6 +64,7 @@ def _locate(
         for divides in either(form.equals(at.PERSPECTIVE)):
             with loop(count, LANES) as x:
                 across = (left + x).to(F64) + x.constant(F64, (n + 0.5 for n in range(LANES)))
+                across = across.at_most((left + count).to(F64) - 0.5)
                 xs, ys, depth = (
                     across.times_plus(first, second * down, is_fused) + third
                     for first, second, third in (a[:3], a[3:6], (*a[6:], 1))
@@ -92,6 +96,7 @@ def _locate_in_fixed_point(
     starts = [(a[n] * 0.5 + a[n + 1] * (y.to(F64) + 0.5) + a[n + 2]).to(I32) for n in (0, 3)]
     with loop(count, LANES) as x:
         across = (left + x).to(I32) + x.constant(I32, range(LANES))
+        across = across.at_most((left + count - 1).to(I32))
         xs, ys = ((across * a[3 * n].to(I32) + starts[n]) >> 16 for n in range(2))
         inside = ((xs | ys) >= 0) & (xs < width.to(I32)) & (ys < height.to(I32))
         place = ys * pitch.to(I32) + xs + origin.to(I32)
