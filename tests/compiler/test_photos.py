@@ -122,8 +122,9 @@ TENSOR_RESIZES = {
 @pytest.mark.parametrize("resize", TENSOR_RESIZES)
 def test_a_tensor_is_resized_by_a_kernel_only_where_that_is_exact(tmp_path, resize):
     is_exact, steps = TENSOR_RESIZES[resize]
-    assert_exact(dataset := datasets.ImageFolder(photo_folder(tmp_path), v2.Compose(steps)))
-    assert runs_compiled(DataLoader(dataset, 5)) == is_exact
+    assert_exact(dataset := photo_folder(tmp_path, v2.Compose(steps)))
+    fused = [s.name for s in DataLoader(dataset, 5).explain().steps if "whole batch" in s.how]
+    assert any("Resize" in name for name in fused) == is_exact
 
 
 def test_the_imagenet_recipe_at_its_own_size(shared_data):

@@ -47,7 +47,10 @@ class Generators:
         """`twins` maps the path of a held generator to that of another, whose seeds it takes."""
         self.rng_ids = sorted(rng_ids)
         # In the order of their seeds. OpenCV's is not an object.
-        self.by_row = [*(None if n == OPENCV else GLOBALS[n] for n in self.rng_ids), *held.values()]
+        self.by_row: list[Any] = [
+            *(None if n == OPENCV else GLOBALS[n] for n in self.rng_ids),
+            *held.values(),
+        ]
         self._all = [each for each in self.by_row if each is not None]
         self.has_python = random.Random in map(type, self._all)
         self._rows = (*self.rng_ids, *(rng_id_of((twins or {}).get(path, path)) for path in held))

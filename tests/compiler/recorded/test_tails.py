@@ -188,6 +188,39 @@ def test_lists_of_tails_and_clips(sources, writes, use):
         assert writes == [frame.data_ptr() for clip in clips for frame in clip]
 
 
+JOINT = """
+from torchvision import tv_tensors as tv
+scale = v2.ToDtype({{tv.Image: torch.float32, tv.Mask: torch.int64, "others": None}}, scale=True)
+steps = [{}, scale, v2.Normalize([0.4] * 3, [0.3] * 3), v2.ToPureTensor()]
+target = {{"mask": tv.Mask(image.convert("L")), "area": torch.ones(3, 2, 2) * i}}
+return v2.Compose(steps)({}, target)
+"""
+
+
+@pytest.mark.parametrize(
+    ("steps", "image"),
+    [
+        ("v2.RandomResize(80, 99), v2.RandomCrop(77)", "tv.Image(image)"),
+        ("v2.RandomHorizontalFlip(), v2.ToImage()", "image"),
+    ],
+)
+def test_an_image_with_its_targets_in_version_2(sources, writes, steps, image):
+    loader = assert_like_plain(dataset_for(sources, JOINT.format(steps, image)), collate_fn=None)
+    writes.clear()
+    [[images, _]] = loader
+    assert writes == [each.data_ptr() for each in images]
+
+
+@pytest.mark.parametrize("generator", ["np.random", "np.random.default_rng(n(0, 99))"])
+@pytest.mark.parametrize(
+    "rows", ["self.array.copy()", "self.array.copy().T[0]", "self.array[:, 0] * 2"]
+)
+def test_shuffled_rows_are_numpys(sources, generator, rows):
+    body = f"x, g = {rows}, {generator}\nsame = x[:]\ng.shuffle(x)\nreturn same.copy(), g.random()"
+    steps = assert_like_plain(dataset_for(sources, body)).explain().steps
+    assert any(step.name == "numpy.random.shuffle" for step in steps) == (".T" not in rows)
+
+
 @pytest.mark.parametrize("workers", [0, 2])
 @pytest.mark.parametrize("on_error", ["raise", "skip"])
 @pytest.mark.filterwarnings("ignore")

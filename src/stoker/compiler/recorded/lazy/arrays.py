@@ -61,7 +61,8 @@ class LazyArray(Lazy):
 
     def stand_in(self) -> Any:
         """It has the type, shape and dtype, and takes no memory."""
-        return _stand_in(type(self.form.probe), self.form.probe.dtype, self.shape)
+        cls: Any = type(self.form.probe)
+        return _stand_in(cls, self.form.probe.dtype, self.shape)
 
     def program_into(self, address: int, strides: Any, as_codes: bool = False) -> ImageProgram:
         """One that writes the values, or the bytes that they are made of. Strides are in bytes."""

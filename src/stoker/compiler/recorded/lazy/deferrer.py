@@ -7,7 +7,6 @@ Pillow's into programs, and `arrays` the conversions that end a sample.
 
 import operator
 import types
-from abc import ABCMeta
 from collections.abc import Callable
 from functools import partial
 from typing import Any, NamedTuple
@@ -15,68 +14,39 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from stoker.adapters.torch import CALL_HOOKS, global_hook_count
 from stoker.cache.cache import CacheClient
-from stoker.cache.codec import class_named
-from stoker.compiler.batch.image_files import Reader
 from stoker.compiler.collation.rows import BatchRows
-from stoker.compiler.datasets.vision import is_pillow_loader
 from stoker.compiler.frontend.objects import class_attribute
-from stoker.compiler.primitives import Method
-from stoker.compiler.recorded.hooks import OPERATORS, Hooks, Ready
-from stoker.compiler.recorded.lazy.arrays import LazyArray, LazyArrays, has_bytes
-from stoker.compiler.recorded.lazy.clips import LazyClip, clip_of
-from stoker.compiler.recorded.lazy.evaluator import KernelEvaluator
-from stoker.compiler.recorded.lazy.following import Following
-from stoker.compiler.recorded.lazy.fusion import Fusion
-from stoker.compiler.recorded.lazy.gains import Gains
-from stoker.compiler.recorded.lazy.graph import AS_IT_IS, Callee, KeyedGraph
+from stoker.compiler.recorded.hooks import OPERATORS
+from stoker.compiler.recorded.lazy.arrays import has_bytes
+from stoker.compiler.recorded.lazy.calls import (
+    HANDLES,
+    KEYED,
+    SIMPLE,
+    CallDeferrer,
+    MethodOf,
+    class_of,
+    is_lazy,
+)
+from stoker.compiler.recorded.lazy.clips import LazyClip
+from stoker.compiler.recorded.lazy.graph import Callee
 from stoker.compiler.recorded.lazy.handles import Bundle, mapped
-from stoker.compiler.recorded.lazy.images import Enhancer, LazyImages, RuledMethod
 from stoker.compiler.recorded.lazy.nodes import Handle
 from stoker.compiler.recorded.lazy.opened import OpenedImage
-from stoker.compiler.recorded.lazy.results import IMAGE_NAME, attributes_in, size_of
-from stoker.compiler.recorded.lazy.routes import SMALL_TYPES, Route, Routes
+from stoker.compiler.recorded.lazy.results import attributes_in
 from stoker.compiler.spot_check import SpotCheck
-from stoker.errors import Unsupported
-from stoker.ops.image.lazy import is_pending
-from stoker.ops.image.program import CHANNELS
-from stoker.ops.image.rules import flatten, identify, library_change
-from stoker.ops.libraries.pillow import CONVERT
 from stoker.ops.objects import object_type
-from stoker.ops.op import Access, Decoding, Effect, Form, Op
-from stoker.ops.records import ROUTINES, Records, is_library_value, records_named
-from stoker.state.code import is_users
-from stoker.state.kinds import ABSENT, ATOMS, BOUND_METHODS, is_image
+from stoker.ops.op import Op
+from stoker.ops.records import Records, is_library_value, records_named
+from stoker.state.kinds import ABSENT
 
-_KEYED = frozenset({Handle, OpenedImage})
-# Of these, only a few uses are put off. Any other forces them.
-_SIMPLE = frozenset({Bundle, Enhancer, LazyClip})
-_UNKEYED = _SIMPLE | {LazyArray}
-_HANDLES = _KEYED | _UNKEYED
 _ARRAYS = (np.ndarray, torch.Tensor)
 _SUBSCRIPTED = frozenset({list, tuple, dict, str, np.ndarray, torch.Tensor})
-# A call on less than this is not worth a key, unless it reads or decodes.
-_LEAST_BYTES = 4096
-_STACK = torch.stack
-_FOLDER_ITEM = ("torchvision.datasets.folder", "DatasetFolder.__getitem__")
 
 
-class _MethodOf(NamedTuple):
-    handle: Any
-    name: str
-
-
-class Deferrer(Hooks):
+class Deferrer(CallDeferrer):
     def __init__(self, records: Records, client: CacheClient | None, spot_check: SpotCheck) -> None:
-        super().__init__(records)
-        self.gains = Gains(records, spot_check)
-        self.images, self.arrays = LazyImages(self.gains), LazyArrays(self.gains)
-        self._evaluator = KernelEvaluator(self.images, self.arrays)
-        self.graph = KeyedGraph(client, spot_check, self._evaluator)
-        self._following, self._routes = Following(), Routes(records)
-        self.graph.on_gain = self._following.credit_callers
-        self.fusion = Fusion(self, spot_check.recording)
+        super().__init__(records, client, spot_check)
         self._operators: dict[str, Callee] = {}
         self._attributes: dict[str, Callee] = {}
 
@@ -104,7 +74,7 @@ class Deferrer(Hooks):
         return sample
 
     def _placed(self, rows: BatchRows, field: tuple[Any, ...], value: Any) -> Any:
-        if not _is_lazy(value):
+        if not is_lazy(value):
             return self.real(value)
         if type(value) is Bundle:
             return mapped(value.parts, lambda key, part: self._placed(rows, (*field, key), part))
@@ -112,300 +82,17 @@ class Deferrer(Hooks):
         row = None if tail is None else rows.place(field, tail)
         return self.real(value) if row is None else row
 
-    def _tail(self, value: Any) -> LazyArray | None:
-        if not (_is_lazy(value) and self.graph.modes.hold()):
-            return None
-        if type(value) is Handle:
-            self.graph.settle(value.node)
-            return self._evaluator.tail_of(value.node)
-        return value if type(value) is LazyArray else None
-
-    def real(self, value: Any) -> Any:
-        if type(value) not in _HANDLES:
-            return value
-        if value.value is not ABSENT:
-            return value.value
-        return (
-            self.images.adopt(self.graph.force(value)) if type(value) in _KEYED else value.force()
-        )
-
-    use = test = operand = mapping = real
-
     def iterate(self, value: Any, pattern: Any) -> Any:
-        return self.real(value) if type(value) in _HANDLES else value
-
-    def bundle(self, parts: Any) -> Any:
-        entries = parts.values() if type(parts) is dict else parts
-        # An empty list may be about to collect the views of an image.
-        is_worth = not _HANDLES.isdisjoint(map(type, entries)) if parts else self.arrays.has_tails
-        return Bundle(parts, self.real) if is_worth else parts
-
-    def reals(self, values: Any) -> Any:
-        if type(values) is dict:
-            return values and {name: self.real(each) for name, each in values.items()}
-        return values if _HANDLES.isdisjoint(map(type, values)) else tuple(map(self.real, values))
-
-    # Calls
-
-    def bind(self, function: Any, /, *args: Any, **options: Any) -> Callable[[], Any]:
-        kind = type(function)
-        if _HANDLES.isdisjoint(map(type, (*args, *options.values()) if options else args)):
-            route = self._routes.of(function, kind)
-            if route is Route.PYTHON:
-                is_method = kind is types.MethodType
-                given = (function.__self__, *args) if is_method else args
-                ready = self._python(
-                    function.__func__ if is_method else function, given, options, False
-                )
-                return ready or partial(function, *args, **options)
-            is_small = not args or type(args[0]) in SMALL_TYPES
-            if route is Route.AS_IT_IS or (route is Route.KNOWN and is_small):
-                return partial(function, *args, **options)
-        if kind is _MethodOf:
-            return partial(self._on_handle, function.handle, function.name, args, options)
-        if kind is types.MethodType and type(function.__func__) is RuledMethod:
-            return self._ruled_method(function, args, options)
-        if kind in _HANDLES:
-            return partial(self._on_handle, function, "__call__", args, options)
-        if kind not in ROUTINES and len(args) == 1 and not options:
-            is_transform = identify(function)[1] or kind is torch.nn.Sequential
-            if is_transform and self._may_fuse(args[0]):
-                value = self.real(args[0]) if type(args[0]) in _SIMPLE else args[0]
-                return partial(self.fusion.apply, flatten(function), value)
-        return self._bind(function, args, options)
-
-    def _ruled_method(self, method: Any, args: Any, options: Any) -> Callable[[], Any]:
-        image, args, options = method.__self__, self.reals(args), self.reals(options)
-        records = not is_pending(image) and self.records.of_method(image, method.__name__)
-        ready = records and self._known(records, method.__func__, (image, *args), options, False)
-        return ready or partial(method, *args, **options)
-
-    def bind_step(self, transform: Any, value: Any) -> Callable[[], Any]:
-        """For a step that `Fusion` does not know."""
-        return self._bind(transform, (value,), {})
-
-    def _bind(self, function: Any, args: Any, options: Any) -> Callable[[], Any]:
-        kind = type(function)
-        given = (*args, *options.values()) if options else args
-        has_handle = not _HANDLES.isdisjoint(map(type, given))
-        if function is operator.getitem and len(args) == 2:
-            return partial(self.item, args[0], args[1], False)
-        if has_handle and function is isinstance and len(args) == 2:
-            return partial(self._isinstance, *args)
-        if has_handle and function is _STACK and (clip := self._clip(args, options)) is not None:
-            return lambda: clip
-        records = self.records.of_function(function)
-        # A transform's settings would be in no key. `Fusion` has those that have a rule.
-        is_call = records and records[0].form is not Form.TRANSFORM
-        if is_call and (ready := self._known(records, function, args, options, has_handle)):
-            return ready
-        if kind is types.FunctionType:
-            if ready := self._python(function, args, options, has_handle):
-                return ready
-        elif kind is partial:
-            return self.bind(
-                function.func, *function.args, *args, **{**function.keywords, **options}
-            )
-        elif kind in BOUND_METHODS:
-            owner, name = function.__self__, getattr(function, "__name__", "")
-            if ready := self._method(owner, name, args, options, has_handle):
-                return ready
-            if kind is types.MethodType:
-                return self._bind(function.__func__, (owner, *args), options)
-        elif object_type(kind):
-            if ready := self._method(function, "__call__", args, options, has_handle):
-                return ready
-        elif type(method := class_attribute(kind, "__call__")) is types.FunctionType:
-            if method is not torch.nn.Module.__call__:
-                return self._bind(method, (function, *args), options)
-            if not (any(map(vars(function).get, CALL_HOOKS)) or global_hook_count()):
-                return self._bind(function.forward, args, options)
-        if has_handle:
-            args, options = self.reals(args), self.reals(options)
-        return Hooks.bind(self, function, *args, **options)
-
-    def _clip(self, args: Any, options: Any) -> LazyClip | None:
-        frames, *axis = (*args, *options.values())
-        is_first_axis = list(map(type, axis)) in ([], [int]) and not any(axis)
-        is_usual = args and is_first_axis and options.keys() <= {"dim"} and type(frames) is Bundle
-        if not (is_usual and _is_lazy(frames) and type(frames.parts) is not dict):
-            return None
-        return clip_of(list(map(self._tail, frames.parts)))
-
-    def _may_fuse(self, value: Any) -> bool:
-        has_pixels = type(value) in _HANDLES or _has_pixels(value)
-        is_usual = has_pixels and self.graph.modes.hold()
-        return is_usual and not self.records.objection_to(library_change)
-
-    def _python(self, function: Any, args: Any, options: Any, has_handle: bool) -> Ready:
-        code, following = function.__code__, self._following
-        if not (has_handle or following.has_seen(code) or self._may_lead_to_gain(function, args)):
-            return None
-        if isinstance(new := self.rewritten(function), str):
-            return None
-        takes_handle = has_handle and _names_a_handle(code, args, options)
-        if not following.visit(code, new.code, takes_handle, args):
-            return None
-        if len(args) == 2 and self._is_folder_item(function, args[0]):
-            following.credit(new.code)
-            return partial(self._folder_item, args[0], self.real(args[1]))
-        if has_handle and not new.takes_handles:
-            args, options = self.reals(args), self.reals(options)
-        return partial(self.copy_of(function, new), *args, **options)
-
-    def _may_lead_to_gain(self, function: Any, args: Any) -> bool:
-        """Rewriting takes milliseconds, and a library's work on real pixels is mostly native."""
-        is_own = is_users(function.__globals__.get("__name__"), function.__code__.co_filename, "")
-        return is_own or not self.graph.has_escaped or any(map(_has_pixels, args))
-
-    def _is_folder_item(self, function: Any, dataset: Any) -> bool:
-        if (function.__module__, function.__qualname__) != _FOLDER_ITEM:
-            return False
-        return is_pillow_loader(dataset.loader) and not self.records.objection_to(library_change)
-
-    def _folder_item(self, dataset: Any, index: Any) -> Any:
-        """`DatasetFolder.__getitem__`, with the cache entries that its whole batches use."""
-        path, target = dataset.samples[index]
-        reader = Reader(dataset.loader, 3, converts=True)
-        sample = self.fusion.apply(flatten(dataset.transform), path, reader)
-        if dataset.target_transform is not None:
-            target = self.call(dataset.target_transform, target)
-        return self.bundle((sample, target))
-
-    def _method(self, owner: Any, name: str, args: Any, options: Any, has_handle: bool) -> Ready:
-        if type(owner) in ATOMS or type(owner) in (list, dict) or not is_library_value(owner):
-            return None
-        records = self.records.of_method(owner, name)
-        if not records or name in getattr(owner, "__dict__", ()):
-            return None
-        function = self.images.methods.get(name) if is_image(owner) else None
-        return self._known(records, function or Method(name), (owner, *args), options, has_handle)
-
-    def _known(
-        self, records: list[Op], function: Any, args: Any, options: Any, has_handle: bool
-    ) -> Ready:
-        first, root = records[0], None
-        if first.polyfill:
-            real = (self.reals(args), self.reals(options))
-            op = self.records.choose(records, *real)
-            if op and op.polyfill:
-                # Its gain may come after its callers have returned, as with an audio decoder.
-                self._following.credit_callers()
-                return self._bind(op.polyfill, *real)
-            return None
-        if first.effect is Effect.DRAW:
-            op = self.records.choose([each for each in records if each.with_handles], args, options)
-            return self._bind(op.with_handles, args, options) if op else None
-        if first.access is Access.ENTRIES or first.effect > Effect.READ:
-            return None
-        if not (has_handle and any(map(_is_lazy, (*args, *options.values())))):
-            is_costly = any(map(_IS_COSTLY, records))
-            if not (is_costly or (args and self._is_large(self.real(args[0]), args))):
-                return None
-            args, options = self.reals(args), self.reals(options)
-            if (root := self.records.choose(records, args, options)) is None:
-                return None
-            if root.writes or (root.aliases and not is_costly) or (args and is_pending(args[0])):
-                is_tail = root.is_per_value and has_bytes(args[0])
-                is_fused = is_tail or root.lazily or root.from_array
-                return partial(self._unkeyed, root, function, args, options) if is_fused else None
-        elif first.lazily and type(function) is type:
-            return self._known(records, function, self.reals(args), self.reals(options), False)
-        op = root or first
-        is_sure = op.decodes or (op.effect is Effect.READ and op.decoding is not Decoding.RAW)
-        if first.lazily and type(function) is types.FunctionType:
-            function = partial(self.images.call, first, function)
-        callee = Callee(first.target, function, partial(self.records.choose, records), is_sure)
-        return partial(self._apply, callee, args, options, root)
-
-    @staticmethod
-    def _is_large(first: Any, args: Any) -> bool:
-        if type(first) in ATOMS:
-            return False
-        if type(first) in (np.ndarray, torch.Tensor) or is_image(first):
-            return size_of(first) >= _LEAST_BYTES
-        kind = object_type(type(first))
-        return bool(kind and kind.state) and len(args) > 1
-
-    def _apply(self, callee: Callee, args: Any, options: Any, root: Op | None = None) -> Any:
-        """A known call, with a key if that is worth it."""
-        if not _UNKEYED.isdisjoint(map(type, (*args, *options.values()))):
-            args = [e if type(e) is LazyArray and e.value is ABSENT else self.real(e) for e in args]
-            options = self.reals(options)
-            probes = [each.form.probe if type(each) is LazyArray else each for each in args]
-            return self._unkeyed(callee.choose(probes, options), callee.function, args, options)
-        result = self.graph.apply(callee, args, options, root)
-        if result is not AS_IT_IS:
-            return self._unless_last(result)
-        args, options = self.reals(tuple(args)), self.reals(options)
-        op = root or (callee.choose(args, options) if args and has_bytes(args[0]) else None)
-        return self._unkeyed(op, callee.function, args, options)
-
-    def _unless_last(self, result: Any) -> Any:
-        """An image costs nothing to force. If no keyed call ever follows, its handle is no use."""
-        is_image_handle = type(result) is Handle and result.node.note.cls == IMAGE_NAME
-        return self.real(result) if is_image_handle and result.node.site.is_last else result
-
-    def _unkeyed(self, op: Op | None, function: Any, args: Any, options: Any) -> Any:
-        """The only handles among the arguments are for arrays."""
-        first: Any = args[0] if args else None
-        result: Any = None
-        if op and op.access in (Access.SHAPE, Access.TYPE) and type(first) is LazyArray:
-            return function(first.stand_in(), *self.reals(tuple(args[1:])), **options)
-        if op and op.is_per_value:
-            result = self.arrays.apply(op, function, args, options)
-        elif op and op.lazily and type(function) is type:
-            is_put_off = len(args) == 1 and is_pending(first) and first.mode in CHANNELS
-            result = Enhancer(self.images, op, function, first) if is_put_off else None
-        elif op and op.lazily and type(function) is types.FunctionType:
-            result = self.images.call(op, function, *self.reals(tuple(args)), **options)
-        if result is not None:
-            self._following.credit_callers()
-            return result
-        args = self.reals(tuple(args))
-        result = function(*args, **options)
-        is_new = op and (op.from_array or not op.aliases or op.decoding is Decoding.LAZY_IMAGE)
-        return self.images.adopt(result) if is_new else result
-
-    def _on_handle(self, handle: Any, name: str, args: Any, options: Any) -> Any:
-        kind = type(handle) if _is_lazy(handle) else None
-        is_append = kind is Bundle and name == "append" and len(args) == 1 and not options
-        if is_append and handle.append(args[0]):
-            return None
-        if kind is Enhancer and (enhance := handle.method(name)):
-            return enhance(*self.reals(args), **self.reals(options))
-        if kind in _KEYED or kind is LazyArray:
-            is_on_image = kind in _KEYED and handle.node.note.cls.startswith("PIL.")
-            function = (is_on_image and self.images.methods.get(name)) or Method(name)
-            decodes = kind is OpenedImage and name == CONVERT.name
-            callee = Callee(name, function, partial(self._choose_method, name), decodes)
-            given = (handle, *args)
-            if kind is LazyArray or not _UNKEYED.isdisjoint(map(type, (*args, *options.values()))):
-                return self._apply(callee, given, options)
-            if (result := self.graph.apply(callee, given, options)) is not AS_IT_IS:
-                return self._unless_last(result)
-        return self.bind(getattr(self.real(handle), name), *args, **options)()
-
-    def _choose_method(self, name: str, args: Any, options: Any) -> Op | None:
-        return self.records.choose(self.records.of_method(args[0], name), args, options)
-
-    def _isinstance(self, value: Any, classes: Any) -> bool:
-        cls = _class_of(value)
-        kinds = classes if type(classes) is tuple else (classes,)
-        if cls and all(type(each).__instancecheck__ in _PLAIN_CHECKS for each in kinds):
-            return issubclass(cls, classes)
-        return isinstance(self.real(value), self.real(classes))
-
-    # Syntax
+        return self.real(value) if type(value) in HANDLES else value
 
     def attribute(self, value: Any, name: str) -> Any:
-        if type(value) not in _HANDLES:
+        if type(value) not in HANDLES:
             return getattr(value, name)
-        if type(value) in _SIMPLE:
+        if type(value) in SIMPLE:
             return getattr(self.real(value), name)
         # Pillow may change an image's form as it loads it.
         if (
-            type(value) in _KEYED
+            type(value) in KEYED
             and value.value is ABSENT
             and not getattr(value, "is_loaded", False)
         ):
@@ -422,13 +109,13 @@ class Deferrer(Hooks):
         return self.records.of_attribute(args[0], name)
 
     def method(self, value: Any, name: str) -> Any:
-        return _MethodOf(value, name) if type(value) in _HANDLES else getattr(value, name)
+        return MethodOf(value, name) if type(value) in HANDLES else getattr(value, name)
 
     def item(self, value: Any, key: Any, is_literal: bool) -> Any:
         kind = type(value)
         if kind is Bundle and value.value is ABSENT and type(key) in (int, str):
             return value.parts[key]
-        if kind in _HANDLES:
+        if kind in HANDLES:
             return self._operation("getitem", value, key)
         key = self.real(key)
         if kind in _SUBSCRIPTED:
@@ -443,7 +130,7 @@ class Deferrer(Hooks):
 
     def operate(self, name: str, *operands: Any) -> Any:
         first = operands[0]
-        if type(first) in _HANDLES or type(operands[-1]) in _HANDLES:
+        if type(first) in HANDLES or type(operands[-1]) in HANDLES:
             return self._operation(name, *operands)
         if type(first) in _ARRAYS and has_bytes(first):
             op = self._choose_operator(name, operands, {})
@@ -463,61 +150,33 @@ class Deferrer(Hooks):
         return self.records.choose(records, args, options) if all(map(_is_operand, args)) else None
 
     def contains(self, member: Any, container: Any) -> bool:
-        if type(container) in _HANDLES:
+        if type(container) in HANDLES:
             return bool(self._operation("contains", container, member))
         return self.real(member) in container
 
     def split(self, value: Any, count: int) -> Any:
         if type(value) is Bundle and value.value is ABSENT and type(value.parts) is not dict:
             return value.parts
-        if _class_of(value) is tuple and value.node.note.form == count:
+        if class_of(value) is tuple and value.node.note.form == count:
             return [self._operation("getitem", value, number) for number in range(count)]
         return self.real(value)
 
     def target(self, value: Any) -> Any:
-        if type(value) not in _HANDLES:
+        if type(value) not in HANDLES:
             return value
-        return _Item(self, value) if type(value) in _KEYED and _is_lazy(value) else self.real(value)
+        return _Item(self, value) if type(value) in KEYED and is_lazy(value) else self.real(value)
 
     def updated(self, value: Any) -> Any:
         return self.real(value)
 
     def manager(self, value: Any, takes_handles: bool) -> Any:
-        if type(value) is OpenedImage and takes_handles and _is_lazy(value):
+        if type(value) is OpenedImage and takes_handles and is_lazy(value):
             return _Closing(value)
         return self.real(value)
 
 
-_IS_COSTLY = operator.attrgetter("reads_or_decodes")
-_PLAIN_CHECKS: tuple[object, ...] = (type.__instancecheck__, ABCMeta.__instancecheck__)
-
-
-def _is_lazy(value: Any) -> bool:
-    return type(value) in _HANDLES and value.value is ABSENT
-
-
-def _has_pixels(value: Any) -> bool:
-    return type(value) not in ATOMS and (is_image(value) or has_bytes(value))
-
-
-def _names_a_handle(code: types.CodeType, args: Any, options: Any) -> bool:
-    """One that goes into `*args` or `**options` is forced as soon as the function begins."""
-    names = code.co_varnames[: code.co_argcount + code.co_kwonlyargcount]
-    return not _HANDLES.isdisjoint(map(type, (*args[: code.co_argcount], *map(options.get, names))))
-
-
 def _is_operand(value: Any) -> bool:
     return is_library_value(value) or type(value) is slice
-
-
-def _class_of(value: Any) -> type | None:
-    if type(value) is LazyArray and _is_lazy(value):
-        return type(value.form.probe)
-    try:
-        is_keyed = type(value) in _KEYED and _is_lazy(value)
-        return class_named(value.node.note.cls) if is_keyed else None
-    except Unsupported:
-        return None
 
 
 class _Item:

@@ -5,7 +5,7 @@ from typing import Any
 
 from stoker.adapters.pillow import lazy_image_test
 from stoker.compiler.spot_check import SpotCheck
-from stoker.compiler.steps import FUSED, Step
+from stoker.compiler.steps import FUSED, Kind, Step
 from stoker.kernels.native import all_ready
 from stoker.ops.image.rules import library_change
 from stoker.ops.records import Records
@@ -29,6 +29,12 @@ class Gains:
         is_stock = self.may_fuse() and not self._records.objection_to(library_change)
         return is_stock and not lazy_image_test.failure
 
+    def add(self, name: str, kind: Kind = "pure") -> None:
+        self.count += 1
+        if name and name not in self._reported:
+            self._reported.add(name)
+            self._spot_check.recording.add(Step(name, kind, FUSED))
+
     def check(
         self,
         name: str,
@@ -41,10 +47,7 @@ class Gains:
         `both` gives the two. `explain()` shows the name, unless there is a `signature`.
         """
         spot_check, key = self._spot_check, signature or name
-        self.count += 1
-        if signature is None and name not in self._reported:
-            self._reported.add(name)
-            spot_check.recording.add(Step(name, "pure", FUSED))
+        self.add(name if signature is None else "")
         if not (spot_check.is_new(key) or spot_check.is_due(pixels * _SECONDS_A_PIXEL)):
             return True
 
