@@ -53,7 +53,7 @@ def _box_pass(
 ) -> None:
     """Taps are `step` bytes apart. The two that lie just past the radius have their own weight."""
 
-    def tap(number: Any) -> Value:
+    def tap(number: Any) -> Any:
         return (source + y * stride_y + x + number * step).load(I8, STRIP).to(I16)
 
     for known in cases(radius, (0, 1, 2)):
@@ -133,7 +133,8 @@ def _convolve_row(
                 taps = [(start + n).load(I8, LANES).to(F32) for n in (-1, 0, 1)]
                 pairs = list(zip(taps, weights[3 * row : 3 * row + 3], strict=True))
                 (a, i), (b, j) = pairs[1::-1] if order == at.FUSED_SECOND else pairs[:2]
-                total += pairs[2][0].times_plus(pairs[2][1], a.times_plus(i, b * j, order), order)
+                (c, k), fuses = pairs[2], order != 0
+                total += c.times_plus(k, a.times_plus(i, b * j, fuses), fuses)
             result = Variable(total.clipped())
             for mixes in either(blends):
                 for is_fused in either(blends - 1) if mixes else ():
