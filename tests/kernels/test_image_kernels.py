@@ -219,6 +219,7 @@ def resize(case, noise):
 def resize_as_torch(case, noise):
     kind = int(noise.choice([layout.BILINEAR, layout.BICUBIC]))
     size = [int(noise.choice([n, n, 32, 64, 96, 224])) for n in new_size(noise, case)]
+    size[1] = max(size[1], 2)
     tensor = torch.from_numpy(case.pixels.copy()).permute(2, 0, 1)
     tensor = tensor.contiguous() if noise.random() < 0.5 else tensor
     case.program.resize_as_torch(*size, kind)
@@ -431,6 +432,7 @@ def test_only_moves_are_free():
         (3, "resize", (4, 4, 2, (0, 0, 9.5, 9))),
         (3, "resize", (4, 4, 2, (3, 0, 3, 9))),
         (3, "resize_as_torch", (4, 4, 0)),
+        (3, "resize_as_torch", (4, 1, 3)),
         (3, "warp", (4, 4, (1, 0.1, 40000, 0, 1, 0), 0, bytes(3))),
         (3, "warp", (4, 4, (1, 0, math.inf, 0, 1, 0), 2, bytes(3))),
         (3, "warp", (4, 4, (2, 0, -1, 2, 0, -1, -2, 0), 2, bytes(3))),

@@ -239,6 +239,8 @@ class ImageProgram:
             raise Unsupported("a side would be empty, or too long")
         if kind not in (layout.BILINEAR, layout.BICUBIC):
             raise Unsupported("only bilinear and bicubic are compiled for tensors")
+        if width == 1:
+            raise Unsupported("without AVX2, torch gives other values for a single column")
         self._need_bytes()
         flags = self.variants["resize_as_torch", kind] | kind | layout.AS_TORCH
         self.height, self.width = height, width
