@@ -32,7 +32,7 @@ os.environ["NO_ALBUMENTATIONS_UPDATE"] = "1"
 
 MEAN, STD = photos.MEAN.tolist(), photos.STD.tolist()
 CLASSES, IGNORED = 21, 255
-TIMM_COUNT, TIMM_BATCH = 768, 64
+TIMM_COUNT, TIMM_BATCH = 1536, 64
 
 
 def listing(count):
@@ -111,7 +111,7 @@ def albumentations_recipe():
 
 
 def albumentations():
-    return Classification(listing(1024), albumentations_recipe()), 64, {}
+    return Classification(listing(1536), albumentations_recipe()), 64, {}
 
 
 def albumentations_mask():
@@ -209,7 +209,7 @@ class MultiCrop:
 
 
 def multi_crop():
-    return datasets.ImageFolder(photos.photo_folder(144), MultiCrop(8)), 16, {}
+    return datasets.ImageFolder(photos.photo_folder(256), MultiCrop(8)), 16, {}
 
 
 class Together:
@@ -271,7 +271,7 @@ class Masks(Classification):
 
 def paired():
     steps = ResizeBoth(160, 640), FlipBoth(), CropBoth(320), BothToTensor()
-    return Masks(masked(640, "P"), Together(*steps, NormaliseImage(MEAN, STD))), 16, {}
+    return Masks(masked(1024, "P"), Together(*steps, NormaliseImage(MEAN, STD))), 16, {}
 
 
 class ResizeWithBoxes:
