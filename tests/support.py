@@ -63,7 +63,7 @@ def is_compiled(loader):
 
 def compiled_epoch(loader):
     """An epoch that fails if any batch takes the plain path."""
-    with mock.patch.object(PlainPath, "run", side_effect=AssertionError(str(loader.explain()))):
+    with mock.patch.object(PlainPath, "load", side_effect=AssertionError(str(loader.explain()))):
         return epoch(loader)
 
 

@@ -21,7 +21,7 @@ from stoker import Cache, DataLoader
 from stoker.cache import store as store_module
 from stoker.cache.codec import build
 from stoker.cache.store import Store
-from stoker.compiler.recorded.lazy.nodes import Note
+from stoker.compiler.recorded.keyed.nodes import Note
 from stoker.compiler.recorded.whole.reads import READERS
 from stoker.memory.limits import MemoryLimit
 from stoker.memory.pages import bytes_at

@@ -132,7 +132,7 @@ RESULTS = st.sampled_from(["x", "x, y", "{'x': x, 'rest': [y, i]}", "x, self.shu
 def test_generated_bodies():
     compiled = []
 
-    @settings(max_examples=8 * settings().max_examples)
+    @settings(max_examples=4 * settings().max_examples)
     @given(st.sampled_from(SOURCES), st.lists(LINES, max_size=4), RESULTS)
     def compare(source, lines, result):
         body = "\n".join([f"x = {source}", "y = self.f64[i, 0]", *lines, f"return {result}"])

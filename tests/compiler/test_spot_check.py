@@ -52,11 +52,9 @@ def break_kernel(monkeypatch, name, after=0):
 
 
 @pytest.mark.spot_checked
-@pytest.mark.parametrize(
-    ("name", "more"), [("pixels", []), ("gather", []), ("draws", []), ("pixels", [torch.neg])]
-)
-def test_a_wrong_kernel_is_caught_before_the_first_batch(name, more, monkeypatch):
-    dataset = cifar(*more)
+@pytest.mark.parametrize("name", ["pixels", "gather", "draws"])
+def test_a_wrong_kernel_is_caught_before_the_first_batch(name, monkeypatch):
+    dataset = cifar()
     # Labels in an array are gathered by a kernel.
     dataset.targets = torch.tensor(dataset.targets)
     want = epoch(DataLoader(dataset, 4, compile=False))

@@ -25,8 +25,12 @@ def v2_change() -> str | None:
     """Why the v2 transforms may not behave as Stoker knows them; None if they will."""
     if _V2 in sys.modules and transforms_test.failure:
         return transforms_test.failure
-    is_on = getattr(sys.modules.get(_HELPERS), "_TORCHFUNCTION_SUBCLASS", False)
-    return "tv_tensors.set_return_type is on" if is_on else None
+    return "tv_tensors.set_return_type is on" if keeps_tv_tensors() else None
+
+
+def keeps_tv_tensors() -> bool:
+    """Whether torch's operations on one give another, as `set_return_type` can ask."""
+    return getattr(sys.modules.get(_HELPERS), "_TORCHFUNCTION_SUBCLASS", False)
 
 
 def fill_for(transform: Any, image_type: type) -> Any:

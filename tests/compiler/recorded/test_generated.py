@@ -20,9 +20,9 @@ from support import assert_share, global_states, picture, pixels, seed_all, sett
 
 from stoker.cache.codec import Encoded
 from stoker.compiler.recorded import pacing
-from stoker.compiler.recorded.lazy import graph, keys, nodes, results
-from stoker.compiler.recorded.lazy.forcing import Forcer
-from stoker.compiler.recorded.lazy.nodes import Expression
+from stoker.compiler.recorded.keyed import graph, keys, nodes, results
+from stoker.compiler.recorded.keyed.forcing import Forcer
+from stoker.compiler.recorded.keyed.nodes import Expression
 from stoker.compiler.recorded.whole import reads
 from stoker.compiler.recorded.whole.calls import DRAWS as HAS_DRAWN
 from stoker.compiler.recorded.whole.memo import SampleMemo

@@ -23,6 +23,7 @@ pytestmark = pytest.mark.skipif(bool(lazy_image_test.failure), reason="needs Pil
 ABOVE = """
 import pickle
 from PIL import ImageChops, ImageDraw, ImageEnhance, ImageFilter, ImageOps, ImageStat
+from torchvision import transforms as v1
 from torchvision.transforms import functional as F
 from torchvision.transforms.v2 import functional as F2
 n, u = random.randint, random.uniform
@@ -115,6 +116,7 @@ def paths(tmp_path_factory):
         "palette-with-hole.png": (image.quantize(200), {"transparency": 3}),
         "deep.png": (Image.fromarray(pixels(83, 101).astype(np.uint16) * 200), {}),
         "floats.tiff": (image.convert("F"), {}),
+        "photo.webp": (image, {}),
     }
     for name, (content, options) in files.items():
         content.save(folder / name, **options)
@@ -152,8 +154,9 @@ def test_generated_chains_of_calls_on_every_mode(paths):
     assert_share(fused, 0.7)
 
 
-@pytest.mark.filterwarnings("ignore")
-def test_each_call_has_a_rule_that_is_used(paths):
+@pytest.mark.spot_checked
+@pytest.mark.filterwarnings("ignore", "error:.*disagree")
+def test_each_call_has_a_rule_that_is_used_and_checked(paths):
     lines = [f"seen.append({each})" for each in MOVES + COLOURS] + list(STATEMENTS[:2])
     lines = [line for each in lines for line in ("image = first.copy()", each)]
     loader = assert_like_plain(chain(paths, OPENINGS[2], ["first = image", *lines]))
@@ -167,6 +170,35 @@ def test_masks_with_a_palette_or_sixteen_bits_are_cached_and_fused(paths, path):
     loader = assert_like_plain(dataset_of(body, ABOVE, path=paths[path]))
     assert loader.stats().cache_hits == 6
     assert path == 3 or {"resize", "crop"} <= fused_calls(loader)
+
+
+ODD_CALLS = {
+    "a colour of 16 bits": (
+        5,
+        "image = image.crop((1, 1, 70, 70))",
+        "image.paste(1000, (0, 0, 9, 9))",
+    ),
+    "a box that is an array": (
+        0,
+        "image = image.convert('RGB')",
+        "image.paste(9, np.r_[3, 4, 30, 40])",
+    ),
+    "a grey image that its enhancer shares": (
+        *(1, "image = image.convert('L')", "enhancer = ImageEnhance.Color(image)"),
+        *("image.paste(0, (0, 0, 40, 40))", "seen.append(enhancer.enhance(0.5))"),
+    ),
+    "a padded transparent colour": (2, "image = v1.RandomCrop(64, 4)(image.convert('RGB'))"),
+    "a padded image that is read-only": (
+        *(1, "image = v1.Pad(2, 0, 'reflect')(image.rotate(u(1, 9), 2))", "image.load()[0, 0] = 1"),
+    ),
+    "info that loading adds": (7, "image = image.rotate(u(3, 9), Image.BILINEAR)"),
+}
+
+
+@pytest.mark.parametrize("call", ODD_CALLS)
+def test_calls_that_pillow_treats_in_its_own_way(paths, call):
+    number, *lines = ODD_CALLS[call]
+    assert_like_plain(chain([paths[number]] * 2, OPENINGS[1], lines))
 
 
 ENHANCERS = {
@@ -191,6 +223,18 @@ def test_an_image_that_outlives_its_sample_is_an_ordinary_one(paths):
     loader = assert_like_plain(dataset := dataset_of(body, ABOVE, path=paths[0]))
     ours, theirs = (vars(batches[0][0]) for batches in (epoch(loader), plain_epoch(dataset)))
     assert {n: type(v) for n, v in ours.items()} == {n: type(v) for n, v in theirs.items()}
+
+
+def test_a_function_that_a_sample_defines_does_not_keep_its_image(paths):
+    body = """
+    image = Image.open(self.path).convert("RGB").rotate(u(1, 9))
+    self.made.append(self.ref(image))
+    return (lambda: np.array(image))()
+    """
+    dataset = dataset_of(body, ABOVE, path=paths[0], ref=weakref.ref, made=[])
+    epoch(loader := loader_for(dataset))
+    gc.collect()
+    assert "transform" in fused_calls(loader) and not any(each() for each in dataset.made)
 
 
 def test_a_sample_of_many_images_does_not_hold_them_all(paths):

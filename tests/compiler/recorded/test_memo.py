@@ -315,7 +315,7 @@ def test_samples_that_found_no_room_load_as_they_are(tmp_path):
     body = "while True: return cv2.imread(self.paths[i]) + random.randrange(9)"
     dataset = dataset_of(body, size=64, paths=paths)
     loader = assert_like_plain(dataset, cache=100_000)
-    with_handles, (hits, _) = calls_in(loader).count("end_sample"), lookups(loader)
+    with_handles, (hits, _) = calls_in(loader).count("begin_sample"), lookups(loader)
     assert 4 <= hits <= with_handles <= hits + 8 < 24
 
 

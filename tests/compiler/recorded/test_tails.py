@@ -188,6 +188,25 @@ def test_lists_of_tails_and_clips(sources, writes, use):
         assert writes == [frame.data_ptr() for clip in clips for frame in clip]
 
 
+USES = {
+    "repeated": "import itertools\nreturn torch.stack(list(itertools.repeat(x, 3)))",
+    "compared": "import operator\nreturn operator.is_(x, x)",
+    "cast": "import typing\nreturn typing.cast(object, x)",
+    "in inference mode": "with torch.inference_mode():\n    x.mean()\nreturn x.is_inference()",
+    "with another device": "with torch.device('meta'):\n    x.mean()\nreturn x",
+    "made on another device": "raw = np.array(image) / 9\ntorch.tensor(raw + 1)\nraw += 1\n"
+    "with torch.device('meta'):\n    x = torch.tensor(raw + 1)\nreturn x.is_meta",
+    "with another return type": "from torchvision.tv_tensors import set_return_type\n"
+    "x, y = TO_FLOAT(image), TO_FLOAT(image) * 2\nz = x.permute(1, 2, 0)\n"
+    "with set_return_type('TVTensor'):\n    return facts(z), facts(TO_FLOAT(image) * 2)",
+}
+
+
+@pytest.mark.parametrize("use", USES)
+def test_a_tail_is_what_it_was_where_it_was_made(sources, use):
+    assert_like_plain(dataset_for(sources, f"x = F.to_tensor(image)\n{USES[use]}"))
+
+
 JOINT = """
 from torchvision import tv_tensors as tv
 scale = v2.ToDtype({{tv.Image: torch.float32, tv.Mask: torch.int64, "others": None}}, scale=True)
@@ -271,6 +290,15 @@ def test_other_threads_run_the_kernels_while_python_draws(sources, monkeypatch):
     dataset = dataset_for(sources, "return F.to_tensor(image.resize((400, 300)))", size=12)
     assert_like_plain(dataset, collate_fn=None, batch_size=6)
     assert len(jobs) == 3 * 6
+
+
+@pytest.mark.spot_checked
+def test_the_spot_check_catches_a_wrong_tail(sources, monkeypatch):
+    real = ImageProgram.write
+    monkeypatch.setattr(ImageProgram, "write", lambda self, *a: real(self.mirror(1), *a))
+    dataset = dataset_for(sources, "return NORMALIZE(F.to_tensor(image))")
+    with pytest.warns(RuntimeWarning, match="disagree"):
+        assert_same(epoch(loader_for(dataset)), plain_epoch(dataset))
 
 
 def test_the_default_dtype_is_followed(sources):

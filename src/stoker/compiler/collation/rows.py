@@ -8,8 +8,8 @@ from typing import Any
 
 import torch
 
-from stoker.compiler.recorded.lazy.arrays import LazyArray
-from stoker.compiler.recorded.lazy.clips import LazyClip
+from stoker.compiler.recorded.fused.arrays import LazyArray
+from stoker.compiler.recorded.fused.clips import LazyClip
 from stoker.kernels.intraop import all_threads
 from stoker.kernels.threads import helper_pool
 from stoker.memory.leases import MIN_LEASE_BYTES, TORCH_DTYPES, Allocator
@@ -22,7 +22,7 @@ from stoker.ops.image.program import ImageProgram
 _PIXELS_A_JOB = 200_000
 
 
-class _Field:
+class _BatchField:
     """One tensor of the batch. For a device, rows get the bytes that a table there looks up."""
 
     def __init__(self, values: torch.Tensor, codes: Any = None, table: LookupTable | None = None):
@@ -51,7 +51,7 @@ class BatchRows:
 
     def begin(self, count: int) -> None:
         self._count, self.row = count, 0  # the row of the sample that is being loaded
-        self._fields: dict[Hashable, _Field] = {}
+        self._fields: dict[Hashable, _BatchField] = {}
         self._waiting: list[ImageProgram] = []
         self._waiting_pixels = 0
         self._jobs: list[tuple[Future[None], list[ImageProgram]]] = []
@@ -72,7 +72,8 @@ class BatchRows:
             out, programs = row, lazy.programs_into(row)
         else:
             as_codes = bool(field.table) and field.table is form.lookup_table
-            field.coded += [self.row] * as_codes
+            if as_codes:
+                field.coded.append(self.row)
             out = field.codes[self.row] if as_codes else row
             programs = [lazy.program_into(out.data_ptr(), strides_of(out), as_codes)]
         for program in programs:
@@ -80,19 +81,21 @@ class BatchRows:
             self._render(program.keep(out))
         return row if form.is_tensor else row.numpy()
 
-    def _new_field(self, name: Hashable, lazy: LazyArray | LazyClip, dtype: torch.dtype) -> _Field:
+    def _new_field(
+        self, name: Hashable, lazy: LazyArray | LazyClip, dtype: torch.dtype
+    ) -> _BatchField:
         shape = (self._count, *lazy.shape)
         is_large = dtype.itemsize > 1 and prod(lazy.shape) >= MIN_LEASE_BYTES
         is_coded = self._is_sent and is_large and isinstance(lazy, LazyArray)
         if is_coded and self.row == 0 and name not in self._mixed:
             # Pages that are never written to cost nothing.
             values, codes = (
-                torch.empty(shape, dtype=dtype),
+                torch.empty(shape, dtype=dtype, device="cpu"),
                 self._allocator.empty(shape, torch.uint8),
             )
-            field = _Field(values, codes, lazy.form.lookup_table)
+            field = _BatchField(values, codes, lazy.form.lookup_table)
         else:
-            field = _Field(self._allocator.empty(shape, dtype))
+            field = _BatchField(self._allocator.empty(shape, dtype))
         return self._fields.setdefault(name, field)
 
     def _render(self, program: ImageProgram) -> None:
@@ -126,7 +129,7 @@ class BatchRows:
 
         None if they must be stacked after all, and then their values are there.
         """
-        addresses = [_address(each) for each in samples] if self._fields else []
+        addresses = [_address_if_plain(each) for each in samples] if self._fields else []
         for name, field in self._fields.items():
             if not (numbers := field.row_numbers(addresses)):
                 continue
@@ -146,11 +149,11 @@ class BatchRows:
         return None
 
 
-def _address(sample: Any) -> int:
+def _address_if_plain(sample: Any) -> int:
     is_plain = type(sample) is torch.Tensor and sample.layout == torch.strided
     return sample.data_ptr() if is_plain and sample.is_cpu and not sample.is_nested else 0
 
 
 def _fits(sample: Any, row: torch.Tensor) -> bool:
-    is_plain = _address(sample) and not sample.requires_grad
+    is_plain = _address_if_plain(sample) and not sample.requires_grad
     return bool(is_plain and sample.shape == row.shape and sample.dtype == row.dtype)

@@ -3,14 +3,15 @@
 import platform
 import sys
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from functools import cache
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 
-from stoker.adapters.torch import global_hook_count, print_options
+from stoker.adapters.torch import dispatch_modes, function_modes, global_hook_count, print_options
+from stoker.adapters.torchvision import keeps_tv_tensors
 from stoker.cache.facts import library_of
 
 
@@ -21,6 +22,8 @@ class Modes(NamedTuple):
     dtype: torch.dtype
     is_inference: bool
     autocast: torch.dtype | None
+    keeps_tv_tensors: bool
+    torch_modes: int  # how many are active, such as `with torch.device(...)`
 
     @staticmethod
     def now() -> "Modes":
@@ -31,22 +34,26 @@ class Modes(NamedTuple):
 
     @contextmanager
     def applied(self) -> Iterator[None]:
-        dtype = torch.get_default_dtype()
-        torch.set_default_dtype(self.dtype)
-        try:
-            with (
-                np.errstate(**self.float_errors),
-                torch.inference_mode(self.is_inference),
-                torch.autocast("cpu", self.autocast, enabled=self.autocast is not None),
-            ):
-                yield
-        finally:
-            torch.set_default_dtype(dtype)
+        now = Modes.now()
+        with ExitStack() as stack:
+            stack.callback(torch.set_default_dtype, now.dtype)
+            torch.set_default_dtype(self.dtype)
+            stack.enter_context(np.errstate(**self.float_errors))
+            stack.enter_context(torch.inference_mode(self.is_inference))
+            is_cast = self.autocast is not None
+            stack.enter_context(torch.autocast("cpu", self.autocast, enabled=is_cast))
+            if now.keeps_tv_tensors != self.keeps_tv_tensors:
+                choose = sys.modules["torchvision.tv_tensors"].set_return_type
+                stack.enter_context(choose("TVTensor" if self.keeps_tv_tensors else "Tensor"))
+            if now.torch_modes != self.torch_modes:
+                stack.enter_context(torch.device("cpu"))
+            yield
 
 
 def _read_modes() -> tuple[Any, ...]:
     autocast = torch.get_autocast_dtype("cpu") if torch.is_autocast_enabled("cpu") else None
-    return np.geterr(), torch.get_default_dtype(), torch.is_inference_mode_enabled(), autocast
+    first = (np.geterr(), torch.get_default_dtype(), torch.is_inference_mode_enabled(), autocast)
+    return *first, keeps_tv_tensors(), function_modes() + dispatch_modes()
 
 
 def process_facts() -> str:

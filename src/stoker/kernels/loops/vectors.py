@@ -159,7 +159,7 @@ def _type(kind: Any, lanes: int) -> Any:
     return ir.VectorType(kind, lanes) if lanes else kind
 
 
-class Variable:
+class MutableValue:
     """A value that a loop or a branch may change."""
 
     def __init__(self, first: Value) -> None:

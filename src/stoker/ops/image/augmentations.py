@@ -81,12 +81,10 @@ def _jitter_ranges(transform: Any) -> list[Any]:
     return [*(None if span is None else _span(span, 0) for span in spans), hue]
 
 
-def _resized(program: ImageProgram, size: list[int], transform: Any) -> ImageProgram:
-    if not program.converted:
-        return program.resize(size[0], size[1], _filter(transform))
-    if transform.antialias is not True:
+def _resizer(program: ImageProgram, transform: Any) -> Callable[[int, int, int], ImageProgram]:
+    if program.converted and transform.antialias is not True:
         raise Unsupported("a tensor's resize is compiled only with antialias=True")
-    return program.resize_as_torch(size[0], size[1], _filter(transform))
+    return program.resize_as_torch if program.converted else program.resize
 
 
 @rule(
@@ -109,7 +107,7 @@ def _resize(program: ImageProgram, transform: Any) -> ImageProgram:
         if most is not None and long > most:
             short, long = int(most * short / long), most
         size = [long, short] if program.width <= program.height else [short, long]
-    return _resized(program, size, transform)
+    return _resizer(program, transform)(size[0], size[1], _filter(transform))
 
 
 @rule(
@@ -135,7 +133,7 @@ def _random_resized_crop(program: ImageProgram, transform: Any) -> ImageProgram:
         rows = round(width / narrowest) if width / height < narrowest else height
         columns = round(height * widest) if width / height > widest else width
         program.crop(Y, rows, (height - rows) // 2).crop(X, columns, (width - columns) // 2)
-    return _resized(program, size, transform)
+    return _resizer(program, transform)(size[0], size[1], _filter(transform))
 
 
 @rule(

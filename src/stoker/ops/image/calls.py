@@ -13,7 +13,7 @@ from typing import Any
 
 import numpy as np
 
-from stoker.adapters.pillow import lazy_image
+from stoker.adapters.pillow import info_for_new, lazy_image
 from stoker.errors import Unsupported
 from stoker.kernels import layout
 from stoker.kernels.layout import X, Y
@@ -167,9 +167,13 @@ def transform(
     else:
         raise Unsupported("quads and meshes are not compiled")
     colour = _colour(image.mode, 0 if fillcolor is None else fillcolor)
+    # Pillow copies the `info` before it loads the image, which may add to it.
+    info = info_for_new(image)
     pixels = pixels_of(image, may_copy=kind != layout.NEAREST)
     program = pixels.branch().warp(height, width, numbers, kind, colour, image.mode == "I;16")
-    return lazy_image(image, pixels.then(program))
+    result = lazy_image(image, pixels.then(program))
+    result.info = info
+    return result
 
 
 def convert(image: Any, mode: Any) -> Any:
@@ -229,18 +233,21 @@ def apply_filter(image: Any, filter: Any) -> Any:
 
 def paste(image: Any, im: Any, box: Any = None) -> Any:
     """It gives the image as the call would leave it."""
-    pixels, corners = pixels_of(image, may_copy=False), _whole_numbers(box or (0, 0), 2, 4)
+    pixels, corners = (
+        pixels_of(image, may_copy=False),
+        _whole_numbers((0, 0) if box is None else box, 2, 4),
+    )
     (left, top), channels = corners[:2], pixels.program.channels
     if type(im) is type(image) and im.mode == image.mode and im is not image:
         (width, height), data = im.size, pixels_of(im).data()
         strides = (1, width * channels, channels)
         if corners[2:] not in ([], [left + width, top + height]):
             raise Unsupported("the box does not fit the image")
-    elif len(corners) == 4:
+    elif len(corners) == 4 and channels in (1, 3):
         data, strides = _colour(image.mode, im), (1, 0, 0)
         width, height = corners[2] - left, corners[3] - top
     else:
-        raise Unsupported("a colour needs a whole box")
+        raise Unsupported("a colour needs a whole box, and pixels of bytes")
     x, y = max(left, 0), max(top, 0)
     width, height = min(left + width, image.width) - x, min(top + height, image.height) - y
     if min(width, height) < 1 or type(box) is list:

@@ -43,8 +43,9 @@ class Draws:
     def __init__(self, generator: torch.Generator | None = None) -> None:
         self._generator = generator
         # A new tensor for each draw would take longer than the draw.
-        self._float = torch.empty(1, dtype=torch.float32, device="cpu")
-        self._int = torch.empty((), dtype=torch.int64, device="cpu")
+        with torch.inference_mode(False):
+            self._float = torch.empty(1, dtype=torch.float32, device="cpu")
+            self._int = torch.empty((), dtype=torch.int64, device="cpu")
 
     def happens(self, chance: float, or_equal: bool = False) -> bool:
         drawn = self.uniform(0, 1)

@@ -27,7 +27,7 @@ _RAMP = np.r_[0:256, 254:-1:-1].astype(np.uint8)
 _HEIGHT, _WIDTH = len(_RAMP), 5
 
 
-class Form:
+class ArrayForm:
     """The type, layout and values of an array or a tensor, for an image of any size."""
 
     def __init__(self, probe: Any, channels: int, has_gaps: bool = False) -> None:
@@ -36,17 +36,19 @@ class Form:
         self.is_tensor = isinstance(probe, torch.Tensor)
         self.is_view = False  # it may share memory with the form that it was made from
         self.is_in_place = False  # it is that form's own array, with new values
-        self.following: dict[Any, Form | None] = {}  # by operation; None where that is refused
+        self.following: dict[Any, ArrayForm | None] = {}  # by operation; None where that is refused
         self.begun = self.wasted = 0  # chains that began with it, and that also ended with it
 
     @staticmethod
-    def of_image(mode: str) -> "Form":
+    def of_image(mode: str) -> "ArrayForm":
         channels = 3 if mode == "RGB" else 1
         data = _RAMP.repeat(_WIDTH * channels).tobytes()
-        return Form(sys.modules["PIL.Image"].frombytes(mode, (_WIDTH, _HEIGHT), data), channels)
+        return ArrayForm(
+            sys.modules["PIL.Image"].frombytes(mode, (_WIDTH, _HEIGHT), data), channels
+        )
 
     @staticmethod
-    def of_bytes(array: Any, axes: list[int], has_gaps: bool) -> "Form":
+    def of_bytes(array: Any, axes: list[int], has_gaps: bool) -> "ArrayForm":
         """For an array or a tensor whose axes are these, and whose strides are in this order."""
         sizes = {Y: _HEIGHT, X: _WIDTH}
         shape = [sizes.get(axis, size) for axis, size in zip(axes, array.shape, strict=True)]
@@ -57,9 +59,9 @@ class Form:
         values: Any = np.broadcast_to(ramp, shape).copy()
         values = torch.from_numpy(values) if isinstance(array, torch.Tensor) else values
         probe = _like(copy_with_strides(values, strides), array)
-        return Form(probe, prod(shape) // (_HEIGHT * _WIDTH), has_gaps)
+        return ArrayForm(probe, prod(shape) // (_HEIGHT * _WIDTH), has_gaps)
 
-    def after(self, operation: Callable[[Any], Any], crops: bool = False) -> "Form":
+    def after(self, operation: Callable[[Any], Any], crops: bool = False) -> "ArrayForm":
         """It raises `Unsupported` unless the result is the same image with other values."""
         is_array = self.is_tensor or type(self.probe) is np.ndarray
         given = self._copy() if is_array else self.probe.copy()
@@ -68,7 +70,7 @@ class Form:
                 result = operation(given)
         except Exception as error:
             raise Unsupported(f"it fails on this image: {error}") from None
-        form = Form(result, self.channels)
+        form = ArrayForm(result, self.channels)
         form._check()
         if is_array:
             is_written = _bits(given).tobytes() != _bits(self.probe).tobytes()
@@ -139,7 +141,7 @@ class Form:
         strides = [_resized(stride, height, width) for stride in self.strides]
         if self.is_tensor:
             steps = [stride // probe.itemsize for stride in strides]
-            return _like(torch.empty_strided(shape, steps, dtype=probe.dtype), probe)
+            return _like(torch.empty_strided(shape, steps, dtype=probe.dtype, device="cpu"), probe)
         array = np.empty(shape, probe.dtype)
         if list(array.strides) == strides:
             return array

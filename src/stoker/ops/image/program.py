@@ -184,6 +184,12 @@ class ImageProgram:
     ) -> "ImageProgram":
         if self.converted:
             raise Unsupported("padding after the conversion to a tensor needs one image size")
+        # Without an `info`, the image is converted at once, and no code can look at it.
+        is_seen = self.info is not None
+        if "transparency" in (self.info or ()) or (
+            is_seen and mode != "constant" and self.channels == 1
+        ):
+            raise Unsupported("Pillow's result may keep a transparent colour, or be read-only")
         check_padding(self.height, self.width, sides, mode)
         if (key, self.channels) not in _fills:
             try:

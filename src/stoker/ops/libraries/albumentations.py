@@ -149,13 +149,17 @@ def before_conversions(compose: Any, data: dict[str, Any]) -> tuple[dict[str, An
     if not own or own.get("normalization", "standard") != "standard":
         return type(compose).__call__(compose, **data), None
     # Their copies see to the masks and boxes as usual, and have no function for the image.
-    copies = [_copy(step, _key2func={**step._key2func}) for step in steps[first:]]
-    for each in copies:
-        del each._key2func["image"]
+    copies = [
+        _copy(step, _key2func=_but_for_image(vars(step)["_key2func"])) for step in steps[first:]
+    ]
     result = type(compose).__call__(_copy(compose, transforms=steps[:first] + copies), **data)
     for step, each in zip(steps[first:], copies, strict=True):
         step.params = each.params
     return result, (own.get("mean_np"), own.get("denominator", own.get("max_value")), as_tensor)
+
+
+def _but_for_image(functions: dict[str, Any]) -> dict[str, Any]:
+    return {key: each for key, each in functions.items() if key != "image"}
 
 
 def _copy(value: Any, **changes: Any) -> Any:
@@ -166,7 +170,8 @@ def _copy(value: Any, **changes: Any) -> Any:
 
 def converted(image: Any, mean: Any, scale: Any, as_tensor: bool) -> Any:
     """`Normalize`, or `ToFloat` if there is no mean, and then perhaps `ToTensorV2`."""
-    library, image = sys.modules["albucore.functions"], np.ascontiguousarray(image)
+    library = sys.modules["albucore.functions"]
+    image = np.ascontiguousarray(image) if isinstance(image, np.ndarray) else image
     image = (
         library.to_float(image, scale) if mean is None else library.normalize(image, mean, scale)
     )

@@ -1,1 +1,1 @@
-"""Keeps the deterministic start of samples that draw, behind lazy handles."""
+"""The runtime for samples that draw. It puts calls off, behind handles."""

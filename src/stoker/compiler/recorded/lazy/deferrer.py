@@ -1,8 +1,8 @@
 """The runtime for samples that cannot be kept whole: it keeps their start, and fuses the rest.
 
 All of the user's Python runs, so nothing needs to be known of what it reads or writes. Only calls
-that the table knows are put off. `graph` keys those that are the same in each epoch, `images` turns
-Pillow's into programs, and `arrays` the conversions that end a sample.
+that the table knows are put off. `keyed/` has those that are the same in each epoch, and `fused/`
+Pillow's calls and the conversions that end a sample. This class adds the syntax to the calls.
 """
 
 import operator
@@ -17,9 +17,15 @@ import torch
 from stoker.cache.cache import CacheClient
 from stoker.compiler.collation.rows import BatchRows
 from stoker.compiler.frontend.objects import class_attribute
+from stoker.compiler.recorded.fused.arrays import has_bytes
+from stoker.compiler.recorded.fused.clips import LazyClip
+from stoker.compiler.recorded.handles import LazyContainer, mapped
 from stoker.compiler.recorded.hooks import OPERATORS
-from stoker.compiler.recorded.lazy.arrays import has_bytes
-from stoker.compiler.recorded.lazy.calls import (
+from stoker.compiler.recorded.keyed.graph import Callee
+from stoker.compiler.recorded.keyed.nodes import Handle
+from stoker.compiler.recorded.keyed.opened import OpenedImage
+from stoker.compiler.recorded.keyed.results import attributes_in
+from stoker.compiler.recorded.lazy.binding import (
     HANDLES,
     KEYED,
     SIMPLE,
@@ -28,12 +34,6 @@ from stoker.compiler.recorded.lazy.calls import (
     class_of,
     is_lazy,
 )
-from stoker.compiler.recorded.lazy.clips import LazyClip
-from stoker.compiler.recorded.lazy.graph import Callee
-from stoker.compiler.recorded.lazy.handles import Bundle, mapped
-from stoker.compiler.recorded.lazy.nodes import Handle
-from stoker.compiler.recorded.lazy.opened import OpenedImage
-from stoker.compiler.recorded.lazy.results import attributes_in
 from stoker.compiler.spot_check import SpotCheck
 from stoker.ops.objects import object_type
 from stoker.ops.op import Op
@@ -76,7 +76,7 @@ class Deferrer(CallDeferrer):
     def _placed(self, rows: BatchRows, field: tuple[Any, ...], value: Any) -> Any:
         if not is_lazy(value):
             return self.real(value)
-        if type(value) is Bundle:
+        if type(value) is LazyContainer:
             return mapped(value.parts, lambda key, part: self._placed(rows, (*field, key), part))
         tail = value if type(value) is LazyClip else self._tail(value)
         row = None if tail is None else rows.place(field, tail)
@@ -103,7 +103,7 @@ class Deferrer(CallDeferrer):
         if (callee := self._attributes.get(name)) is None:
             choose = partial(self._choose_attribute, name)
             callee = self._attributes[name] = Callee(name, operator.attrgetter(name), choose)
-        return self._apply(callee, (value,), {})
+        return self._call_known(callee, (value,), {})
 
     def _choose_attribute(self, name: str, args: Any, _: Any) -> Op | None:
         return self.records.of_attribute(args[0], name)
@@ -113,7 +113,7 @@ class Deferrer(CallDeferrer):
 
     def item(self, value: Any, key: Any, is_literal: bool) -> Any:
         kind = type(value)
-        if kind is Bundle and value.value is ABSENT and type(key) in (int, str):
+        if kind is LazyContainer and value.value is ABSENT and type(key) in (int, str):
             return value.parts[key]
         if kind in HANDLES:
             return self._operation("getitem", value, key)
@@ -125,7 +125,7 @@ class Deferrer(CallDeferrer):
             return ready() if ready else value[key]
         method = class_attribute(kind, "__getitem__")
         if type(method) is types.FunctionType:
-            return self._bind(method, (value, key), {})()
+            return self._resolve(method, (value, key), {})()
         return value[key]
 
     def operate(self, name: str, *operands: Any) -> Any:
@@ -134,14 +134,14 @@ class Deferrer(CallDeferrer):
             return self._operation(name, *operands)
         if type(first) in _ARRAYS and has_bytes(first):
             op = self._choose_operator(name, operands, {})
-            return self._unkeyed(op, OPERATORS[name], operands, {})
+            return self._fuse_or_call(op, OPERATORS[name], operands, {})
         return OPERATORS[name](*operands)
 
     def _operation(self, name: str, *operands: Any) -> Any:
         if (callee := self._operators.get(name)) is None:
             choose = partial(self._choose_operator, name)
             callee = self._operators[name] = Callee(name, OPERATORS[name], choose)
-        return self._apply(callee, operands, {})
+        return self._call_known(callee, operands, {})
 
     def _choose_operator(self, name: str, args: Any, options: Any) -> Op | None:
         if object_type(type(args[0])) and name in ("getitem", "contains"):
@@ -155,7 +155,7 @@ class Deferrer(CallDeferrer):
         return self.real(member) in container
 
     def split(self, value: Any, count: int) -> Any:
-        if type(value) is Bundle and value.value is ABSENT and type(value.parts) is not dict:
+        if type(value) is LazyContainer and value.value is ABSENT and type(value.parts) is not dict:
             return value.parts
         if class_of(value) is tuple and value.node.note.form == count:
             return [self._operation("getitem", value, number) for number in range(count)]

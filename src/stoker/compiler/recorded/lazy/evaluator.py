@@ -3,10 +3,10 @@
 from typing import Any
 
 from stoker.cache.store import Entry
-from stoker.compiler.recorded.lazy.arrays import LazyArray, LazyArrays
-from stoker.compiler.recorded.lazy.images import LazyImages
-from stoker.compiler.recorded.lazy.nodes import Expression
-from stoker.compiler.recorded.lazy.results import ARRAY_NAMES
+from stoker.compiler.recorded.fused.arrays import LazyArray, LazyArrays
+from stoker.compiler.recorded.fused.images import LazyImages
+from stoker.compiler.recorded.keyed.nodes import Expression
+from stoker.compiler.recorded.keyed.results import ARRAY_NAMES
 from stoker.state.kinds import ABSENT
 
 # The libraries are done with a smaller result before a kernel could be started.

@@ -8,12 +8,12 @@ from stoker.cache.content import Content
 from stoker.cache.keys import PATHS
 from stoker.compiler.batch.image_files import Reader, sizes_of
 from stoker.compiler.batch.images import kind_of
-from stoker.compiler.recorded.lazy.arrays import LazyArray
-from stoker.compiler.recorded.lazy.graph import AS_IT_IS, Callee
-from stoker.compiler.recorded.lazy.nodes import Handle
-from stoker.compiler.recorded.lazy.opened import OpenedImage
-from stoker.compiler.recorded.lazy.results import IMAGE_NAME
-from stoker.compiler.recorded.lazy.segments import Segment
+from stoker.compiler.recorded.fused.arrays import LazyArray
+from stoker.compiler.recorded.fused.segments import Segment
+from stoker.compiler.recorded.keyed.graph import AS_IT_IS, Callee
+from stoker.compiler.recorded.keyed.nodes import Handle
+from stoker.compiler.recorded.keyed.opened import OpenedImage
+from stoker.compiler.recorded.keyed.results import IMAGE_NAME
 from stoker.compiler.recorded.report import Recording
 from stoker.compiler.steps import AS_IS, CACHED, FUSED, Step
 from stoker.errors import Unsupported

@@ -2,6 +2,7 @@
 
 import enum
 import types
+from inspect import CO_NESTED
 from typing import Any
 
 import numpy as np
@@ -45,11 +46,13 @@ class Routes:
             key = function
         else:
             return Route.OTHER
-        route = self._known.get(key)
-        if route is None:
+        if (route := self._known.get(key)) is None:
+            route = self._find(function, is_method=key is not function)
             if len(self._known) >= _MOST_ROUTES:
                 self.forget()
-            route = self._known[key] = self._find(function, is_method=key is not function)
+            # What a sample defines would keep all of that sample's variables alive.
+            if not _is_local(function):
+                self._known[key] = route
         return route
 
     def _find(self, function: Any, is_method: bool) -> Route:
@@ -67,6 +70,12 @@ class Routes:
         if all(map(_never_gains, records)):
             return Route.AS_IT_IS
         return Route.OTHER if is_method or any(map(_may_gain_alone, records)) else Route.KNOWN
+
+
+def _is_local(function: Any) -> bool:
+    code = getattr(function, "__code__", None) if type(function) is not type else None
+    is_nested = type(code) is types.CodeType and bool(code.co_flags & CO_NESTED)
+    return is_nested or "<locals>" in getattr(function, "__qualname__", "")
 
 
 def _is_free(function: Any) -> bool:

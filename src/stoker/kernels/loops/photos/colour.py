@@ -16,8 +16,8 @@ from stoker.kernels.loops.vectors import (
     I32,
     I64,
     LANES,
+    MutableValue,
     Value,
-    Variable,
     either,
     loop,
     procedure,
@@ -88,7 +88,7 @@ def _saturate_row(row: Value, apart: Value, width: Value, factor: Value, fused: 
 
 @procedure
 def _add_lumas(total: Value, row: Value, apart: Value, width: Value) -> None:
-    sums = Variable(row.constant(I32, [0] * LANES))
+    sums = MutableValue(row.constant(I32, [0] * LANES))
     with loop(width, LANES) as x:
         luma = _luma(*((row + x + n * apart).load(I8, LANES).to(I32) for n in range(3)))
         sums.set(sums.get() + luma.where(_is_inside(x, width), 0))

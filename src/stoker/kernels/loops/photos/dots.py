@@ -14,8 +14,8 @@ from stoker.kernels.loops.vectors import (
     I16,
     I32,
     I64,
+    MutableValue,
     Value,
-    Variable,
     either,
     has_features,
     joined,
@@ -51,7 +51,7 @@ def _sums(
 ) -> Value:
     """Four vectors of results, as bytes. Each 128 bits hold four from each vector in turn."""
     firsts = (1 << PRECISION - 1, 0, 0)
-    totals = [[Variable(taps.constant(I32, [n] * BLOCK)) for n in firsts] for _ in range(4)]
+    totals = [[MutableValue(taps.constant(I32, [n] * BLOCK)) for n in firsts] for _ in range(4)]
     with loop(taps, 4) as tap:
         digits = [weight(VECTOR * (tap + 1 + place)) for place in range(3)]
         for values, sums in zip(inputs(tap), totals, strict=True):

@@ -16,8 +16,8 @@ from stoker.kernels.loops.vectors import (
     I16,
     I32,
     LANES,
+    MutableValue,
     Value,
-    Variable,
     cases,
     either,
     loop,
@@ -58,7 +58,7 @@ def _box_pass(
 
     for known in cases(radius, (0, 1, 2)):
         with loop(height) as y, loop(width, STRIP) as x:
-            total = Variable(tap(-1) + tap(0) + tap(1) if known else tap(0))
+            total = MutableValue(tap(-1) + tap(0) + tap(1) if known else tap(0))
             if known == 2:
                 with loop(radius - 1) as n:
                     total.set(total.get() + tap(n + 2) + tap(-2 - n))
@@ -135,7 +135,7 @@ def _convolve_row(
                 (a, i), (b, j) = pairs[1::-1] if order == at.FUSED_SECOND else pairs[:2]
                 (c, k), fuses = pairs[2], order != 0
                 total += c.times_plus(k, a.times_plus(i, b * j, fuses), fuses)
-            result = Variable(total.clipped())
+            result = MutableValue(total.clipped())
             for mixes in either(blends):
                 for is_fused in either(blends - 1) if mixes else ():
                     given = (source + x).load(I8, LANES)

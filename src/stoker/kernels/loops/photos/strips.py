@@ -2,7 +2,16 @@
 
 from typing import Any
 
-from stoker.kernels.loops.vectors import I8, I32, Value, Variable, cases, joined, loop, procedure
+from stoker.kernels.loops.vectors import (
+    I8,
+    I32,
+    MutableValue,
+    Value,
+    cases,
+    joined,
+    loop,
+    procedure,
+)
 
 STRIP, HALF = 32, 16
 # Pillow's weights are fixed-point numbers with this many bits after the point.
@@ -40,7 +49,7 @@ def weigh(target: Value, source: Value, stride: Value, weights: Value, taps: Val
 
     # A constant count is unrolled.
     for known in cases(taps, (2, 3, 4, 0)):
-        total = Variable(
+        total = MutableValue(
             sum(map(product, range(known or 1)), taps.constant(I32, 1 << PRECISION - 1))
         )
         if not known:

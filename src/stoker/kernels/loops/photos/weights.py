@@ -11,7 +11,16 @@ import numpy as np
 from stoker.kernels import layout as at
 from stoker.kernels.loops.intrinsics import helper, pointer
 from stoker.kernels.loops.photos.strips import BLOCK, PRECISION
-from stoker.kernels.loops.vectors import F64, I32, Value, Variable, cases, either, loop, procedure
+from stoker.kernels.loops.vectors import (
+    F64,
+    I32,
+    MutableValue,
+    Value,
+    cases,
+    either,
+    loop,
+    procedure,
+)
 
 _SUPPORTS = (0.0, 3.0, 1.0, 2.0, 0.5, 1.0, 2.5, 4.5)
 _HAMMING = (float(np.float32(0.46)), float(np.float32(0.54)))
@@ -96,10 +105,10 @@ def _find_weights(
     """Rounds them to `bits` after the point. `centres` is left with each output's largest."""
     start, stop = record.load(I32, BLOCK), (record + 4 * BLOCK).load(I32, BLOCK)
     centre, earliest = centres.load(F64, BLOCK), start.at_most((highest - taps).to(I32))
-    total, largest = (Variable(kind.constant(F64, [0] * BLOCK)) for _ in range(2))
+    total, largest = (MutableValue(kind.constant(F64, [0] * BLOCK)) for _ in range(2))
     with loop(taps) as tap:
         place = earliest + tap.to(I32)
-        distance, weight = (place.to(F64) - centre + 0.5) * inverse, Variable(centre)
+        distance, weight = (place.to(F64) - centre + 0.5) * inverse, MutableValue(centre)
         for choice in cases(kind, range(1, len(_SUPPORTS))):
             can_fuse = choice not in (at.BOX, at.BILINEAR, at.LANCZOS)
             for is_fused in either(fused) if can_fuse else [False]:

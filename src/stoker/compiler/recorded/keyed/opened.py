@@ -22,8 +22,8 @@ from stoker.adapters.pillow import (
 )
 from stoker.cache.codec import Encoded, build, parse, unpack
 from stoker.cache.keys import stamp_of
-from stoker.compiler.recorded.lazy.images import pixels_in
-from stoker.compiler.recorded.lazy.nodes import Expression, Handle, Remade
+from stoker.compiler.recorded.fused.images import pixels_in
+from stoker.compiler.recorded.keyed.nodes import Expression, Handle, Remade
 from stoker.errors import Unsupported
 from stoker.memory.pages import bytes_at
 from stoker.ops.image.lazy import STEADY_FORMATS, PendingPixels

@@ -11,11 +11,11 @@ from xxhash import xxh3_128_hexdigest
 from stoker.adapters.pillow import pixels_behind
 from stoker.cache.cache import CacheClient
 from stoker.cache.codec import build
-from stoker.compiler.recorded.lazy import keeping, results
-from stoker.compiler.recorded.lazy.arguments import are_plain, frozen
-from stoker.compiler.recorded.lazy.forcing import Forcer
-from stoker.compiler.recorded.lazy.keys import key_of_call
-from stoker.compiler.recorded.lazy.nodes import (
+from stoker.compiler.recorded.keyed import keeping, results
+from stoker.compiler.recorded.keyed.arguments import are_plain, frozen
+from stoker.compiler.recorded.keyed.forcing import Forcer
+from stoker.compiler.recorded.keyed.keys import key_of_call
+from stoker.compiler.recorded.keyed.nodes import (
     DeferredCall,
     Evaluator,
     Expression,
@@ -25,8 +25,8 @@ from stoker.compiler.recorded.lazy.nodes import (
     run,
     value_of,
 )
-from stoker.compiler.recorded.lazy.opened import FILES, OpenedImage, file_behind
-from stoker.compiler.recorded.lazy.sites import CallSite
+from stoker.compiler.recorded.keyed.opened import FILES, OpenedImage, file_behind
+from stoker.compiler.recorded.keyed.sites import CallSite
 from stoker.compiler.recorded.modes import Modes, process_facts
 from stoker.compiler.recorded.warned import Warnings, digest_of_filters
 from stoker.compiler.recorded.whole.reads import READERS

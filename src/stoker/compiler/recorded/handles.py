@@ -28,7 +28,7 @@ class Lazy:
     __hash__ = None  # type: ignore[assignment]
 
 
-class Bundle(Lazy):
+class LazyContainer(Lazy):
     """A new tuple, list or dict that has handles in it, as in `return image, mask`."""
 
     __slots__ = ("_real", "parts")
@@ -38,11 +38,14 @@ class Bundle(Lazy):
         self.parts, self._real = parts, real
 
     def append(self, part: Any) -> bool:
-        """False if it must be forced for this. Another bundle might hold this one."""
+        """Take a handle into a list. False for anything else, which needs the real list.
+
+        Another container is refused too, as it might hold this one.
+        """
         if (
             is_taken := type(self.parts) is list
             and isinstance(part, Lazy)
-            and type(part) is not Bundle
+            and type(part) is not LazyContainer
         ):
             self.parts.append(part)
         return is_taken

@@ -3,7 +3,7 @@
 from math import inf
 
 from stoker.cache.codec import Encoded
-from stoker.compiler.recorded.lazy.nodes import Expression
+from stoker.compiler.recorded.keyed.nodes import Expression
 from stoker.errors import Unsupported
 from stoker.ops.op import Decoding, Effect
 from stoker.state.kinds import ABSENT

@@ -17,25 +17,24 @@ from stoker.compiler.batch.image_files import Reader
 from stoker.compiler.datasets.vision import is_pillow_loader
 from stoker.compiler.frontend.objects import class_attribute
 from stoker.compiler.primitives import Method
+from stoker.compiler.recorded.fused.arrays import LazyArray, LazyArrays, has_bytes
+from stoker.compiler.recorded.fused.clips import LazyClip, clip_of
+from stoker.compiler.recorded.fused.gains import Gains
+from stoker.compiler.recorded.fused.images import Enhancer, LazyImages, RuledMethod
+from stoker.compiler.recorded.fused.joint import apply_jointly, is_joint
+from stoker.compiler.recorded.handles import LazyContainer
 from stoker.compiler.recorded.hooks import Hooks, Ready
-from stoker.compiler.recorded.lazy.arrays import LazyArray, LazyArrays, has_bytes
-from stoker.compiler.recorded.lazy.clips import LazyClip, clip_of
+from stoker.compiler.recorded.keyed.graph import AS_IT_IS, Callee, KeyedGraph
+from stoker.compiler.recorded.keyed.nodes import Handle
+from stoker.compiler.recorded.keyed.opened import OpenedImage
+from stoker.compiler.recorded.keyed.results import IMAGE_NAME, size_of
 from stoker.compiler.recorded.lazy.evaluator import KernelEvaluator
 from stoker.compiler.recorded.lazy.following import Following
 from stoker.compiler.recorded.lazy.fusion import Fusion
-from stoker.compiler.recorded.lazy.gains import Gains
-from stoker.compiler.recorded.lazy.graph import AS_IT_IS, Callee, KeyedGraph
-from stoker.compiler.recorded.lazy.handles import Bundle
-from stoker.compiler.recorded.lazy.images import Enhancer, LazyImages, RuledMethod
-from stoker.compiler.recorded.lazy.joint import apply_jointly, is_joint
-from stoker.compiler.recorded.lazy.nodes import Handle
-from stoker.compiler.recorded.lazy.opened import OpenedImage
-from stoker.compiler.recorded.lazy.results import IMAGE_NAME, size_of
 from stoker.compiler.recorded.lazy.routes import SMALL_TYPES, Route, Routes
 from stoker.compiler.spot_check import SpotCheck
 from stoker.errors import Unsupported
 from stoker.ops.image.lazy import is_pending
-from stoker.ops.image.program import CHANNELS
 from stoker.ops.image.rules import flatten, identify, library_change
 from stoker.ops.libraries.pillow import CONVERT
 from stoker.ops.objects import object_type
@@ -47,7 +46,7 @@ from stoker.state.kinds import ABSENT, ATOMS, BOUND_METHODS, is_image
 
 KEYED = frozenset({Handle, OpenedImage})
 # Of these, only a few uses are put off. Any other forces them.
-SIMPLE = frozenset({Bundle, Enhancer, LazyClip})
+SIMPLE = frozenset({LazyContainer, Enhancer, LazyClip})
 _UNKEYED = SIMPLE | {LazyArray}
 HANDLES = KEYED | _UNKEYED
 # A call on less than this is not worth a key, unless it reads or decodes.
@@ -85,7 +84,10 @@ class CallDeferrer(Hooks):
             return value
         if value.value is not ABSENT:
             return value.value
-        return self.images.adopt(self.graph.force(value)) if type(value) in KEYED else value.force()
+        if type(value) is LazyContainer:
+            return value.force()
+        made = self.graph.force(value)
+        return self.images.adopt(made) if type(value) in KEYED else made
 
     use = test = operand = mapping = real
 
@@ -93,7 +95,7 @@ class CallDeferrer(Hooks):
         entries = parts.values() if type(parts) is dict else parts
         # An empty list may be about to collect the views of an image.
         is_worth = not HANDLES.isdisjoint(map(type, entries)) if parts else self.arrays.has_tails
-        return Bundle(parts, self.real) if is_worth else parts
+        return LazyContainer(parts, self.real) if is_worth else parts
 
     def reals(self, values: Any) -> Any:
         if type(values) is dict:
@@ -132,19 +134,22 @@ class CallDeferrer(Hooks):
             if is_transform and len(args) == 1 and self._may_fuse(args[0]):
                 value = self.real(args[0]) if type(args[0]) in SIMPLE else args[0]
                 return partial(self.fusion.apply, flatten(function), value)
-        return self._bind(function, args, options)
+        return self._resolve(function, args, options)
 
     def _ruled_method(self, method: Any, args: Any, options: Any) -> Callable[[], Any]:
         image, args, options = method.__self__, self.reals(args), self.reals(options)
         records = not is_pending(image) and self.records.of_method(image, method.__name__)
-        ready = records and self._known(records, method.__func__, (image, *args), options, False)
+        ready = records and self._by_record(
+            records, method.__func__, (image, *args), options, False
+        )
         return ready or partial(method, *args, **options)
 
     def bind_step(self, transform: Any, value: Any) -> Callable[[], Any]:
         """For a step that `Fusion` does not know."""
-        return self._bind(transform, (value,), {})
+        return self._resolve(transform, (value,), {})
 
-    def _bind(self, function: Any, args: Any, options: Any) -> Callable[[], Any]:
+    def _resolve(self, function: Any, args: Any, options: Any) -> Callable[[], Any]:
+        """Look through partials, methods and modules, for a record or for Python to follow."""
         kind = type(function)
         given = (*args, *options.values()) if options else args
         has_handle = not HANDLES.isdisjoint(map(type, given))
@@ -157,7 +162,7 @@ class CallDeferrer(Hooks):
         records = self.records.of_function(function)
         # A transform's settings would be in no key. `Fusion` has those that have a rule.
         is_call = records and records[0].form is not Form.TRANSFORM
-        if is_call and (ready := self._known(records, function, args, options, has_handle)):
+        if is_call and (ready := self._by_record(records, function, args, options, has_handle)):
             return ready
         if kind is types.FunctionType:
             if ready := self._python(function, args, options, has_handle):
@@ -171,15 +176,15 @@ class CallDeferrer(Hooks):
             if ready := self._method(owner, name, args, options, has_handle):
                 return ready
             if kind is types.MethodType:
-                return self._bind(function.__func__, (owner, *args), options)
+                return self._resolve(function.__func__, (owner, *args), options)
         elif object_type(kind):
             if ready := self._method(function, "__call__", args, options, has_handle):
                 return ready
         elif type(method := class_attribute(kind, "__call__")) is types.FunctionType:
             if method is not torch.nn.Module.__call__:
-                return self._bind(method, (function, *args), options)
+                return self._resolve(method, (function, *args), options)
             if not (any(map(vars(function).get, CALL_HOOKS)) or global_hook_count()):
-                return self._bind(function.forward, args, options)
+                return self._resolve(function.forward, args, options)
         if has_handle:
             args, options = self.reals(args), self.reals(options)
         return Hooks.bind(self, function, *args, **options)
@@ -187,7 +192,7 @@ class CallDeferrer(Hooks):
     def _clip(self, args: Any, options: Any) -> LazyClip | None:
         frames, axes = args[0] if args else None, [*args[1:], *options.values()]
         is_first_axis = not axes or (len(axes) == 1 and type(axes[0]) is int and axes[0] == 0)
-        if not (is_first_axis and options.keys() <= {"dim"} and type(frames) is Bundle):
+        if not (is_first_axis and options.keys() <= {"dim"} and type(frames) is LazyContainer):
             return None
         if not is_lazy(frames) or type(frames.parts) is dict:
             return None
@@ -240,11 +245,14 @@ class CallDeferrer(Hooks):
         if not records or name in getattr(owner, "__dict__", ()):
             return None
         function = self.images.methods.get(name) if is_image(owner) else None
-        return self._known(records, function or Method(name), (owner, *args), options, has_handle)
+        return self._by_record(
+            records, function or Method(name), (owner, *args), options, has_handle
+        )
 
-    def _known(
+    def _by_record(
         self, records: list[Op], function: Any, args: Any, options: Any, has_handle: bool
     ) -> Ready:
+        """None if nothing is to be gained from these records."""
         first, root = records[0], None
         if first.polyfill:
             real = (self.reals(args), self.reals(options))
@@ -252,11 +260,11 @@ class CallDeferrer(Hooks):
             if op and op.polyfill:
                 # Its gain may come after its callers have returned, as with an audio decoder.
                 self._following.credit_callers()
-                return self._bind(op.polyfill, *real)
+                return self._resolve(op.polyfill, *real)
             return None
         if first.effect is Effect.DRAW:
             op = self.records.choose([each for each in records if each.with_handles], args, options)
-            return self._bind(op.with_handles, args, options) if op else None
+            return self._resolve(op.with_handles, args, options) if op else None
         if first.access is Access.ENTRIES or first.effect > Effect.READ:
             return None
         if not (has_handle and any(map(is_lazy, (*args, *options.values())))):
@@ -269,15 +277,17 @@ class CallDeferrer(Hooks):
             if root.writes or (root.aliases and not is_costly) or (args and is_pending(args[0])):
                 is_tail = root.is_per_value and has_bytes(args[0])
                 is_fused = is_tail or root.lazily or root.from_array
-                return partial(self._unkeyed, root, function, args, options) if is_fused else None
+                return (
+                    partial(self._fuse_or_call, root, function, args, options) if is_fused else None
+                )
         elif first.lazily and type(function) is type:
-            return self._known(records, function, self.reals(args), self.reals(options), False)
+            return self._by_record(records, function, self.reals(args), self.reals(options), False)
         op = root or first
         is_sure = op.decodes or (op.effect is Effect.READ and op.decoding is not Decoding.RAW)
         if first.lazily and type(function) is types.FunctionType:
             function = partial(self.images.call, first, function)
         callee = Callee(first.target, function, partial(self.records.choose, records), is_sure)
-        return partial(self._apply, callee, args, options, root)
+        return partial(self._call_known, callee, args, options, root)
 
     @staticmethod
     def _is_large(first: Any, args: Any) -> bool:
@@ -288,35 +298,37 @@ class CallDeferrer(Hooks):
         kind = object_type(type(first))
         return bool(kind and kind.state) and len(args) > 1
 
-    def _apply(self, callee: Callee, args: Any, options: Any, root: Op | None = None) -> Any:
-        """A known call, with a key if that is worth it."""
+    def _call_known(self, callee: Callee, args: Any, options: Any, root: Op | None = None) -> Any:
+        """With a key if that is worth it."""
         if not _UNKEYED.isdisjoint(map(type, (*args, *options.values()))):
             args = [e if type(e) is LazyArray and e.value is ABSENT else self.real(e) for e in args]
             options = self.reals(options)
             probes = [each.form.probe if type(each) is LazyArray else each for each in args]
-            return self._unkeyed(callee.choose(probes, options), callee.function, args, options)
+            return self._fuse_or_call(
+                callee.choose(probes, options), callee.function, args, options
+            )
         result = self.graph.apply(callee, args, options, root)
         if result is not AS_IT_IS:
             return self._unless_last(result)
         args, options = self.reals(tuple(args)), self.reals(options)
         op = root or (callee.choose(args, options) if args and has_bytes(args[0]) else None)
-        return self._unkeyed(op, callee.function, args, options)
+        return self._fuse_or_call(op, callee.function, args, options)
 
     def _unless_last(self, result: Any) -> Any:
         """An image costs nothing to force. If no keyed call ever follows, its handle is no use."""
         is_image_handle = type(result) is Handle and result.node.note.cls == IMAGE_NAME
         return self.real(result) if is_image_handle and result.node.site.is_last else result
 
-    def _unkeyed(self, op: Op | None, function: Any, args: Any, options: Any) -> Any:
-        """The only handles among the arguments are for arrays."""
+    def _fuse_or_call(self, op: Op | None, function: Any, args: Any, options: Any) -> Any:
+        """A call that has no key. The only handles among its arguments are tails."""
         first: Any = args[0] if args else None
         result: Any = None
-        if op and op.access in (Access.SHAPE, Access.TYPE) and type(first) is LazyArray:
-            return function(first.stand_in(), *self.reals(tuple(args[1:])), **options)
+        if op and type(first) is LazyArray and _asks_for_form(op, args[1:]):
+            return function(first.stand_in(), *args[1:], **options)
         if op and op.is_per_value:
             result = self.arrays.apply(op, function, args, options)
         elif op and op.lazily and type(function) is type:
-            is_put_off = len(args) == 1 and is_pending(first) and first.mode in CHANNELS
+            is_put_off = len(args) == 1 and is_pending(first) and first.mode == "RGB"
             result = Enhancer(self.images, op, function, first) if is_put_off else None
         elif op and op.lazily and type(function) is types.FunctionType:
             result = self.images.call(op, function, *self.reals(tuple(args)), **options)
@@ -330,7 +342,7 @@ class CallDeferrer(Hooks):
 
     def _on_handle(self, handle: Any, name: str, args: Any, options: Any) -> Any:
         kind = type(handle) if is_lazy(handle) else None
-        is_append = kind is Bundle and name == "append" and len(args) == 1 and not options
+        is_append = kind is LazyContainer and name == "append" and len(args) == 1 and not options
         if is_append and handle.append(args[0]):
             return None
         if kind is Enhancer and (enhance := handle.method(name)):
@@ -342,7 +354,7 @@ class CallDeferrer(Hooks):
             callee = Callee(name, function, partial(self._choose_method, name), decodes)
             given = (handle, *args)
             if kind is LazyArray or not _UNKEYED.isdisjoint(map(type, (*args, *options.values()))):
-                return self._apply(callee, given, options)
+                return self._call_known(callee, given, options)
             if (result := self.graph.apply(callee, given, options)) is not AS_IT_IS:
                 return self._unless_last(result)
         return self.bind(getattr(self.real(handle), name), *args, **options)()
@@ -364,6 +376,13 @@ _PLAIN_CHECKS: tuple[object, ...] = (type.__instancecheck__, ABCMeta.__instancec
 
 def is_lazy(value: Any) -> bool:
     return type(value) in HANDLES and value.value is ABSENT
+
+
+def _asks_for_form(op: Op, others: Any) -> bool:
+    """Whether any array of the same type and shape would give the same, and would not be kept."""
+    may_keep = op.aliases and op.form is not Form.ATTRIBUTE
+    is_alone = HANDLES.isdisjoint(map(type, others))
+    return op.access in (Access.SHAPE, Access.TYPE) and is_alone and not may_keep
 
 
 def _has_pixels(value: Any) -> bool:

@@ -8,9 +8,9 @@ from xxhash import xxh3_128_digest, xxh3_128_hexdigest
 
 from stoker.cache.content import Content, path_stamp
 from stoker.cache.scope import scope_now
-from stoker.compiler.recorded.lazy.nodes import Handle
-from stoker.compiler.recorded.lazy.opened import FILES, open_file
-from stoker.compiler.recorded.lazy.sites import CallSite
+from stoker.compiler.recorded.keyed.nodes import Handle
+from stoker.compiler.recorded.keyed.opened import FILES, open_file
+from stoker.compiler.recorded.keyed.sites import CallSite
 from stoker.errors import Unsupported
 from stoker.ops.op import Effect, Op
 from stoker.state.kinds import ATOMS

@@ -3,7 +3,7 @@
 import sys
 from typing import Any
 
-from stoker.compiler.recorded.lazy.arrays import has_bytes
+from stoker.compiler.recorded.fused.arrays import has_bytes
 from stoker.ops.image.rules import V2, altered, identify, is_known
 from stoker.ops.values import Family, family_of
 
@@ -22,18 +22,19 @@ def apply_jointly(runtime: Any, compose: Any, inputs: Any) -> Any:
     count = len(steps) - _is_one_of(steps[-1], ("ToPureTensor",))
     while count and _is_one_of(steps[count - 1], _CONVERSIONS):
         count -= 1
-    for step in steps[:count]:
-        inputs = step(*inputs)
+    inputs = _in_turn(steps[:count], inputs)
     is_usual = type(inputs) is tuple and len(inputs) > 1 and count < len(steps)
     if not is_usual or (corner := _corner_of(inputs[0])) is None:
-        for step in steps[count:]:
-            inputs = step(*inputs)
-        return inputs
+        return _in_turn(steps[count:], inputs)
     # The library sees to the targets, beside one pixel of the image.
-    image, inputs = inputs[0], (corner, *inputs[1:])
-    for step in steps[count:]:
+    _, *targets = _in_turn(steps[count:], (corner, *inputs[1:]))
+    return runtime.bundle((runtime.fusion.apply(steps[count:], inputs[0]), *targets))
+
+
+def _in_turn(steps: list[Any], inputs: Any) -> Any:
+    for step in steps:
         inputs = step(*inputs)
-    return runtime.bundle((runtime.fusion.apply(steps[count:], image), *inputs[1:]))
+    return inputs
 
 
 def _is_one_of(step: Any, names: tuple[str, ...]) -> bool:

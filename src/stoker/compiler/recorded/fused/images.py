@@ -15,8 +15,8 @@ from typing import Any
 from stoker.adapters import pillow
 from stoker.cache.codec import build, parse, unpack
 from stoker.cache.store import Entry
-from stoker.compiler.recorded.lazy.gains import Gains
-from stoker.compiler.recorded.lazy.handles import Lazy
+from stoker.compiler.recorded.fused.gains import Gains
+from stoker.compiler.recorded.handles import Lazy
 from stoker.errors import Unsupported
 from stoker.memory.pages import bytes_at
 from stoker.ops.image import calls
@@ -106,11 +106,10 @@ class LazyImages:
         if result is NotImplemented:
             result = function(*args, **options)
             return result if args and result is args[0] else self.adopt(result)
-        if op.writes:
-            return pillow.defer(args[0], pillow.pixels_behind(result))
-        return self.adopt(result)
+        return pillow.defer(args[0], result) if op.writes else self.adopt(result)
 
     def _by_rule(self, op: Op, function: Any, args: Any, options: Any) -> Any:
+        """For a call that writes to its image, this gives the image's new pixels."""
         image, gains = args[0], self._gains
         if not (op.lazily and gains.may_fuse_images()):
             return NotImplemented
@@ -127,9 +126,12 @@ class LazyImages:
             own = function(plain, *args[1:], **options)
             return plain if op.writes else own
 
-        count = image.width * image.height
-        is_right = gains.check(op.target, count, lambda: (result, by_library()))
-        return result if is_right else NotImplemented
+        # The check computes the result, which then has no pixels behind it.
+        outcome = pillow.pixels_behind(result) if op.writes else result
+        is_right = gains.check(
+            op.target, image.width * image.height, lambda: (result, by_library())
+        )
+        return outcome if is_right else NotImplemented
 
 
 def _is_worth_a_kernel(image: Any) -> bool:
@@ -153,7 +155,7 @@ class Enhancer(Lazy):
     __slots__ = ("_as_it_was", "_cls", "_image", "_images", "_op")
 
     def __init__(self, images: LazyImages, op: Op, cls: Any, image: Any) -> None:
-        """The image is pending, and is of a mode that the class takes."""
+        """The image is pending, and RGB: Pillow's `Color` would share a grey one."""
         super().__init__()
         self._images, self._op, self._cls, self._image = images, op, cls, image
         self._as_it_was = calls.copy(image)

@@ -4,8 +4,8 @@ from typing import Any
 
 import torch
 
-from stoker.compiler.recorded.lazy.arrays import LazyArray
-from stoker.compiler.recorded.lazy.handles import Lazy
+from stoker.compiler.recorded.fused.arrays import LazyArray
+from stoker.compiler.recorded.handles import Lazy
 from stoker.memory.strides import strides_of
 from stoker.ops.image.lazy import run
 from stoker.ops.image.program import ImageProgram
@@ -30,7 +30,7 @@ class LazyClip(Lazy):
         ]
 
     def force(self) -> Any:
-        out = torch.empty(self.shape, dtype=self.form.probe.dtype)
+        out = torch.empty(self.shape, dtype=self.form.probe.dtype, device="cpu")
         run(self.programs_into(out))
         self.value = out
         return out

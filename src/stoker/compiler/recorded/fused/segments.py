@@ -12,7 +12,7 @@ from stoker.adapters.pillow import lazy_image, plain_copy
 from stoker.cache.cache import CacheClient
 from stoker.compiler.batch.image_files import FileStages, Reader
 from stoker.compiler.primitives import apply_in_turn
-from stoker.compiler.recorded.lazy.gains import Gains
+from stoker.compiler.recorded.fused.gains import Gains
 from stoker.errors import Unsupported
 from stoker.ops.image.draws import Draws
 from stoker.ops.image.lazy import PendingPixels, pixels_of

@@ -9,8 +9,14 @@ import torch
 
 from stoker.cache.content import Content, is_constant_type
 from stoker.cache.scope import scope_now
-from stoker.compiler.recorded.lazy.nodes import Handle, Remade, changed_meanwhile, copy_of, value_of
-from stoker.compiler.recorded.lazy.opened import FILES, open_file
+from stoker.compiler.recorded.keyed.nodes import (
+    Handle,
+    Remade,
+    changed_meanwhile,
+    copy_of,
+    value_of,
+)
+from stoker.compiler.recorded.keyed.opened import FILES, open_file
 from stoker.errors import Unsupported
 from stoker.ops.objects import object_type
 from stoker.state.kinds import ATOMS

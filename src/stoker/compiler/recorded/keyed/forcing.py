@@ -1,13 +1,15 @@
 """Gives handles their real values, and keeps in the cache the values that are worth it."""
 
+from contextlib import nullcontext
 from functools import partial
 from time import perf_counter
 from typing import Any
 
 from stoker.cache.cache import CacheClient
-from stoker.compiler.recorded.lazy import keeping
-from stoker.compiler.recorded.lazy.nodes import Evaluator, Expression, Handle
-from stoker.compiler.recorded.lazy.opened import OpenedImage, load_through_cache
+from stoker.compiler.recorded.handles import Lazy
+from stoker.compiler.recorded.keyed import keeping
+from stoker.compiler.recorded.keyed.nodes import Evaluator, Expression, Handle
+from stoker.compiler.recorded.keyed.opened import OpenedImage, load_through_cache
 from stoker.compiler.recorded.modes import Modes
 from stoker.compiler.spot_check import SpotCheck
 from stoker.compiler.steps import CACHED, Step
@@ -37,16 +39,18 @@ class Forcer:
         self.was_refused = False  # the cache was full
         self.found_bytes, self.saved_seconds = 0, 0.0
 
-    def force(self, handle: Handle) -> Any:
+    def force(self, handle: Lazy) -> Any:
+        """Under the modes that held when its calls were put off."""
+        with nullcontext() if self.modes.hold() else self.modes.applied():
+            return self._force(handle) if isinstance(handle, Handle) else handle.force()
+
+    def _force(self, handle: Handle) -> Any:
         if handle.value is not ABSENT:
             return handle.value
-        if not self.modes.hold():
-            with self.modes.applied():
-                return self.force(handle)
         node, self.has_escaped = handle.node, True
         if node.note.is_view:
             assert handle.base is not None
-            base = self.force(handle.base)
+            base = self._force(handle.base)
             if handle.value is ABSENT:
                 handle.value = node.view_of(base)
         elif type(handle) is OpenedImage:
@@ -56,11 +60,11 @@ class Forcer:
             handle.value = node.take()
         if handle.attached:
             _, attach, kept = handle.attached
-            attach(handle.value, self.force(kept))
+            attach(handle.value, self._force(kept))
         # From now on the value may be written to, so its views can no longer be put off.
         for reference in handle.views:
             if (view := reference()) is not None:
-                self.force(view)
+                self._force(view)
         return handle.value
 
     def _opened(self, handle: OpenedImage) -> Any:

@@ -14,8 +14,8 @@ from typing import Any
 import numpy as np
 import torch
 
-from stoker.compiler.recorded.lazy.gains import Gains
-from stoker.compiler.recorded.lazy.handles import Lazy
+from stoker.compiler.recorded.fused.gains import Gains
+from stoker.compiler.recorded.handles import Lazy
 from stoker.compiler.recorded.modes import Modes
 from stoker.compiler.recorded.warned import Warnings
 from stoker.errors import Unsupported
@@ -23,7 +23,7 @@ from stoker.kernels.layout import X, Y
 from stoker.kernels.wrappers import address_of
 from stoker.memory.pages import extent
 from stoker.memory.strides import is_dense, strides_of
-from stoker.ops.image.forms import CHANNEL, MOST_CHANNELS, Form
+from stoker.ops.image.forms import CHANNEL, MOST_CHANNELS, ArrayForm
 from stoker.ops.image.lazy import PendingPixels, is_pending, pixels_of, run
 from stoker.ops.image.program import ImageProgram
 from stoker.ops.op import BatchRule, Op
@@ -42,7 +42,7 @@ class LazyArray(Lazy):
 
     __slots__ = ("base", "form", "pixels", "replay", "views")
 
-    def __init__(self, pixels: PendingPixels, form: Form) -> None:
+    def __init__(self, pixels: PendingPixels, form: ArrayForm) -> None:
         super().__init__()
         self.pixels, self.form = pixels, form
         self.views: list[weakref.ref[LazyArray]] = []
@@ -99,7 +99,7 @@ class LazyArray(Lazy):
 def _stand_in(cls: Any, dtype: Any, shape: tuple[int, ...]) -> Any:
     if cls is np.ndarray:
         return np.ndarray(shape, dtype, bytes(8), 0, (0,) * len(shape))
-    return torch.empty((), dtype=dtype).expand(shape).as_subclass(cls)
+    return torch.empty((), dtype=dtype, device="cpu").expand(shape).as_subclass(cls)
 
 
 def has_bytes(value: Any) -> bool:
@@ -117,7 +117,7 @@ class LazyArrays:
     def __init__(self, gains: Gains) -> None:
         self._gains, self._warnings = gains, Warnings()
         self._modes = Modes.now()
-        self._starts: dict[Any, Form] = {}
+        self._starts: dict[Any, ArrayForm] = {}
 
     @property
     def has_tails(self) -> bool:
@@ -168,8 +168,8 @@ class LazyArrays:
         return made
 
     def _following(
-        self, old: Form, key: Any, call: Any, op: Op | None, crops: bool = False
-    ) -> Form:
+        self, old: ArrayForm, key: Any, call: Any, op: Op | None, crops: bool = False
+    ) -> ArrayForm:
         if key not in old.following:
             is_read_only = type(old.probe) is np.ndarray and not old.probe.flags.writeable
             # Numbers that were drawn are never seen again.
@@ -185,7 +185,7 @@ class LazyArrays:
             raise Unsupported("it does more than to map each value")
         return found
 
-    def _start(self, value: Any) -> Form:
+    def _start(self, value: Any) -> ArrayForm:
         if is_image(value):
             if family_of(value) is not Family.IMAGE or not self._gains.may_fuse_images():
                 raise Unsupported("the image is not one of Pillow's own")
@@ -203,14 +203,14 @@ class LazyArrays:
             if len(self._starts) >= _MOST_FORMS:
                 self._starts.clear()
             self._starts[key] = (
-                Form.of_image(key)
+                ArrayForm.of_image(key)
                 if is_image(value)
-                else Form.of_bytes(value, _axes_of(value), not is_dense(value))
+                else ArrayForm.of_bytes(value, _axes_of(value), not is_dense(value))
             )
         return self._starts[key]
 
     @staticmethod
-    def _begun(value: Any, form: Form, op: Op) -> LazyArray:
+    def _begun(value: Any, form: ArrayForm, op: Op) -> LazyArray:
         if form.is_view or form.is_in_place or not (form.probe.itemsize > 1 or is_pending(value)):
             raise Unsupported("the library is as quick with bytes")
         # One conversion alone is quicker than a look-up.
@@ -226,7 +226,7 @@ class LazyArrays:
         return LazyArray(pixels, form)
 
     @staticmethod
-    def _continued(given: LazyArray, form: Form) -> LazyArray:
+    def _continued(given: LazyArray, form: ArrayForm) -> LazyArray:
         if form.is_in_place and not given.is_alone:
             raise Unsupported("the write would show in another array")
         return LazyArray(given.pixels, form)
@@ -278,8 +278,10 @@ def _apply_slice(program: ImageProgram, axis: Any, length: int, part: slice) -> 
         raise Unsupported("only crops and flips are compiled")
     if not is_whole:
         program.crop(axis, len(kept), min(kept[0], kept[-1]))
-    if kept.step < 0 and axis is not None:
-        _ = program.reverse_channels() if axis == CHANNEL else program.mirror(axis)
+    if kept.step < 0 and axis == CHANNEL:
+        program.reverse_channels()
+    elif kept.step < 0 and axis is not None:
+        program.mirror(axis)
     return kept.step, is_whole
 
 

@@ -17,8 +17,8 @@ from stoker.cache.codec import Encoded, pack, parse_once, to_json, unpack
 from stoker.cache.content import path_stamp
 from stoker.cache.keys import Computation, Key
 from stoker.cache.store import Entry
-from stoker.compiler.recorded.lazy.handles import Lazy
-from stoker.compiler.recorded.lazy.sites import CallSite
+from stoker.compiler.recorded.handles import Lazy
+from stoker.compiler.recorded.keyed.sites import CallSite
 from stoker.errors import Unsupported
 from stoker.ops.op import Decoding, Op
 from stoker.state.kinds import ABSENT

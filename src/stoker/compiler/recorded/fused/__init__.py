@@ -1,0 +1,1 @@
+"""Image operations and conversions that are put off, so that kernels do them in one pass."""

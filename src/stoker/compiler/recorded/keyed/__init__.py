@@ -1,0 +1,1 @@
+"""Calls that are the same in each epoch: their keys, their handles, and what is kept of them."""
