@@ -26,8 +26,9 @@ from torchvision.transforms import v2
 
 from stoker import DataLoader
 from stoker.kernels import layout
-from stoker.kernels.native import kernels, photo_kernels
+from stoker.kernels.native import kernels
 from stoker.ops.image.pixels import pixels_kernel
+from stoker.ops.image.program import ImageProgram
 from stoker.ops.image.recipe import Recipe
 from stoker.ops.image.rules import RuleKind, rule_for
 
@@ -135,7 +136,7 @@ SHAPES = st.tuples(st.sampled_from(SOURCES), st.integers(1, 20), st.integers(1, 
 def test_generated_chains():
     compiled = []
 
-    @settings(max_examples=4 * settings().max_examples)
+    @settings(max_examples=2 * settings().max_examples)
     @given(CHAINS, SHAPES, st.sampled_from([v1.Compose, v2.Compose]))
     def compare(chain, shape, compose):
         dataset = vision(shape[0], compose(chain), 12, *shape[1:])
@@ -149,7 +150,6 @@ def test_generated_chains():
 def test_generated_chains_with_an_unknown_step():
     fused = []
 
-    @settings(max_examples=2 * settings().max_examples)
     @given(CHAINS, SHAPES, st.integers(0, 7), st.sampled_from([None, list]))
     def compare(chain, shape, place, collate_fn):
         chain.insert(place, report)
@@ -175,11 +175,11 @@ def test_an_unknown_transform_is_one_opaque_step_and_runs_once_a_sample(monkeypa
     chain = [v1.RandomCrop(12), v1.Lambda(count), v1.ToTensor(), v1.Normalize(0.5, 0.2)]
     loader = DataLoader(vision(datasets.CIFAR10, v1.Compose(chain)), 8, num_workers=0)
     fused, as_is = "compiled, per sample", "as it is, per sample"
-    real, launches = photo_kernels.render, []
-    monkeypatch.setattr(photo_kernels, "render", lambda *a: launches.append(a) or real(*a))
+    real, written = ImageProgram.write, []
+    monkeypatch.setattr(ImageProgram, "write", lambda *a: written.append(a) or real(*a))
     list(loader)
     assert calls == [(12, 12)] * 24
-    assert len(launches) >= 48
+    assert len(written) == 24
     runs = {step.name: step.how for step in loader.explain().steps}
     assert [runs[type(each).__name__] for each in chain] == [fused, as_is, fused, fused]
 

@@ -2,6 +2,7 @@
 
 import operator
 from collections.abc import Callable
+from itertools import islice
 from math import inf
 from typing import Any
 
@@ -26,7 +27,7 @@ class Samples:
 
     def begin_epoch(self, held: dict[str, Any]) -> None:
         """`held` are the Dataset's own generators."""
-        self.generators = Generators(held if len(held) <= _MOST_GENERATORS else {})
+        self.generators = Generators(dict(islice(held.items(), _MOST_GENERATORS)))
         self.subsets = []
         leaf = self.dataset
         while type(leaf) is Subset and not patch_on(leaf, Subset):

@@ -29,7 +29,7 @@ def choose(target: Expression, room: float) -> tuple[Expression, Encoded] | None
         saved = total - sum(each.note.seconds for each in still_needed)
         if decoders.issubset(still_needed) and (decoders or saved < LEAST_SECONDS + size * price):
             return inf
-        if size > _LARGE_BYTES and saved < size * _LEAST_A_BYTE:
+        if (size > _LARGE_BYTES and saved < size * _LEAST_A_BYTE) or _is_tail(node):
             return inf
         # If not every sample will fit, those that do should save the most for each byte.
         return (size * _SECONDS_A_BYTE - saved) * min(room / size, 1)
@@ -47,6 +47,15 @@ def choose(target: Expression, room: float) -> tuple[Expression, Encoded] | None
 def decodes(node: Expression) -> bool:
     is_read = node.op.effect is Effect.READ and node.op.decoding is not Decoding.RAW
     return is_read or (node.op.decodes and node.note.seconds > LEAST_SECONDS)
+
+
+def _is_tail(node: Expression) -> bool:
+    """Whether it is only a conversion of a far smaller value, which takes one pass to redo."""
+    start = node
+    while start.op.is_per_value and len(start.inputs) == 1:
+        [start] = start.inputs
+    is_keepable = start.note.nbytes > 0 and start.op.decoding is Decoding.VALUE
+    return is_keepable and 4 * start.note.nbytes <= node.note.nbytes
 
 
 def _needed(target: Expression, kept: Expression | None) -> list[Expression]:
