@@ -102,11 +102,6 @@ def lazy_image(like: Any, pixels: Any) -> Any:
     return image
 
 
-def info_for_new(like: Any) -> Any:
-    """The `info` that an image made from this one would get. Versions copy it in different ways."""
-    return like._new(SimpleNamespace(mode="L", size=(1, 1))).info
-
-
 def defer(image: Any, pixels: Any) -> None:
     """Give an image other pixels, of its own mode and size."""
     image._im = core = _PendingCore(pixels)

@@ -13,7 +13,7 @@ from typing import Any
 
 import numpy as np
 
-from stoker.adapters.pillow import info_for_new, lazy_image
+from stoker.adapters.pillow import lazy_image
 from stoker.errors import Unsupported
 from stoker.kernels import layout
 from stoker.kernels.layout import X, Y
@@ -167,13 +167,11 @@ def transform(
     else:
         raise Unsupported("quads and meshes are not compiled")
     colour = _colour(image.mode, 0 if fillcolor is None else fillcolor)
-    # Pillow copies the `info` before it loads the image, which may add to it.
-    info = info_for_new(image)
+    if getattr(image, "fp", None) and image.format != "JPEG":
+        raise Unsupported("Pillow copies the `info` before it loads the image, which may add to it")
     pixels = pixels_of(image, may_copy=kind != layout.NEAREST)
     program = pixels.branch().warp(height, width, numbers, kind, colour, image.mode == "I;16")
-    result = lazy_image(image, pixels.then(program))
-    result.info = info
-    return result
+    return lazy_image(image, pixels.then(program))
 
 
 def convert(image: Any, mode: Any) -> Any:

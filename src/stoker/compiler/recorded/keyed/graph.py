@@ -39,6 +39,9 @@ from stoker.state.kinds import ABSENT
 # What `apply` returns if the call is to be made for real.
 AS_IT_IS: Any = object()
 _MOST_ROOTS = 16
+# About what it costs to follow a handle through the code that it is given to.
+_HANDLE_SECONDS = 5e-4
+_SMALL_BYTES = 256  # such as a list of an image's sides
 _NO_STAMPS: list[Any] = []
 
 
@@ -272,7 +275,7 @@ class KeyedGraph(Forcer):
                     each.is_loaded |= note.loads
             if note.position is not None and not (file := file_behind(args)).closed:
                 file.seek(note.position)
-        if site.parent and (not note.small or note.seconds > keeping.LEAST_SECONDS):
+        if site.parent and (note.nbytes > _SMALL_BYTES or note.seconds > _HANDLE_SECONDS):
             site.parent.extended_at = site.parent.results
         if note.small:
             notes.has_small = True
