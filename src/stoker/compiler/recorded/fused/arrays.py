@@ -127,10 +127,13 @@ class LazyArrays:
         if modes != self._modes:
             self._modes, self._starts = modes, {}
 
-    def apply(self, op: Op, function: Any, args: Any, options: Any, name: str = "") -> Any:
+    def apply(
+        self, op: Op, function: Any, args: Any, options: Any, name: str = "", signature: Any = None
+    ) -> Any:
         """A handle for the result of a per-value call; None if it is to be made for real.
 
-        Nothing may change `function`, as its identity stands for what it does.
+        Nothing may change `function`, as its identity stands for what it does. `name` and
+        `signature` are for `Gains.check`.
         """
         places = [place for place, each in enumerate(args) if type(each) is LazyArray]
         place = places[0] if places else 0
@@ -160,7 +163,7 @@ class LazyArrays:
                 # The call is made again if the view is forced, and a list may change until then.
                 after, options = copy.deepcopy((after, options))
             return self._view(made, given, call)
-        if not self._is_right(name or op.target, made, given, call):
+        if not self._is_right(name or op.target, signature, made, given, call):
             return None
         if form.is_in_place:
             given.form = form
@@ -237,12 +240,12 @@ class LazyArrays:
         base.views.append(weakref.ref(made))
         return made
 
-    def _is_right(self, name: str, made: LazyArray, given: Any, call: Any) -> bool:
+    def _is_right(self, name: str, signature: Any, made: LazyArray, given: Any, call: Any) -> bool:
         def both() -> tuple[Any, Any]:
             return made.compute(), call(given.compute() if type(given) is LazyArray else given)
 
         program = made.pixels.program
-        return self._gains.check(name, program.height * program.width, both)
+        return self._gains.check(name, program.height * program.width, both, signature)
 
     def _indexed(self, given: LazyArray, index: Any) -> LazyArray:
         """For slices that crop, flip or add an axis."""

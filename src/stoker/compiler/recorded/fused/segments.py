@@ -3,6 +3,7 @@
 import copy
 import sys
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -18,7 +19,7 @@ from stoker.ops.image.draws import Draws
 from stoker.ops.image.lazy import PendingPixels, pixels_of
 from stoker.ops.image.pipeline import Pipeline
 from stoker.ops.image.program import MODES, ImageProgram, render
-from stoker.ops.image.rules import transform_record
+from stoker.ops.image.rules import name_of, transform_record
 from stoker.order.generators import save
 
 _KEPT_SIZES = 256
@@ -34,6 +35,7 @@ class Segment:
         self._pipelines: dict[tuple[int, int], Pipeline] = {}
         self._cached_counts: dict[Any, int] = {}
         self._stages: FileStages | None = None
+        self._conversions: dict[int, tuple[Any, str]] = {}
 
     def pipeline(self, channels: int, start: int = 0) -> Pipeline:
         if (channels, start) not in self._pipelines:
@@ -48,6 +50,17 @@ class Segment:
                 self._cached_counts.clear()
             self._cached_counts[form] = self.pipeline(channels).cached_count([form[1:]])
         return self._cached_counts[form]
+
+    def conversions(self, start: int) -> tuple[Any, str]:
+        """The transforms from `start` on as one function, if each maps values; and their names."""
+        if start not in self._conversions:
+            rest, are_all = (
+                self.transforms[start:],
+                all(r.is_per_value for r in self.records[start:]),
+            )
+            function = partial(apply_in_turn, rest) if are_all and len(rest) > 1 else None
+            self._conversions[start] = function, ", ".join(map(name_of, rest))
+        return self._conversions[start]
 
     def apply(self, pipeline: Pipeline, start: int, image: Any) -> Any:
         """The image after the pipeline's steps on images; None if the library must run them."""

@@ -4,11 +4,13 @@ from functools import partial
 from itertools import groupby
 from typing import Any
 
+from stoker.adapters.pillow import compute
 from stoker.cache.content import Content
 from stoker.cache.keys import PATHS
 from stoker.compiler.batch.image_files import Reader, sizes_of
 from stoker.compiler.batch.images import kind_of
 from stoker.compiler.recorded.fused.arrays import LazyArray
+from stoker.compiler.recorded.fused.images import LEAST_PIXELS
 from stoker.compiler.recorded.fused.segments import Segment
 from stoker.compiler.recorded.keyed.graph import AS_IT_IS, Callee
 from stoker.compiler.recorded.keyed.nodes import Handle
@@ -161,8 +163,20 @@ class Fusion:
         self, segment: Segment, pipeline: Pipeline, start: int, image: Any
     ) -> Any:
         self._graph.on_gain()
-        image = image if pipeline.converts else self._runtime.images.adopt(image)
-        return self._one_by_one(segment, start + pipeline.on_images, None, image)
+        start += pipeline.on_images
+        if pipeline.converts:
+            function, names = segment.conversions(start)
+            op, arrays = segment.records[start], self._runtime.arrays
+            tail = function and arrays.apply(
+                op, function, (image,), {}, names, pipeline.values.table_key
+            )
+            if tail is not None:
+                return tail
+        elif image.width * image.height < LEAST_PIXELS:
+            compute(image)
+        else:
+            self._runtime.images.adopt(image)
+        return self._one_by_one(segment, start, None, image)
 
     def _one_by_one(self, segment: Segment, start: int, stop: int | None, value: Any) -> Any:
         for number in range(len(segment.transforms))[start:stop]:
