@@ -34,6 +34,7 @@ from stoker.state.kinds import ABSENT, is_image
 _LEAST_BYTES, _LEAST_SIDE = 16 * 1024, 8
 _MOST_FORMS, _MOST_FOLLOWING = 64, 16
 _TRIES = 8
+_MOVES = (BatchRule.INDEX, BatchRule.PERMUTE, BatchRule.RESHAPE)
 _ALL, _BYTES = slice(None), bytes(range(256))
 
 
@@ -118,6 +119,7 @@ class LazyArrays:
         self._gains, self._warnings = gains, Warnings()
         self._modes = Modes.now()
         self._starts: dict[Any, ArrayForm] = {}
+        self._give_bytes: set[Any] = set()  # calls that begin no tail from an array
 
     @property
     def has_tails(self) -> bool:
@@ -138,14 +140,19 @@ class LazyArrays:
         places = [place for place, each in enumerate(args) if type(each) is LazyArray]
         place = places[0] if places else 0
         given = args[place]
-        is_usual = (places or has_bytes(given)) and self._gains.may_fuse() and self._modes.hold()
-        if not is_usual or (op.writes and (place or not places)):
+        if not (places or (has_bytes(given) and op.batch not in _MOVES)):
+            return None
+        if not self._gains.may_fuse() or (op.writes and (place or not places)):
             return None
         before, after = args[:place], args[place + 1 :]
         try:
             if op.batch is BatchRule.INDEX:
-                return self._indexed(given, *after) if places == [0] else None
+                is_usual = places == [0] and self._modes.hold()
+                return self._indexed(given, *after) if is_usual else None
             key = (function, place, _spelled((*before, *after)), _spelled(options))
+            is_on_array = not (places or is_image(given))
+            if (is_on_array and key in self._give_bytes) or not self._modes.hold():
+                return None
             is_reshape = op.batch is BatchRule.RESHAPE
             if is_reshape and not _are_short((*after, *options.values())):
                 return None
@@ -155,6 +162,8 @@ class LazyArrays:
 
             old = given.form if places else self._start(given)
             form = self._following(old, key, call, op)
+            if is_on_array and form.probe.itemsize == 1 and len(self._give_bytes) < _MOST_FORMS:
+                self._give_bytes.add(key)
             made = self._continued(given, form) if places else self._begun(given, form, op)
         except Unsupported:
             return None
