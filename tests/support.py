@@ -19,6 +19,7 @@ from torchvision import datasets
 
 from stoker import DataLoader
 from stoker.plan.plain import PlainPath
+from stoker.plan.samples import SamplePath
 from stoker.run.auto.tuner import Tuner
 from stoker.state.compare import difference
 
@@ -63,7 +64,11 @@ def is_compiled(loader):
 
 def compiled_epoch(loader):
     """An epoch that fails if any batch takes the plain path."""
-    with mock.patch.object(PlainPath, "load", side_effect=AssertionError(str(loader.explain()))):
+    refuse = mock.Mock(side_effect=AssertionError(str(loader.explain())))
+    with (
+        mock.patch.object(PlainPath, "run", refuse),
+        mock.patch.object(SamplePath, "_run_samples", refuse),
+    ):
         return epoch(loader)
 
 

@@ -60,6 +60,8 @@ def outcome(dataset, **arguments):
 def outcome_of(loader):
     try:
         return epoch(loader)
+    except IndexError:  # torch's threads race to name the first bad index
+        return IndexError
     except Exception as error:
         return type(error).__name__, str(error)
 

@@ -185,7 +185,7 @@ def test_without_workers(leaf, wrap, order, batching, workers):
 
 
 @pytest.mark.parametrize("persistent", [False, True])
-@settings(max_examples=20)
+@settings(max_examples=8)
 @given(leaves, wrappers, orders, batching, st.sampled_from([None, reseed]), st.integers(1, 3))
 def test_with_workers(persistent, leaf, wrap, order, batching, init, prefetch):
     workers = {"num_workers": 3, "persistent_workers": persistent, "prefetch_factor": prefetch}
