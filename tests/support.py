@@ -19,7 +19,6 @@ from torchvision import datasets
 
 from stoker import DataLoader
 from stoker.plan.plain import PlainPath
-from stoker.plan.samples import SamplePath
 from stoker.run.auto.tuner import Tuner
 from stoker.state.compare import difference
 
@@ -64,11 +63,7 @@ def is_compiled(loader):
 
 def compiled_epoch(loader):
     """An epoch that fails if any batch takes the plain path."""
-    refuse = mock.Mock(side_effect=AssertionError(str(loader.explain())))
-    with (
-        mock.patch.object(PlainPath, "run", refuse),
-        mock.patch.object(SamplePath, "_run_samples", refuse),
-    ):
+    with mock.patch.object(PlainPath, "run", side_effect=AssertionError(str(loader.explain()))):
         return epoch(loader)
 
 

@@ -18,8 +18,7 @@ from stoker.state.code import package_of
 _FOLLOWED = (
     *("torch.utils.data.dataset", "torch.nn.modules.container", "torch.nn.modules.module"),
     *("torch.nn.modules.linear", "torchvision.", "torchaudio.datasets", "monai.", "datasets."),
-    *("collections", "typing", "albumentations.augmentations.", "albumentations.pytorch."),
-    "stoker.ops.libraries.",
+    *("collections", "typing", "albumentations.augmentations.", "stoker.ops.libraries."),
 )
 # The types of callables that cannot be transforms.
 ROUTINES = (types.FunctionType, types.MethodType, types.BuiltinFunctionType, type)

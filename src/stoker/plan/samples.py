@@ -20,7 +20,6 @@ from stoker.plan.choice import Choice
 from stoker.plan.plain import PlainPath, Workload, takes_batches
 from stoker.plan.reseeding import shared_with_threads
 from stoker.plan.seeding import Seeding, warn_of_repeat
-from stoker.ranges import stage
 from stoker.state.dataset import DatasetState
 from stoker.state.draws import EVERY_GLOBAL
 
@@ -103,10 +102,7 @@ class SamplePath(PlainPath):
         rows.begin(len(task.positions))
         recorded.rows = rows
         try:
-            loaded = self.load(task)
-            rows.finish()
-            with stage("collate"):
-                return self.collate(task, *loaded)
+            return super().run(task)
         finally:
             recorded.rows = None
             rows.begin(0)
@@ -136,7 +132,10 @@ class SamplePath(PlainPath):
     def load(self, task: Task) -> tuple[Any, Any]:
         is_recorded = self._recorded and self._begin_batch(self._recorded)
         self.dataset = self._recorded if is_recorded else self._work.dataset
-        return super().load(task)
+        loaded = super().load(task)
+        if self._recorded and self._recorded.rows:
+            self._recorded.rows.finish()
+        return loaded
 
     def _load_batch(self, indices: Any) -> Any:
         if self._recorded and self.dataset is self._recorded:

@@ -12,7 +12,7 @@ from stoker.state.kinds import ABSENT
 # copying it, so a conversion to floats is done again, and a filter or a resize is not.
 _SECONDS_A_BYTE = 5e-9
 # A value that is not decoded from a file must at least save what its key and its copy cost.
-LEAST_SECONDS, _LEAST_A_BYTE = 4e-5, 1e-9
+_LEAST_SECONDS, _LEAST_A_BYTE = 4e-5, 1e-9
 # So must a decoded one of this size, as an uncompressed file is read about as fast as it is copied.
 _LARGE_BYTES = 128 << 10
 
@@ -27,7 +27,7 @@ def choose(target: Expression, room: float) -> tuple[Expression, Encoded] | None
     def cost(node: Expression) -> float:
         still_needed, size = _needed(target, node), node.note.nbytes
         saved = total - sum(each.note.seconds for each in still_needed)
-        if decoders.issubset(still_needed) and (decoders or saved < LEAST_SECONDS + size * price):
+        if decoders.issubset(still_needed) and (decoders or saved < _LEAST_SECONDS + size * price):
             return inf
         if (size > _LARGE_BYTES and saved < size * _LEAST_A_BYTE) or _is_tail(node):
             return inf
@@ -46,7 +46,7 @@ def choose(target: Expression, room: float) -> tuple[Expression, Encoded] | None
 
 def decodes(node: Expression) -> bool:
     is_read = node.op.effect is Effect.READ and node.op.decoding is not Decoding.RAW
-    return is_read or (node.op.decodes and node.note.seconds > LEAST_SECONDS)
+    return is_read or (node.op.decodes and node.note.seconds > _LEAST_SECONDS)
 
 
 def _is_tail(node: Expression) -> bool:

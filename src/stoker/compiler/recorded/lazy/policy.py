@@ -90,16 +90,12 @@ class LazyPolicy:
         has_kept = samples.client and graph.may_keep and (graph.kept_bytes or self._report.steps)
         is_marked = has_kept and not is_batch and samples.mark(index, DEFERRED) & DEFERRED
         graph.is_repeat = bool(is_marked)
-        gains, kept, keeping = (
-            graph.gains + self._gains.count,
-            graph.kept_bytes,
-            graph.keeping_seconds,
-        )
+        gains, kept, keeping = self._gain_count, graph.kept_bytes, graph.keeping_seconds
         sample = load(partial(self._deferrer.run, self._draw_test(is_batch), rows), index)
         seconds, overhead = perf_counter() - began, graph.keeping_seconds - keeping
         samples.allowance.account(seconds - overhead, overhead)
         samples.is_cache_full |= graph.was_refused
-        has_gained = graph.gains + self._gains.count > gains
+        has_gained = self._gain_count > gains
         if samples.client and has_gained and not is_batch:
             samples.mark(index, GAINED)
             self._lucky += lacks_room
@@ -110,6 +106,11 @@ class LazyPolicy:
         elif graph.may_keep and has_gained and graph.kept_bytes == kept:
             self._race.saw_fast(seconds, graph.saved_seconds)
         return sample
+
+    @property
+    def _gain_count(self) -> int:
+        """Values that were kept or found, and operations that were fused."""
+        return self._graph.gains + self._gains.count
 
     def _is_worth_a_try(self) -> bool:
         self._left_out += 1
