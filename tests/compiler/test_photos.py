@@ -34,7 +34,8 @@ from torchvision import transforms as v1
 from torchvision.transforms import v2
 
 from stoker import Cache, DataLoader
-from stoker.compiler.batch import image_files, jpeg
+from stoker.compiler.batch import image_files
+from stoker.ops import jpeg
 from stoker.ops.image import draws
 from stoker.ops.image import pipeline as pipelines
 from stoker.ops.image.pipeline import Pipeline

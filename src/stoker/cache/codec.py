@@ -20,6 +20,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from stoker.adapters.pillow import pixels_behind
 from stoker.cache.store import Entry, empty_entry
 from stoker.errors import Unsupported
 from stoker.memory.pages import bytes_at, extent
@@ -185,7 +186,8 @@ class Encoded:
         return [list(value.shape), strides_of(value), *place, *flags, *own_strides]
 
     def _image(self, image: Any) -> Any:
-        pixels = image.tobytes()
+        pending = pixels_behind(image)
+        pixels = image.tobytes() if pending is None else pending.data()
         offset = self._add_buffer(pixels)
         palette = image.palette if image.mode in ("P", "PA") else None
         palette = palette and (palette.mode, bytes(image.getpalette(palette.mode)))

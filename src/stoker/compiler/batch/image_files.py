@@ -13,7 +13,6 @@ from stoker.cache.codec import Encoded, build, parse, to_json
 from stoker.cache.keys import PATHS, Computation, Key, stamp_of, stamps_of
 from stoker.cache.released import IMAGE_META
 from stoker.cache.store import Entry
-from stoker.compiler.batch import jpeg
 from stoker.compiler.batch.context import SubBatch
 from stoker.compiler.batch.images import RenderedImages
 from stoker.compiler.dataset_plan import Traits
@@ -21,6 +20,7 @@ from stoker.errors import Unsupported
 from stoker.kernels.gil import quick_switches
 from stoker.kernels.libjpeg import decoder_calls
 from stoker.kernels.wrappers import address_of, read_files
+from stoker.ops import jpeg
 from stoker.ops.image.pipeline import Pipeline, add_noise
 from stoker.ops.image.program import MODES, ImageProgram, render
 from stoker.ops.image.rules import name_of
@@ -237,8 +237,7 @@ class FileStages:
         done = IMAGE_META.unpack_from(entry.meta)[4] if entry else 0
         direct = entry.address if entry and data is not None and not done else 0
         if data is not None:
-            where = (address_of(decoder_calls()), address_of(data), len(data))
-            program.add("jpeg", *where, program.height, program.width, direct, window=True)
+            program.decode(data, direct)
         if entry and not direct:
             self._pipeline.apply(program, done).store(entry.address, planar=done > 0)
         return OpenImage(file, program, data, entry)

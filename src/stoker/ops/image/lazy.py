@@ -4,12 +4,14 @@ Each is a real `PIL.Image.Image`, so any code may be given one. Until its pixels
 holds the program that makes them, and the next operation only adds a step to that.
 """
 
+from itertools import compress
 from typing import Any
 
 import numpy as np
 
 from stoker.adapters import pillow
 from stoker.errors import Unsupported
+from stoker.ops import jpeg
 from stoker.ops.image.program import ImageProgram, render
 
 # The bytes in a pixel. Kernels compute with those of `L` and `RGB`, and only move the others.
@@ -66,9 +68,12 @@ class PendingPixels:
 
 
 def run(programs: list[ImageProgram], threads: int = 1) -> None:
-    """Steps are checked as they are added, so a program can fail only for want of memory."""
-    if any(render(programs, threads)):
-        raise MemoryError("no memory for the image kernel's scratch space")
+    """Steps are checked as they are added, so only decoding fails for another cause than memory."""
+    for program in compress(programs, render(programs, threads)):
+        if type(program.keeps) is not jpeg.JpegFile or any(
+            render([program.keeps.by_pillow(program)])
+        ):
+            raise MemoryError("no memory for the image kernel's scratch space")
 
 
 def is_pending(value: Any) -> bool:
@@ -83,6 +88,9 @@ def pixels_of(image: Any, may_copy: bool = True) -> PendingPixels:
     is_opened = bool(getattr(image, "tile", None))
     if is_opened and (load := getattr(image.load, "lazily", None)) and (pixels := load()):
         return pixels  # type: ignore[no-any-return]
+    if is_opened and (program := jpeg.load_later(image)):
+        pillow.defer(image, pixels := PendingPixels("RGB", program))
+        return pixels
     is_known = image.mode in PIXEL_BYTES and (not is_opened or image.format in STEADY_FORMATS)
     if not (may_copy and is_known and all(image.size)):
         raise Unsupported("Pillow is as quick, or the kernels do not know its mode")

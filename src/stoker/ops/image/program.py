@@ -9,6 +9,7 @@ from typing import Any
 
 from stoker.errors import Unsupported
 from stoker.kernels import layout
+from stoker.kernels.libjpeg import decoder_calls
 from stoker.kernels.native import photo_kernels
 from stoker.kernels.threads import KernelRunner
 from stoker.kernels.wrappers import address_of, render_images
@@ -96,6 +97,18 @@ class ImageProgram:
     def read(self, address: int, strides: Sequence[int]) -> "ImageProgram":
         """The strides are in bytes: channel, y, x."""
         return self.add("source", address, self.height, self.width, self.channels, *strides)
+
+    def decode(self, jpeg: Any, address: int = 0) -> "ImageProgram":
+        """Begin with a JPEG file's bytes. With an `address`, the whole image is stored there."""
+        source = (address_of(decoder_calls()), address_of(jpeg), len(jpeg))
+        return self.add("jpeg", *source, self.height, self.width, address, window=True)
+
+    def without_decoding(self, pixels: bytes, height: int, width: int) -> "ImageProgram":
+        """The same, from the pixels that its first step could not decode."""
+        program, end = ImageProgram(height, width, 3, (self, pixels)), self.fields[1]
+        program.read(address_of(pixels), program.dense_strides(planar=False))
+        program.add("crop", *self.fields[end - 4 : end]).fields += self.fields[end:]
+        return program
 
     def dense_strides(self, planar: bool) -> tuple[int, int, int]:
         if planar or self.channels == 1:

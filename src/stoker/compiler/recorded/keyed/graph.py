@@ -124,6 +124,8 @@ class KeyedGraph(Forcer):
             notes = self._notes[call]
         else:
             notes = self._notes[call] = Notes(self.client, call.encode())
+        if not (lazy or self.may_keep or notes.were_found):
+            return AS_IT_IS
         found = notes.by_call.get(call)
         if found and self._holds(note := Note(*found), call):
             site.hits += 1

@@ -4,7 +4,9 @@ import io
 import struct
 from typing import Any, NamedTuple
 
+from stoker.adapters.pillow import end_load
 from stoker.kernels.libjpeg import decoder_calls
+from stoker.ops.image.program import ImageProgram, render
 
 _SUFFIXES = (b".jpg", b".jpeg", b".jpe", b".jfif")
 _FRAMES, _SCAN = (0xC0, 0xC1, 0xC2), 0xDA
@@ -12,6 +14,23 @@ _FRAMES, _SCAN = (0xC0, 0xC1, 0xC2), 0xDA
 # Each marker is given with its least length.
 _SIMPLE = {0xC4: 2, 0xDB: 67, 0xDD: 4, 0xFE: 2, 0xE0: 16, 0xEE: 14}
 _SEGMENT, _FRAME = struct.Struct(">BBH"), struct.Struct(">BHHB")
+_END = b"\xff\xd9"
+_MOST_BYTES = 64 << 20
+# Pillow decodes all of a smaller image before the kernel has checked it.
+_LEAST_PIXELS = 128 * 128
+
+
+class JpegFile(NamedTuple):
+    """The bytes that a program decodes."""
+
+    data: bytes
+
+    def by_pillow(self, program: ImageProgram) -> ImageProgram:
+        """The kernel stops at damage that libjpeg only warns of, and Pillow goes on."""
+        from PIL.JpegImagePlugin import JpegImageFile
+
+        image = JpegImageFile(io.BytesIO(self.data))
+        return program.without_decoding(image.tobytes(), image.height, image.width)
 
 
 class JpegHeader(NamedTuple):
@@ -53,6 +72,40 @@ def header_of(data: memoryview, with_info: bool) -> JpegHeader | None:
     if image.size != (header.width, header.height) or (with_info and image.format != "JPEG"):
         return None
     return header._replace(info=image.info if with_info else None)
+
+
+def load_later(image: Any) -> ImageProgram | None:
+    """Read an opened JPEG's file as its `load` would, and give the program that decodes it.
+
+    None if Pillow must load it, as then nothing has been done to the image.
+    """
+    from PIL.JpegImagePlugin import JpegImageFile
+
+    file, (width, height) = image.fp, image.size
+    is_stock = type(image) is JpegImageFile and type(file) in (io.BufferedReader, io.BytesIO)
+    is_whole = image.tile == [("jpeg", (0, 0, width, height), 0, ("RGB", ""))]
+    if not (is_stock and is_whole) or file.closed or image.decoderconfig or "load" in vars(image):
+        return None
+    is_worth = width * height >= _LEAST_PIXELS and "progressive" not in image.info
+    if not (is_worth and image.mode == "RGB" and decoder_calls()):
+        return None
+    position, size = file.tell(), file.seek(0, io.SEEK_END)
+    file.seek(0)
+    data = file.read() if size <= _MOST_BYTES else b""
+    program = ImageProgram(height, width, 3, JpegFile(data)).decode(data)
+    # Pillow would raise an error now. To decode one pixel, the kernel looks for any in the file.
+    pixel = program.copy().crop(0, 1, 0).crop(1, 1, 0)
+    if not _is_read_to_the_end(data, position, image.decodermaxblock) or any(render([pixel])):
+        file.seek(position)
+        return None
+    end_load(image, {})
+    return program
+
+
+def _is_read_to_the_end(data: bytes, start: int, block: int) -> bool:
+    """Pillow reads in blocks, and stops once it has the last row."""
+    last = (len(data) - 1) // block * block
+    return data.endswith(_END) and data.find(_END, start, last and last + 64) < 0
 
 
 def _walk(data: memoryview) -> tuple[JpegHeader | None, bool]:
