@@ -172,6 +172,14 @@ def assert_the_claims_hold(op, example):
         assert changed[0] in (op.writes, None) and not any(changed[1:]), "it writes, or does not"
     assert difference(comparable(result), first) is None, "it gives another result each time"
 
+    if op.borrows:
+        target, args, options = call_of(op, example)
+        for each in arrays_in([*args, *options.values()]):
+            each.flags.writeable = False
+        result = target(*args, **options)
+        is_view = any(not each.flags.writeable for each in arrays_in(result)) and op.aliases
+        assert is_view or difference(comparable(result), first) is None, "it needs to write"
+
 
 def is_iterator(value):
     return isinstance(value, Iterator) and not isinstance(value, io.IOBase)

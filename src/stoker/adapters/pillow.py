@@ -5,6 +5,7 @@ import io
 import os
 import struct
 import weakref
+from functools import lru_cache
 from types import SimpleNamespace
 from typing import Any
 
@@ -108,10 +109,14 @@ def defer(image: Any, pixels: Any) -> None:
     core.image = weakref.ref(image)
 
 
+@lru_cache(maxsize=1024)
+def is_pillows(cls: type) -> bool:
+    return str(cls.__module__).startswith("PIL.")
+
+
 def pixels_behind(value: Any) -> Any:
     """Those that a lazy image has yet to compute; None for any other value."""
-    is_pillows = str(type(value).__module__).startswith("PIL.")
-    core = getattr(value, "_im", None) if is_pillows else None
+    core = getattr(value, "_im", None) if is_pillows(type(value)) else None
     return core.pixels if type(core) is _PendingCore else None
 
 

@@ -235,6 +235,16 @@ def unpack(entry: Entry) -> Any:
     return build(parse(entry.meta), bytes_at(entry.address, entry.size))
 
 
+def array_in(entry: Entry) -> Any:
+    """A read-only view of an entry that is one array of bytes, or else None. Keep the entry."""
+    node = parse(entry.meta)
+    if type(node) is not list or node[:2] != ["array", "|u1"] or len(node) != 8:
+        return None
+    shape, strides, offset, _, first = node[2:7]
+    data = bytes_at(entry.address, entry.size).toreadonly()
+    return np.ndarray(shape, np.uint8, data, offset + first, strides)
+
+
 def parse_once(meta: bytes) -> Any:
     return _decode(meta.decode())[0]
 

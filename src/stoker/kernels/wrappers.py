@@ -31,7 +31,7 @@ ALL_MEMORY = (1 << 63) - 1
 def address_of(data: Any) -> int:
     """Where a `bytes` object or a contiguous array lies. The caller keeps it alive."""
     if type(data) is bytes:
-        return ctypes.cast(data, ctypes.c_void_p).value or 0  # type: ignore[arg-type]
+        return ctypes.c_size_t.from_buffer(ctypes.c_char_p(data)).value
     # A fifth of the cost of `data.ctypes.data`.
     return ctypes.addressof(ctypes.c_char.from_buffer(data))
 

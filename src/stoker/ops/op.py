@@ -126,12 +126,14 @@ class Op:
     # Python that does the same, and is recorded in its place. It is called like the target.
     polyfill: Callable[..., Any] | None = None
     # For a DRAW: Python that does the same, and has work at its ends that can be kept or fused.
-    # An argument may be a handle, which `when` must therefore not look at.
+    # It takes a spot check first. An argument may be a handle, so `when` must not look at any.
     with_handles: Callable[..., Any] | None = None
     # For a DRAW: it draws only from its object's own generator, and does not use the number.
     ignores_draw: bool = False
     # Its rule for an image that is computed on first use: see `image/calls.py`.
     lazily: Callable[..., Any] | None = None
+    # It does the same with a read-only array, so it may be given one that lies in the cache.
+    borrows: bool = False
     # It maps each value of an image alone, or moves its axes. Most batch rules imply it.
     per_value: bool = False
 

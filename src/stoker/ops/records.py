@@ -3,15 +3,17 @@
 import types
 from collections.abc import Mapping, Sequence
 from functools import cache
+from inspect import CO_NESTED
 from typing import Any
 
 from stoker.ops.image.rules import transform_record
 from stoker.ops.objects import object_type
 from stoker.ops.op import TABLE, Form, Op
-from stoker.ops.table import attribute_record, function_records, method_records
+from stoker.ops.table import attribute_record, function_records, is_function, method_records
 from stoker.ops.values import family_of
 from stoker.patches import in_stdlib
 from stoker.state.code import package_of
+from stoker.state.kinds import has_owner
 
 # The code of a library that has records is not followed, as its calls end in native code that has
 # none. These parts of such libraries are ordinary Python around Datasets and transforms.
@@ -20,8 +22,7 @@ _FOLLOWED = (
     *("torch.nn.modules.linear", "torchvision.", "torchaudio.datasets", "monai.", "datasets."),
     *("collections", "typing", "albumentations.augmentations.", "stoker.ops.libraries."),
 )
-# The types of callables that cannot be transforms.
-ROUTINES = (types.FunctionType, types.MethodType, types.BuiltinFunctionType, type)
+_MOST_KEPT = 4096
 
 
 def is_rewritable(function: types.FunctionType) -> bool:
@@ -31,6 +32,14 @@ def is_rewritable(function: types.FunctionType) -> bool:
         return True
     is_recorded = package_of(home) in _recorded_packages() and "-packages" in filename
     return not (is_recorded or in_stdlib(filename) or package_of(home) == "stoker")
+
+
+def is_local(function: Any) -> bool:
+    """Whether a sample may have made it, so that to remember it would keep its variables alive."""
+    if type(function) is types.FunctionType:
+        return bool(function.__code__.co_flags & CO_NESTED)
+    is_method = type(function) is types.BuiltinFunctionType and has_owner(function)
+    return is_method or "<locals>" in getattr(function, "__qualname__", "")
 
 
 @cache
@@ -78,17 +87,26 @@ class Records:
 
     def forget(self) -> None:
         self._functions: dict[int, tuple[Any, list[Op]]] = {}
+        self._transforms: dict[type, list[Op]] = {}
         self._methods: dict[tuple[type, str], list[Op]] = {}
         self._objections: dict[Any, str | None] = {None: None}
 
     def of_function(self, function: Any) -> list[Op]:
         if known := self._functions.get(id(function)):
             return known[1]
-        if records := function_records(function, traced=False):
-            self._functions[id(function)] = (function, records)
+        if (records := self._transforms.get(kind := type(function))) is not None:
             return records
-        record = None if type(function) in ROUTINES else transform_record(function)
-        return [record] if record else []
+        if kind is types.MethodType:
+            return []
+        if is_function(function):
+            records = function_records(function, traced=False)
+            if not is_local(function) and len(self._functions) < _MOST_KEPT:
+                self._functions[id(function)] = (function, records)
+            return records
+        records = [record] if (record := transform_record(function)) else []
+        if not is_local(kind) and len(self._transforms) < _MOST_KEPT:
+            self._transforms[kind] = records
+        return records
 
     def of_method(self, value: object, name: str) -> list[Op]:
         if (found := self._methods.get((type(value), name))) is None:

@@ -27,12 +27,16 @@ _FUNCTION_TYPES = (
 )
 
 
+def is_function(value: object) -> bool:
+    return issubclass(type(value), _FUNCTION_TYPES)
+
+
 def function_records(function: Any, traced: bool = True) -> list[Op]:
     """None are found for a function that someone has put into a library's module.
 
     Here and below, `traced` leaves out the records that only a recorded run may use.
     """
-    if not issubclass(type(function), _FUNCTION_TYPES):
+    if not is_function(function):
         return []
     records = TABLE.get((Form.FUNCTION, function.__name__), ())
     return [op for op in records if op.traced >= traced and _is_target(function, op)]

@@ -537,8 +537,8 @@ def without_stamps(stamps):
     return lambda *args: stamps(*args) and []
 
 
-def by_name(open_file):
-    return lambda file: open_file(file)._replace(identity=ascii(file).encode(), stamps=[])
+def by_name(identity_of):
+    return lambda file: identity_of(file) and (ascii(file).encode(), [])
 
 
 def not_copied(frozen):
@@ -570,7 +570,7 @@ FAULTS = {
     "arguments are not copied": ("random", graph, "frozen", not_copied),
     "keys leave out arguments": ("random", keys, "_digest", always(b"")),
     "keys leave out a path's stamp": ("random", keys, "_stamps", without_stamps),
-    "keys leave out an open file's stamp": ("random", keys, "open_file", by_name),
+    "keys leave out an open file's stamp": ("random", keys, "identity_of", by_name),
     "a forced value stays with its node": ("random", Expression, "take", lambda _: Expression.get),
     "a write that is put off is made in place": ("random", nodes, "copy_of", lambda _: lambda v: v),
 }

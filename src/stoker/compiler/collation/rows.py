@@ -20,6 +20,9 @@ from stoker.ops.image.program import ImageProgram
 
 # Another thread is given this many pixels at a time, to repay the hand-over.
 _PIXELS_A_JOB = 200_000
+# A kernel pushes the interpreter out of the CPU's cache, so one thread runs many programs in a row.
+# They hold their sources until then, which this bounds.
+_MOST_HELD_PIXELS = 8_000_000
 
 
 class _BatchField:
@@ -99,16 +102,18 @@ class BatchRows:
         return self._fields.setdefault(name, field)
 
     def _render(self, program: ImageProgram) -> None:
-        if self._threads == 1:
-            return run([program])
+        is_alone = self._threads == 1
         self._waiting.append(program)
-        self._waiting_pixels += program.height * program.width
-        if self._waiting_pixels >= _PIXELS_A_JOB:
-            programs, self._waiting, self._waiting_pixels = self._waiting, [], 0
+        self._waiting_pixels += program.first_pixels if is_alone else program.height * program.width
+        if self._waiting_pixels < (_MOST_HELD_PIXELS if is_alone else _PIXELS_A_JOB):
+            return
+        programs, self._waiting, self._waiting_pixels = self._waiting, [], 0
+        if is_alone:
+            run(programs)
+        else:
             # One core is left for the Python that draws for the next samples.
             pool = helper_pool(os.getpid(), self._threads - 1)
             self._jobs.append((pool.submit(run, programs), programs))
-        return None
 
     def finish(self) -> None:
         """This thread takes over the jobs that no other has begun, from the last one back."""

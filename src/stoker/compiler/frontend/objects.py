@@ -34,7 +34,10 @@ def is_readable(function: Any, package: str) -> bool:
 
 def class_attribute(cls: type, name: str, after: type | None = None) -> Any:
     bases = cls.__mro__[cls.__mro__.index(after) + 1 :] if after else cls.__mro__
-    return next((vars(base)[name] for base in bases if name in vars(base)), ABSENT)
+    for base in bases:
+        if name in base.__dict__:
+            return base.__dict__[name]
+    return ABSENT
 
 
 def is_plain_field(value: Any, name: str) -> bool:

@@ -186,10 +186,14 @@ def convert(image: Any, mode: Any) -> Any:
 
 def point(image: Any, lut: Any) -> Any:
     is_table = type(lut) in (list, tuple) and len(lut) == 256 * CHANNELS.get(image.mode, 0)
-    if not (is_table and set(map(type, lut)) == {int} and 0 <= min(lut) <= max(lut) <= 255):
+    try:
+        table = bytes(lut) if is_table and {int}.issuperset(map(type, lut)) else b""
+    except ValueError:
+        table = b""
+    if not table:
         raise Unsupported("the table is not a list of bytes")
     pixels = _values_of(image, may_copy=False)
-    return lazy_image(image, pixels.then(pixels.branch().look_up(bytes(lut))))
+    return lazy_image(image, pixels.then(pixels.branch().look_up(table)))
 
 
 def histogram(image: Any, mask: Any = None) -> list[int]:

@@ -11,6 +11,7 @@ import numpy as np
 
 from stoker.adapters import pillow
 from stoker.errors import Unsupported
+from stoker.kernels.wrappers import address_of
 from stoker.ops import jpeg
 from stoker.ops.image.program import ImageProgram, render
 
@@ -43,7 +44,7 @@ class PendingPixels:
         return self.program.width, self.program.height
 
     def _hold(self, data: Any, owner: Any = None) -> None:
-        old, address = self.program, np.frombuffer(data, np.uint8).ctypes.data
+        old, address = self.program, address_of(data)
         program = ImageProgram(old.height, old.width, old.channels, (data, owner))
         self.program, self._data = program.read(address, program.dense_strides(planar=False)), data
 
@@ -51,7 +52,7 @@ class PendingPixels:
         """Their bytes, which the caller must not write to."""
         if self._data is None:
             out = np.empty(self.program.nbytes, np.uint8)
-            run([self.program.copy().store(out.ctypes.data, planar=False)])
+            run([self.program.copy().store(address_of(out), planar=False)])
             self._hold(out)
         return self._data
 

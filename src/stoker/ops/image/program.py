@@ -46,6 +46,7 @@ class ImageProgram:
         self, height: int, width: int, channels: int, keeps: object = None, done: int = 0
     ) -> None:
         self.height, self.width, self.channels = height, width, channels
+        self.first_pixels = height * width  # before any step
         self.keeps = keeps  # the owner of the memory that it reads
         self.done = done  # how many of a pipeline's steps the image has been through
         self.fields: list[int] = []
@@ -70,6 +71,7 @@ class ImageProgram:
         twin.fields, twin.draws, twin.info = self.fields[:], self.draws, self.info
         twin.converted, twin.erased, twin._window = self.converted, self.erased, self._window
         twin.is_costly, twin._kept, twin._moved = self.is_costly, self._kept, self._moved
+        twin.first_pixels = self.first_pixels
         return twin
 
     def keep(self, owner: object) -> "ImageProgram":

@@ -1,4 +1,4 @@
-"""Albumentations: a `Compose` with nothing random, and both ends of a random one."""
+"""Albumentations: a `Compose` with nothing random, and the calls of a random one."""
 
 import sys
 from contextlib import suppress
@@ -8,6 +8,7 @@ import numpy as np
 
 from stoker.errors import Unsupported
 from stoker.ops import op
+from stoker.ops.compose import CROPS, DROPOUT, RULES, SCALINGS, TAKES_NOTES, Check, ComposeCall
 from stoker.ops.libraries.conditions import refuse_own_methods, versions
 from stoker.ops.objects import objects
 from stoker.ops.op import Effect
@@ -16,19 +17,19 @@ from stoker.patches import patch_in
 # These records rest on how `Compose` and the transforms are written, and not on their docs.
 _VERSIONS = ("2.0.8",)
 _RESIZES = ("Resize", "LongestMaxSize", "SmallestMaxSize")
-_SCALINGS = ("Normalize", "ToFloat")
 _DETERMINISTIC = (
     *(*_RESIZES, "CenterCrop", "Crop", "PadIfNeeded"),
-    *(*_SCALINGS, "ToTensorV2"),
+    *(*SCALINGS, "ToTensorV2"),
 )
 _GEOMETRY = "albumentations.augmentations.geometric.functional"
+_CROPS = "albumentations.augmentations.crops.functional"
 # What the transforms call, beyond their own modules.
 _MODULES = (
-    *(_GEOMETRY, "albumentations.augmentations.crops.functional", "albumentations.core.utils"),
+    *(_GEOMETRY, _CROPS, DROPOUT, "albumentations.core.utils"),
     *("albucore.functions", "albucore.utils", "cv2"),
 )
-_TAKES_NOTES = ("replay_mode", "deterministic", "save_applied_params")
-_UNUSUAL = (*_TAKES_NOTES, "processors", "check_each_transform", "_additional_targets")
+_OPTIONS = frozenset({"force_apply", "applied_transforms"})
+_UNUSUAL = (*TAKES_NOTES, "processors", "check_each_transform", "_additional_targets")
 _NOT_SETTINGS = {"transforms", "params", "seed", "random_generator", "py_random", "_key2func"}
 
 
@@ -36,7 +37,7 @@ def _fault() -> str | None:
     library = sys.modules["albumentations"]
     if library.__version__ not in _VERSIONS:
         return f"Stoker knows only Albumentations {', '.join(_VERSIONS)}"
-    classes = filter(None, map(vars(library).get, ("Compose", *_DETERMINISTIC)))
+    classes = filter(None, map(vars(library).get, ("Compose", *_DETERMINISTIC, *CROPS, *RULES)))
     bases = {base for cls in classes for base in cls.__mro__[:-1]}
     modules = map(sys.modules.get, {*_MODULES, *(base.__module__ for base in bases)})
     patch = next(filter(None, map(patch_in, [*bases, *filter(None, modules)])), None)
@@ -114,7 +115,7 @@ def resized(array: Any, size: tuple[int, int], interpolation: int) -> Any:
     return np.ascontiguousarray(made)
 
 
-def _resize_first(compose: Any, image: Any, mask: Any = None) -> Any:
+def _resize_first(check: Check, compose: Any, image: Any, mask: Any = None) -> Any:
     """The library then finds the arrays at their size already, and draws as it would have."""
     first, found = compose.transforms[0], None
     if isinstance(image, np.ndarray) and (mask is None or isinstance(mask, np.ndarray)):
@@ -128,44 +129,21 @@ def _resize_first(compose: Any, image: Any, mask: Any = None) -> Any:
                 mask = resized(mask, found[0], first.mask_interpolation)
             image, params = small, found[1]
     result = (
-        _convert_last(compose, image) if mask is None else _convert_last(compose, image, mask=mask)
+        _call(check, compose, image) if mask is None else _call(check, compose, image, mask=mask)
     )
     first.params.update(params)
     return result
 
 
-def _may_convert_last(compose: Any, /, *_: object, **data: object) -> bool:
-    is_usual = _always_runs(compose, ("Compose",), _TAKES_NOTES) and "force_apply" not in data
+def _is_usual_call(compose: Any, /, *_: object, **data: object) -> bool:
+    is_usual = _always_runs(compose, ("Compose",), TAKES_NOTES) and _OPTIONS.isdisjoint(data)
     return is_usual and next(iter(data), "") == "image" and type(compose.transforms) is list
 
 
-def before_conversions(compose: Any, data: dict[str, Any]) -> tuple[dict[str, Any], Any]:
-    """The library's result, and the settings for `converted` if its image still needs that."""
-    steps = list(compose.transforms)
-    as_tensor = bool(steps) and _always_runs(steps[-1], ("ToTensorV2",), _TAKES_NOTES)
-    first = len(steps) - as_tensor - 1
-    is_scaled = first >= 0 and _always_runs(steps[first], _SCALINGS, _TAKES_NOTES)
-    own = vars(steps[first]) if is_scaled and type(data["image"]) is np.ndarray else {}
-    if not own or own.get("normalization", "standard") != "standard":
-        return type(compose).__call__(compose, **data), None
-    # Their copies see to the masks and boxes as usual, and have no function for the image.
-    copies = [
-        _copy(step, _key2func=_but_for_image(vars(step)["_key2func"])) for step in steps[first:]
-    ]
-    result = type(compose).__call__(_copy(compose, transforms=steps[:first] + copies), **data)
-    for step, each in zip(steps[first:], copies, strict=True):
-        step.params = each.params
-    return result, (own.get("mean_np"), own.get("denominator", own.get("max_value")), as_tensor)
-
-
-def _but_for_image(functions: dict[str, Any]) -> dict[str, Any]:
-    return {key: each for key, each in functions.items() if key != "image"}
-
-
-def _copy(value: Any, **changes: Any) -> Any:
-    copied = object.__new__(type(value))
-    vars(copied).update(vars(value), **changes)
-    return copied
+def cropped(image: Any, box: Any, size: Any, interpolation: int) -> Any:
+    """`RandomResizedCrop`, once it has drawn."""
+    crop = sys.modules[_CROPS].crop(np.ascontiguousarray(image), *box)
+    return np.ascontiguousarray(sys.modules[_GEOMETRY].resize(crop, size, interpolation))
 
 
 def converted(image: Any, mean: Any, scale: Any, as_tensor: bool) -> Any:
@@ -179,9 +157,12 @@ def converted(image: Any, mean: Any, scale: Any, as_tensor: bool) -> Any:
     return sys.modules["albumentations"].ToTensorV2.apply(None, image) if as_tensor else image
 
 
-def _convert_last(compose: Any, /, image: Any, **others: Any) -> Any:
-    """The image's conversions are called from here, where a recorded run can fuse them."""
-    result, settings = before_conversions(compose, {"image": image, **others})
+def _call(check: Check, compose: Any, /, image: Any, **others: Any) -> Any:
+    """The image's first crop and its conversions are made here, where a recorded run sees them."""
+    call = ComposeCall(check, compose, others)
+    if isinstance(image, np.ndarray) and (crop := call.first_crop(image.shape)):
+        image = cropped(image, crop[0], crop[1], crop[2])
+    result, settings = call.finish(image)
     if settings is None:
         return result
     return {**result, "image": converted(result["image"], *settings)}
@@ -215,14 +196,23 @@ op.method(
     COMPOSE,
     "__call__",
     _ANY,
-    when=_may_convert_last,
+    when=_is_usual_call,
     unless=_fault,
-    with_handles=_convert_last,
+    with_handles=_call,
     **_DRAW,
 )
 op.method(COMPOSE, "__call__", _ANY, **_DRAW)
 op.method(COMPOSE, "__len__", _FIXED)
 op.function(__name__, "resized", "pixels, (4, 5), 1", traced=False, settings=_settings)
+op.function(
+    __name__,
+    "cropped",
+    *("pixels, (1, 2, 6, 7), (4, 4), 1", "pixels, (0, 2, 10, 6), (4, 10), 1"),
+    aliases=True,
+    borrows=True,
+    traced=False,
+    settings=_settings,
+)
 op.function(
     __name__,
     "converted",

@@ -15,7 +15,7 @@ def _settings() -> tuple[object, ...]:
     return (sys.modules["cv2"].useOptimized(),)
 
 
-function = partial(op.function, "cv2", settings=_settings)
+function = partial(op.function, "cv2", settings=_settings, borrows=True)
 
 _FILE = "saved(cv2.imwrite, '.png', pixels)"
 function("imread", f"{_FILE}, 0", f"{_FILE}, flags=cv2.IMREAD_COLOR", effect=Effect.READ)
@@ -190,7 +190,7 @@ function("contourArea arcLength", f"{_POINTS}, True")
 function("approxPolyDP", f"{_POINTS}, 1, True")
 function("boxPoints", "((number, 2), (3, 4), 30)")
 
-draw = partial(function, writes=True, aliases=True)
+draw = partial(function, writes=True, aliases=True, borrows=False)
 _PEN = "color=(1, 2, 3), thickness=1, lineType=cv2.LINE_8"
 draw("fillPoly", f"pixels, [{_POINTS}], 1", f"pixels, pts=[{_POINTS}], color=1, lineType=8")
 draw("fillConvexPoly", f"pixels, {_POINTS}, 1", f"pixels, points={_POINTS}, color=1")

@@ -103,9 +103,9 @@ def computes(modules: tuple[str, ...], names: str, *arguments: str) -> None:
 _BOTH = (_V1, _V2)
 _NEAREST = "interpolation=torchvision.transforms.InterpolationMode.NEAREST"
 function("torchvision.io", "read_file", _FILE, effect=Effect.READ, decoding=Decoding.RAW)
-moves(_BOTH, "get_dimensions get_image_size", "image", "planes")
-moves((_V1,), "get_image_num_channels", "image", "planes")
-moves((_V2,), "get_size get_num_channels horizontal_flip vertical_flip", "image", "planes")
+function(_V1, "get_dimensions get_image_size get_image_num_channels", "image", "planes")
+function(_V2, "get_dimensions get_image_size get_size get_num_channels", "image", "planes")
+moves((_V2,), "horizontal_flip vertical_flip", "image", "planes")
 moves((_V2,), "to_image", "image", "pixels", per_value=True)
 moves((_V2,), "pil_to_tensor", "image", per_value=True)
 moves(_BOTH, "to_pil_image", "planes, 'RGB'", "pixels, mode=None")

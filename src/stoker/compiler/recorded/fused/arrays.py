@@ -35,6 +35,7 @@ _LEAST_BYTES, _LEAST_SIDE = 16 * 1024, 8
 _MOST_FORMS, _MOST_FOLLOWING = 64, 16
 _TRIES = 8
 _MOVES = (BatchRule.INDEX, BatchRule.PERMUTE, BatchRule.RESHAPE)
+_FLOAT = frozenset({float})
 _ALL, _BYTES = slice(None), bytes(range(256))
 
 
@@ -142,14 +143,19 @@ class LazyArrays:
         given = args[place]
         if not (places or (has_bytes(given) and op.batch not in _MOVES)):
             return None
-        if not self._gains.may_fuse() or (op.writes and (place or not places)):
+        if not self._gains.may_fuse or (op.writes and (place or not places)):
             return None
         before, after = args[:place], args[place + 1 :]
         try:
             if op.batch is BatchRule.INDEX:
                 is_usual = places == [0] and self._modes.hold()
                 return self._indexed(given, *after) if is_usual else None
-            key = (function, place, _spelled((*before, *after)), _spelled(options))
+            key = (
+                function,
+                place,
+                _spelled((*before, *after)),
+                _spelled(options) if options else (),
+            )
             is_on_array = not (places or is_image(given))
             if (is_on_array and key in self._give_bytes) or not self._modes.hold():
                 return None
@@ -199,7 +205,7 @@ class LazyArrays:
 
     def _start(self, value: Any) -> ArrayForm:
         if is_image(value):
-            if family_of(value) is not Family.IMAGE or not self._gains.may_fuse_images():
+            if family_of(value) is not Family.IMAGE or not self._gains.may_fuse_images:
                 raise Unsupported("the image is not one of Pillow's own")
             key: Any = value.mode
         else:
@@ -342,6 +348,8 @@ def _are_short(values: Any) -> bool:
 def _spelled(value: Any) -> Any:
     """A key that is equal for equal arguments. None of them can vary along an image's side."""
     cls = type(value)
+    if cls in (tuple, list) and len(value) <= MOST_CHANNELS and _FLOAT.issuperset(map(type, value)):
+        return cls, *map(float.hex, value)
     if cls in (float, np.float32, np.float64):
         return cls, float(value).hex()
     if cls in (int, bool, str, type(None), torch.dtype) or isinstance(

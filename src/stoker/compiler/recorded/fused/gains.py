@@ -1,6 +1,7 @@
 """What the fused operations of one runtime share: whether they may run, their checks and report."""
 
 from collections.abc import Callable, Hashable
+from functools import cached_property
 from typing import Any
 
 from stoker.adapters.pillow import lazy_image_test
@@ -21,12 +22,19 @@ class Gains:
         self.count = 0  # operations that have been fused
         self._reported: set[str] = set()
 
+    def ask_again(self) -> None:
+        """The two answers below stand until this is called."""
+        for name in ("may_fuse", "may_fuse_images"):
+            vars(self).pop(name, None)
+
+    @cached_property
     def may_fuse(self) -> bool:
         """Asking starts the build of the kernels."""
         return not self._spot_check.failure and all_ready()
 
+    @cached_property
     def may_fuse_images(self) -> bool:
-        is_stock = self.may_fuse() and not self._records.objection_to(library_change)
+        is_stock = self.may_fuse and not self._records.objection_to(library_change)
         return is_stock and not lazy_image_test.failure
 
     def add(self, name: str, kind: Kind = "pure") -> None:
@@ -59,4 +67,5 @@ class Gains:
 
         if found := spot_check.check(key, compare):
             spot_check.fail(found)
+            self.ask_again()
         return not found

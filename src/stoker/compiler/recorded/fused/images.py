@@ -8,12 +8,15 @@ import sys
 import weakref
 from collections import deque
 from collections.abc import Callable
-from itertools import repeat
+from itertools import compress, repeat
+from math import prod
+from operator import is_
 from types import MethodType
 from typing import Any
 
 from stoker.adapters import pillow
-from stoker.cache.codec import build, parse, unpack
+from stoker.adapters.pillow import is_pillows
+from stoker.cache.codec import build, parse
 from stoker.cache.store import Entry
 from stoker.compiler.recorded.fused.gains import Gains
 from stoker.compiler.recorded.handles import Lazy
@@ -57,15 +60,15 @@ class LazyImages:
 
     def adopt(self, value: Any) -> Any:
         """Give the methods to an image that this sample has made. Other values are let through."""
-        if not (is_image(value) and self._gains.may_fuse_images()):
+        if not (is_image(value) and self._gains.may_fuse_images):
             return value
-        own, count = vars(value), value.width * value.height
+        own, count = vars(value), prod(value.size)
         is_worth = count >= LEAST_PIXELS or is_pending(value)
-        if is_worth and own.keys().isdisjoint(self.methods) and family_of(value):
-            bound = map(MethodType, self.methods.values(), repeat(value))
+        if is_worth and own.keys().isdisjoint(self.methods) and is_pillows(type(value)):
+            bound = [*map(MethodType, self.methods.values(), repeat(value))]
             own.update(zip(self.methods, bound, strict=False))
             self._made.append(weakref.ref(value))
-            self._carriers.append((value, count))
+            self._carriers.append((value, count, bound))
             self._carried_pixels += count
             while len(self._carriers) > _MOST_CARRIERS or (
                 self._carried_pixels > _MOST_CARRIED_PIXELS and len(self._carriers) > 2
@@ -74,12 +77,11 @@ class LazyImages:
         return value
 
     def _release(self) -> None:
-        image, count = self._carriers.popleft()
+        image, count, bound = self._carriers.popleft()
         self._carried_pixels -= count
-        own = vars(image)
-        for name in self.methods:
-            if type(getattr(own.get(name), "__func__", None)) is RuledMethod:
-                del own[name]
+        own, names = vars(image), self.methods
+        # The user's code may have put a method of its own there since.
+        deque(map(own.pop, compress(names, map(is_, map(own.get, names), bound))), maxlen=0)
 
     def end_sample(self) -> None:
         """The images that outlive it become ordinary ones."""
@@ -92,13 +94,13 @@ class LazyImages:
 
     def unpack(self, entry: Entry) -> Any:
         """Like the codec's, but an image is left where it lies in the cache."""
-        node = parse(entry.meta)
-        pixels = pixels_in(entry, node) if self._gains.may_fuse_images() else None
+        node, data = parse(entry.meta), bytes_at(entry.address, entry.size)
+        pixels = pixels_in(entry, node) if self._gains.may_fuse_images else None
         if pixels and pixels.mode != "P":
             image = pillow.lazy_image(sys.modules["PIL.Image"].Image(), pixels)
-            image.info = build(node[5], bytes_at(entry.address, entry.size))
+            image.info = build(node[5], data)
             return self.adopt(image)
-        return self.adopt(unpack(entry))
+        return self.adopt(build(node, data))
 
     def call(self, op: Op, function: Any, /, *args: Any, **options: Any) -> Any:
         """`function` is the library's own, for the calls that the record's rule does not take."""
@@ -111,7 +113,7 @@ class LazyImages:
     def _by_rule(self, op: Op, function: Any, args: Any, options: Any) -> Any:
         """For a call that writes to its image, this gives the image's new pixels."""
         image, gains = args[0], self._gains
-        if not (op.lazily and gains.may_fuse_images()):
+        if not (op.lazily and gains.may_fuse_images):
             return NotImplemented
         if not is_pending(image) and (op.writes or not _is_worth_a_kernel(image)):
             return NotImplemented
@@ -128,14 +130,12 @@ class LazyImages:
 
         # The check computes the result, which then has no pixels behind it.
         outcome = pillow.pixels_behind(result) if op.writes else result
-        is_right = gains.check(
-            op.target, image.width * image.height, lambda: (result, by_library())
-        )
+        is_right = gains.check(op.target, prod(image.size), lambda: (result, by_library()))
         return outcome if is_right else NotImplemented
 
 
 def _is_worth_a_kernel(image: Any) -> bool:
-    return family_of(image) is Family.IMAGE and image.width * image.height >= LEAST_PIXELS
+    return family_of(image) is Family.IMAGE and prod(image.size) >= LEAST_PIXELS
 
 
 def pixels_in(entry: Entry, node: Any) -> PendingPixels | None:

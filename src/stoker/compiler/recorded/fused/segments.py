@@ -23,6 +23,8 @@ from stoker.ops.image.rules import name_of, transform_record
 from stoker.order.generators import save
 
 _KEPT_SIZES = 256
+# When they do nothing, they give back the image that they were given.
+_FLIPS = ("RandomHorizontalFlip", "RandomVerticalFlip")
 
 
 class Segment:
@@ -30,6 +32,8 @@ class Segment:
 
     def __init__(self, transforms: list[Any], digest: str, gains: Gains) -> None:
         self.transforms, self.digest = copy.deepcopy(transforms), digest
+        self.length = len(transforms)
+        self._are_flips = all(name_of(each) in _FLIPS for each in transforms)
         self.records: list[Any] = list(map(transform_record, transforms))
         self._gains, self._draws = gains, Draws()
         self._pipelines: dict[tuple[int, int], Pipeline] = {}
@@ -71,6 +75,8 @@ class Segment:
             program.done, program.info = 0, None if pipeline.converts else image.info
             program.draws, fields = self._draws, program.fields[:]
             if pipeline.apply(program).fields == fields and not pipeline.converts:
+                if self._are_flips:
+                    return image
                 raise Unsupported("the library may give back the very image that it was given")
             return _image_of(pixels.then(program, MODES[program.channels]), program)
 

@@ -16,7 +16,7 @@ from stoker.compiler.recorded.keyed.nodes import (
     copy_of,
     value_of,
 )
-from stoker.compiler.recorded.keyed.opened import FILES, open_file
+from stoker.compiler.recorded.keyed.opened import FILES, remade
 from stoker.errors import Unsupported
 from stoker.ops.objects import object_type
 from stoker.state.kinds import ATOMS
@@ -47,7 +47,7 @@ def frozen(value: Any) -> Any:
             return Remade(lambda: cls(map(value_of, parts)))
         return cls(parts)
     if cls in FILES:
-        return open_file(value).remade
+        return remade(value)
     if not (kind := object_type(cls)) or kind.split:
         with suppress(Unsupported):
             return copy_of(value)

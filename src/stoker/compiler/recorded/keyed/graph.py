@@ -51,6 +51,7 @@ class Callee(NamedTuple):
     # The record for a call with these real arguments, if there is one.
     choose: Callable[[list[Any], dict[str, Any]], Op | None]
     is_sure: bool = False  # it decodes a whole file, which is worth keeping whatever was drawn
+    borrows: bool = False  # as all of its records do
 
 
 class KeyedGraph(Forcer):
@@ -137,7 +138,7 @@ class KeyedGraph(Forcer):
         )
         site.misses += bool(call and is_repeat and is_surprise)
         result = self._first_run(callee, call, notes, site, args, options, stamps)
-        site.needs_real = result is AS_IT_IS
+        site.needs_real = result is AS_IT_IS and not callee.borrows
         return result
 
     def _lazy_or_real(self, value: Any) -> Any:
@@ -186,7 +187,8 @@ class KeyedGraph(Forcer):
         for each in opened:
             each.open_its_file()
         inputs, named = list(map(_node_of, args)), {n: _node_of(v) for n, v in options.items()}
-        values = [value_of(each) for each in inputs]
+        lends = callee.borrows and not is_steady
+        values = [e.borrow() if lends and type(e) is Expression else value_of(e) for e in inputs]
         named_values = {name: value_of(each) for name, each in named.items()}
         op = callee.choose(values, named_values)
         if op is None or not _can_be_put_off(op, args, bool(lazy), is_steady):

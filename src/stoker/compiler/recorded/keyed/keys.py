@@ -9,7 +9,7 @@ from xxhash import xxh3_128_digest, xxh3_128_hexdigest
 from stoker.cache.content import Content, path_stamp
 from stoker.cache.scope import scope_now
 from stoker.compiler.recorded.keyed.nodes import Handle
-from stoker.compiler.recorded.keyed.opened import FILES, open_file
+from stoker.compiler.recorded.keyed.opened import FILES, identity_of
 from stoker.compiler.recorded.keyed.sites import CallSite
 from stoker.errors import Unsupported
 from stoker.ops.op import Effect, Op
@@ -29,7 +29,7 @@ def key_of_call(
     source = b""
     stamps: list[Any] = []
     if root and args and type(args[0]) in FILES:
-        source, _, stamps = open_file(given.pop(0))
+        source, stamps = identity_of(given.pop(0))
         if args[0].tell():
             raise Unsupported("the file is not at its start")
     elif root and root.effect is Effect.READ:

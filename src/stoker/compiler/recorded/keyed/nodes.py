@@ -13,7 +13,7 @@ import numpy as np
 import torch
 
 from stoker.cache.cache import CacheClient
-from stoker.cache.codec import Encoded, pack, parse_once, to_json, unpack
+from stoker.cache.codec import Encoded, array_in, pack, parse_once, to_json, unpack
 from stoker.cache.content import path_stamp
 from stoker.cache.keys import Computation, Key
 from stoker.cache.store import Entry
@@ -172,6 +172,11 @@ class Expression:
         if not self.note.is_view:
             self.value = value
         return value
+
+    def borrow(self) -> Any:
+        """Like `get`, for one call that only reads it. An array of bytes stays in the cache."""
+        array = array_in(entry) if self.value is ABSENT and (entry := self.entry) else None
+        return self.get() if array is None else array
 
     def take(self) -> Any:
         """The value, for the caller to own."""

@@ -8,7 +8,7 @@ from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from time import perf_counter
-from typing import Any, NamedTuple
+from typing import Any
 
 from xxhash import xxh3_128_digest
 
@@ -32,24 +32,25 @@ from stoker.state.kinds import ABSENT
 FILES = (io.BufferedReader, io.BytesIO)
 
 
-class FileSource(NamedTuple):
-    identity: bytes
-    remade: Remade  # another file with the same bytes
-    stamps: list[tuple[Any, bytes]]
-
-
-def open_file(file: Any) -> FileSource:
-    """It raises `Unsupported` if the file's bytes cannot be told again."""
+def identity_of(file: Any) -> tuple[bytes, list[tuple[Any, bytes]]]:
+    """With any stamp that it rests on. It raises `Unsupported` if the bytes cannot be had again."""
     if file.closed:
         raise Unsupported("the file is closed")
     if type(file) is io.BytesIO:
-        content = file.getvalue()
-        return FileSource(xxh3_128_digest(content), Remade(partial(io.BytesIO, content)), [])
+        return xxh3_128_digest(file.getvalue()), []
     path = file.name
     stamp = isinstance(path, (str, os.PathLike)) and stamp_of(path).value
     if not stamp or os.fstat(file.fileno()).st_ino != os.stat(path).st_ino:
         raise Unsupported("the file has no stamp")
-    return FileSource(stamp, Remade(lambda: io.BytesIO(Path(path).read_bytes())), [(path, stamp)])
+    return stamp, [(path, stamp)]
+
+
+def remade(file: Any) -> Remade:
+    """Another file with the same bytes, for one that has an identity."""
+    if type(file) is io.BytesIO:
+        return Remade(partial(io.BytesIO, file.getvalue()))
+    path = file.name
+    return Remade(lambda: io.BytesIO(Path(path).read_bytes()))
 
 
 class OpenedImage(Handle):

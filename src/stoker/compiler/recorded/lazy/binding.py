@@ -39,7 +39,7 @@ from stoker.ops.image.rules import flatten, identify, library_change
 from stoker.ops.libraries.pillow import CONVERT
 from stoker.ops.objects import object_type
 from stoker.ops.op import Access, Decoding, Effect, Form, Op
-from stoker.ops.records import ROUTINES, Records, is_library_value
+from stoker.ops.records import Records, is_library_value
 from stoker.ops.shuffle import SHUFFLES, has_many_rows, shuffle_rows
 from stoker.state.code import is_users
 from stoker.state.kinds import ABSENT, ATOMS, BOUND_METHODS, is_image
@@ -52,6 +52,8 @@ HANDLES = KEYED | _UNKEYED
 # A call on less than this is not worth a key, unless it reads or decodes.
 _LEAST_BYTES = 4096
 _STACK = torch.stack
+# The types of callables that cannot be transforms.
+_ROUTINES = frozenset({types.FunctionType, types.MethodType, types.BuiltinFunctionType, type})
 _FOLDER_ITEM = ("torchvision.datasets.folder", "DatasetFolder.__getitem__")
 
 
@@ -70,6 +72,10 @@ class CallDeferrer(Hooks):
         self._following, self._routes = Following(), Routes(records)
         self.graph.on_gain = self._following.credit_callers
         self.fusion = Fusion(self, spot_check.recording)
+
+    def close(self) -> None:
+        super().close()
+        self._following.forget()
 
     def _tail(self, value: Any) -> LazyArray | None:
         if not (is_lazy(value) and self.graph.modes.hold()):
@@ -127,7 +133,7 @@ class CallDeferrer(Hooks):
             return partial(shuffle_rows, function, array)
         if kind in HANDLES:
             return partial(self._on_handle, function, "__call__", args, options)
-        if kind not in ROUTINES and args and not options:
+        if kind not in _ROUTINES and args and not options:
             if len(args) > 1 and is_joint(function) and self._may_fuse(args[0]):
                 return partial(apply_jointly, self, function, self.reals(args))
             is_transform = identify(function)[1] or kind is torch.nn.Sequential
@@ -205,15 +211,15 @@ class CallDeferrer(Hooks):
 
     def _python(self, function: Any, args: Any, options: Any, has_handle: bool) -> Ready:
         code, following = function.__code__, self._following
-        if not (has_handle or following.has_seen(code) or self._may_lead_to_gain(function, args)):
-            return None
-        if isinstance(new := self.rewritten(function), str):
-            return None
+        if (followed := following.seen.get(id(code))) is None:
+            if not (has_handle or self._may_lead_to_gain(function, args)):
+                return None
+            followed = following.add(code, self.rewritten(function))
         takes_handle = has_handle and _names_a_handle(code, args, options)
-        if not following.visit(code, new.code, takes_handle, args):
+        if not ((new := followed.new) and following.visit(followed, takes_handle, args)):
             return None
-        if len(args) == 2 and self._is_folder_item(function, args[0]):
-            following.credit(new.code)
+        if code.co_name == "__getitem__" and self._is_folder_item(function, args):
+            following.credit(followed)
             return partial(self._folder_item, args[0], self.real(args[1]))
         if has_handle and not new.takes_handles:
             args, options = self.reals(args), self.reals(options)
@@ -224,10 +230,10 @@ class CallDeferrer(Hooks):
         is_own = is_users(function.__globals__.get("__name__"), function.__code__.co_filename, "")
         return is_own or not self.graph.has_escaped or any(map(_has_pixels, args))
 
-    def _is_folder_item(self, function: Any, dataset: Any) -> bool:
-        if (function.__module__, function.__qualname__) != _FOLDER_ITEM:
+    def _is_folder_item(self, function: Any, args: Any) -> bool:
+        if (function.__module__, function.__qualname__) != _FOLDER_ITEM or len(args) != 2:
             return False
-        return is_pillow_loader(dataset.loader) and not self.records.objection_to(library_change)
+        return is_pillow_loader(args[0].loader) and not self.records.objection_to(library_change)
 
     def _folder_item(self, dataset: Any, index: Any) -> Any:
         """`DatasetFolder.__getitem__`, with the cache entries that its whole batches use."""
@@ -264,7 +270,7 @@ class CallDeferrer(Hooks):
             return None
         if first.effect is Effect.DRAW:
             op = self.records.choose([each for each in records if each.with_handles], args, options)
-            return self._resolve(op.with_handles, args, options) if op else None
+            return op and self._resolve(op.with_handles, (self.gains.check, *args), options)
         if first.access is Access.ENTRIES or first.effect > Effect.READ:
             return None
         if not (has_handle and any(map(is_lazy, (*args, *options.values())))):
@@ -286,7 +292,8 @@ class CallDeferrer(Hooks):
         is_sure = op.decodes or (op.effect is Effect.READ and op.decoding is not Decoding.RAW)
         if first.lazily and type(function) is types.FunctionType:
             function = partial(self.images.call, first, function)
-        callee = Callee(first.target, function, partial(self.records.choose, records), is_sure)
+        choose, borrows = partial(self.records.choose, records), all(map(_BORROWS, records))
+        callee = Callee(first.target, function, choose, is_sure, borrows)
         return partial(self._call_known, callee, args, options, root)
 
     @staticmethod
@@ -370,7 +377,7 @@ class CallDeferrer(Hooks):
         return isinstance(self.real(value), self.real(classes))
 
 
-_IS_COSTLY = operator.attrgetter("reads_or_decodes")
+_IS_COSTLY, _BORROWS = map(operator.attrgetter, ("reads_or_decodes", "borrows"))
 _PLAIN_CHECKS: tuple[object, ...] = (type.__instancecheck__, ABCMeta.__instancecheck__)
 
 

@@ -56,6 +56,7 @@ class Deferrer(CallDeferrer):
         self._routes.forget()
 
     def begin_batch(self) -> None:
+        self.gains.ask_again()
         self.graph.begin_batch()
         self.arrays.begin_batch(self.graph.modes)
 

@@ -4,6 +4,7 @@ import sys
 import types
 from typing import Any
 
+from stoker.compiler.recorded.rewrite import Rewritten
 from stoker.state.kinds import is_image
 
 # A function that has led to no gain in this many calls is then followed only now and then.
@@ -14,34 +15,49 @@ _TRIES_WITH_IMAGE = 64
 _CREDIT = 16
 
 
+class FollowedCode:
+    __slots__ = ("credit", "new", "visits")
+
+    def __init__(self, new: Rewritten | None) -> None:
+        self.new = new  # None if it cannot be rewritten
+        self.visits = 0
+        self.credit = 0  # how many more calls it may be watched in without a gain
+
+
 class Following:
     def __init__(self) -> None:
         self.is_learning = True  # a gain in this sample is credited to the functions that it is in
-        self._visits: dict[int, int] = {}  # by the id of the original code
-        # By the id of rewritten code: how many more calls it may be watched in without a gain.
-        self._credit: dict[int, int] = {}
+        self.forget()
 
-    def has_seen(self, code: types.CodeType) -> bool:
-        return id(code) in self._visits
+    def forget(self) -> None:
+        # By the ids of the original code and of the rewritten one, which the runtime keeps alive.
+        self.seen: dict[int, FollowedCode] = {}
+        self._running: dict[int, FollowedCode] = {}
 
-    def visit(
-        self, code: types.CodeType, rewritten: types.CodeType, has_handle: bool, args: Any
-    ) -> bool:
+    def add(self, code: types.CodeType, new: Rewritten | str) -> FollowedCode:
+        followed = self.seen[id(code)] = FollowedCode(None if isinstance(new, str) else new)
+        if followed.new:
+            self._running[id(followed.new.code)] = followed
+        return followed
+
+    def visit(self, followed: FollowedCode, has_handle: bool, args: Any) -> bool:
         """Whether to follow this call."""
-        visits = self._visits[id(code)] = self._visits.get(id(code), 0) + 1
-        if credit := self._credit.get(id(rewritten), 0):
-            self._credit[id(rewritten)] -= self.is_learning
-        is_promising = has_handle or credit > 0
-        is_early = visits <= _TRIES or (visits <= _TRIES_WITH_IMAGE and any(map(is_image, args)))
-        is_trial = is_early or not (is_promising or visits % _NOW_AND_THEN)
-        self.is_learning |= is_trial
-        return is_promising or is_trial
+        visits = followed.visits = followed.visits + 1
+        is_promising = has_handle or followed.credit > 0
+        if followed.credit:
+            followed.credit -= self.is_learning
+        is_early = visits <= _TRIES_WITH_IMAGE and (visits <= _TRIES or any(map(is_image, args)))
+        if is_early or not (is_promising or visits % _NOW_AND_THEN):
+            self.is_learning = is_promising = True
+        return is_promising
 
-    def credit(self, rewritten: types.CodeType) -> None:
-        self._credit[id(rewritten)] = _CREDIT
+    @staticmethod
+    def credit(followed: FollowedCode) -> None:
+        followed.credit = _CREDIT
 
     def credit_callers(self) -> None:
         frame: Any = sys._getframe(1) if self.is_learning else None
         while frame:
-            self.credit(frame.f_code)
+            if followed := self._running.get(id(frame.f_code)):
+                followed.credit = _CREDIT
             frame = frame.f_back

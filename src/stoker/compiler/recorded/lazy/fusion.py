@@ -1,7 +1,7 @@
 """Applies torchvision's transforms to a handle or an image: cached, fused, or by the library."""
 
 from functools import partial
-from itertools import groupby
+from itertools import takewhile
 from typing import Any
 
 from stoker.adapters.pillow import compute
@@ -34,12 +34,12 @@ _MAX_PIL_BYTES = 16 * 1024
 _KEPT = 256
 
 
-class _Chain:
-    """Transforms in a row, with each run of known ones as a segment."""
+class _Run:
+    """Known transforms in a row, and their segment. One that is unknown has a run of none."""
 
-    def __init__(self, transforms: list[Any], parts: list[Any]) -> None:
-        self.transforms, self.parts = transforms, parts
-        # Made when the chain is seen again, as some Datasets make new transforms for each sample.
+    def __init__(self, first: Any, transforms: list[Any], segment: Segment | None) -> None:
+        self.first, self.transforms, self.segment = first, transforms, segment
+        # Made when the run is seen again, as some Datasets make new transforms for each sample.
         self.parameters: Snapshot | None = None
 
 
@@ -53,50 +53,43 @@ class Fusion:
 
     def forget(self) -> None:
         """A library may have been patched."""
-        self._chains: dict[int, _Chain] = {}
+        self._runs: dict[int, _Run] = {}  # by the id of the first transform
 
     def apply(self, transforms: list[Any], value: Any, reader: Reader | None = None) -> Any:
         """With a `reader`, the value is a path for it to read first."""
         done = 0
-        while True:
-            parts = self._parts_of(transforms[done:])
-            first = parts[0] if parts and type(parts[0]) is Segment else None
-            if reader:
-                value, reader = self._read(first, reader, value), None
-            elif first:
-                value = self._segment(first, value)
-            done += len(first.transforms) if first else 0
-            # An unknown step may change the transforms that come after it.
-            for part in parts[bool(first) :]:
-                if type(part) is Segment:
-                    break
-                value, done = self._runtime.bind_step(part, value)(), done + 1
+        if reader:
+            segment = self._segment_at(transforms, 0) if transforms else None
+            value, done = self._read(segment, reader, value), segment.length if segment else 0
+        # Each is looked at in its turn, as an unknown step may change those that come after it.
+        while done < len(transforms):
+            if segment := self._segment_at(transforms, done):
+                value, done = self._segment(segment, value), done + segment.length
             else:
-                return value
+                value, done = self._runtime.bind_step(transforms[done], value)(), done + 1
+        return value
 
-    def _parts_of(self, transforms: list[Any]) -> list[Any]:
-        if not transforms:
-            return []
-        chain = self._chains.get(id(transforms[0]))
-        is_seen = chain is not None and same_objects(chain.transforms, transforms)
-        if chain and is_seen and chain.parameters and not chain.parameters.change():
-            return chain.parts
-        parts: list[Any] = []
-        known: list[Any] = []
-        for is_run, group in groupby(transforms, is_known):
-            run = list(group)
-            segment = is_run and self._segment_for(run)
-            parts += [segment] if segment else run
-            known += run * is_run
-        if len(self._chains) >= _KEPT:
-            self._chains.clear()
-        chain = self._chains[id(transforms[0])] = _Chain(transforms, parts)
+    def _segment_at(self, transforms: list[Any], start: int) -> Segment | None:
+        first = transforms[start]
+        run = self._runs.get(id(first))
+        is_seen = run and same_objects(run.transforms, transforms[start:][: len(run.transforms)])
+        if (
+            run
+            and is_seen
+            and (not run.segment or (run.parameters and not run.parameters.change()))
+        ):
+            return run.segment
+        known = list(takewhile(is_known, transforms[start:]))
+        if len(self._runs) >= _KEPT:
+            self._runs.clear()
+        run = self._runs[id(first)] = _Run(
+            first, known, self._segment_for(known) if known else None
+        )
         if is_seen:
-            chain.parameters = Snapshot(walk_data(known))
-        for each in parts if len(self._reported) < _KEPT else ():
-            if type(each) is not Segment:
-                self._report.add(Step(name_of(each), "opaque", AS_IS, why_unknown(each)))
-        return parts
+            run.parameters = Snapshot(walk_data(known))
+        if not run.segment and len(self._reported) < _KEPT:
+            self._report.add(Step(name_of(first), "opaque", AS_IS, why_unknown(first)))
+        return run.segment
 
     def _segment_for(self, transforms: list[Any]) -> Segment | None:
         try:
@@ -113,7 +106,7 @@ class Fusion:
         segment, client = segment or self._segment_for([]), self._graph.client
         assert segment
         pipeline, image = segment.pipeline(reader.channels), None
-        if type(path) in PATHS and (client or pipeline.count) and self._gains.may_fuse_images():
+        if type(path) in PATHS and (client or pipeline.count) and self._gains.may_fuse_images:
             image = segment.read(pipeline, reader, path, client)
         if image is None:
             return self._segment(segment, self._runtime.bind(reader.read, path)())
@@ -127,13 +120,14 @@ class Fusion:
         if _is_keyed_image(value) and (channels := CHANNELS.get(attribute(value, "mode"))):
             start = segment.cached_count(channels, *attribute(value, "size"))
             value = self._one_by_one(segment, 0, start, value)
-        if start < len(segment.transforms) and (pipeline := self._pipeline(segment, start, value)):
-            image = self._image_in(value)
-            if pipeline.on_images:
-                image = segment.apply(pipeline, start, image)
+        if start < segment.length and (pipeline := self._pipeline(segment, start, value)):
+            given = self._image_in(value)
+            image = segment.apply(pipeline, start, given) if pipeline.on_images else given
             if image is not None:
                 if pipeline not in self._reported:
                     self._note(segment, pipeline, start, 0)
+                if image is given and not pipeline.converts:
+                    return self._one_by_one(segment, start + pipeline.on_images, None, value)
                 return self._after_image_steps(segment, pipeline, start, image)
         return self._one_by_one(segment, start, None, value)
 
@@ -141,9 +135,9 @@ class Fusion:
         """None unless the value is an image, and kernels would be quicker than Pillow."""
         is_keyed = _is_keyed_image(value)
         value = value.value if isinstance(value, Handle) and not is_keyed else value
-        if not ((is_keyed or family_of(value) is Family.IMAGE) and self._gains.may_fuse_images()):
+        if not ((is_keyed or family_of(value) is Family.IMAGE) and self._gains.may_fuse_images):
             return None
-        mode, size = (self._runtime.attribute(value, name) for name in ("mode", "size"))
+        mode, size = self._runtime.attribute(value, "mode"), self._runtime.attribute(value, "size")
         if mode not in CHANNELS or 0 in size:
             return None
         pipeline = segment.pipeline(CHANNELS[mode], start)
@@ -179,7 +173,7 @@ class Fusion:
         return self._one_by_one(segment, start, None, image)
 
     def _one_by_one(self, segment: Segment, start: int, stop: int | None, value: Any) -> Any:
-        for number in range(len(segment.transforms))[start:stop]:
+        for number in range(segment.length)[start:stop]:
             transform, op = segment.transforms[number], segment.records[number]
             if isinstance(value, (Handle, LazyArray)) and value.value is not ABSENT:
                 value = value.value

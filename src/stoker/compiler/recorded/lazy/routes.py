@@ -2,15 +2,14 @@
 
 import enum
 import types
-from inspect import CO_NESTED
 from typing import Any
 
 import numpy as np
 
 from stoker.ops.op import Access, Effect, Op
-from stoker.ops.records import Records, is_library_value, is_rewritable
+from stoker.ops.records import Records, is_library_value, is_local, is_rewritable
 from stoker.ops.shuffle import SHUFFLES
-from stoker.state.kinds import ATOMS
+from stoker.state.kinds import ATOMS, has_owner
 
 # A known call that is given one of these first has nothing to keep or to fuse, unless it reads.
 SMALL_TYPES = frozenset({*ATOMS, tuple, list, dict, set, range, np.int64, np.float32, np.float64})
@@ -40,7 +39,7 @@ class Routes:
     def of(self, function: Any, kind: type) -> Route:
         if kind is types.MethodType and type(function.__func__) in _FUNCTIONS:
             key: Any = (type(function.__self__), function.__func__)
-        elif kind is types.BuiltinFunctionType and not _is_free(function):
+        elif kind is types.BuiltinFunctionType and has_owner(function):
             key = (type(function.__self__), function.__name__)
         elif kind is types.FunctionType or kind in _NATIVE:
             key = function
@@ -50,8 +49,7 @@ class Routes:
             route = self._find(function, is_method=key is not function)
             if len(self._known) >= _MOST_ROUTES:
                 self.forget()
-            # What a sample defines would keep all of that sample's variables alive.
-            if not _is_local(function):
+            if not is_local(key[1] if type(key) is tuple else key):
                 self._known[key] = route
         return route
 
@@ -70,16 +68,6 @@ class Routes:
         if all(map(_never_gains, records)):
             return Route.AS_IT_IS
         return Route.OTHER if is_method or any(map(_may_gain_alone, records)) else Route.KNOWN
-
-
-def _is_local(function: Any) -> bool:
-    code = getattr(function, "__code__", None) if type(function) is not type else None
-    is_nested = type(code) is types.CodeType and bool(code.co_flags & CO_NESTED)
-    return is_nested or "<locals>" in getattr(function, "__qualname__", "")
-
-
-def _is_free(function: Any) -> bool:
-    return function.__self__ is None or type(function.__self__) is types.ModuleType
 
 
 def _never_gains(op: Op) -> bool:
