@@ -138,8 +138,11 @@ def plain_copy(image: Any) -> Any:
     """An ordinary image that is equal to this one, which stays as lazy as it is."""
     from PIL import Image
 
-    pixels = pixels_behind(image)
-    return Image.Image.copy(image if pixels is None else lazy_image(image, pixels))
+    if (pixels := pixels_behind(image)) is None:
+        return Image.Image.copy(image)
+    # So that the image is right too, if a comparison shows that the JPEG kernel is not.
+    defer(image, pixels := pixels.decoded_by_pillow())
+    return Image.Image.copy(lazy_image(image, pixels))
 
 
 @self_test("PIL", "images that are computed on first use")

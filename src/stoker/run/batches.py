@@ -87,7 +87,7 @@ class Batches:
     def close(self) -> None:
         self._peeked = None
         if self._scaler:
-            self._scaler.epoch_tuner.finish(self._workers.count, self._complete)
+            self._scaler.finish(self._complete)
         if self._started:
             self._workers.close(self._complete)
 

@@ -26,7 +26,7 @@ def explain(
 ) -> Explanation:
     plan = resources.plan(work)
     resources.keep_plan(plan)
-    placement = place(plan, options, quiet=True)
+    placement = place(plan, options, resources.tuner, quiet=True)
     if placement.drafts:
         options = options.for_drafts()
     if resources.device_cache.resident:

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from stoker.memory.pages import CAN_PROTECT
 from stoker.order.seeds import OPENCV
 from stoker.plan.plan import Plan
+from stoker.run.auto.tuner import Tuner
 from stoker.run.changes import TORCH_DRAWS_HERE
 from stoker.run.executors.ray.connection import library, share_of_cpus
 from stoker.run.options import Options
@@ -23,7 +24,7 @@ class Placement:
     drafts: bool = False  # on Stoker's own threads
 
 
-def place(plan: Plan, options: Options, quiet: bool = False) -> Placement:
+def place(plan: Plan, options: Options, tuner: Tuner, quiet: bool = False) -> Placement:
     choice, traits = plan.choice, plan.choice.traits
     if options.ray:
         library()
@@ -38,6 +39,9 @@ def place(plan: Plan, options: Options, quiet: bool = False) -> Placement:
     if options.torch_rng and options.auto and (traits.random or OPENCV in choice.rng_ids):
         return Placement(0, TORCH_DRAWS_HERE)
     if not (options.custom_init or options.ray) and choice.wants_threads:
+        may_choose = options.auto and traits.caches and not options.threads
+        if may_choose and tuner.kind.is_processes and not _why_no_processes(plan):
+            return Placement(None)
         return Placement(options.workers, f"num_workers={options.workers}", drafts=True)
     waits = traits.on_disk or traits.caches or traits.renders or traits.gil_bound
     if choice.compiled and not options.custom_init and not waits:

@@ -58,7 +58,7 @@ class EpochWorkers:
             resources.reseeding.begin_epoch(self.epoch.progress.seed, choice.rng_ids, choice.held)
         if not options.stream and (resident := resources.resident(plan)):
             return resident
-        placement = place(plan, options)
+        placement = place(plan, options, resources.tuner)
         if placement.drafts:
             # A batch is begun in the epoch before only from files, as their stamps show a change.
             options = replace(options, overlap_files=options.overlap_files and choice.traits.caches)

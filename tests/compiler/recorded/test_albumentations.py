@@ -1,4 +1,4 @@
-"""Albumentations: whole samples where nothing is random, and the first resize elsewhere."""
+"""Albumentations: whole samples where nothing is random, and a shorter way through the rest."""
 
 import copy
 import pkgutil
@@ -7,10 +7,21 @@ from functools import partial
 import albumentations as A
 import cv2
 import pytest
-from recording import assert_like_plain, dataset_of, is_kept_whole, loader_for, why_not_whole
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from recording import (
+    assert_like_plain,
+    dataset_of,
+    is_kept_whole,
+    loader_for,
+    plain_epoch,
+    why_not_whole,
+)
 from support import Samples, TorchLoader, assert_same, epoch, picture, settle
 
 from stoker import Cache, cached
+from stoker.cache import codec
+from stoker.ops import compose
 
 BODY = """
 image = cv2.imread(self.paths[i])
@@ -196,3 +207,87 @@ def test_the_last_conversions_are_fused_and_all_else_is_the_librarys(paths, endi
         assert_same(epoch(loader, seed), epoch(plain, seed))
     is_fused = any(step.name.endswith("converted") for step in loader.explain().steps)
     assert is_fused == (ending in ("normalised tensor", "floats"))
+
+
+FIRSTS = (
+    "A.RandomResizedCrop((96, 90))",
+    "A.RandomResizedCrop((280, 260), area_for_downscale='image', interpolation=cv2.INTER_CUBIC)",
+    "A.RandomResizedCrop((70, 80), p=0.5)",
+    "A.RandomSizedCrop((200, 200), (200, 200))",
+    "A.SmallestMaxSize(90)",
+    "A.NoOp()",
+)
+MIDDLES = (
+    "A.HorizontalFlip()",
+    "A.Affine(translate_px=(0, 1), fill=7.0, fill_mask=3, p=0.8)",
+    "A.Affine(rotate=(-30, 30), fit_output=True, fill=(1, 2, 3), interpolation=0)",
+    "A.Affine(shear=(-9, 9), border_mode=cv2.BORDER_REFLECT, p=1)",
+    "A.ShiftScaleRotate()",
+    "A.CoarseDropout((1, 3), fill=9, fill_mask=1, p=0.8)",
+    "A.CoarseDropout(fill='random')",
+    "A.RandomBrightnessContrast(brightness_by_max=False)",
+    "A.OneOf([A.Blur(), A.ToGray(1)])",
+    "A.Lambda(image=lambda image, **_: image[::-1])",
+    "A.ToFloat()",
+)
+CALLS = (
+    "image=image",
+    "image=image[..., 0]",
+    "image=image[::-1], mask=image[..., 1] // 99",
+    "image=image, bboxes=[[20, 30, 200, 250]], labels=[1], keypoints=[[150, 160]]",
+)
+GENERATED = """
+image = cv2.imread(self.paths[i])
+try:
+    result = self.transform({call})
+except Exception as error:
+    result = repr(error)
+steps = self.transform.transforms
+after = [step.py_random.random() for step in (self.transform, *steps)]
+return result, after, type(result) is dict and [repr(getattr(e, "params", 0)) for e in steps]
+"""
+
+
+@pytest.mark.filterwarnings("ignore")
+@settings(max_examples=settings().max_examples // 2)
+@given(
+    st.sampled_from(FIRSTS),
+    st.lists(st.sampled_from(MIDDLES), max_size=4),
+    st.sampled_from(list(ENDINGS)),
+    st.sampled_from(CALLS),
+    st.booleans(),
+)
+def test_generated_pipelines_give_the_librarys_results_and_draws(
+    paths, first, middle, ending, call, shares_generators
+):
+    marks = (A.BboxParams("pascal_voc", ["labels"]), A.KeypointParams("xy")) * ("bboxes" in call)
+    transform = A.Compose([*map(eval, (first, *middle)), *ENDINGS[ending]()], *marks)
+    if shares_generators:
+        transform.set_random_state(transform.random_generator, transform.py_random)
+    dataset = dataset_of(GENERATED.format(call=call), paths=paths, transform=transform)
+    assert_like_plain(dataset, epochs=2)
+
+
+@pytest.mark.parametrize("body", [BODY, "return cv2.flip(cv2.imread(self.paths[i]), n(-1, 1))"])
+def test_opencv_reads_a_cached_image_where_it_lies(paths, monkeypatch, body):
+    transform = A.Compose([A.RandomResizedCrop((64, 64))])
+    dataset = dataset_of(body, "n = random.randint", paths=paths, transform=transform)
+    loader = assert_like_plain(dataset)
+    monkeypatch.setattr(codec, "_array", lambda *_: pytest.fail("the image was copied"))
+    assert_like_plain(dataset, loader)
+    assert loader.stats().cache_hits == 6
+
+
+def test_a_method_that_is_set_on_a_transform_is_called(paths):
+    steps = [A.RandomResizedCrop((96, 96)), A.Affine(translate_px=9, p=1), A.Normalize()]
+    for step in steps:
+        step._key2func["image"] = lambda image, **_: image // 2
+    assert_like_plain(dataset_of(BODY, paths=paths, transform=A.Compose(steps)))
+
+
+@pytest.mark.spot_checked
+def test_the_spot_check_catches_a_wrong_rule(paths, monkeypatch):
+    monkeypatch.setitem(compose.RULES, "Affine", lambda _, image, __: image)
+    dataset = dataset_of(BODY, paths=paths, transform=A.Compose([A.Affine(translate_px=9, p=1)]))
+    with pytest.warns(RuntimeWarning, match="disagree"):
+        assert_same(epoch(loader_for(dataset)), plain_epoch(dataset))

@@ -56,6 +56,13 @@ class PendingPixels:
             self._hold(out)
         return self._data
 
+    def decoded_by_pillow(self) -> "PendingPixels":
+        """The same, without the JPEG kernel. A spot check compares the two."""
+        source = self.program.keeps
+        if type(source) is not jpeg.JpegFile:
+            return self
+        return PendingPixels(self.mode, source.by_pillow(self.program))
+
     def branch(self) -> ImageProgram:
         """A program to add steps to. Work that a second one would repeat is done now."""
         if self.is_used and self.program.is_costly:
@@ -71,9 +78,8 @@ class PendingPixels:
 def run(programs: list[ImageProgram], threads: int = 1) -> None:
     """Steps are checked as they are added, so only decoding fails for another cause than memory."""
     for program in compress(programs, render(programs, threads)):
-        if type(program.keeps) is not jpeg.JpegFile or any(
-            render([program.keeps.by_pillow(program)])
-        ):
+        source = program.keeps
+        if type(source) is not jpeg.JpegFile or any(render([source.by_pillow(program)])):
             raise MemoryError("no memory for the image kernel's scratch space")
 
 

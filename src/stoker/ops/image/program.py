@@ -110,6 +110,8 @@ class ImageProgram:
         program, end = ImageProgram(height, width, 3, (self, pixels)), self.fields[1]
         program.read(address_of(pixels), program.dense_strides(planar=False))
         program.add("crop", *self.fields[end - 4 : end]).fields += self.fields[end:]
+        program.height, program.width, program.channels = self.height, self.width, self.channels
+        program._window = -len(program.fields)
         return program
 
     def dense_strides(self, planar: bool) -> tuple[int, int, int]:

@@ -21,6 +21,9 @@ from stoker.run.timing import Cost, Stopwatch
 from stoker.state.bulk import count_entries
 
 _RETUNE_SECONDS = 0.1
+_FIRST_BATCHES = 3
+# An epoch's pace is not judged from less than this.
+_TELLING_SECONDS, _TELLING_BATCHES = 0.2, 8
 # Timing a batch and its step takes 30 µs, so the calling thread does it at most this often.
 _TIMING_SECONDS = 3e-3
 # A first batch that takes this long is reason enough for workers: timed whole, or without its
@@ -56,16 +59,19 @@ class EpochTuner:
         self._paced_from: Interval | None = None
         self._paced_workers, self._settled_at = 0, 1
         self._sure_seconds = _SURE_SECONDS
+        self._under_way_at = 0.0
 
     @property
     def is_beginning(self) -> bool:
         """The first batch sets things up, and the next two show whether the load has changed."""
-        return self._done < 3
+        return self._done < _FIRST_BATCHES
 
     def begin_step(self, task: Task) -> None:
         """The task's batch is being handed to the user."""
         self._done += 1
         self._batch_size = max(self._batch_size, len(task.positions))
+        if self._done == _FIRST_BATCHES:
+            self._under_way_at = self._clock.now()
         if self._done == self._settled_at:
             self._paced_from = self._interval_so_far()
         if self.is_timed:
@@ -129,6 +135,12 @@ class EpochTuner:
         self._tuner.usual_batches = None if complete else self._done
         if complete:
             self._report_pace(current)
+
+    def report_epoch(self) -> None:
+        """At the end of a whole one, for the choice between threads and processes."""
+        seconds, batches = self._clock.now() - self._under_way_at, self._done - _FIRST_BATCHES + 1
+        if seconds >= _TELLING_SECONDS and batches >= _TELLING_BATCHES:
+            self._tuner.saw_epoch(seconds / batches, self._batch_size, self._limits[0])
 
     def _timed(self, plan: Plan, work: Callable[..., Any], *args: Any) -> tuple[Any, Cost]:
         """What is only done once is left out."""

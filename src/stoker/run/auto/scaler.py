@@ -45,6 +45,11 @@ class AutoScaler:
             workers.resize(wanted)
             self._resources.tuned = Placement(wanted)
 
+    def finish(self, complete: bool) -> None:
+        self.epoch_tuner.finish(self._workers.count, complete)
+        if complete and self._plan.choice.wants_threads:
+            self.epoch_tuner.report_epoch()
+
     def _is_all_kept(self) -> bool:
         """New workers would each have to learn again where small samples lie in the cache.
 

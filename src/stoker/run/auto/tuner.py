@@ -5,6 +5,7 @@ import operator
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from stoker.run.auto.worker_kind import WorkerKind
 from stoker.run.executors.protocol import Estimates
 from stoker.run.timing import Clock, Cost
 
@@ -66,6 +67,7 @@ class Tuner:
     def __init__(self, clock: Clock | None = None) -> None:
         """`clock` times all that the calling thread does for it."""
         self.clock, self.estimates = clock or Clock(), Estimates()
+        self.kind = WorkerKind()
         self.has_measured = False
         self.trusted = False  # a batch in the calling thread changed no state
         self.keeps_workers = False
@@ -152,6 +154,10 @@ class Tuner:
             self._failures = 0
         elif lost > inline * _NOTICEABLE and self._busy.value > self._blocked.value:
             self._lost = lost
+
+    def saw_epoch(self, pace: float, batch_size: int, cores: int) -> None:
+        """Of a plan that either kind of worker could run. `pace` is the seconds a batch."""
+        self.kind.saw_epoch(pace, self._step_busy.value, self._busy.value * batch_size, cores)
 
     def choose(self, conditions: Conditions) -> int:
         """After workers have proved useless, others start only once they would have saved more."""

@@ -76,6 +76,9 @@ class LazyImages:
                 self._release()
         return value
 
+    def is_adopted(self, value: Any) -> bool:
+        return bool(self._carriers) and self._carriers[-1][0] is value
+
     def _release(self) -> None:
         image, count, bound = self._carriers.popleft()
         self._carried_pixels -= count

@@ -344,8 +344,13 @@ class CallDeferrer(Hooks):
             return result
         args = self.reals(tuple(args))
         result = function(*args, **options)
-        is_new = op and (op.from_array or not op.aliases or op.decoding is Decoding.LAZY_IMAGE)
-        return self.images.adopt(result) if is_new else result
+        is_source = op and (op.from_array or op.decoding is Decoding.LAZY_IMAGE)
+        if is_source or (op and not op.aliases):
+            self.images.adopt(result)
+        # Its later calls gain in any code, but only if this one is seen.
+        if is_source and self.images.is_adopted(result):
+            self._following.credit_callers()
+        return result
 
     def _on_handle(self, handle: Any, name: str, args: Any, options: Any) -> Any:
         kind = type(handle) if is_lazy(handle) else None
@@ -357,7 +362,7 @@ class CallDeferrer(Hooks):
         if kind in KEYED or kind is LazyArray:
             is_on_image = kind in KEYED and handle.node.note.cls.startswith("PIL.")
             function = (is_on_image and self.images.methods.get(name)) or Method(name)
-            decodes = kind is OpenedImage and name == CONVERT.name
+            decodes = kind is OpenedImage and name in (CONVERT.name, "copy")
             callee = Callee(name, function, partial(self._choose_method, name), decodes)
             given = (handle, *args)
             if kind is LazyArray or not _UNKEYED.isdisjoint(map(type, (*args, *options.values()))):

@@ -120,7 +120,14 @@ class Fusion:
         if _is_keyed_image(value) and (channels := CHANNELS.get(attribute(value, "mode"))):
             start = segment.cached_count(channels, *attribute(value, "size"))
             value = self._one_by_one(segment, 0, start, value)
+        return self._from(segment, start, value)
+
+    def _from(self, segment: Segment, start: int, value: Any) -> Any:
         if start < segment.length and (pipeline := self._pipeline(segment, start, value)):
+            if type(value) is OpenedImage and pipeline.converts and _is_keyed_image(value):
+                # No code sees the image again. A copy is cached whole, and its file is not parsed.
+                value = self._runtime.bind(self._runtime.method(value, "copy"))()
+                return self._from(segment, start, value)
             given = self._image_in(value)
             image = segment.apply(pipeline, start, given) if pipeline.on_images else given
             if image is not None:
