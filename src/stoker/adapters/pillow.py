@@ -5,6 +5,7 @@ import io
 import os
 import struct
 import weakref
+from collections.abc import Callable
 from functools import lru_cache
 from types import SimpleNamespace
 from typing import Any
@@ -109,9 +110,11 @@ def defer(image: Any, pixels: Any) -> None:
     core.image = weakref.ref(image)
 
 
-@lru_cache(maxsize=1024)
-def is_pillows(cls: type) -> bool:
+def _is_pillows(cls: type) -> bool:
     return str(cls.__module__).startswith("PIL.")
+
+
+is_pillows: Callable[[type], bool] = lru_cache(maxsize=1024)(_is_pillows)
 
 
 def pixels_behind(value: Any) -> Any:

@@ -270,7 +270,9 @@ class CallDeferrer(Hooks):
             return None
         if first.effect is Effect.DRAW:
             op = self.records.choose([each for each in records if each.with_handles], args, options)
-            return op and self._resolve(op.with_handles, (self.gains.check, *args), options)
+            return (
+                self._resolve(op.with_handles, (self.gains.check, *args), options) if op else None
+            )
         if first.access is Access.ENTRIES or first.effect > Effect.READ:
             return None
         if not (has_handle and any(map(is_lazy, (*args, *options.values())))):
