@@ -20,6 +20,7 @@ from stoker.errors import Unsupported
 from stoker.ops import op
 from stoker.ops.op import TABLE, BatchRule, Effect, Form, Op
 from stoker.patches import patch_in, patch_on
+from stoker.state.kinds import per_class
 
 V1, V2 = "torchvision.transforms", "torchvision.transforms.v2"
 BOTH = (V1, V2)
@@ -199,7 +200,11 @@ def pillow_change() -> str | None:
 
 
 def identify(transform: Any) -> tuple[str, str]:
-    cls = type(transform)
+    return _identify_class(type(transform))
+
+
+@per_class
+def _identify_class(cls: type) -> tuple[str, str]:
     for version in BOTH if str(cls.__module__).startswith(V1) else ():
         found = getattr(sys.modules.get(version), cls.__name__, None)
         if found is cls and cls.__module__.startswith(version):

@@ -20,7 +20,7 @@ from stoker.ops.image.lazy import PendingPixels, pixels_of
 from stoker.ops.image.pipeline import Pipeline
 from stoker.ops.image.program import MODES, ImageProgram, render
 from stoker.ops.image.rules import name_of, transform_record
-from stoker.order.generators import save
+from stoker.order.generators import Restore, save
 
 _KEPT_SIZES = 256
 # When they do nothing, they give back the image that they were given.
@@ -86,7 +86,7 @@ class Segment:
         """The same from a file, through the entries that whole batches of such files use."""
         self._stages = stages = self._stages or FileStages(reader, pipeline, not pipeline.converts)
 
-        def fused(rewind: Callable[[], object]) -> Any:
+        def fused(rewind: Restore) -> Any:
             cached, missing = stages.look_up(stages.stamp([path], [0]), cache)
             for [image] in [cached] if cached else stages.open(missing, cache, threads=1):
                 image.program.draws = self._draws
