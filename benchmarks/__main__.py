@@ -34,7 +34,7 @@ def run(name, epochs, with_footprint):
         console.print(f"{name}: {absent.name} is skipped, as {absent.needs} is not installed")
         workload.contenders.remove(absent)
         workload.targets = [each for each in workload.targets if each.peer != absent.name]
-    times, best, wrong = measure(workload, epochs)
+    times, best, wrong, cache_bytes = measure(workload, epochs)
     targets = [judge(target, times, best) for target in workload.targets]
     samples, budget = workload.samples, workload.memory_budget
     other = budget[1] if budget else best or workload.contenders[1].name
@@ -55,6 +55,7 @@ def run(name, epochs, with_footprint):
         "memory_budget": budget,
         "best_torch": best,
         "wrong": wrong,
+        "cache_bytes": cache_bytes,
         "targets": targets,
         "footprints": footprints,
     }
@@ -77,6 +78,8 @@ def show(name, result):
             )
         table.add_row(*cells)
     console.print(table)
+    if result["cache_bytes"]:
+        console.print(f"Stoker's cache holds {result['cache_bytes'] / 1e6:,.0f} MB.")
     for target in result["targets"]:
         text = f"{target['contender']} is {target['measured']:.3g}x {target['peer']}"
         if target["epoch"] is not None:

@@ -143,7 +143,10 @@ def trainer(model):
 
 
 def measure(workload, epochs):
-    """Each contender's seconds: a cold epoch, then `epochs` warm ones."""
+    """Each contender's seconds: a cold epoch, then `epochs` warm ones.
+
+    With them come the best torch's name, any wrong batches, and the bytes in Stoker's cache.
+    """
     consume = workload.consume or drain
     loaders = {each.name: each.make() for each in workload.contenders}
     swept = [each.name for each in workload.contenders if each.swept]
@@ -164,14 +167,15 @@ def measure(workload, epochs):
             for name in swept:
                 if times[name][1] > _HOPELESS * best and name not in needed:
                     del loaders[name]
-    wrong = []
+    wrong, cache_bytes = [], 0
     for name, loader in loaders.items():
         if isinstance(loader, stoker.DataLoader):
+            cache_bytes = max(cache_bytes, loader.stats().cache_bytes)
             loader.close()
             if not (verdict := stoker.verify(loader, batches=workload.verified_batches)):
                 wrong.append(f"{name}: {verdict.difference}")
     best = min(swept, key=lambda name: warm(times[name]), default=None)
-    return times, best, wrong
+    return times, best, wrong, cache_bytes
 
 
 def warm(seconds):

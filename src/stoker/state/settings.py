@@ -21,6 +21,7 @@ SETTINGS = (
 )
 # The libraries whose settings `process_settings` covers.
 _COVERED = {"stoker", "torch", "torchvision", "numpy", "PIL", "cv2", "pandas"}
+_TRANSFORMS = ("torchvision.transforms", "PIL.Image")
 # Code that uses these can reach what no walk finds.
 _DYNAMIC = {"eval", "exec", "globals", "import_module", "__import__", "modules"}
 
@@ -52,12 +53,21 @@ def process_settings() -> list[Any]:
 
 def library_namespaces(reach: Reach) -> list[Any]:
     """What the libraries' modules and classes hold, without Python's own bookkeeping."""
-    return [
+    named = [
         value
         for owner in reach.libraries
         for name, value in list(vars(owner).items())
         if callable(value) or not name.startswith("__")
     ]
+    return named + (_transforms_code() if reach.packages & {"torchvision", "PIL"} else [])
+
+
+def _transforms_code() -> list[Any]:
+    """The functions and methods that a transform calls, which the Dataset's code does not name."""
+    modules = [each for name, each in list(sys.modules.items()) if name.startswith(_TRANSFORMS)]
+    found = [each for module in modules for each in list(vars(module).values()) if callable(each)]
+    classes = dict.fromkeys(each for each in found if isinstance(each, type))
+    return found + [each for cls in classes for each in list(vars(cls).values()) if callable(each)]
 
 
 def unknown_packages(reach: Reach) -> set[str]:

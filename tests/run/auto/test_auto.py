@@ -21,7 +21,17 @@ import pandas as pd
 import pytest
 import torch
 from recording import dataset_of
-from support import Samples, TorchLoader, assert_same, eager_workers, epoch, pixels, with_pid
+from support import (
+    Samples,
+    TorchLoader,
+    assert_same,
+    eager_workers,
+    epoch,
+    photo_folder,
+    pixels,
+    with_pid,
+    workers_of,
+)
 from torchvision import datasets
 from torchvision import transforms as v1
 
@@ -439,6 +449,18 @@ def test_workers_outlive_an_epoch_only_while_nothing_has_changed(edit, monkeypat
         assert pids_of(loader) == pids_of(loader) != set()
         EDITS[edit](dataset, monkeypatch)
         assert {float(value) for values, _ in loader for value in values} == {1}
+
+
+@pytest.mark.parametrize("compiles", [False, True])
+def test_workers_restart_after_a_patch_beneath_a_transform(tmp_path, monkeypatch, compiles):
+    dataset = photo_folder(tmp_path, v1.Compose([v1.RandomInvert(1), v1.PILToTensor()]))
+    dataset.transform.transforms.insert(0, v1.Resize((70, 70)))
+    loader = DataLoader(dataset, 2, compile=compiles)
+    with eager_workers():
+        list(loader), list(loader)
+        assert workers_of()
+        monkeypatch.setattr(v1.functional, "invert", lambda image: image)
+        assert_same(list(loader), list(TorchLoader(dataset, 2)))
 
 
 def test_workers_restart_where_the_contents_are_too_large_to_compare():
