@@ -8,7 +8,7 @@ from PIL import Image, ImageFile
 from recording import assert_like_plain, dataset_of, loader_for, plain_epoch
 from support import assert_same, epoch, picture, settle
 
-from stoker.adapters.pillow import lazy_image_test
+from stoker.adapters.pillow import lazy_image_test, pixels_behind
 from stoker.kernels.libjpeg import binding
 from stoker.ops import jpeg
 from stoker.ops.image.program import ImageProgram
@@ -71,6 +71,13 @@ def test_files_as_people_save_them(tmp_path, by_kernel, cache):
     paths = saved(tmp_path, [*taken, *left, taken[0] + long, encoded(image.convert("CMYK"))])
     assert_like_plain(crops_of(paths), cache=cache, epochs=1)
     assert by_kernel[:6] == [True] * 6 and not any(by_kernel[6:])
+
+
+def test_an_image_that_the_dataset_holds_is_an_ordinary_one_after_its_sample(tmp_path):
+    held = Image.open(saved(tmp_path, [encoded(picture(150, 171))])[0])
+    body = "return self.held.resize((random.randint(70, 90), 80)).tobytes()"
+    epoch(loader_for(dataset_of(body, size=1, held=held), cache=False))
+    assert held.fp is None and not pixels_behind(held)
 
 
 def test_a_draft_is_left_to_pillow(tmp_path, by_kernel):

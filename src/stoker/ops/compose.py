@@ -11,6 +11,8 @@ from typing import Any
 
 import numpy as np
 
+from stoker.state.kinds import per_class
+
 # Takes an operation's name, its pixels, and a function that gives its result and the library's.
 Check = Callable[[str, int, Callable[[], tuple[Any, Any]]], bool]
 # Takes the transform, the image and the parameters. None leaves the image to the library.
@@ -46,7 +48,7 @@ RULES: dict[str, Rule] = {"Affine": _warped, "ShiftScaleRotate": _warped, "Coars
 
 
 def is_stock(step: Any, names: Any) -> bool:
-    """Whether it is one of these classes of the library's, and would apply its own method."""
+    """Whether it is one of these classes of the library's, with none of its methods replaced."""
     cls = type(step)
     if (
         cls.__name__ not in names
@@ -56,7 +58,12 @@ def is_stock(step: Any, names: Any) -> bool:
     own = vars(step)
     # A shallow copy still calls the methods of the original.
     is_own = own["_key2func"].get("image") == MethodType(cls.apply, step)
-    return is_own and "apply_with_params" not in own and not any(map(own.get, TAKES_NOTES))
+    return is_own and _methods_of(cls).isdisjoint(own) and not any(map(own.get, TAKES_NOTES))
+
+
+@per_class
+def _methods_of(cls: type) -> frozenset[str]:
+    return frozenset(name for name in dir(cls) if callable(getattr(cls, name, None)))
 
 
 class ComposeCall:

@@ -24,13 +24,15 @@ class JpegFile(NamedTuple):
     """The bytes that a program decodes."""
 
     data: bytes
+    height: int
+    width: int
 
     def by_pillow(self, program: ImageProgram) -> ImageProgram:
         """The kernel stops at damage that libjpeg only warns of, and Pillow goes on."""
-        from PIL.JpegImagePlugin import JpegImageFile
+        from PIL import Image
 
-        image = JpegImageFile(io.BytesIO(self.data))
-        return program.without_decoding(image.tobytes(), image.height, image.width)
+        image = Image.frombytes("RGB", (self.width, self.height), self.data, "jpeg", "RGB", "")
+        return program.without_decoding(image.tobytes(), self.height, self.width)
 
 
 class JpegHeader(NamedTuple):
@@ -92,7 +94,7 @@ def load_later(image: Any) -> ImageProgram | None:
     position, size = file.tell(), file.seek(0, io.SEEK_END)
     file.seek(0)
     data = file.read() if size <= _MOST_BYTES else b""
-    program = ImageProgram(height, width, 3, JpegFile(data)).decode(data)
+    program = ImageProgram(height, width, 3, JpegFile(data, height, width)).decode(data)
     # Pillow would raise an error now. To decode one pixel, the kernel looks for any in the file.
     pixel = program.copy().crop(0, 1, 0).crop(1, 1, 0)
     if not _is_read_to_the_end(data, position, image.decodermaxblock) or any(render([pixel])):

@@ -2,6 +2,7 @@
 
 import os
 import sys
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
@@ -21,7 +22,7 @@ SETTINGS = (
 )
 # The libraries whose settings `process_settings` covers.
 _COVERED = {"stoker", "torch", "torchvision", "numpy", "PIL", "cv2", "pandas"}
-_TRANSFORMS = ("torchvision.transforms", "PIL.Image")
+_IMAGE_MODULES = ("torchvision.transforms", "torchvision.datasets", "torchvision.io", "PIL.")
 # Code that uses these can reach what no walk finds.
 _DYNAMIC = {"eval", "exec", "globals", "import_module", "__import__", "modules"}
 
@@ -53,21 +54,26 @@ def process_settings() -> list[Any]:
 
 def library_namespaces(reach: Reach) -> list[Any]:
     """What the libraries' modules and classes hold, without Python's own bookkeeping."""
-    named = [
+    return _members(reach.libraries) + (
+        _image_code() if reach.packages & {"torchvision", "PIL"} else []
+    )
+
+
+def _image_code() -> list[Any]:
+    """The code that loads and transforms images, most of which the Dataset does not name."""
+    modules = [each for name, each in list(sys.modules.items()) if name.startswith(_IMAGE_MODULES)]
+    found = [each for module in modules for each in list(vars(module).values()) if callable(each)]
+    classes = dict.fromkeys(each for each in found if isinstance(each, type))
+    return found + _members(classes)
+
+
+def _members(owners: Iterable[Any]) -> list[Any]:
+    return [
         value
-        for owner in reach.libraries
+        for owner in owners
         for name, value in list(vars(owner).items())
         if callable(value) or not name.startswith("__")
     ]
-    return named + (_transforms_code() if reach.packages & {"torchvision", "PIL"} else [])
-
-
-def _transforms_code() -> list[Any]:
-    """The functions and methods that a transform calls, which the Dataset's code does not name."""
-    modules = [each for name, each in list(sys.modules.items()) if name.startswith(_TRANSFORMS)]
-    found = [each for module in modules for each in list(vars(module).values()) if callable(each)]
-    classes = dict.fromkeys(each for each in found if isinstance(each, type))
-    return found + [each for cls in classes for each in list(vars(cls).values()) if callable(each)]
 
 
 def unknown_packages(reach: Reach) -> set[str]:

@@ -278,10 +278,18 @@ def test_opencv_reads_a_cached_image_where_it_lies(paths, monkeypatch, body):
     assert loader.stats().cache_hits == 6
 
 
-def test_a_method_that_is_set_on_a_transform_is_called(paths):
-    steps = [A.RandomResizedCrop((96, 96)), A.Affine(translate_px=9, p=1), A.Normalize()]
+OWN_METHODS = {
+    "apply": lambda image, **_: image // 2,
+    "should_apply": lambda force_apply: False,
+}
+
+
+@pytest.mark.parametrize("name", [*OWN_METHODS, "image"])
+def test_a_method_that_is_set_on_a_transform_counts_as_in_the_library(paths, name):
+    steps = [A.RandomResizedCrop((96, 96)), A.Affine(rotate=9, p=1), A.Normalize()]
     for step in steps:
-        step._key2func["image"] = lambda image, **_: image // 2
+        owner = step._key2func if name == "image" else vars(step)
+        owner[name] = OWN_METHODS.get(name, OWN_METHODS["apply"])
     assert_like_plain(dataset_of(BODY, paths=paths, transform=A.Compose(steps)))
 
 

@@ -24,7 +24,7 @@ ABOVE = """
 import pickle
 from PIL import ImageChops, ImageDraw, ImageEnhance, ImageFilter, ImageOps, ImageStat
 from torchvision import transforms as v1
-from torchvision.transforms import functional as F
+from torchvision.transforms import functional as F, v2
 from torchvision.transforms.v2 import functional as F2
 n, u = random.randint, random.uniform
 
@@ -190,6 +190,18 @@ ODD_CALLS = {
     "a padded transparent colour": (2, "image = v1.RandomCrop(64, 4)(image.convert('RGB'))"),
     "a padded image that is read-only": (
         *(1, "image = v1.Pad(2, 0, 'reflect')(image.rotate(u(1, 9), 2))", "image.load()[0, 0] = 1"),
+    ),
+    "a flip that leaves a file unloaded": (
+        *(0, "image = v1.RandomHorizontalFlip(0)(image)", "image.thumbnail((20, 20))"),
+    ),
+    "a branch that leaves it unloaded": (
+        0,
+        "image = v1.RandomApply([v1.RandomCrop(70), v1.Grayscale()], 0)(image)",
+        "image.thumbnail((20, 20))",
+    ),
+    "a crop that gives back its image": (
+        *(0, "image = image.rotate(9, 2)"),
+        "seen.append(v2.Compose([v2.RandomCrop((83, 101))])(image) is image)",
     ),
     "info that loading adds": (7, "image = image.rotate(u(3, 9), Image.BILINEAR)"),
 }

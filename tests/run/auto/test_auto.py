@@ -28,6 +28,7 @@ from support import (
     eager_workers,
     epoch,
     photo_folder,
+    picture,
     pixels,
     with_pid,
     workers_of,
@@ -452,14 +453,23 @@ def test_workers_outlive_an_epoch_only_while_nothing_has_changed(edit, monkeypat
 
 
 @pytest.mark.parametrize("compiles", [False, True])
-def test_workers_restart_after_a_patch_beneath_a_transform(tmp_path, monkeypatch, compiles):
-    dataset = photo_folder(tmp_path, v1.Compose([v1.RandomInvert(1), v1.PILToTensor()]))
-    dataset.transform.transforms.insert(0, v1.Resize((70, 70)))
+@pytest.mark.parametrize(
+    ("target", "patch"),
+    [
+        ("torchvision.transforms.functional.invert", lambda image: image),
+        ("torchvision.datasets.folder.pil_loader", lambda _: picture(9, 9)),
+        ("PIL.PngImagePlugin.PngImageFile.load_end", lambda self: self.im.paste(9, (0, 0, 9, 9))),
+        ("PIL.ImageFilter.SMOOTH.filterargs", ((3, 3), 9, 0, (1,) * 9)),
+    ],
+)
+def test_workers_restart_after_a_patch_beneath(tmp_path, monkeypatch, compiles, target, patch):
+    steps = [v1.Resize((70, 70)), v1.RandomInvert(1), v1.RandomAdjustSharpness(3, 1)]
+    dataset = photo_folder(tmp_path, v1.Compose([*steps, v1.PILToTensor()]), suffix="png")
     loader = DataLoader(dataset, 2, compile=compiles)
     with eager_workers():
         list(loader), list(loader)
         assert workers_of()
-        monkeypatch.setattr(v1.functional, "invert", lambda image: image)
+        monkeypatch.setattr(target, patch)
         assert_same(list(loader), list(TorchLoader(dataset, 2)))
 
 

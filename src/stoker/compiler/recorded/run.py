@@ -70,10 +70,12 @@ class RecordedRun:
             self.whole.forget_checks()
 
     def __getitem__(self, index: Any) -> Any:
-        sample = self._load(index)
-        if self.rows:
-            self.rows.row += 1
-        return sample
+        try:
+            return self._load(index)
+        finally:
+            # After an error too, as a kernel may yet write to this row.
+            if self.rows:
+                self.rows.row += 1
 
     def _load(self, index: Any) -> Any:
         samples, whole = self._samples, self.whole

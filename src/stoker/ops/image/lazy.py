@@ -95,7 +95,8 @@ def pixels_of(image: Any, may_copy: bool = True) -> PendingPixels:
     is_opened = bool(getattr(image, "tile", None))
     if is_opened and (load := getattr(image.load, "lazily", None)) and (pixels := load()):
         return pixels  # type: ignore[no-any-return]
-    if is_opened and (program := jpeg.load_later(image)):
+    # Only an image that this sample has made has its own methods, and is computed when it ends.
+    if is_opened and "crop" in vars(image) and (program := jpeg.load_later(image)):
         pillow.defer(image, pixels := PendingPixels("RGB", program))
         return pixels
     is_known = image.mode in PIXEL_BYTES and (not is_opened or image.format in STEADY_FORMATS)

@@ -140,6 +140,8 @@ class ImageProgram:
             raise Unsupported("the crop does not fit the image")
         if start is None:
             start = self.draws.below(room + 1)
+        if not room:
+            return self
         window, moved, side = self._window, self._moved, axis
         if window <= 0:
             sides = (self.width, self.height) if moved & _TURNED else (self.height, self.width)

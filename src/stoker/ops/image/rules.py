@@ -32,8 +32,13 @@ _FUNCTIONAL = (
     *(f"{V2}.functional{name}" for name in _V2_PARTS),
     *("torchvision.datasets.folder", "torchvision.io.image"),
 )
-_PILLOW_MODULES = ("Image", "ImageFile", "ImageOps", "ImageEnhance", "JpegImagePlugin")
-_PILLOW_CLASSES = {"Image": "Image", "ImageFile": "ImageFile", "JpegImagePlugin": "JpegImageFile"}
+_PILLOW_CLASSES = {
+    "Image": "Image", "ImageFile": "ImageFile", "ImageFilter": "BuiltinFilter",
+    "JpegImagePlugin": "JpegImageFile", "PngImagePlugin": "PngImageFile",
+}
+_PILLOW_MODULES = (*_PILLOW_CLASSES, "ImageOps", "ImageEnhance")
+# The filter that sharpening blends with.
+_SMOOTH = ((3, 3), 13, 0, (1, 1, 1, 1, 5, 1, 1, 1, 1))
 _TORCH_CHAINS = (torch.nn.Sequential, torch.nn.Identity)
 MODULE_STATE = frozenset(vars(torch.nn.Module()))
 # A parameter with more numbers than this is not one for each channel or side.
@@ -196,6 +201,8 @@ def pillow_change() -> str | None:
     owners: list[Any] = [sys.modules.get(f"PIL.{name}") for name in _PILLOW_MODULES]
     owners += [getattr(sys.modules.get(f"PIL.{m}"), c, None) for m, c in _PILLOW_CLASSES.items()]
     patch = next(filter(None, (patch_in(owner) for owner in owners if owner)), None)
+    if (filters := sys.modules.get("PIL.ImageFilter")) and filters.SMOOTH.filterargs != _SMOOTH:
+        patch = "ImageFilter.SMOOTH"
     return patch and f"{patch} is patched"
 
 

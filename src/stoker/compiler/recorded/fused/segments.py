@@ -18,7 +18,7 @@ from stoker.errors import Unsupported
 from stoker.ops.image.draws import Draws
 from stoker.ops.image.lazy import PendingPixels, pixels_of
 from stoker.ops.image.pipeline import Pipeline
-from stoker.ops.image.program import MODES, ImageProgram, render
+from stoker.ops.image.program import CHANNELS, MODES, ImageProgram, render
 from stoker.ops.image.rules import name_of, transform_record
 from stoker.order.generators import Restore, save
 
@@ -69,15 +69,24 @@ class Segment:
     def apply(self, pipeline: Pipeline, start: int, image: Any) -> Any:
         """The image after the pipeline's steps on images; None if the library must run them."""
 
-        def fused(_: object) -> Any:
-            pixels = pixels_of(image)
-            program = pixels.branch()
+        def changes(program: ImageProgram) -> bool:
             program.done, program.info = 0, None if pipeline.converts else image.info
             program.draws, fields = self._draws, program.fields[:]
-            if pipeline.apply(program).fields == fields and not pipeline.converts:
-                if self._are_flips:
-                    return image
+            if pipeline.apply(program).fields != fields or pipeline.converts:
+                return True
+            if not self._are_flips:
                 raise Unsupported("the library may give back the very image that it was given")
+            return False
+
+        def fused(rewind: Restore) -> Any:
+            # Transforms that do nothing must not load an opened file.
+            if getattr(image, "tile", None) and not pipeline.converts:
+                if not changes(ImageProgram(image.height, image.width, CHANNELS[image.mode])):
+                    return image
+                rewind()
+            pixels = pixels_of(image)
+            if not changes(program := pixels.branch()):
+                return image
             return _image_of(pixels.then(program, MODES[program.channels]), program)
 
         return self._checked(pipeline, start, fused, lambda: plain_copy(image))

@@ -186,6 +186,7 @@ class KeyedGraph(Forcer):
         is_steady = bool(call) and site.is_steady(is_sure=callee.is_sure)
         for each in opened:
             each.open_its_file()
+            self._evaluator.adopt(each.node.get())
         inputs, named = list(map(_node_of, args)), {n: _node_of(v) for n, v in options.items()}
         lends = callee.borrows and not is_steady
         values = [e.borrow() if lends and type(e) is Expression else value_of(e) for e in inputs]

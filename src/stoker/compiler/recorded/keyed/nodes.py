@@ -88,6 +88,9 @@ class Evaluator(Protocol):
 
     def compute(self, node: "Expression") -> Any: ...
 
+    def adopt(self, value: Any) -> Any:
+        """For a value that the sample has made in another way."""
+
 
 class Expression:
     __slots__ = (

@@ -25,6 +25,9 @@ class KernelEvaluator:
         tail = None if node.note.is_view else self.tail_of(node)
         return self._images.adopt(node.compute()) if tail is None else tail.compute()
 
+    def adopt(self, value: Any) -> Any:
+        return self._images.adopt(value)
+
     def tail_of(self, node: Expression) -> LazyArray | None:
         """The node as a look-up of an ancestor's bytes; None if it is more than that."""
         return self._tail_of(node) if node.note.nbytes >= _LEAST_BYTES else None

@@ -125,7 +125,7 @@ class Fusion:
     def _from(self, segment: Segment, start: int, value: Any) -> Any:
         if start < segment.length and (pipeline := self._pipeline(segment, start, value)):
             if type(value) is OpenedImage and pipeline.converts and _is_keyed_image(value):
-                # No code sees the image again. A copy is cached whole, and its file is not parsed.
+                # The library would load it. A copy comes from the cache without parsing the file.
                 value = self._runtime.bind(self._runtime.method(value, "copy"))()
                 return self._from(segment, start, value)
             given = self._image_in(value)
