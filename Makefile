@@ -23,7 +23,7 @@ soak: .venv/installed-dev
 	$(BIN)/python -m benchmarks.soak $(ARGS)
 
 .venv/installed-%: pyproject.toml | $(BIN)/python
-	$(BIN)/python -m pip install --editable ".[$*]"
+	$(BIN)/python -m pip install --no-compile --editable ".[$*]"
 	touch $@
 
 $(BIN)/python:

@@ -98,3 +98,9 @@ def own_home(tmp_path_factory, built_kernels):
     home = tmp_path_factory.mktemp("home")
     (home / "kernels").symlink_to(store.folder().parent)
     os.environ["STOKER_CACHE_DIR"] = str(home)
+
+
+def pytest_collection_finish():
+    """The imports leave millions of objects, which every full collection would visit again."""
+    gc.collect()
+    gc.freeze()

@@ -31,7 +31,8 @@ def assert_same(got, want):
 
 
 def seed_all(seed=0):
-    torch.manual_seed(seed)
+    # Until CUDA starts, `torch.manual_seed` formats a stack trace for it at each call.
+    (torch if torch.cuda.is_initialized() else torch.default_generator).manual_seed(seed)
     np.random.seed(seed)
     random.seed(seed)
 

@@ -87,8 +87,8 @@ class Pictures(data.Dataset):
 
 def test_per_sample_overhead_is_named_and_stoker_advised(request):
     # One full collection of the test run's objects takes longer than this whole epoch.
-    gc.freeze()
-    request.addfinalizer(gc.unfreeze)
+    gc.disable()
+    request.addfinalizer(gc.enable)
     table = data.TensorDataset(torch.zeros(60_000, 4))
     loader = TorchLoader(table, 10_000)
     report = stoker.profile(loader, batches=8, trial_seconds=0.05)

@@ -300,6 +300,9 @@ def test_a_sample_that_kills_three_workers_is_named_or_skipped(kind):
         job = finished(executor, submit(executor, task))
         assert job.status is Status.FAILED
         assert "died 3 times" in job.reason and "in sample 6." in job.reason, job.reason
+    if kind == "ray":
+        # Skipping is `BaseExecutor`'s, and each actor that is replaced imports torch again.
+        return
     with running(kind, Samples(sample), on_error="skip") as (executor, plain):
         job = finished(executor, submit(executor, task, 1))
         assert_same(executor.result(job), plain.run(task))
