@@ -22,6 +22,8 @@ SETTINGS = (
 )
 # The libraries whose settings `process_settings` covers.
 _COVERED = {"stoker", "torch", "torchvision", "numpy", "PIL", "cv2", "pandas"}
+# These have none. Albumentations uses them.
+_COVERED |= {"pydantic", "simsimd", "stringzilla"}
 _IMAGE_MODULES = ("torchvision.transforms", "torchvision.datasets", "torchvision.io", "PIL.")
 # Code that uses these can reach what no walk finds.
 _DYNAMIC = {"eval", "exec", "globals", "import_module", "__import__", "modules"}
@@ -82,11 +84,10 @@ def unknown_packages(reach: Reach) -> set[str]:
 
 
 def sees_everything(reach: Reach) -> bool:
-    """Whether the walk and the settings are all the state that a sample can read."""
+    """Whether the walk and the settings are all the state that the walked code can read."""
     return not (
         reach.caches
         or reach.sealed
         or reach.names & _DYNAMIC
-        or unknown_packages(reach)
         or (reach.user_modules and reach.names & {"getattr", "vars", "__dict__"})
     )
