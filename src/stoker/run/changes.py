@@ -9,8 +9,8 @@ from stoker.memory.pages import extent
 from stoker.order.generators import Generators
 from stoker.plan.plan import Plan
 from stoker.state.bulk import hazard_in_bulk
-from stoker.state.dataset import DatasetState
-from stoker.state.settings import library_namespaces, process_settings
+from stoker.state.reach import Reach
+from stoker.state.settings import library_namespaces, process_settings, sees_everything
 from stoker.state.snapshot import ENTRIES_AN_EPOCH, Snapshot, private_large_arrays, same_objects
 
 # A check that takes less than this is made before every batch. A slower one gets a time share.
@@ -39,24 +39,20 @@ class PacedCheck:
 class WorkersCopy:
     """The Dataset as it was when the workers took their copy."""
 
-    def __init__(self, state: DatasetState, frozen: bool) -> None:
+    def __init__(self, reach: Reach, frozen: bool) -> None:
         """With `frozen`, the user has declared that large arrays are not written to."""
-        reach, self._frozen = state.reach, frozen
+        self._reach, self._frozen = reach, frozen
         snapshot = Snapshot(reach).read_contents(ENTRIES_AN_EPOCH, large=not frozen)
         self._checks = [
             PacedCheck(snapshot.change, snapshot.seconds),
             PacedCheck(snapshot.content_change, snapshot.content_seconds),
         ]
         size = sum(extent(array)[1] for _, array in private_large_arrays(reach))
-        is_small = snapshot.is_complete and size <= _MAX_KEPT_BYTES
+        is_provable = snapshot.is_complete and size <= _MAX_KEPT_BYTES and sees_everything(reach)
         # Workers that the user did not ask to keep outlive an epoch only on proof.
-        whole = state.provable_reach() if is_small and not frozen else None
-        self._reach, self._in_libraries = whole or reach, None
-        if whole and whole is not reach:
-            self._in_libraries = Snapshot(whole).read_contents(ENTRIES_AN_EPOCH, large=True)
-        self.can_be_proved = whole is not None and (self._in_libraries or snapshot).is_complete
+        self.can_be_proved = is_provable and not frozen
         if self.can_be_proved:
-            self._settings, self._libraries = process_settings(), library_namespaces(self._reach)
+            self._settings, self._libraries = process_settings(), library_namespaces(reach)
 
     def change(self, last: bool = False) -> tuple[str, bool] | None:
         """What has changed, and whether a batch may have been handed over since it did."""
@@ -69,10 +65,8 @@ class WorkersCopy:
         """At the start of an epoch."""
         if self.change(last=True):
             return False
-        deeper = self._in_libraries
         return self._frozen or (
             self.can_be_proved
-            and not (deeper and (deeper.change() or deeper.content_change()))
             and process_settings() == self._settings
             and same_objects(library_namespaces(self._reach), self._libraries)
         )

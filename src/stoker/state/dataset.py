@@ -8,9 +8,7 @@ from typing import Any
 from torch.utils.data import ConcatDataset, Subset, default_collate, default_convert
 
 from stoker.state.draws import rng_ids_in
-from stoker.state.libraries import reach_with_libraries
 from stoker.state.reach import Reach
-from stoker.state.settings import sees_everything
 from stoker.state.snapshot import Snapshot
 from stoker.state.walk import walk
 
@@ -21,9 +19,6 @@ _states: "weakref.WeakValueDictionary[tuple[int, int], DatasetState]" = (
 
 
 class DatasetState:
-    reach: Reach
-    _has_hidden_state: bool  # so `provable_reach` need not look again
-
     def __init__(self, dataset: Any, collate_fn: Any) -> None:
         self.dataset, self._collate_fn = dataset, collate_fn
         self.version = 0  # counts the changes that `refresh` has found
@@ -46,15 +41,6 @@ class DatasetState:
             self.version += 1
             if type(self.dataset) is not self._class or not self.snapshot.take_in_atoms():
                 self._walk()
-
-    def provable_reach(self) -> Reach | None:
-        """One that has all the state of libraries too; None if some of it cannot be seen."""
-        found = None
-        if not self._has_hidden_state and sees_everything(self.reach):
-            roots = {"dataset": self.dataset, "collate_fn": self._collate_fn}
-            found = reach_with_libraries(self.reach, **roots)
-        self._has_hidden_state = not (found and sees_everything(found) and not found.hazards)
-        return None if self._has_hidden_state else found
 
     @cached_property
     def sample_reach(self) -> Reach:
@@ -90,7 +76,7 @@ class DatasetState:
         return [path for path in paths if path]
 
     def _walk(self) -> None:
-        self._class, self._has_hidden_state = type(self.dataset), False
+        self._class = type(self.dataset)
         self.reach = walk(dataset=self.dataset, collate_fn=self._collate_fn)
         self.snapshot = Snapshot(self.reach, arrays=False)
         self._paths = {id(each): path for path, each in self.reach.generators.items()}

@@ -3,6 +3,8 @@
 import os
 import sys
 from collections.abc import Iterable
+from itertools import chain
+from types import FunctionType
 from typing import Any
 
 import numpy as np
@@ -11,6 +13,7 @@ import torch
 from stoker.adapters.pandas import pandas_options
 from stoker.adapters.torch import collate, global_hook_count
 from stoker.adapters.torchvision import TORCHVISION_SETTINGS
+from stoker.state.code import package_of
 from stoker.state.reach import Reach
 
 # Libraries keep their settings as globals of these.
@@ -22,9 +25,13 @@ SETTINGS = (
 )
 # The libraries whose settings `process_settings` covers.
 _COVERED = {"stoker", "torch", "torchvision", "numpy", "PIL", "cv2", "pandas"}
-# These have none. Albumentations uses them.
-_COVERED |= {"pydantic", "simsimd", "stringzilla"}
-_IMAGE_MODULES = ("torchvision.transforms", "torchvision.datasets", "torchvision.io", "PIL.")
+# By package, the modules that load and transform images. All that they hold is compared.
+_IMAGE_MODULES = {
+    "PIL": ("PIL.",),
+    "torchvision": ("torchvision.transforms", "torchvision.datasets", "torchvision.io", "PIL."),
+    "timm": ("timm.data", "torchvision.transforms", "PIL."),
+    **dict.fromkeys(("albumentations", "albucore"), ("albumentations", "albucore")),
+}
 # Code that uses these can reach what no walk finds.
 _DYNAMIC = {"eval", "exec", "globals", "import_module", "__import__", "modules"}
 
@@ -56,17 +63,12 @@ def process_settings() -> list[Any]:
 
 def library_namespaces(reach: Reach) -> list[Any]:
     """What the libraries' modules and classes hold, without Python's own bookkeeping."""
-    return _members(reach.libraries) + (
-        _image_code() if reach.packages & {"torchvision", "PIL"} else []
-    )
-
-
-def _image_code() -> list[Any]:
-    """The code that loads and transforms images, most of which the Dataset does not name."""
-    modules = [each for name, each in list(sys.modules.items()) if name.startswith(_IMAGE_MODULES)]
-    found = [each for module in modules for each in list(vars(module).values()) if callable(each)]
-    classes = dict.fromkeys(each for each in found if isinstance(each, type))
-    return found + _members(classes)
+    prefixes = tuple(each for name in reach.packages for each in _IMAGE_MODULES.get(name, ()))
+    loaded = list(sys.modules.items()) if prefixes else []
+    # A transform calls much that the Dataset's code does not name.
+    found = _members(module for name, module in loaded if name.startswith(prefixes))
+    found += _members(dict.fromkeys(each for each in found if isinstance(each, type)))
+    return [*_members(reach.libraries), *found, *chain.from_iterable(map(_contents, found))]
 
 
 def _members(owners: Iterable[Any]) -> list[Any]:
@@ -78,16 +80,25 @@ def _members(owners: Iterable[Any]) -> list[Any]:
     ]
 
 
+def _contents(value: Any) -> Iterable[Any]:
+    if type(value) is FunctionType:
+        return value.__code__, value.__defaults__, value.__kwdefaults__
+    return [*value.values()] if type(value) is dict else [*value] if type(value) is list else ()
+
+
 def unknown_packages(reach: Reach) -> set[str]:
     """The libraries that the code uses, and that may keep settings anywhere."""
     return reach.packages - _COVERED - sys.stdlib_module_names
 
 
 def sees_everything(reach: Reach) -> bool:
-    """Whether the walk and the settings are all the state that the walked code can read."""
+    """Whether the walk and the settings are all the state that a sample can read."""
+    unknown = unknown_packages(reach)
+    modules = (name for name in reach.modules if package_of(name) in unknown)
     return not (
         reach.caches
         or reach.sealed
         or reach.names & _DYNAMIC
+        or not all(name.startswith(_IMAGE_MODULES.get(package_of(name), ())) for name in modules)
         or (reach.user_modules and reach.names & {"getattr", "vars", "__dict__"})
     )

@@ -12,7 +12,7 @@ import threading
 import types
 import weakref
 from collections import deque
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from importlib.util import resolve_name
 from itertools import islice
@@ -85,14 +85,6 @@ def walk(home: str | None = None, **roots: Any) -> Reach:
     return found
 
 
-def walk_into(packages: Collection[str], most_functions: int, **roots: Any) -> Reach | None:
-    """These libraries are followed by name too. None if they have too many functions."""
-    by_name = _Walk(roots.items(), type(roots.get("dataset")).__module__)
-    by_name.packages, by_name.most_entered = packages, most_functions
-    found = by_name.run()
-    return None if by_name.was_cut_off else found
-
-
 def walk_data(roots: Iterable[Any]) -> Reach:
     """What the objects hold, without what their code names."""
     return _Walk((("data", root) for root in roots), None).run()
@@ -123,8 +115,6 @@ class _Walk:
         With `most_functions`, installed code is followed whole too, up to that many of them.
         """
         self.met_installed = self.was_cut_off = False
-        self.packages: Collection[str] = ()  # they are followed as the Dataset's own is
-        self.most_entered = sys.maxsize  # functions
         self._functions_left = most_functions
         self._found = Reach()
         self._queue = deque((path, value, "") for path, value in roots)
@@ -281,6 +271,8 @@ class _Walk:
         if scratch := scratch_names(cls) or monai_scratch_names(cls):
             for name in [name for name in attributes if name not in scratch]:
                 self._variable(f"{path}.{name}", attributes, name)
+            # So that a new attribute shows too. Equal small numbers are one object.
+            self._found.fields.append((path, lambda: len(attributes.keys() - scratch)))
             return
         self._found.namespaces.append((path, attributes))
         ignored = _MODULE_BOOKKEEPING if issubclass(cls, torch.nn.Module) else ()
@@ -326,7 +318,6 @@ class _Walk:
         if author is Author.LIBRARY:
             return
         found.functions.append(function)
-        self.was_cut_off |= len(found.functions) > self.most_entered
         if author is Author.USER or not self._follows_code:
             found.namespaces.append((path, vars(function)))
             for name in ("__code__", "__defaults__", "__kwdefaults__"):
@@ -391,9 +382,7 @@ class _Walk:
         return self._author(home, getattr(module, "__dict__", {}).get("__file__"))
 
     def _author(self, module_name: object, filename: str | None) -> Author:
-        package = package_of(module_name)
-        own = package if package in self.packages else self._own_package
-        author = author_of(module_name, filename, own)
+        author = author_of(module_name, filename, self._own_package)
         if author is not Author.EITHER:
             return author
         self.met_installed = True

@@ -43,7 +43,7 @@ class WorkerPool:
             options.drafts or options.has_torchs_workers
         )
         plan.state.refresh()
-        self.copy = WorkersCopy(plan.state, options.keeps_workers) if copies else None
+        self.copy = WorkersCopy(plan.reach, options.keeps_workers) if copies else None
         # The user did not ask to keep these workers, but their copy can be proved current.
         self.is_kept_by_auto = bool(self.copy and self.copy.can_be_proved and not options.threads)
         self.executor: Executor
