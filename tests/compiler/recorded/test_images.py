@@ -15,6 +15,7 @@ from torchvision import datasets
 from torchvision import transforms as v1
 from torchvision.transforms import v2
 
+from stoker import Cache
 from stoker.adapters.pillow import lazy_image_test
 from stoker.ops.image.program import ImageProgram
 
@@ -211,6 +212,19 @@ ODD_CALLS = {
 def test_calls_that_pillow_treats_in_its_own_way(paths, call):
     number, *lines = ODD_CALLS[call]
     assert_like_plain(chain([paths[number]] * 2, OPENINGS[1], lines))
+
+
+@pytest.mark.parametrize("order", [1, -1])
+def test_whether_a_file_is_loaded_does_not_depend_on_what_other_datasets_did(paths, order):
+    body = "image = Image.open(self.path)\n{}\nreturn facts(image), random.random()"
+    crop, draft = (
+        "facts(image.crop((0, 0, 80, 80)))",
+        "image.draft(image.format and 'RGB', (20, 20))",
+    )
+    cache = Cache("50MB")
+    for lines in [[crop], [crop, draft], [draft]][::order]:
+        dataset = dataset_of(body.format("\n".join(lines)), ABOVE, path=paths[0])
+        assert_like_plain(dataset, loader_for(dataset, cache=cache))
 
 
 ENHANCERS = {

@@ -32,6 +32,7 @@ from stoker.compiler.recorded.warned import Warnings, digest_of_filters
 from stoker.compiler.recorded.whole.reads import READERS
 from stoker.compiler.spot_check import SpotCheck
 from stoker.errors import Unsupported
+from stoker.ops.image.lazy import STEADY_FORMATS
 from stoker.ops.op import Access, Decoding, Effect, Form, Op
 from stoker.ops.records import records_named
 from stoker.state.kinds import ABSENT
@@ -186,7 +187,10 @@ class KeyedGraph(Forcer):
         is_steady = bool(call) and site.is_steady(is_sure=callee.is_sure)
         for each in opened:
             each.open_its_file()
-            self._evaluator.adopt(each.node.get())
+            image = self._evaluator.adopt(each.node.get())
+            # A call that was put off has loaded it, and that may change its mode or size.
+            if each.is_loaded and image.format not in STEADY_FORMATS:
+                image.load()
         inputs, named = list(map(_node_of, args)), {n: _node_of(v) for n, v in options.items()}
         lends = callee.borrows and not is_steady
         values = [e.borrow() if lends and type(e) is Expression else value_of(e) for e in inputs]
@@ -211,7 +215,7 @@ class KeyedGraph(Forcer):
             pixels.data()
             seconds += perf_counter() - began
         for each in opened:
-            each.is_loaded = not each.node.value.tile
+            each.is_loaded |= not each.node.value.tile
         small = results.small_node(result, op) if not op.writes else None
         shared = [
             number

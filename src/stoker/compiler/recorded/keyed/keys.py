@@ -9,7 +9,7 @@ from xxhash import xxh3_128_digest, xxh3_128_hexdigest
 from stoker.cache.content import Content, path_stamp
 from stoker.cache.scope import scope_now
 from stoker.compiler.recorded.keyed.nodes import Handle
-from stoker.compiler.recorded.keyed.opened import FILES, identity_of
+from stoker.compiler.recorded.keyed.opened import FILES, OpenedImage, identity_of
 from stoker.compiler.recorded.keyed.sites import CallSite
 from stoker.errors import Unsupported
 from stoker.ops.op import Effect, Op
@@ -45,6 +45,8 @@ def key_of_call(
         if isinstance(each, Handle):
             notes.append(each.node.note)
             name += each.node.note.key
+            # Only a call on an image that is not yet loaded shows whether it loads one.
+            name += " loaded" * (type(each) is OpenedImage and each.is_loaded)
             layout += "h"
         else:
             real.append(each)
