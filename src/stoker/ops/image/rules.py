@@ -33,8 +33,11 @@ _FUNCTIONAL = (
     *("torchvision.datasets.folder", "torchvision.io.image"),
 )
 _PILLOW_CLASSES = {
-    "Image": "Image", "ImageFile": "ImageFile", "ImageFilter": "BuiltinFilter",
-    "JpegImagePlugin": "JpegImageFile", "PngImagePlugin": "PngImageFile",
+    "Image": "Image",
+    "ImageFile": "ImageFile",
+    "ImageFilter": "BuiltinFilter",
+    "JpegImagePlugin": "JpegImageFile",
+    "PngImagePlugin": "PngImageFile",
 }
 _PILLOW_MODULES = (*_PILLOW_CLASSES, "ImageOps", "ImageEnhance")
 # The filter that sharpening blends with.
