@@ -71,7 +71,7 @@ class ComposeCall:
 
     def __init__(self, check: Check, compose: Any, others: dict[str, Any]) -> None:
         self._check, self._compose, self._data = check, compose, {"image": None, **others}
-        self._done = -1  # the transforms that have run
+        self._done = 0  # the transforms that have run
         self._is_cropped = False
 
     def first_crop(self, shape: tuple[int, ...]) -> tuple[Any, Any, int] | None:
@@ -83,7 +83,7 @@ class ComposeCall:
         self._begin(np.ndarray(shape, np.uint8, b"\0", 0, (0,) * len(shape)))
         left, top, right, bottom = box = self._draw(step)["crop_coords"]
         self._is_cropped = True
-        return box, step.size, interpolation_for(step, (bottom - top, right - left))
+        return box, step.size, _interpolation_for(step, (bottom - top, right - left))
 
     def finish(self, image: Any) -> tuple[dict[str, Any], Any]:
         """The library's result, and the settings for `converted` if its image still needs that."""
@@ -105,7 +105,7 @@ class ComposeCall:
         return compose.postprocess(self._data), settings
 
     def _begin(self, image: Any) -> None:
-        self._data["image"], self._done = image, 0
+        self._data["image"] = image
         self._compose.py_random.random()  # for its `p`, which is 1
         self._compose.preprocess(self._data)
 
@@ -154,7 +154,7 @@ def _conversions(steps: list[Any]) -> tuple[Any, Any, bool] | None:
     return own.get("mean_np"), own.get("denominator", own.get("max_value")), as_tensor
 
 
-def interpolation_for(step: Any, shape: tuple[int, int]) -> int:
+def _interpolation_for(step: Any, shape: tuple[int, int]) -> int:
     is_smaller = shape[0] > step.size[0] or shape[1] > step.size[1]
     by_area = is_smaller and step.area_for_downscale in ("image", "image_mask")
     return int(sys.modules["cv2"].INTER_AREA) if by_area else step.interpolation

@@ -8,9 +8,8 @@ import sys
 import weakref
 from collections import deque
 from collections.abc import Callable
-from itertools import compress, repeat
+from itertools import repeat
 from math import prod
-from operator import is_
 from types import MethodType
 from typing import Any
 
@@ -82,9 +81,11 @@ class LazyImages:
     def _release(self) -> None:
         image, count, bound = self._carriers.popleft()
         self._carried_pixels -= count
-        own, names = vars(image), self.methods
-        # The user's code may have put a method of its own there since.
-        deque(map(own.pop, compress(names, map(is_, map(own.get, names), bound))), maxlen=0)
+        own = vars(image)
+        for name, method in zip(self.methods, bound, strict=True):
+            # The user's code may have put a method of its own there since.
+            if own.get(name) is method:
+                del own[name]
 
     def end_sample(self) -> None:
         """The images that outlive it become ordinary ones."""

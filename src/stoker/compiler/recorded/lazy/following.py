@@ -59,5 +59,5 @@ class Following:
         frame: Any = sys._getframe(1) if self.is_learning else None
         while frame:
             if followed := self._running.get(id(frame.f_code)):
-                followed.credit = _CREDIT
+                self.credit(followed)
             frame = frame.f_back

@@ -42,6 +42,11 @@ class _Run:
         # Made when the run is seen again, as some Datasets make new transforms for each sample.
         self.parameters: Snapshot | None = None
 
+    @property
+    def is_current(self) -> bool:
+        """Whether its segment, if it has one, is known to have the transforms' parameters."""
+        return not self.segment or bool(self.parameters and not self.parameters.change())
+
 
 class Fusion:
     def __init__(self, runtime: Any, report: Recording) -> None:
@@ -73,18 +78,13 @@ class Fusion:
         first = transforms[start]
         run = self._runs.get(id(first))
         is_seen = run and same_objects(run.transforms, transforms[start:][: len(run.transforms)])
-        if (
-            run
-            and is_seen
-            and (not run.segment or (run.parameters and not run.parameters.change()))
-        ):
+        if run and is_seen and run.is_current:
             return run.segment
         known = list(takewhile(is_known, transforms[start:]))
         if len(self._runs) >= _KEPT:
             self._runs.clear()
-        run = self._runs[id(first)] = _Run(
-            first, known, self._segment_for(known) if known else None
-        )
+        segment = self._segment_for(known) if known else None
+        run = self._runs[id(first)] = _Run(first, known, segment)
         if is_seen:
             run.parameters = Snapshot(walk_data(known))
         if not run.segment and len(self._reported) < _KEPT:
