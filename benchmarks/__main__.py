@@ -34,7 +34,7 @@ def run(name, epochs, with_footprint):
         console.print(f"{name}: {absent.name} is skipped, as {absent.needs} is not installed")
         workload.contenders.remove(absent)
         workload.targets = [each for each in workload.targets if each.peer != absent.name]
-    times, best, wrong, cache_bytes = measure(workload, epochs)
+    times, best, wrong, cache_bytes, requests = measure(workload, epochs)
     targets = [judge(target, times, best) for target in workload.targets]
     samples, budget = workload.samples, workload.memory_budget
     other = budget[1] if budget else best or workload.contenders[1].name
@@ -56,6 +56,7 @@ def run(name, epochs, with_footprint):
         "best_torch": best,
         "wrong": wrong,
         "cache_bytes": cache_bytes,
+        "requests": requests,
         "targets": targets,
         "footprints": footprints,
     }
@@ -80,6 +81,10 @@ def show(name, result):
     console.print(table)
     if result["cache_bytes"]:
         console.print(f"Stoker's cache holds {result['cache_bytes'] / 1e6:,.0f} MB.")
+    for each, counts in result["requests"].items():
+        console.print(
+            f"{each}: {counts[0]:,} requests in the first epoch, {counts[-1]:,} in the last."
+        )
     for target in result["targets"]:
         text = f"{target['contender']} is {target['measured']:.3g}x {target['peer']}"
         if target["epoch"] is not None:

@@ -51,6 +51,7 @@ class Workload:
     # The first contender may take this many bytes more than the second.
     memory_budget: tuple[str, str, int] | None = None
     has_footprint: bool = True
+    requests: Callable | None = None  # how many its server has answered so far
 
 
 class Unavailable(Exception):
@@ -145,13 +146,15 @@ def trainer(model):
 def measure(workload, epochs):
     """Each contender's seconds: a cold epoch, then `epochs` warm ones.
 
-    With them come the best torch's name, any wrong batches, and the bytes in Stoker's cache.
+    With them come the best torch's name, any wrong batches, the bytes in Stoker's cache, and each
+    contender's requests in each epoch.
     """
     consume = workload.consume or drain
     loaders = {each.name: each.make() for each in workload.contenders}
     swept = [each.name for each in workload.contenders if each.swept]
     needed = {target.peer for target in workload.targets}
     times = {name: [] for name in loaders}
+    count_requests, requests = workload.requests or int, {name: [] for name in loaders}
     for number in range(epochs + 1):
         for name, loader in loaders.items():
             gc.collect()
@@ -159,7 +162,9 @@ def measure(workload, epochs):
                 loader.prepare()
             # Let the last contender's threads stop spinning.
             time.sleep(0.03)
+            before = count_requests()
             times[name].append(consume(loader))
+            requests[name].append(count_requests() - before)
             if isinstance(loader, Fresh):
                 loader.loader = None
         if number == 1 and swept:
@@ -175,7 +180,7 @@ def measure(workload, epochs):
             if not (verdict := stoker.verify(loader, batches=workload.verified_batches)):
                 wrong.append(f"{name}: {verdict.difference}")
     best = min(swept, key=lambda name: warm(times[name]), default=None)
-    return times, best, wrong, cache_bytes
+    return times, best, wrong, cache_bytes, requests if workload.requests else {}
 
 
 def warm(seconds):

@@ -26,10 +26,13 @@ from PIL import Image, ImageEnhance, ImageFilter
 from stoker.ops import table
 from stoker.ops.libraries.torchcodec import codec_fault, open_decoder
 from stoker.ops.objects import Slow, object_type
-from stoker.ops.op import Form
+from stoker.ops.op import Effect, Form
 from stoker.ops.values import Family, family_of, is_indexer
 
-RECORDS = [op for records in table.TABLE.values() for op in records]
+# Those that download need a server, so `ops/test_remote.py` has their tests.
+RECORDS = [
+    op for records in table.TABLE.values() for op in records if op.effect is not Effect.FETCH
+]
 # Records with the same examples share a test, as a test costs more than most calls do.
 ALIKE = {}
 for record in (op for op in RECORDS if not op.image):

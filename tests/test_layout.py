@@ -17,6 +17,6 @@ def test_no_class_name_is_defined_twice():
 def test_no_folder_has_more_than_15_modules():
     paths = (path for top in ("src", "tests", "benchmarks") for path in ROOT.glob(f"{top}/**/*.py"))
     counts = Counter(path.parent for path in paths if path.name != "__init__.py")
-    # That one is a list of libraries, with a file for each.
-    del counts[ROOT / "src/stoker/ops/libraries"]
+    # These are lists of libraries, with a file for each.
+    del counts[ROOT / "src/stoker/ops/libraries"], counts[ROOT / "src/stoker/adapters"]
     assert counts and {folder: count for folder, count in counts.items() if count > 15} == {}

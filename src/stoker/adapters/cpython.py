@@ -136,3 +136,22 @@ def target_test() -> bool:
 def process_target() -> Any:
     """The function that `multiprocessing` started this process with; None if it is not known."""
     return None if target_test.failure else vars(multiprocessing.current_process()).get("_target")
+
+
+@self_test("Python", "urllib's opener")
+def opener_test() -> bool:
+    import urllib.request
+
+    context: Any = object()
+    handler = urllib.request.HTTPSHandler(context=context)
+    return hasattr(urllib.request, "_opener") and has_ssl_context([handler])
+
+
+def installed_opener() -> Any:
+    """What `urlopen` goes through; None until one is installed or first needed."""
+    opener_test.require()
+    return sys.modules["urllib.request"]._opener
+
+
+def has_ssl_context(handlers: list[Any]) -> bool:
+    return any(getattr(each, "_context", None) is not None for each in handlers)

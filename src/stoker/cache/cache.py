@@ -13,6 +13,8 @@ from pathlib import Path
 from time import monotonic
 from typing import Any
 
+import numpy as np
+
 from stoker.cache.codec import Encoded, pack, unpack
 from stoker.cache.disk import Disk
 from stoker.cache.keys import Key
@@ -25,6 +27,8 @@ from stoker.units import spell_bytes
 
 _SIZE = re.compile(r"(\d+(?:\.\d+)?) ?(?:([kmgt])(i?)b?|b)?", re.IGNORECASE)
 _SECONDS_BETWEEN_CHECKS = 0.5
+# In memory, for each remote sample: when it was checked, and what it reads.
+_BOOKKEEPING_BYTES = 512
 
 _auto: "weakref.WeakValueDictionary[None, _StoreHandle]" = weakref.WeakValueDictionary()
 _renewing = threading.RLock()
@@ -39,14 +43,25 @@ class Cache:
             number of bytes; 0 keeps nothing in memory.
         directory: also keeps entries there, so that the next run starts warm.
         on_device: keeps the data on the loader's `device`, and declares it frozen.
+        revalidate: `False` declares that remote objects never change, so none is checked.
+        disk: the most that the directory may hold. `"auto"` is until the disk is nearly full.
     """
+
+    # For a cache that version 0.1.0 has pickled.
+    revalidate: bool = True
+    disk: str | int = "auto"
 
     def __init__(
         self,
         memory: str | int = "auto",
         directory: str | os.PathLike[str] | None = None,
         on_device: bool = False,
+        revalidate: bool = True,
+        disk: str | int = "auto",
     ) -> None:
+        self.revalidate, self.disk = bool(revalidate), disk
+        if disk != "auto" and _parse_size(disk) >= 0 and directory is None:
+            raise ValueError("disk= is the size of the cache's directory, so pass directory= too")
         self.memory, self.on_device = memory, bool(on_device)
         self.directory = None if directory is None else Path(directory).expanduser().absolute()
         self.limit = None if memory == "auto" else _parse_size(memory)
@@ -55,7 +70,9 @@ class Cache:
 
     def __repr__(self) -> str:
         directory = f", directory={str(self.directory)!r}" if self.directory else ""
-        return f"Cache(memory={self.memory!r}{directory}{', on_device=True' * self.on_device})"
+        flags = ", on_device=True" * self.on_device + ", revalidate=False" * (not self.revalidate)
+        disk = "" if self.disk == "auto" else f", disk={self.disk!r}"
+        return f"Cache(memory={self.memory!r}{directory}{flags}{disk})"
 
     def __getstate__(self) -> dict[str, Any]:
         return {name: value for name, value in vars(self).items() if name != "_handle"}
@@ -169,7 +186,11 @@ class CacheClient:
         self.cache = cache
         self.hits = self.misses = 0
         self.undecodable: set[Key] = set()  # these failed in space that was reserved for them
+        self.epoch_began = monotonic()  # a remote object must have been checked since then
         self._handle = cache._handle
+        # What other entries leave free: for downloads that are still to come, and to track those.
+        self._for_downloads = self._for_bookkeeping = 0
+        self._budget = (0, 0.0)  # the store's, and when to ask for it again
         self._at_epoch_start: tuple[int | None, int, int] = (None, 0, 0)
 
     def __getstate__(self) -> dict[str, Any]:
@@ -189,6 +210,8 @@ class CacheClient:
         """Empty a store that was full and had no hit for a whole epoch: nothing in it is in use."""
         handle = self._handle
         handle.owner = os.getpid()
+        self.follow_epoch(monotonic())
+        self.tidy_disk()
         handle.check()
         store, (renewals, old_hits, old_refusals) = handle.opened, self._at_epoch_start
         hits, refusals = store.traffic if store else (0, 0)
@@ -200,12 +223,25 @@ class CacheClient:
             self._at_epoch_start = (None, 0, 0)
         self.take_counts()
 
+    def tidy_disk(self) -> None:
+        """The loader's own process calls it before each epoch."""
+        if self.cache.disk != "auto" and self.disk and self.disk.limit:
+            self.disk.limit.begin_epoch()
+
+    def follow_epoch(self, began: float) -> None:
+        """A worker process is told when its loader's epoch began."""
+        if began != self.epoch_began:
+            self.epoch_began, self._for_downloads = began, 0
+            if disk := vars(self).get("disk"):
+                disk.is_full = False
+
     @cached_property
     def disk(self) -> Disk | None:
         if self.cache.directory is None:
             return None
         remember_directory(self.cache.directory)
-        return Disk(self.cache.directory)
+        size = self.cache.disk
+        return Disk(self.cache.directory, None if size == "auto" else _parse_size(size))
 
     def open(self) -> None:
         """Call it before threads or workers start, so that they all get the same store."""
@@ -236,7 +272,7 @@ class CacheClient:
         if entry or not (self.disk and key.durable):
             return entry
         entry = self.disk.read(key.computation, *key.on_disk())
-        if entry and store and (copy := store.reserve([(entry.meta, entry.size)])[0]):
+        if entry and store and (copy := self._in_memory([(entry.meta, entry.size)], store)[0]):
             ctypes.memmove(copy.address, entry.address, entry.size)
             store.publish([(key.digest, copy)])
             return copy
@@ -260,8 +296,8 @@ class CacheClient:
         """Room for each (meta, size) that will be kept. Fill it, then `commit` it."""
         entries: list[Entry | None] = [None] * len(wanted)
         if wanted and (store := self.store):
-            entries = store.reserve(wanted)
-        if self.disk and not self.disk.failure:
+            entries = self._in_memory(wanted, store)
+        if self._disk_takes_more:
             # What does not fit in memory may still go to disk.
             return [
                 each or empty_entry(*asked) for each, asked in zip(entries, wanted, strict=True)
@@ -274,7 +310,58 @@ class CacheClient:
             store.publish([each for each in held if each[1].owner is store])
         for key, entry in filled:
             if self.disk and key.durable:
-                self.disk.write(key.computation, *key.on_disk(), entry)
+                self.disk.write(key.computation, *key.on_disk(), entry, self._for_downloads)
+
+    # Downloads. They go to the disk if it takes them, and leave the memory to decoded values.
+
+    def hold_room(self, downloads: int, samples: int) -> None:
+        """Have other entries leave room for this many bytes of downloads."""
+        self._for_downloads, self._for_bookkeeping = downloads, samples * _BOOKKEEPING_BYTES
+
+    def room(self) -> int:
+        """About how many bytes of downloads it could hold, with those that it has in memory."""
+        return (self.disk.room() if self.disk else 0) + self._memory_budget()
+
+    def has(self, key: Key) -> bool:
+        store, disk = self.store, self.disk
+        is_in_memory = store and store.find(key.digest, is_hit=False)
+        return bool(is_in_memory or (disk and disk.has(key.computation, key.on_disk()[0])))
+
+    def find_download(self, key: Key) -> Entry | None:
+        entry = store.find(key.digest) if (store := self.store) else None
+        return self.disk.read(key.computation, *key.on_disk()) if self.disk and not entry else entry
+
+    def keep_download(self, key: Key, meta: bytes, body: bytes | memoryview) -> bool:
+        data, store = np.frombuffer(body, np.uint8), self.store
+        entry = Entry(meta, data.ctypes.data, len(data), data)
+        is_kept = bool(self.disk and self.disk.write(key.computation, *key.on_disk(), entry))
+        # An older version in memory would be found first.
+        if store and (not is_kept or store.find(key.digest, is_hit=False)):
+            [copy] = self._in_memory([(meta, entry.size)], store, are_downloads=True)
+            if copy:
+                ctypes.memmove(copy.address, entry.address, entry.size)
+                store.publish([(key.digest, copy)])
+            return copy is not None
+        return is_kept
+
+    @property
+    def _disk_takes_more(self) -> bool:
+        return bool(self.disk and not (self.disk.failure or self.disk.is_full))
+
+    def _in_memory(
+        self, wanted: Sequence[tuple[bytes, int]], store: Store, are_downloads: bool = False
+    ) -> list[Entry | None]:
+        if not self._for_bookkeeping:
+            return store.reserve(wanted)
+        budget = self._memory_budget()
+        spare = 0 if are_downloads or self._disk_takes_more else self._for_downloads
+        return store.reserve(wanted, up_to=budget - min(self._for_bookkeeping, budget // 8) - spare)
+
+    def _memory_budget(self) -> int:
+        if (now := monotonic()) > self._budget[1]:
+            store = self.store
+            self._budget = (store.budget() if store else 0, now + _SECONDS_BETWEEN_CHECKS)
+        return self._budget[0]
 
     def __str__(self) -> str:
         store, parts = self.store, []
@@ -287,7 +374,8 @@ class CacheClient:
             parts.append(f"cannot start, as {problem}")
         if self.disk:
             failure = f" (not growing: {self.disk.failure})" if self.disk.failure else ""
-            parts.append(f"on disk in {str(self.disk.directory)!r}{failure}")
+            most = f", up to {spell_bytes(self.disk.limit.limit)}" if self.disk.limit else ""
+            parts.append(f"on disk in {str(self.disk.directory)!r}{most}{failure}")
         return f"Cache: {'; '.join(parts) or 'no memory'}."
 
 

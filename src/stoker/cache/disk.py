@@ -1,5 +1,6 @@
 """Cached entries in a directory, one file each, so that a later run starts warm.
 
+    DIRECTORY/stoker-samples-1/size                      the bytes in use, if there is a limit
     DIRECTORY/stoker-samples-1/COMPUTATION/about.txt     what made the entries, for `stoker cache`
     DIRECTORY/stoker-samples-1/COMPUTATION/ab/cdef...    header, data, meta
 
@@ -22,6 +23,7 @@ from typing import NamedTuple
 import numpy as np
 from xxhash import xxh3_64
 
+from stoker.cache.disk_limit import DiskLimit, on_disk
 from stoker.cache.keys import Computation
 from stoker.cache.store import Entry
 from stoker.memory.pages import bytes_at
@@ -37,9 +39,23 @@ _HEX = re.compile(r"[0-9a-f]{32}")
 
 
 class Disk:
-    def __init__(self, directory: Path) -> None:
+    def __init__(self, directory: Path, limit: int | None = None) -> None:
         self.directory = directory
+        self.limit = None if limit is None else DiskLimit(directory / _FOLDER, limit)
         self.failure: str | None = None
+        self.is_full = False  # the limit has refused an entry that nothing had to leave room for
+
+    def room(self) -> int:
+        """About how many more bytes it may take."""
+        try:
+            self.directory.mkdir(parents=True, exist_ok=True)
+            free = 0 if self.failure else _free_bytes(self.directory)
+        except OSError:
+            return 0
+        return min(free, self.limit.room()) if self.limit else free
+
+    def has(self, computation: Computation, name: bytes) -> bool:
+        return os.path.exists(self._path(computation, name))
 
     def read(self, computation: Computation, name: bytes, key: bytes) -> Entry | None:
         try:
@@ -49,15 +65,22 @@ class Disk:
                 if (magic, found, size + meta_size) != (_MAGIC, key, length):
                     return None
                 content = np.fromfile(file, np.uint8, length)
+            if self.limit:
+                # Its time of change is that of its latest use.
+                with suppress(OSError):
+                    os.utime(file.name)
         except (OSError, struct.error):
             return None
         if xxh3_64(content.data, seed=size % (1 << 64)).intdigest() != checksum:
             return None
         return Entry(content[size:].tobytes(), content.ctypes.data, size, content)
 
-    def write(self, computation: Computation, name: bytes, key: bytes, entry: Entry) -> None:
-        if self.failure:
-            return
+    def write(
+        self, computation: Computation, name: bytes, key: bytes, entry: Entry, spare: int = 0
+    ) -> bool:
+        """Whether it was written. It is not if fewer than `spare` bytes would be left."""
+        if self.failure or self.is_full:
+            return False
         path, data = self._path(computation, name), bytes_at(entry.address, entry.size)
         unfinished = Path(f"{path}.{os.getpid()}-{threading.get_ident()}.part")
         checksum = xxh3_64(data, seed=entry.size)
@@ -69,12 +92,15 @@ class Disk:
                 (path.parents[1] / "about.txt").write_bytes(
                     computation.about.encode(errors="replace")
                 )
-            usage = shutil.disk_usage(path.parent)
-            if usage.free - entry.size < min(_SPARE_BYTES, usage.total // 20):
+            if (free := _free_bytes(path.parent) - entry.size) < 0:
                 raise OSError(errno.ENOSPC, "the disk is nearly full")
+            size = len(header) + entry.size + len(entry.meta)
+            if free < spare or not self._take(path, size, spare):
+                return False
             with open(unfinished, "wb") as file:
                 file.writelines((header, data, entry.meta))
             unfinished.replace(path)
+            return True
         except FileNotFoundError:
             pass  # `stoker cache --clear` has just removed the folder
         except OSError as error:
@@ -89,10 +115,26 @@ class Disk:
         finally:
             with suppress(OSError):
                 unfinished.unlink()
+        return False
+
+    def _take(self, path: Path, size: int, spare: int) -> bool:
+        if self.limit is None:
+            return True
+        size = on_disk(size)
+        with suppress(FileNotFoundError):
+            size -= on_disk(path.stat().st_size)
+        fits = self.limit.take(size, spare)
+        self.is_full = not (fits or spare) and size < self.limit.limit // 100
+        return fits
 
     def _path(self, computation: Computation, name: bytes) -> Path:
         text = name.hex()
         return self.directory.joinpath(_FOLDER, computation.digest.hex(), text[:2], text[2:])
+
+
+def _free_bytes(folder: Path) -> int:
+    usage = shutil.disk_usage(folder)
+    return usage.free - min(_SPARE_BYTES, usage.total // 20)
 
 
 class DiskUsage(NamedTuple):
@@ -121,5 +163,8 @@ def usage_in(directory: Path) -> Iterator[DiskUsage]:
 
 def remove(usage: DiskUsage) -> None:
     shutil.rmtree(usage.folder, ignore_errors=True)
+    for name in ("size", "size.lock"):
+        with suppress(OSError):
+            (usage.folder.parent / name).unlink()
     with suppress(OSError):
         usage.folder.parent.rmdir()

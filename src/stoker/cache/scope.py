@@ -4,11 +4,13 @@ import threading
 from typing import Any, NamedTuple
 
 from stoker.cache.cache import Cache, CacheClient
+from stoker.cache.locations.reads import RemoteReads
 
 
 class CacheScope(NamedTuple):
     cache_client: CacheClient | None  # None: nothing is cached
     memo: dict[int, Any]  # `Identity`'s digests of large objects, for one epoch
+    reads: RemoteReads | None = None  # None: nothing remote is cached or read ahead
 
 
 class _Current(threading.local):

@@ -165,15 +165,17 @@ class Store:
     def was_used(self, entry: Entry) -> bool:
         return bool(self._memory[entry.address - self._base - 1])
 
-    def reserve(self, wanted: Sequence[tuple[bytes, int]]) -> list[Entry | None]:
-        """Room for each (meta, size) that fits. Fill it, then `publish` it."""
+    def reserve(
+        self, wanted: Sequence[tuple[bytes, int]], up_to: int = sys.maxsize
+    ) -> list[Entry | None]:
+        """Room for each (meta, size) that fits in `up_to` bytes. Fill it, then `publish` it."""
         entries: list[Entry | None] = []
         with self._locked():
             before = self.used
             for meta, size in wanted:
                 at = self.used or self._start
                 end = at + _ENTRY.size + -(-(size + len(meta)) // 64) * 64
-                if end > self._words[_ALLOWED] and not self._allow(end):
+                if end > up_to or (end > self._words[_ALLOWED] and not self._allow(end)):
                     entries.append(None)
                     self._words[_REFUSALS] += 1
                     continue

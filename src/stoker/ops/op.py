@@ -29,6 +29,7 @@ class Effect(enum.IntEnum):
     PURE = enum.auto()  # the result depends on the arguments alone
     READ = enum.auto()  # it also depends on the file that the first argument names
     QUERY = enum.auto()  # it asks the system something, so quickly that it can be asked again
+    FETCH = enum.auto()  # it downloads an object, or reads from an archive that may be remote
     DRAW = enum.auto()  # it draws random numbers
 
 
@@ -128,6 +129,9 @@ class Op:
     # For a DRAW: Python that does the same, and has work at its ends that can be kept or fused.
     # It takes a spot check first. An argument may be a handle, so `when` must not look at any.
     with_handles: Callable[..., Any] | None = None
+    # For a FETCH: it gives the same call through the cache, or raises `Unsupported`. It takes the
+    # loader's `Downloads` first: see `remote/client.py`.
+    fetch: Callable[..., Callable[[], Any]] | None = None
     # For a DRAW: it draws only from its object's own generator, and does not use the number.
     ignores_draw: bool = False
     # Its rule for an image that is computed on first use: see `image/calls.py`.

@@ -21,6 +21,7 @@ _FOLLOWED = (
     *("torch.utils.data.dataset", "torch.nn.modules.container", "torch.nn.modules.module"),
     *("torch.nn.modules.linear", "torchvision.", "torchaudio.datasets", "monai.", "datasets."),
     *("collections", "typing", "albumentations.augmentations.", "stoker.ops.libraries."),
+    "stoker.sources.shards.dataset",
 )
 _MOST_KEPT = 4096
 

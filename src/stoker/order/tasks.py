@@ -82,6 +82,14 @@ class Cursor:
             self._read_early()
         return self._ready.popleft() if self._ready else None
 
+    def upcoming(self, samples: int) -> list[Task]:
+        """The tasks that `take` will give next, for about this many samples, if they are known."""
+        count = sum(len(task.positions) for task in self._ready)
+        while count < samples and self.reads_ahead and self._begun and not self._ended:
+            self._read_early()
+            count += len(self._ready[-1].positions) if self._ready else 0
+        return list(self._ready)
+
     def peek(self) -> Task | None:
         """The first task, if the sampler could draw it differently on each rank."""
         return None

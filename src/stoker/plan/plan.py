@@ -1,7 +1,7 @@
 """Makes a task's batch by the path that was chosen, and chooses again when that is out of date."""
 
 import sys
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from functools import partial
 from time import perf_counter
@@ -65,6 +65,8 @@ class Plan:
         self._spot_check, self._threads, self.budgeted = spot_check, threads, budgeted
         self.follows_changes = True  # False in a worker, whose loader tells it of changes
         self.in_background = False
+        # Gives the tasks that the calling thread will run next, for about so many samples.
+        self.tasks_ahead: Callable[[int], list[Task]] | None = None
         self._recorded: RecordedRun | None = None  # it outlives a choice, with what it has learnt
         self.state = DatasetState.of(work.dataset, work.collate_fn)
         self.twins: Mapping[str, str] = {}
@@ -143,6 +145,12 @@ class Plan:
             self.in_background, self._plain = False, None
         self._check_everything()
 
+    def end_epoch(self) -> None:
+        self.tasks_ahead = None
+        if self._plain:
+            self._plain.tasks_ahead = None
+            self._plain.end_reads()
+
     def move_to_background(self) -> None:
         """Another thread may be drawing, so from now on the global generators are left alone."""
         self.in_background, self._plain = not self.work.torch_rng, None
@@ -217,6 +225,7 @@ class Plan:
 
     def _run_plain(self, task: Task) -> Any:
         plain = self.plain
+        plain.tasks_ahead = self.tasks_ahead
         if self.in_background:
             plain.warn_if_unseeded()
         elif self.follows_changes:

@@ -107,6 +107,8 @@ class LoaderResources:
                 cache = Cache("auto" if setting is True else setting)
             self._setting = setting
             self.cache_client = None if setting is False else CacheClient(cache)
+            if self.cache_client:
+                self.cache_client.tidy_disk()
         client = self.cache_client
         if client and client.cache.memory == "auto" and id(dataset) not in _holds:
             # So that a loader that is made anew for each epoch finds what the first one cached.

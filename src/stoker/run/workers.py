@@ -53,7 +53,7 @@ class EpochWorkers:
         """
         resources, options = self.resources, self.options
         self.plan = plan = resources.plan(self._work, budgeted=True)
-        choice, resources.tuned = plan.choice, None
+        choice, resources.tuned, plan.tasks_ahead = plan.choice, None, self._tasks_ahead
         if not (options.torch_rng or options.stream):
             resources.reseeding.begin_epoch(self.epoch.progress.seed, choice.rng_ids, choice.held)
         if not options.stream and (resident := resources.resident(plan)):
@@ -73,6 +73,10 @@ class EpochWorkers:
             message = f"timeout cannot stop work in the calling thread: {placement.reason}."
             warnings.warn(message, RuntimeWarning, stacklevel=2)
         return None if self.limits_threads or self._work.skip_errors else plan.run
+
+    def _tasks_ahead(self, samples: int) -> list[Task]:
+        """With workers, the later tasks are theirs."""
+        return [] if self.count else [*self.tasks.returned, *self.epoch.cursor.upcoming(samples)]
 
     def start(self) -> None:
         if not (self.count or self.is_tuned):
@@ -182,6 +186,7 @@ class EpochWorkers:
     def close(self, complete: bool) -> None:
         """Keep the plan for the next epoch, and the workers if they may serve it."""
         window, self.window, options = self.window, None, self.options
+        self.plan.end_epoch()
         self.resources.keep_plan(self.plan)
         if window is None:
             return

@@ -1,6 +1,7 @@
-"""Datasets that read videos and DICOM studies straight from their files."""
+"""Datasets that read videos, DICOM studies and shards straight from their files."""
 
 from stoker.sources.dicom.dataset import DicomVolumes
+from stoker.sources.shards.dataset import Shards
 from stoker.sources.video.dataset import VideoFrames
 
-__all__ = ["DicomVolumes", "VideoFrames"]
+__all__ = ["DicomVolumes", "Shards", "VideoFrames"]

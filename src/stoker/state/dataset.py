@@ -63,7 +63,7 @@ class DatasetState:
 
     def generators_of_sample(self, index: Any) -> list[str]:
         """Under a ConcatDataset, a sample reaches only what its own part does."""
-        part = _part_with(self.dataset, index)
+        part, _ = part_with(self.dataset, index)
         if part is self.dataset:
             return self.sample_generators
         if id(part) not in self._by_part:
@@ -85,8 +85,8 @@ class DatasetState:
             vars(self).pop(name, None)
 
 
-def _part_with(dataset: Any, index: Any) -> Any:
-    """The innermost Dataset that torch's wrappers pass this index on to."""
+def part_with(dataset: Any, index: Any) -> tuple[Any, Any]:
+    """The innermost Dataset that torch's wrappers pass this index on to, and its own index."""
     try:
         while type(dataset) in (Subset, ConcatDataset):
             if type(dataset) is Subset:
@@ -99,4 +99,4 @@ def _part_with(dataset: Any, index: Any) -> Any:
     except (TypeError, ValueError, LookupError, RuntimeError):
         # A bad index is reported when its sample is loaded.
         pass
-    return dataset
+    return dataset, index

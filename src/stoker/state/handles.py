@@ -20,6 +20,8 @@ class HandleType(NamedTuple):
     detach: Callable[[Any], object] = lambda _: None
     # A `__reduce__` for spawned workers, which opens the object again.
     reduce: Callable[[Any], tuple[Any, ...]] | None = None
+    # Whether the loop could change what a sample gets from it, where no walk would see that.
+    hides_state: bool = True
 
 
 def _lock(make: Callable[[], Any]) -> HandleType:
@@ -27,6 +29,7 @@ def _lock(make: Callable[[], Any]) -> HandleType:
         lambda lock: None if repr(lock).startswith("<unlocked") else "a lock that is held",
         reset_lock,
         lambda _: (make, ()),
+        hides_state=False,
     )
 
 
@@ -63,6 +66,13 @@ def _drop_urllib3_connections(pool: Any) -> None:
         connection.close()
 
 
+def _reopen_file_system(fs: Any) -> None:
+    """fsspec's event loop is not forked. Its connections are the parent's, and must not close."""
+    _never_freed.append(dict(vars(fs)))
+    fs.__init__(*fs.storage_args, **fs.storage_options)
+
+
+_never_freed: list[Any] = []
 # Closing a connection only closes this process's descriptor, and the client then opens another.
 _HANDLES = {
     "_thread.lock": _lock(threading.Lock),
@@ -75,6 +85,10 @@ _HANDLES = {
     "urllib3.connectionpool.HTTPConnectionPool": HandleType(detach=_drop_urllib3_connections),
     "httpx.HTTPTransport": HandleType(detach=lambda transport: transport.close()),
     "botocore.client.BaseClient": HandleType(detach=lambda client: client.close()),
+    "fsspec.implementations.http.HTTPFileSystem": HandleType(detach=_reopen_file_system),
+    "s3fs.core.S3FileSystem": HandleType(detach=_reopen_file_system),
+    # It finds out by itself, in any process, whether an archive has changed.
+    "stoker.sources.shards.archives.Archives": HandleType(hides_state=False),
 }
 
 

@@ -202,7 +202,7 @@ class _Walk:
             found.modules.add(cls.__module__)
         if handle := handle_for(cls):
             found.handles.append((path, value, handle))
-            found.sealed |= cls.__module__ != "_thread"
+            found.sealed |= handle.hides_state
         elif issubclass(cls, threading.local):
             self._thread_local(path, value)
         elif kind_of(cls) is Kind.FRAME:

@@ -11,6 +11,7 @@ import torch
 from stoker.cache.cache import CacheClient
 from stoker.cache.codec import Encoded, build, parse, to_json
 from stoker.cache.keys import PATHS, Computation, Key, stamp_of, stamps_of
+from stoker.cache.locations.mounts import MountPace
 from stoker.cache.released import IMAGE_META
 from stoker.cache.store import Entry
 from stoker.compiler.batch.context import SubBatch
@@ -111,6 +112,7 @@ class FileStages:
     def __init__(self, reader: Reader, pipeline: Pipeline, with_info: bool) -> None:
         """`with_info` keeps Pillow's `info` of each image, for unknown code that comes later."""
         self._reader, self._pipeline, self._with_info = reader, pipeline, with_info
+        self._stamping, self._reading = MountPace(), MountPace()
         mode, own = MODES[reader.channels], reader.computation
         names = [name_of(step.transform) for step in pipeline.steps[: pipeline.pure]]
         about = ", ".join([own.about if own else f"Pillow as {mode}", *names])
@@ -125,7 +127,7 @@ class FileStages:
         return [
             SampleFile(row, path, name, size, key(name, stamp))
             for row, path, name, (size, stamp) in zip(
-                rows, paths, names, stamps_of(names), strict=True
+                rows, paths, names, self._stamping.map(stamps_of, names), strict=True
             )
         ]
 
@@ -187,8 +189,11 @@ class FileStages:
         jpegs = [
             f for f in files if native and f.size > 0 and not f.refused and jpeg.has_suffix(f.name)
         ]
-        contents = read_files([file.name for file in jpegs], [file.size for file in jpegs])
-        found = dict(zip([file.row for file in jpegs], contents, strict=True))
+        # Pillow reads the others one by one. To read them now puts them in the system's cache.
+        read = [f for f in files if f.size > 0] if self._stamping.is_slow else jpegs
+        contents = self._reading.map(read_files, [f.name for f in read], [f.size for f in read])
+        found = dict(zip([file.row for file in read], contents, strict=True))
+        found = {file.row: found[file.row] for file in jpegs}
         for file in files:
             if image := self._open_jpeg(file, found.get(file.row)) or self._open_by_reader(file):
                 yield image

@@ -70,7 +70,7 @@ def cached(function: Callable[P, T]) -> Callable[P, T]:
 
 
 def call_cached(function: Any, arguments: tuple[Any, ...], options: dict[str, Any]) -> Any:
-    cache_client, memo = scope_now()
+    cache_client, memo, _ = scope_now()
     if cache_client is None:
         return _as_if_cached(function(*arguments, **options))
     name = getattr(function, "__qualname__", type(function).__name__)

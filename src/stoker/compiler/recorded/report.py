@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field
 
-from stoker.compiler.steps import CACHED, Step
+from stoker.compiler.steps import AS_IS, CACHED, Step
 
 _MOST_STEPS = 40
 
@@ -26,6 +26,12 @@ class Recording:
     def add(self, step: Step) -> None:
         if (step.name, step.how) not in self.steps and len(self.steps) < _MOST_STEPS:
             self.steps[step.name, step.how], self.is_changed = step, True
+
+    def add_read(self, name: str, why_not_cached: str | None) -> None:
+        """For a call that downloads."""
+        if (name, AS_IS if why_not_cached else CACHED) not in self.steps:
+            cached = Step(name, "pure", CACHED)
+            self.add(Step(name, "opaque", AS_IS, why_not_cached) if why_not_cached else cached)
 
     def set(self, **facts: object) -> None:
         self.is_changed |= any(getattr(self, name) != fact for name, fact in facts.items())

@@ -51,7 +51,7 @@ class Samples:
     @property
     def count(self) -> int:
         """How many the loader takes, or 0 if that is not known."""
-        return _len_or_zero(self.dataset)
+        return len_or_zero(self.dataset)
 
     def inner(self, index: Any) -> Any:
         """The leaf's index for one of the Dataset's."""
@@ -69,7 +69,7 @@ class Samples:
         """Add a mark to the sample, and return its earlier ones."""
         assert self.client
         if self._marks is None:
-            self._marks = Marks(self.client, name_of_dataset(self.leaf), _len_or_zero(self.leaf))
+            self._marks = Marks(self.client, name_of_dataset(self.leaf), len_or_zero(self.leaf))
         return self._marks.swap(index, mark)
 
     def is_affordable(self, index: Any) -> bool:
@@ -88,7 +88,7 @@ def call_as_it_is(function: Any, *args: Any) -> Any:
     return function(*args)
 
 
-def _len_or_zero(dataset: Any) -> int:
+def len_or_zero(dataset: Any) -> int:
     try:
         return len(dataset)
     except (TypeError, NotImplementedError, OverflowError):

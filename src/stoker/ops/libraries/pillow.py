@@ -1,6 +1,9 @@
 """Pillow's functions, and the methods and attributes of its images."""
 
+import io
+import sys
 from functools import cache, partial
+from typing import Any
 
 from stoker.ops import op
 from stoker.ops.image import calls
@@ -24,6 +27,20 @@ def _codec_versions() -> str:
     return str([features.version(name) for name in ("libjpeg_turbo", "jpg", "jpg_2000", "webp")])
 
 
+def _is_download(file: object = None, /, *_: object) -> bool:
+    """Whether it is a response's body, in which Pillow cannot seek."""
+    return type(file).__module__ in (
+        "http.client",
+        "urllib3.response",
+        "botocore.response",
+        "botocore.httpchecksum",
+    )
+
+
+def _open_download(file: Any) -> Any:
+    return sys.modules["PIL.Image"].open(io.BytesIO(file.read()))
+
+
 function = partial(op.function, unless=library_change)
 method = partial(op.method, Family.IMAGE, unless=library_change)
 
@@ -35,8 +52,18 @@ function(
     effect=Effect.READ,
     decoding=Decoding.LAZY_IMAGE,
     settings=pillow_settings,
-    when=is_file_object,
+    when=lambda *args, **_: is_file_object(*args) and not _is_download(*args),
     aliases=True,
+    traced=False,
+)
+function(
+    "PIL.Image",
+    "open",
+    "download_of(cv2.imencode('.png', pixels)[1])",
+    effect=Effect.READ,
+    settings=pillow_settings,
+    when=_is_download,
+    polyfill=_open_download,
     traced=False,
 )
 [OPEN] = function(

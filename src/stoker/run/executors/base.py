@@ -137,9 +137,10 @@ class BaseExecutor(Executor):
         if len(task.positions) > len(part.positions):
             omit |= set(task.positions).difference(part.positions)
         inputs = [each.reply.content for each in part.inputs]
-        return Request(
-            self._serial, self._epoch, part.mode, task, omit, inputs, part.block, job.faulted, state
-        )
+        cache_client = self._plan.work.cache_client
+        began = cache_client.epoch_began if cache_client else 0.0
+        what = (part.mode, task, omit, inputs, part.block, job.faulted, state)
+        return Request(self._serial, self._epoch, *what, began)
 
     def _add(self, job: Job, *shares: Share) -> None:
         """Queue a job. If it stays whole, it has the first share's affinity."""

@@ -53,6 +53,7 @@ class Request(NamedTuple):
     block: Block | None  # where to write the result
     unprotected: bool  # run it with the Dataset's arrays writable
     state: WorkerState | None  # where this worker resumes
+    epoch_began: float = 0.0  # by `time.monotonic` in the loader's process
 
 
 class Reply(NamedTuple):

@@ -20,6 +20,7 @@ class Gains:
     def __init__(self, records: Records, spot_check: SpotCheck) -> None:
         self._records, self._spot_check = records, spot_check
         self.count = 0  # operations that have been fused
+        self.has_downloads = False
         self._reported: set[str] = set()
 
     def ask_again(self) -> None:
@@ -42,6 +43,10 @@ class Gains:
         if name and name not in self._reported:
             self._reported.add(name)
             self._spot_check.recording.add(Step(name, kind, FUSED))
+
+    def count_download(self) -> None:
+        """Like a fused operation, it gains in every sample, whatever the cache has room for."""
+        self.count, self.has_downloads = self.count + 1, True
 
     def check(
         self,

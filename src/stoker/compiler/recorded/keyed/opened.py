@@ -27,16 +27,17 @@ from stoker.compiler.recorded.keyed.nodes import Expression, Handle, Remade
 from stoker.errors import Unsupported
 from stoker.memory.pages import bytes_at
 from stoker.ops.image.lazy import STEADY_FORMATS, PendingPixels
+from stoker.ops.remote.replies import FetchedFile
 from stoker.state.kinds import ABSENT
 
-FILES = (io.BufferedReader, io.BytesIO)
+FILES = (io.BufferedReader, io.BytesIO, FetchedFile)
 
 
 def identity_of(file: Any) -> tuple[bytes, list[tuple[Any, bytes]]]:
     """With any stamp that it rests on. It raises `Unsupported` if the bytes cannot be had again."""
     if file.closed:
         raise Unsupported("the file is closed")
-    if type(file) is io.BytesIO:
+    if isinstance(file, io.BytesIO):
         return xxh3_128_digest(file.getvalue()), []
     path = file.name
     stamp = isinstance(path, (str, os.PathLike)) and stamp_of(path).value
@@ -47,7 +48,7 @@ def identity_of(file: Any) -> tuple[bytes, list[tuple[Any, bytes]]]:
 
 def remade(file: Any) -> Remade:
     """Another file with the same bytes, for one that has an identity."""
-    if type(file) is io.BytesIO:
+    if isinstance(file, io.BytesIO):
         return Remade(partial(io.BytesIO, file.getvalue()))
     path = file.name
     return Remade(lambda: io.BytesIO(Path(path).read_bytes()))

@@ -13,6 +13,7 @@ import torch
 from stoker.adapters.torch import CALL_HOOKS, global_hook_count
 from stoker.cache.cache import CacheClient
 from stoker.cache.codec import class_named
+from stoker.cache.scope import scope_now
 from stoker.compiler.batch.image_files import Reader
 from stoker.compiler.datasets.vision import is_pillow_loader
 from stoker.compiler.frontend.objects import class_attribute
@@ -268,6 +269,8 @@ class CallDeferrer(Hooks):
                 self._following.credit_callers()
                 return self._resolve(op.polyfill, *real)
             return None
+        if first.fetch:
+            return self._fetch(records, self.reals(args), self.reals(options))
         if first.effect is Effect.DRAW:
             op = self.records.choose([each for each in records if each.with_handles], args, options)
             return (
@@ -282,6 +285,8 @@ class CallDeferrer(Hooks):
             args, options = self.reals(args), self.reals(options)
             if (root := self.records.choose(records, args, options)) is None:
                 return None
+            if root.polyfill:
+                return self._resolve(root.polyfill, args, options)
             if root.writes or (root.aliases and not is_costly) or (args and is_pending(args[0])):
                 is_tail = root.is_per_value and has_bytes(args[0])
                 is_fused = is_tail or root.lazily or root.from_array
@@ -297,6 +302,26 @@ class CallDeferrer(Hooks):
         choose, borrows = partial(self.records.choose, records), all(map(_BORROWS, records))
         callee = Callee(first.target, function, choose, is_sure, borrows)
         return partial(self._call_known, callee, args, options, root)
+
+    def _fetch(self, records: list[Op], args: Any, options: Any) -> Ready:
+        """A download, through the cache."""
+        reads, op = scope_now().reads, self.records.choose(records, args, options)
+        if not (reads and reads.cache):
+            return None
+        name = reads.call_name = f"{records[0].package}.{records[0].name}"
+        try:
+            if not (op and op.fetch):
+                raise Unsupported("it has arguments that Stoker has no record of")
+            ready = op.fetch(reads, *args, **options)
+        except Unsupported as reason:
+            reads.report(name, str(reason))
+            return None
+        except Exception:
+            # The library's own call raises it.
+            return None
+        self.gains.count_download()
+        self._following.credit_callers()
+        return ready
 
     @staticmethod
     def _is_large(first: Any, args: Any) -> bool:

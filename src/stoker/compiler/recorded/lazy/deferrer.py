@@ -110,7 +110,24 @@ class Deferrer(CallDeferrer):
         return self.records.of_attribute(args[0], name)
 
     def method(self, value: Any, name: str) -> Any:
-        return MethodOf(value, name) if type(value) in HANDLES else getattr(value, name)
+        if type(value) in HANDLES:
+            return MethodOf(value, name)
+        found = getattr(value, name)
+        # fsspec sets plain functions on each file system, in place of its methods.
+        if type(found) is types.FunctionType and object_type(type(value)):
+            records = self.records.of_method(value, name)
+            return (
+                partial(self._fetch_by, records, found, value)
+                if records and records[0].fetch
+                else found
+            )
+        return found
+
+    def _fetch_by(
+        self, records: list[Op], function: Any, owner: Any, *args: Any, **options: Any
+    ) -> Any:
+        ready = self._fetch(records, (owner, *args), options)
+        return ready() if ready else function(*args, **options)
 
     def item(self, value: Any, key: Any, is_literal: bool) -> Any:
         kind = type(value)

@@ -103,6 +103,9 @@ class LazyPolicy:
         if self._fruitless >= _FRUITLESS:
             self._fruitless = 0
             self.stop(pacing.BACK_OFF * _FRUITLESS * min(seconds, 1e-3))
+        elif self._gains.has_downloads:
+            # A race would download the samples that it times on the plain path.
+            self._race.is_over = True
         elif graph.may_keep and has_gained and graph.kept_bytes == kept:
             self._race.saw_fast(seconds, graph.saved_seconds)
         return sample

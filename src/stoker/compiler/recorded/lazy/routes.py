@@ -76,4 +76,6 @@ def _never_gains(op: Op) -> bool:
 
 
 def _may_gain_alone(op: Op) -> bool:
-    return bool(op.reads_or_decodes or op.polyfill or op.with_handles or op.name == "getitem")
+    return bool(
+        op.reads_or_decodes or op.polyfill or op.with_handles or op.fetch or op.name == "getitem"
+    )

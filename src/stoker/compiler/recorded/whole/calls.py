@@ -167,6 +167,8 @@ class CallWatcher(LookupWatcher):
     def _recorded(
         self, records: list[Op], called: Any, function: Any, args: Any, options: Any
     ) -> Ready:
+        if records and records[0].effect is Effect.FETCH:
+            return self._give_up("it reads data that is checked for changes in each epoch")
         op = self.records.choose(records, args, options)
         if op is None:
             if type(called) is types.FunctionType and not isinstance(self.rewritten(called), str):

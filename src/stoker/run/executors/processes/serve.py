@@ -109,6 +109,8 @@ class ProcessWorker(Worker):
     def reply_to(self, request: Request) -> Reply:
         if request.unprotected and not self._lift_protection():
             return Reply(Status.UNFIT, f"a sample changed {self.change}")
+        if cache_client := self.setup.work.cache_client:
+            cache_client.follow_epoch(request.epoch_began)
         if self._reports_draws and request.state and not self._answered:
             self._restore_draws(request.state)
         reply = self.answer(request, lambda: self._board[CANCELLED_UP_TO] < request.serial)

@@ -13,6 +13,8 @@ from functools import lru_cache
 from types import ModuleType
 from typing import Any
 
+from stoker.adapters.fsspec import async_file_systems
+
 _never_freed: list[Any] = []
 
 
@@ -23,6 +25,8 @@ def kept_alive() -> Iterator[None]:
     held = gc.get_referents(*_in_modules(len(sys.modules))) if has_other_threads else []
     # A thread-local refers to one table of every thread's values, which a fork empties in place.
     held += [list(table.values()) for table in held if type(table) is dict]
+    # To close their connections in a fork would take them out of the parent's event loop.
+    held += async_file_systems()
     try:
         yield
     finally:

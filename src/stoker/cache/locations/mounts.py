@@ -1,0 +1,50 @@
+"""Calls on local files, which are made many at once while the file system is slow to answer."""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from time import monotonic, thread_time
+from typing import TypeVar
+
+from stoker.cache.locations.threads import readers
+
+T = TypeVar("T")
+
+# A file system is slow if a call waits this long for each file, beyond a wait for a core.
+_SECONDS_A_FILE, _SECONDS_FOR_A_CORE = 3e-4, 0.02
+# It is then taken to be slow for this many times as long as that call took, and timed again.
+_TRUSTED_FOR = 20
+_MOST_AT_ONCE = 32
+
+
+class MountPace:
+    def __init__(self) -> None:
+        self._slow_until = 0.0
+        self._waited = 0.0
+
+    @property
+    def is_slow(self) -> bool:
+        return monotonic() < self._slow_until
+
+    def timed(self, call: Callable[[], T], files: int) -> T:
+        began, busy = monotonic(), thread_time()
+        result = call()
+        now = monotonic()
+        # Quick calls wear down what slow ones have added, so only a run of slow ones counts.
+        self._waited = max(
+            self._waited + now - began - (thread_time() - busy) - files * _SECONDS_A_FILE, 0
+        )
+        if self._waited > _SECONDS_FOR_A_CORE:
+            self._slow_until, self._waited = now + _TRUSTED_FOR * self._waited, 0.0
+        return result
+
+    def map(self, call: Callable[..., list[T]], *columns: Sequence[object]) -> list[T]:
+        """`call(*columns)`, which gives a result for each row. It may be given any of the rows."""
+        count = len(columns[0])
+        if count < 2 or not self.is_slow:
+            return self.timed(partial(call, *columns), count)
+        step = -(-count // _MOST_AT_ONCE)
+        parts = (
+            [each[start : start + step] for each in columns] for start in range(0, count, step)
+        )
+        futures = [readers.start(partial(call, *part)) for part in parts]
+        return [result for future in futures for result in future.result()]

@@ -1,0 +1,100 @@
+"""The cached replies of the user's clients, and the requests that show whether they still hold."""
+
+from time import monotonic
+
+from stoker.cache.cache import CacheClient
+from stoker.cache.codec import parse_once, to_json
+from stoker.cache.keys import Key
+from stoker.cache.locations.checks import Checks, download_key
+from stoker.memory.pages import bytes_at
+from stoker.ops.remote.client import RemoteClient
+from stoker.ops.remote.replies import Reply
+
+
+class RemoteObjects:
+    """Any thread may use it. An entry is the body, and its `meta` is [stamp, headers, details]."""
+
+    def __init__(self, cache_client: CacheClient, checks: Checks) -> None:
+        self._cache, self._checks = cache_client, checks
+        self._revalidates = cache_client.cache.revalidate
+        self.requests = self.downloaded_bytes = 0  # roughly, as threads add to them at once
+        self._allowed: set[bytes] = set()
+
+    def is_allowed(self, client: RemoteClient) -> bool:
+        """A client may list what it may no longer read, so in each epoch it first reads once."""
+        return not (client.can_list and self._revalidates) or client.name in self._allowed
+
+    def cached(self, client: RemoteClient, location: str) -> Reply | None:
+        """The reply, if it is known to hold without a request."""
+        key = download_key(client, location)
+        if not (client.is_known and self.is_allowed(client) and (found := self._find(key))):
+            return None
+        stamp, reply = found
+        return reply if not self._revalidates or self._checks.is_current(key, stamp) else None
+
+    def checked(
+        self, client: RemoteClient, location: str, is_early: bool
+    ) -> tuple[Reply, bool] | None:
+        """The object as it is now, and whether that was in the cache. None if it cannot be had.
+
+        If `is_early`, its sample is still to come, and an object that is not cached is downloaded.
+        """
+        key, checks = download_key(client, location), self._checks
+        stamp, reply = self._find(key) or ("", None)
+        if reply and client.is_known and (is_early or self.is_allowed(client)):
+            if not self._revalidates or checks.is_current(key, stamp):
+                return reply, True
+            self.requests += 1
+            if client.can_list and checks.is_listed(client, location, key, stamp):
+                return reply, True
+        if not (reply or is_early):
+            return None
+        self.requests += 1
+        asked_at = monotonic()
+        try:
+            new = _unless_unchanged(client, location, reply)
+        except Exception:
+            # The user's own call comes next, and fails or retries in its own way.
+            return None
+        if new is None and reply:
+            self._allowed.add(client.name)
+            checks.confirm(key, stamp, asked_at)
+            return reply, True
+        return (new, False) if new and not self.keep(client, location, new) else None
+
+    def keep(self, client: RemoteClient, location: str, reply: Reply) -> str | None:
+        """Returns why such a reply is never cached, if it is not."""
+        if why := reply.why_not_kept():
+            return why
+        self._allowed.add(client.name)
+        self.downloaded_bytes += len(reply.body)
+        key, stamp = download_key(client, location), reply.stamp
+        meta = to_json([stamp, reply.headers, reply.details])
+        if self._cache.keep_download(key, meta, reply.body) and self._revalidates:
+            self._checks.confirm(key, stamp, self._checks.since)
+        return None
+
+    def _find(self, key: Key) -> tuple[str, Reply] | None:
+        if (entry := self._cache.find_download(key)) is None:
+            return None
+        stamp, headers, details = parse_once(entry.meta)
+        return stamp, Reply(200, headers, bytes_at(entry.address, entry.size).tobytes(), details)
+
+
+def _unless_unchanged(client: RemoteClient, location: str, old: Reply | None) -> Reply | None:
+    if old and old.etag:
+        new = client.send("GET", location, {"If-None-Match": old.etag})
+        if new.status != 304:
+            return new
+        is_same = new.etag in ("", old.etag) and new.modified in (None, old.modified)
+    elif old:
+        # `If-Modified-Since` would miss an older file that has been put in its place.
+        new = client.send("HEAD", location, {})
+        is_same = new.status == 200 and new.stamp == old.stamp
+    if (
+        old
+        and is_same
+        and not (new.was_redirected or new.forbids_storing or new.header("set-cookie"))
+    ):
+        return None
+    return client.send("GET", location, {})

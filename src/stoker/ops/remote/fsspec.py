@@ -1,0 +1,123 @@
+"""fsspec's `open`, `cat` and `cat_file`, on its file systems for HTTP and S3."""
+
+import glob
+from collections.abc import Mapping
+from functools import partial
+from importlib import import_module
+from typing import Any
+
+import fsspec
+import fsspec.asyn
+
+from stoker.errors import Unsupported
+from stoker.ops.remote.client import (
+    TIMEOUT_SECONDS,
+    Downloads,
+    ReadyCall,
+    RemoteClient,
+    download,
+    environment_facts,
+    require_stock,
+    spelled,
+)
+from stoker.ops.remote.replies import MOST_BYTES, FetchedFile, Reply, TooLarge
+
+# fsspec itself fetches this much at a file's first read. Of a larger one, little may be needed.
+_MOST_OPENED_BYTES = 5 << 20
+
+
+class AiohttpClient(RemoteClient):
+    def __init__(self, fs: Any) -> None:
+        if fs.get_client is not import_module("fsspec.implementations.http").get_client:
+            raise Unsupported("its file system makes its own client")
+        self._fs, self._session = fs, fsspec.asyn.sync(fs.loop, fs.set_session)
+        cookies = [(each["domain"], each.key, each.value) for each in self._session.cookie_jar]
+        super().__init__(_http_options(fs), cookies, environment_facts())
+
+    def send(
+        self, method: str, location: str, headers: Mapping[str, str], most: int = MOST_BYTES
+    ) -> Reply:
+        fs, arguments = self._fs, (method, location, headers, most)
+        return fsspec.asyn.sync(fs.loop, self._send, *arguments, timeout=TIMEOUT_SECONDS)  # type: ignore[no-any-return]
+
+    async def _send(self, method: str, location: str, headers: Any, most: int) -> Reply:
+        options, url = self._fs.kwargs, self._fs.encode_url(location)
+        options = {**options, "headers": {**options.get("headers", {}), **headers}}
+        async with self._session.request(method, url, **options) as response:
+            body = bytearray()
+            if method != "HEAD" and (response.content_length or 0) > most:
+                raise TooLarge
+            async for chunk in response.content.iter_any():
+                body += chunk
+                if len(body) > most:
+                    raise TooLarge
+            headers = [(str(name), value) for name, value in response.headers.items()]
+            return Reply(response.status, headers, bytes(body), None, bool(response.history))
+
+
+def _http_options(fs: Any) -> Any:
+    options = {**fs.kwargs, **{f"client {name}": each for name, each in fs.client_kwargs.items()}}
+    return spelled([fs.encoded, {n: each for n, each in options.items() if "timeout" not in n}])
+
+
+def _locate(downloads: Downloads, fs: Any, path: Any) -> tuple[RemoteClient, str]:
+    cls = type(fs)
+    if type(path) is not str or fs.asynchronous or "open" in vars(fs):
+        raise Unsupported("it is not a plain read of one file")
+    require_stock(cls.open, *(vars(fs)[name] for name in ("cat", "cat_file")))
+    if cls.__module__ == "s3fs.core":
+        return import_module("stoker.ops.remote.s3fs").locate(downloads, fs, path)  # type: ignore[no-any-return]
+    if cls.__module__ != "fsspec.implementations.http":
+        raise Unsupported("only fsspec's file systems for HTTP and S3 are cached")
+    return downloads.client((id(fs), _http_options(fs)), partial(AiohttpClient, fs)), path
+
+
+def cat_file(downloads: Downloads, fs: Any, path: Any) -> ReadyCall:
+    client, location = _locate(downloads, fs, path)
+    return lambda: download(downloads, client, location) or fs.cat_file(path)
+
+
+def cat(downloads: Downloads, fs: Any, path: Any) -> ReadyCall:
+    client, location = _locate(downloads, fs, path)
+    if glob.has_magic(path):
+        raise Unsupported("its path may be a pattern")
+    return lambda: download(downloads, client, location) or fs.cat(path)
+
+
+def open_file(downloads: Downloads, fs: Any, path: Any, mode: str = "rb") -> ReadyCall:
+    client, location = _locate(downloads, fs, path)
+    if mode != "rb":
+        raise Unsupported('its mode is not "rb"')
+
+    def call() -> Any:
+        body = download(downloads, client, location, _MOST_OPENED_BYTES)
+        return FetchedFile(body, partial(fs.open, path)) if body else fs.open(path, mode)
+
+    return call
+
+
+def open_url(downloads: Downloads, urlpath: Any, mode: str = "rb", **options: Any) -> ReadyCall:
+    if type(urlpath) is not str or not urlpath.startswith(("http://", "https://", "s3://")):
+        raise Unsupported("only fsspec's file systems for HTTP and S3 are cached")
+    opened = fsspec.open(urlpath, mode, **options)
+    _locate(downloads, opened.fs, opened.path)
+    opened.fs = _CachedFileSystem(downloads, opened.fs)
+    return lambda: opened
+
+
+class _CachedFileSystem:
+    """For an `OpenFile`, which opens its file later, and adds text and decompression itself."""
+
+    def __init__(self, downloads: Downloads, fs: Any) -> None:
+        self._downloads, self._fs = downloads, fs
+
+    def open(self, path: Any, mode: str = "rb", **options: Any) -> Any:
+        if mode != "rb" or options or type(path) is not str:
+            return self._fs.open(path, mode, **options)
+        return open_file(self._downloads, self._fs, path)()
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._fs, name)
+
+    def __reduce__(self) -> Any:
+        return self._fs.__reduce__()

@@ -1,0 +1,149 @@
+"""A server's reply, and whether a later change to its object could be noticed."""
+
+import io
+from collections.abc import Callable, Iterable
+from email.utils import mktime_tz, parsedate_tz
+from functools import cached_property
+from typing import Any, NamedTuple
+
+from stoker.errors import Unsupported
+
+# A larger object is never cached or read ahead.
+MOST_BYTES = 64 << 20
+# `Last-Modified` counts whole seconds, so a younger object could change without it.
+SETTLING_SECONDS = 2
+
+
+class TooLarge(Unsupported):
+    """The body was left unread."""
+
+
+class Reply(NamedTuple):
+    status: int
+    headers: list[tuple[str, str]]
+    body: bytes = b""
+    details: Any = None  # JSON, with whatever else the library's own result has
+    was_redirected: bool = False
+
+    def header(self, name: str) -> str:
+        """`name` is in lower case."""
+        return ", ".join([value for key, value in self.headers if key.lower() == name])
+
+    @property
+    def etag(self) -> str:
+        """Empty for a weak one, which does not promise equal bytes."""
+        return "" if (etag := self.header("etag")).startswith("W/") else etag
+
+    @property
+    def modified(self) -> int | None:
+        return _seconds(self.header("last-modified"))
+
+    @property
+    def is_settled(self) -> bool:
+        """Whether a change from now on would show in its stamp."""
+        now, modified = _seconds(self.header("date")), self.modified
+        return bool(self.etag) or bool(now and modified and now - modified >= SETTLING_SECONDS)
+
+    @property
+    def stamp(self) -> str:
+        if self.etag:
+            return stamp_of_version(self.etag, self.modified)
+        return f"{self.modified} {self.header('content-length')}"
+
+    @property
+    def forbids_storing(self) -> bool:
+        return "no-store" in self.header("cache-control").lower()
+
+    def why_not_kept(self) -> str | None:
+        if self.status != 200 or self.was_redirected:
+            return "a reply was an error or a redirect"
+        if self.forbids_storing or "*" in self.header("vary"):
+            return "the server forbids caching"
+        if self.header("set-cookie"):
+            return "the server sets a cookie"
+        if self.header("content-encoding") not in ("", "identity"):
+            return "the server compresses its replies"
+        if not self.is_settled:
+            return "a reply has no ETag or Last-Modified, by which to notice a change"
+        if len(self.body) > MOST_BYTES:
+            return f"an object is larger than {MOST_BYTES >> 20} MiB"
+        is_whole = self.header("content-length") in ("", str(len(self.body)))
+        return None if is_whole else "a reply was cut short"
+
+
+class Refused(Exception):
+    """A listing has been answered with an error."""
+
+    def __init__(self, reply: Reply) -> None:
+        self.reply = reply
+
+
+def stamp_of_version(etag: str, modified: int | None) -> str:
+    """The time counts too, as S3 keeps the ETag when only an object's metadata changes."""
+    return f"{etag} {modified}"
+
+
+def _seconds(date: str) -> int | None:
+    return mktime_tz(parts) if date and (parts := parsedate_tz(date)) else None
+
+
+def body_of(chunks: Iterable[bytes], length: str | None, most: int) -> bytes:
+    """`length` is what the server announced."""
+    parts, size = [], 0
+    if length and int(length) > most:
+        raise TooLarge
+    for chunk in chunks:
+        if (size := size + len(chunk)) > most:
+            raise TooLarge
+        parts.append(chunk)
+    return b"".join(parts)
+
+
+def keep_once_read(
+    stream: Any, reply: Reply, keep: Callable[[Reply], object], checks_at_end: bool = False
+) -> None:
+    """Keep the body if the user's code reads all of it. Stoker reads no more than that code does.
+
+    Bytes that are taken in another way than by `read` are missed, so then nothing is kept. With
+    `checks_at_end`, the stream compares its checksum only once it has been read past its end.
+    """
+    length = reply.header("content-length")
+    if not length.isdecimal() or int(length) > MOST_BYTES:
+        return
+    read, parts, left = stream.read, list[bytes](), int(length)
+
+    def reading(*args: Any, **options: Any) -> Any:
+        nonlocal left
+        parts.append(chunk := read(*args, **options))
+        left -= len(chunk)
+        is_checked = not (checks_at_end and chunk and (args or options))
+        if not left and is_checked and vars(stream).pop("read", None):
+            keep(reply._replace(body=b"".join(parts)))
+        return chunk
+
+    stream.read = reading
+
+
+class FetchedFile(io.BytesIO):
+    """Stands for one of fsspec's files, which is opened only if an attribute needs that."""
+
+    def __init__(self, body: bytes, open_remote: Callable[[], Any]) -> None:
+        super().__init__(body)
+        vars(self).update(size=len(body), mode="rb")
+        self._open_remote = open_remote
+
+    def read(self, length: int | None = -1) -> bytes:
+        return super().read(length)
+
+    def writable(self) -> bool:
+        return False
+
+    @cached_property
+    def _remote(self) -> Any:
+        return self._open_remote()
+
+    def __getattr__(self, name: str) -> Any:
+        # Decoders ask for a name to see whether a file is local.
+        if name.startswith("_") or name in ("name", "filename"):
+            raise AttributeError(name)
+        return getattr(self._remote, name)

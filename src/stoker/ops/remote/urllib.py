@@ -1,0 +1,95 @@
+"""`urllib.request.urlopen`."""
+
+import http.client
+import io
+import types
+import urllib.error
+import urllib.request
+from collections.abc import Mapping
+from functools import partial
+from typing import Any
+
+from stoker.adapters.cpython import has_ssl_context, installed_opener
+from stoker.errors import Unsupported
+from stoker.ops.remote.client import (
+    TIMEOUT_SECONDS,
+    Downloads,
+    ReadyCall,
+    RemoteClient,
+    chunks_of,
+    require_stock,
+    spelled,
+)
+from stoker.ops.remote.replies import MOST_BYTES, Reply, body_of, keep_once_read
+
+
+class UrllibClient(RemoteClient):
+    def __init__(self, headers: Any, is_secure: bool) -> None:
+        require_stock(urllib.request.OpenerDirector.open, urllib.request.HTTPHandler.http_open)
+        stock: Any = urllib.request.build_opener()
+        self._opener, self._headers = installed_opener() or stock, dict(headers)
+        handlers, kinds = self._opener.handlers, {urllib.request.ProxyHandler}
+        if not set(map(type, handlers)) <= kinds.union(map(type, stock.handlers)):
+            raise Unsupported("its opener has a handler, which must see every request")
+        self.is_known = not (is_secure and installed_opener() and has_ssl_context(handlers))
+        proxies = [each.proxies for each in handlers if type(each) in kinds]
+        super().__init__(headers, spelled([self._opener.addheaders, proxies]))
+
+    def send(
+        self, method: str, location: str, headers: Mapping[str, str], most: int = MOST_BYTES
+    ) -> Reply:
+        request = urllib.request.Request(location, method=method)
+        for name, value in {**self._headers, **headers}.items():
+            request.add_unredirected_header(name, value)
+        try:
+            response = self._opener.open(request, timeout=TIMEOUT_SECONDS)
+        except urllib.error.HTTPError as error:
+            with error:
+                return Reply(
+                    error.code, error.headers.items(), was_redirected=error.url != location
+                )
+        with response:
+            length = None if method == "HEAD" else response.headers["content-length"]
+            return _reply_of(response, location, body_of(chunks_of(response.read), length, most))
+
+
+def urlopen(downloads: Downloads, url: Any, **options: Any) -> ReadyCall:
+    location, headers = url, ()
+    if type(url) is urllib.request.Request and url.get_method() == "GET" and url.data is None:
+        location, headers = url.full_url, spelled(url.header_items())
+        if url.has_proxy():
+            raise Unsupported("its request has a proxy of its own")
+    if type(location) is not str or not location.startswith(("http://", "https://")):
+        raise Unsupported("it is not a GET of an http or https URL")
+    is_secure, opener = location.startswith("https"), installed_opener()
+    key = (urllib, headers, is_secure, opener, opener and spelled(opener.addheaders))
+    client = downloads.client(key, partial(UrllibClient, headers, is_secure))
+
+    def call() -> Any:
+        if reply := downloads.find(client, location):
+            return _response_of(reply, location)
+        response = urllib.request.urlopen(url, **options)
+        keep = partial(downloads.keep, client, location)
+        keep_once_read(response, _reply_of(response, location, b""), keep)
+        return response
+
+    return call
+
+
+def _reply_of(response: Any, location: str, body: bytes) -> Reply:
+    details = [response.reason, response.version]
+    return Reply(response.status, response.headers.items(), body, details, response.url != location)
+
+
+def _response_of(reply: Reply, location: str) -> Any:
+    file = io.BufferedReader(io.BytesIO(reply.body))  # type: ignore[type-var]
+    connection: Any = types.SimpleNamespace(makefile=lambda _: file)
+    response: Any = http.client.HTTPResponse(connection)
+    response.headers = http.client.HTTPMessage()
+    for name, value in reply.headers:
+        response.headers[name] = value
+    response.status = response.code = reply.status
+    response.reason, response.version = reply.details
+    response.msg, response.url = response.reason, location
+    response.length, response.chunked, response.will_close = len(reply.body), False, True
+    return response

@@ -1,0 +1,1 @@
+"""Samples in tar and zip files, local or remote."""
