@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 from hypothesis import HealthCheck, settings
 from ray_cluster import driver, ray_folder  # noqa: F401
+from servers import bucket, s3_endpoint, server  # noqa: F401
 from support import workers_of
 
 from stoker.compiler.recorded.pacing import Allowance, SampleRace

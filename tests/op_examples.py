@@ -49,6 +49,10 @@ def saved(write, suffix, *arguments):
     return str(path)
 
 
+def download_of(content):
+    return import_module("urllib3").HTTPResponse(io.BytesIO(content), preload_content=False)
+
+
 def write_mat(path, arrays):
     """Without the time, which is in the usual header."""
     import_module("scipy.io").savemat(path, arrays)
@@ -239,7 +243,7 @@ class Names(dict):
     """Each seed gives other values of the same shapes, and each use a new copy."""
 
     def __init__(self, seed):
-        super().__init__(WRITERS, saved=saved, Path=Path, ET=ElementTree)
+        super().__init__(WRITERS, saved=saved, download_of=download_of, Path=Path, ET=ElementTree)
         self.update(Image=Image, ImageEnhance=ImageEnhance, ImageFilter=ImageFilter)
         self._seed = seed
 

@@ -15,6 +15,7 @@ import psutil
 import pytest
 import torch
 from ray_cluster import is_running, run_in_driver, started, with_fixture
+from servers import Server, tar_of
 from support import (
     Samples,
     assert_same,
@@ -35,6 +36,7 @@ from stoker import DataLoader
 from stoker.order.tasks import Task
 from stoker.run.executors.ray.connection import ClusterNode, library
 from stoker.run.executors.ray.routing import actors_by_node, positions_by_node
+from stoker.sources import Shards
 
 SCALE = 1
 
@@ -166,6 +168,20 @@ def test_samples_go_to_the_node_that_has_cached_them(tmp_path):
     settle()
     dataset.transform.transforms[1].p = 1
     assert assert_like_plain(dataset, 8).stats().cache_misses == 1
+
+
+@in_driver
+def test_remote_shards_are_checked_in_each_epoch():
+    def put(mark):
+        return server.put("a.tar", tar_of((f"{n}.txt", mark * n) for n in range(12)))
+
+    server = Server()
+    loader = on_ray(Shards(put(b"a")), collate_fn=list)
+    for mark in b"a", b"a", b"bb":
+        put(mark)
+        assert [each["txt"] for batch in loader for each in batch] == [mark * n for n in range(12)]
+    assert loader.stats().workers
+    server.close()
 
 
 @in_driver

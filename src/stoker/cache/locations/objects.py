@@ -8,7 +8,7 @@ from stoker.cache.keys import Key
 from stoker.cache.locations.checks import Checks, download_key
 from stoker.memory.pages import bytes_at
 from stoker.ops.remote.client import RemoteClient
-from stoker.ops.remote.replies import Reply
+from stoker.ops.remote.replies import ServerReply
 
 
 class RemoteObjects:
@@ -24,7 +24,7 @@ class RemoteObjects:
         """A client may list what it may no longer read, so in each epoch it first reads once."""
         return not (client.can_list and self._revalidates) or client.name in self._allowed
 
-    def cached(self, client: RemoteClient, location: str) -> Reply | None:
+    def cached(self, client: RemoteClient, location: str) -> ServerReply | None:
         """The reply, if it is known to hold without a request."""
         key = download_key(client, location)
         if not (client.is_known and self.is_allowed(client) and (found := self._find(key))):
@@ -34,7 +34,7 @@ class RemoteObjects:
 
     def checked(
         self, client: RemoteClient, location: str, is_early: bool
-    ) -> tuple[Reply, bool] | None:
+    ) -> tuple[ServerReply, bool] | None:
         """The object as it is now, and whether that was in the cache. None if it cannot be had.
 
         If `is_early`, its sample is still to come, and an object that is not cached is downloaded.
@@ -62,7 +62,7 @@ class RemoteObjects:
             return reply, True
         return (new, False) if new and not self.keep(client, location, new) else None
 
-    def keep(self, client: RemoteClient, location: str, reply: Reply) -> str | None:
+    def keep(self, client: RemoteClient, location: str, reply: ServerReply) -> str | None:
         """Returns why such a reply is never cached, if it is not."""
         if why := reply.why_not_kept():
             return why
@@ -74,21 +74,25 @@ class RemoteObjects:
             self._checks.confirm(key, stamp, self._checks.since)
         return None
 
-    def _find(self, key: Key) -> tuple[str, Reply] | None:
+    def _find(self, key: Key) -> tuple[str, ServerReply] | None:
         if (entry := self._cache.find_download(key)) is None:
             return None
         stamp, headers, details = parse_once(entry.meta)
-        return stamp, Reply(200, headers, bytes_at(entry.address, entry.size).tobytes(), details)
+        return stamp, ServerReply(
+            200, headers, bytes_at(entry.address, entry.size).tobytes(), details
+        )
 
 
-def _unless_unchanged(client: RemoteClient, location: str, old: Reply | None) -> Reply | None:
-    if old and old.etag:
+def _unless_unchanged(
+    client: RemoteClient, location: str, old: ServerReply | None
+) -> ServerReply | None:
+    if old and old.etag and not client.can_list:
         new = client.send("GET", location, {"If-None-Match": old.etag})
         if new.status != 304:
             return new
         is_same = new.etag in ("", old.etag) and new.modified in (None, old.modified)
     elif old:
-        # `If-Modified-Since` would miss an older file that has been put in its place.
+        # A condition would miss an older file in its place, or on S3 a change of metadata alone.
         new = client.send("HEAD", location, {})
         is_same = new.status == 200 and new.stamp == old.stamp
     if (

@@ -13,7 +13,7 @@ from stoker.cache.locations.objects import RemoteObjects
 from stoker.cache.locations.upcoming import Location, Upcoming
 from stoker.errors import Unsupported
 from stoker.ops.remote.client import RemoteClient
-from stoker.ops.remote.replies import Reply
+from stoker.ops.remote.replies import ServerReply
 from stoker.order.tasks import Task
 
 # How far beyond its own batch the calling thread reads.
@@ -158,7 +158,7 @@ class RemoteReads:
             raise Unsupported(client)
         return client
 
-    def find(self, client: RemoteClient, location: str) -> Reply | None:
+    def find(self, client: RemoteClient, location: str) -> ServerReply | None:
         assert self.cache
         objects, name = self._objects, client.name.hex()
         future = self.early(name, location)
@@ -181,14 +181,14 @@ class RemoteReads:
             self._count_kept(client, location, found[0])
         return found[0] if found else None
 
-    def keep(self, client: RemoteClient, location: str, reply: Reply) -> None:
+    def keep(self, client: RemoteClient, location: str, reply: ServerReply) -> None:
         if why := self._objects.keep(client, location, reply):
             self.report(self.call_name, why)
         else:
             self._count_kept(client, location, reply)
             self._hold_room()
 
-    def _count_kept(self, client: RemoteClient, location: str, reply: Reply) -> None:
+    def _count_kept(self, client: RemoteClient, location: str, reply: ServerReply) -> None:
         self.note(Location(client.name.hex(), location, len(reply.body)))
         self.report(self.call_name, None)
 

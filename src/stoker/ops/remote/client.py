@@ -9,7 +9,7 @@ from types import FunctionType
 from typing import Any, Protocol
 
 from stoker.errors import Unsupported
-from stoker.ops.remote.replies import MOST_BYTES, Reply, TooLarge
+from stoker.ops.remote.replies import MOST_BYTES, ServerReply, TooLarge
 from stoker.state.code import package_of
 
 # For Stoker's own requests, where the user's call has no timeout.
@@ -34,7 +34,7 @@ class RemoteClient:
 
     def send(
         self, method: str, location: str, headers: Mapping[str, str], most: int = MOST_BYTES
-    ) -> Reply:
+    ) -> ServerReply:
         """A request of Stoker's own, from any thread. It is made once, and draws nothing."""
         raise NotImplementedError
 
@@ -49,10 +49,10 @@ class Downloads(Protocol):
     def client(self, key: Hashable, make: Callable[[], RemoteClient]) -> RemoteClient:
         """The one that was made for this key in this epoch, if any."""
 
-    def find(self, client: RemoteClient, location: str) -> Reply | None:
+    def find(self, client: RemoteClient, location: str) -> ServerReply | None:
         """The object as it is in this epoch; None if the user's own call must get it."""
 
-    def keep(self, client: RemoteClient, location: str, reply: Reply) -> None: ...
+    def keep(self, client: RemoteClient, location: str, reply: ServerReply) -> None: ...
 
 
 def download(

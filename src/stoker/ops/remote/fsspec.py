@@ -20,7 +20,7 @@ from stoker.ops.remote.client import (
     require_stock,
     spelled,
 )
-from stoker.ops.remote.replies import MOST_BYTES, FetchedFile, Reply, TooLarge
+from stoker.ops.remote.replies import MOST_BYTES, FetchedFile, ServerReply, TooLarge
 
 # fsspec itself fetches this much at a file's first read. Of a larger one, little may be needed.
 _MOST_OPENED_BYTES = 5 << 20
@@ -36,11 +36,11 @@ class AiohttpClient(RemoteClient):
 
     def send(
         self, method: str, location: str, headers: Mapping[str, str], most: int = MOST_BYTES
-    ) -> Reply:
+    ) -> ServerReply:
         fs, arguments = self._fs, (method, location, headers, most)
         return fsspec.asyn.sync(fs.loop, self._send, *arguments, timeout=TIMEOUT_SECONDS)  # type: ignore[no-any-return]
 
-    async def _send(self, method: str, location: str, headers: Any, most: int) -> Reply:
+    async def _send(self, method: str, location: str, headers: Any, most: int) -> ServerReply:
         options, url = self._fs.kwargs, self._fs.encode_url(location)
         options = {**options, "headers": {**options.get("headers", {}), **headers}}
         async with self._session.request(method, url, **options) as response:
@@ -52,7 +52,7 @@ class AiohttpClient(RemoteClient):
                 if len(body) > most:
                     raise TooLarge
             headers = [(str(name), value) for name, value in response.headers.items()]
-            return Reply(response.status, headers, bytes(body), None, bool(response.history))
+            return ServerReply(response.status, headers, bytes(body), None, bool(response.history))
 
 
 def _http_options(fs: Any) -> Any:

@@ -19,7 +19,7 @@ from stoker.ops.remote.client import (
     require_stock,
     spelled,
 )
-from stoker.ops.remote.replies import MOST_BYTES, Reply, body_of
+from stoker.ops.remote.replies import MOST_BYTES, ServerReply, body_of
 
 _NOT_OF_IDENTITY = ("params", "timeout", "follow_redirects")
 
@@ -47,7 +47,7 @@ class HttpxClient(RemoteClient):
 
     def send(
         self, method: str, location: str, headers: Mapping[str, str], most: int = MOST_BYTES
-    ) -> Reply:
+    ) -> ServerReply:
         client, options = self._client, self._options
         request = client.build_request(method, location, headers=options.get("headers"))
         if _identity(self._own, options) != self._identity or (not self._own and client.cookies):
@@ -99,13 +99,13 @@ def _identity(own: Any, options: dict[str, Any]) -> Any:
     return *given, *own.headers.raw, *cookies, own.auth and spelled(vars(own.auth))
 
 
-def _reply_of(response: Any, body: bytes) -> Reply:
+def _reply_of(response: Any, body: bytes) -> ServerReply:
     headers = [(n.decode("latin-1"), value.decode("latin-1")) for n, value in response.headers.raw]
     details = [response.reason_phrase, response.http_version]
-    return Reply(response.status_code, headers, body, details, bool(response.history))
+    return ServerReply(response.status_code, headers, body, details, bool(response.history))
 
 
-def _response_of(reply: Reply, request: Any, own: Any) -> Any:
+def _response_of(reply: ServerReply, request: Any, own: Any) -> Any:
     headers = [(name.encode("latin-1"), value.encode("latin-1")) for name, value in reply.headers]
     reason, version = (each.encode() for each in reply.details)
     response = httpx.Response(

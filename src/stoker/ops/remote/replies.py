@@ -12,13 +12,17 @@ from stoker.errors import Unsupported
 MOST_BYTES = 64 << 20
 # `Last-Modified` counts whole seconds, so a younger object could change without it.
 SETTLING_SECONDS = 2
+_OF_REMOTE_FILES = (
+    *("path", "fs", "full_name", "details", "info", "blocksize"),
+    *("url", "bucket", "key", "version_id", "metadata", "getxattr"),
+)
 
 
 class TooLarge(Unsupported):
     """The body was left unread."""
 
 
-class Reply(NamedTuple):
+class ServerReply(NamedTuple):
     status: int
     headers: list[tuple[str, str]]
     body: bytes = b""
@@ -74,7 +78,7 @@ class Reply(NamedTuple):
 class Refused(Exception):
     """A listing has been answered with an error."""
 
-    def __init__(self, reply: Reply) -> None:
+    def __init__(self, reply: ServerReply) -> None:
         self.reply = reply
 
 
@@ -100,7 +104,10 @@ def body_of(chunks: Iterable[bytes], length: str | None, most: int) -> bytes:
 
 
 def keep_once_read(
-    stream: Any, reply: Reply, keep: Callable[[Reply], object], checks_at_end: bool = False
+    stream: Any,
+    reply: ServerReply,
+    keep: Callable[[ServerReply], object],
+    checks_at_end: bool = False,
 ) -> None:
     """Keep the body if the user's code reads all of it. Stoker reads no more than that code does.
 
@@ -143,7 +150,6 @@ class FetchedFile(io.BytesIO):
         return self._open_remote()
 
     def __getattr__(self, name: str) -> Any:
-        # Decoders ask for a name to see whether a file is local.
-        if name.startswith("_") or name in ("name", "filename"):
+        if name not in _OF_REMOTE_FILES:
             raise AttributeError(name)
         return getattr(self._remote, name)

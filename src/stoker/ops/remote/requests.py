@@ -22,7 +22,7 @@ from stoker.ops.remote.client import (
     require_stock,
     spelled,
 )
-from stoker.ops.remote.replies import MOST_BYTES, Reply, body_of, keep_once_read
+from stoker.ops.remote.replies import MOST_BYTES, ServerReply, body_of, keep_once_read
 
 _ATTRIBUTES = frozenset(vars(requests.Session()))
 
@@ -45,7 +45,7 @@ class RequestsClient(RemoteClient):
 
     def send(
         self, method: str, location: str, headers: Mapping[str, str], most: int = MOST_BYTES
-    ) -> Reply:
+    ) -> ServerReply:
         try:
             session = self._idle.pop()
         except IndexError:
@@ -138,14 +138,14 @@ def _prepared(url: str, params: Any) -> Any:
     return request
 
 
-def _reply_of(response: Any, location: str, body: bytes) -> Reply:
+def _reply_of(response: Any, location: str, body: bytes) -> ServerReply:
     # The URL itself is not kept, as it may be signed.
     details = [response.reason, response.url == location]
     headers = [*response.headers.items()]
-    return Reply(response.status_code, headers, body, details, bool(response.history))
+    return ServerReply(response.status_code, headers, body, details, bool(response.history))
 
 
-def _response_of(reply: Reply, location: str, session: Any, is_streamed: bool) -> Any:
+def _response_of(reply: ServerReply, location: str, session: Any, is_streamed: bool) -> Any:
     response, (reason, is_as_given) = requests.Response(), reply.details
     params = session and session.params
     request = requests.PreparedRequest() if is_as_given else _prepared(location, params)

@@ -17,6 +17,7 @@ import botocore.endpoint
 import botocore.httpsession
 from botocore.exceptions import ClientError
 from botocore.response import StreamingBody
+from dateutil.tz import tzutc
 
 from stoker.adapters.botocore import credentials_of, handlers_of
 from stoker.errors import Unsupported
@@ -33,7 +34,7 @@ from stoker.ops.remote.client import (
 from stoker.ops.remote.replies import (
     MOST_BYTES,
     Refused,
-    Reply,
+    ServerReply,
     body_of,
     keep_once_read,
     stamp_of_version,
@@ -75,7 +76,7 @@ class S3Client(RemoteClient):
 
     def send(
         self, method: str, location: str, headers: Mapping[str, str], most: int = MOST_BYTES
-    ) -> Reply:
+    ) -> ServerReply:
         bucket, _, key = location.partition("/")
         given = {_PARAMETERS[name]: value for name, value in headers.items() if name in _PARAMETERS}
         operation = "head_object" if method == "HEAD" else "get_object"
@@ -203,13 +204,14 @@ def _client_for(downloads: Downloads, own: Any, options: Any) -> RemoteClient:
     return downloads.client((own, spelled(options)), partial(S3Client, own, options))
 
 
-def _reply_of(result: Any, body: bytes) -> Reply:
+def _reply_of(result: Any, body: bytes) -> ServerReply:
     metadata = dict(result["ResponseMetadata"])
     headers = [*metadata.pop("HTTPHeaders").items()]
     fields = {**result, "ResponseMetadata": metadata, "Body": None}
     details = json.dumps(fields, default=lambda time: {"stoker time": time.isoformat()})
-    return Reply(metadata["HTTPStatusCode"], headers, body, details)
+    return ServerReply(metadata["HTTPStatusCode"], headers, body, details)
 
 
 def _with_times(fields: dict[str, Any]) -> Any:
-    return datetime.fromisoformat(fields["stoker time"]) if "stoker time" in fields else fields
+    time = fields.get("stoker time")
+    return datetime.fromisoformat(time).astimezone(tzutc()) if time else fields

@@ -20,7 +20,7 @@ from stoker.ops.remote.client import (
     require_stock,
     spelled,
 )
-from stoker.ops.remote.replies import MOST_BYTES, Reply, body_of, keep_once_read
+from stoker.ops.remote.replies import MOST_BYTES, ServerReply, body_of, keep_once_read
 
 
 class UrllibClient(RemoteClient):
@@ -37,7 +37,7 @@ class UrllibClient(RemoteClient):
 
     def send(
         self, method: str, location: str, headers: Mapping[str, str], most: int = MOST_BYTES
-    ) -> Reply:
+    ) -> ServerReply:
         request = urllib.request.Request(location, method=method)
         for name, value in {**self._headers, **headers}.items():
             request.add_unredirected_header(name, value)
@@ -45,7 +45,7 @@ class UrllibClient(RemoteClient):
             response = self._opener.open(request, timeout=TIMEOUT_SECONDS)
         except urllib.error.HTTPError as error:
             with error:
-                return Reply(
+                return ServerReply(
                     error.code, error.headers.items(), was_redirected=error.url != location
                 )
         with response:
@@ -76,12 +76,14 @@ def urlopen(downloads: Downloads, url: Any, **options: Any) -> ReadyCall:
     return call
 
 
-def _reply_of(response: Any, location: str, body: bytes) -> Reply:
+def _reply_of(response: Any, location: str, body: bytes) -> ServerReply:
     details = [response.reason, response.version]
-    return Reply(response.status, response.headers.items(), body, details, response.url != location)
+    return ServerReply(
+        response.status, response.headers.items(), body, details, response.url != location
+    )
 
 
-def _response_of(reply: Reply, location: str) -> Any:
+def _response_of(reply: ServerReply, location: str) -> Any:
     file = io.BufferedReader(io.BytesIO(reply.body))  # type: ignore[type-var]
     connection: Any = types.SimpleNamespace(makefile=lambda _: file)
     response: Any = http.client.HTTPResponse(connection)

@@ -12,7 +12,7 @@ from urllib.parse import urlsplit
 
 from stoker.cache.keys import is_settled
 from stoker.ops.remote.client import RemoteClient
-from stoker.ops.remote.replies import MOST_BYTES, SETTLING_SECONDS, Refused, Reply, TooLarge
+from stoker.ops.remote.replies import MOST_BYTES, SETTLING_SECONDS, Refused, ServerReply, TooLarge
 from stoker.sources.arguments import library
 
 T = TypeVar("T")
@@ -125,7 +125,7 @@ class RemoteFile:
         if not reply.is_settled and reply.modified:
             time.sleep(SETTLING_SECONDS)
             reply = self._first_byte()
-        if not (reply.etag or reply.modified):
+        if not (reply.etag or reply.modified or reply.status == 416):
             raise OSError(
                 f"The server gives no ETag or Last-Modified for {self.name!r}, so a change to it "
                 "would go unnoticed. Have the server send one, or download the file."
@@ -156,20 +156,20 @@ class RemoteFile:
             raise OSError(f"The server gave other bytes of {self.name!r} than were asked for.")
         return reply.body
 
-    def _first_byte(self) -> Reply:
+    def _first_byte(self) -> ServerReply:
         """It is a GET, as a signed URL allows no other method."""
         try:
             return self._request("GET", {"Range": "bytes=0-0"}, 1 << 16)
         except TooLarge:
             return self._request("HEAD", {}, 0)
 
-    def _request(self, method: str, headers: dict[str, str], most: int) -> Reply:
+    def _request(self, method: str, headers: dict[str, str], most: int) -> ServerReply:
         headers = {**headers, **_UNCOMPRESSED}
         client: RemoteClient = self.client
         return retried(self.name, partial(client.send, method, self.location, headers, most))
 
 
-def _remote_version(reply: Reply) -> Version:
+def _remote_version(reply: ServerReply) -> Version:
     total = reply.header("content-range").rpartition("/")[2] or reply.header("content-length")
     size = int(total) if total.isdecimal() and reply.status != 416 else 0
     stamp = f"{reply.etag or reply.modified} {size}"
@@ -180,7 +180,7 @@ def retried(name: str, request: Callable[[], T]) -> T:
     """No library's message or traceback is passed on, as it may show a signed URL."""
     for attempt in range(1, _ATTEMPTS + 1):
         pause, status = _FIRST_PAUSE * 2 ** (attempt - 1), 0
-        result: T | Reply | None
+        result: T | ServerReply | None
         try:
             result = request()
         except TooLarge:
@@ -191,9 +191,9 @@ def retried(name: str, request: Callable[[], T]) -> T:
                 error.reply if isinstance(error, Refused) else None,
             )
         else:
-            if not isinstance(result, Reply) or result.status in (200, 206, 416):
+            if not isinstance(result, ServerReply) or result.status in (200, 206, 416):
                 return result  # type: ignore[return-value]
-        if isinstance(result, Reply):
+        if isinstance(result, ServerReply):
             cause, status = f"status {result.status}", result.status
             if (asked := result.header("retry-after")).isdecimal():
                 pause = max(pause, min(int(asked), _LONGEST_PAUSE))
