@@ -106,9 +106,7 @@ def test_decoding_is_cached_and_fused(put):
     for seed in range(3):
         assert_same(epoch(loader, seed), epoch(DataLoader(dataset, 4, True, compile=False), seed))
     assert loader.stats().cache_hits >= 12 and not loader.stats().cache_misses
-    assert {"RandomResizedCrop": "compiled"}.items() <= {
-        s.name: s.how[:8] for s in loader.explain().steps
-    }.items()
+    assert loader.explain().steps[0].how == "compiled, whole batch"
 
 
 @pytest.mark.parametrize("tar_format", [tarfile.GNU_FORMAT, tarfile.PAX_FORMAT])

@@ -3,17 +3,19 @@
 A stamp is a file's size, its inode, and the times at which it was last written and changed.
 """
 
+import io
 import os
 import pathlib
 import stat
 import struct
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from xxhash import xxh3_128, xxh3_128_digest
 
 from stoker.cache.maps import IN_MEMORY, file_system, has_writer, is_open_here
+from stoker.errors import Unsupported
 from stoker.kernels.wrappers import stat_files
 
 PATHS = frozenset({str, bytes, type(pathlib.Path())})
@@ -100,6 +102,29 @@ def stamps_of(paths: Sequence[bytes]) -> list[Stamp]:
     for path, each in zip(paths, _STAMP.iter_unpack(fields), strict=True):
         stamps.append(_stamp(path, each, now) if each[0] >= 0 else stamp_of(path))
     return stamps
+
+
+class KeyedFile(NamedTuple):
+    name: bytes  # empty for one in memory
+    size: int
+    key: Key | None
+
+
+def keyed_files(
+    computation: Computation,
+    files: Sequence[Any],
+    stamps: Callable[[Sequence[bytes]], list[Stamp]] = stamps_of,
+) -> list[KeyedFile]:
+    """All are paths, or all are `BytesIO`s, which are keyed by their hash."""
+    key = computation.key
+    if {io.BytesIO}.issuperset(map(type, files)):
+        contents = [each.getvalue() for each in files]
+        return [KeyedFile(b"", len(e), key(b"", b"contents", xxh3_128_digest(e))) for e in contents]
+    if not PATHS.issuperset(map(type, files)):
+        raise Unsupported("a path is not a plain string or path")
+    names = list(map(os.fsencode, files))
+    pairs = zip(names, stamps(names), strict=True)
+    return [KeyedFile(name, size, key(name, stamp)) for name, (size, stamp) in pairs]
 
 
 def folder_stamp(path: str) -> bytes | None:

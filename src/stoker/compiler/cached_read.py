@@ -1,13 +1,13 @@
 """A file's reader and the pure calls after it, as one function whose results are cached."""
 
 import copy
-import os
+import io
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from stoker.cache.cache import CacheClient, find_or_compute
 from stoker.cache.identity import Identity
-from stoker.cache.keys import Computation, stamp_of
+from stoker.cache.keys import PATHS, Computation, keyed_files
 from stoker.cache.scope import scope_now
 from stoker.compiler.graph import Node, example_of
 from stoker.compiler.primitives import EXPECT
@@ -64,8 +64,8 @@ class CachedRead:
 
     def load(self, path: Any, cache_client: CacheClient | None) -> tuple[Any, bool]:
         """The value, and whether it came from the cache."""
-        stamp = stamp_of(path).value if cache_client and type(path) is not int else None
-        key = self.computation.key(os.fsencode(path), stamp) if stamp else None
+        is_keyed = cache_client and (type(path) in PATHS or type(path) is io.BytesIO)
+        key = keyed_files(self.computation, [path])[0].key if is_keyed else None
         return find_or_compute(cache_client, key, lambda: self.compute(path))
 
     def __call__(self, path: object) -> Any:

@@ -44,9 +44,14 @@ class Traits(NamedTuple):
     on_disk: bool = False  # it reads a mapped file
     renders: bool = False  # it needs the photo kernels
     caches: bool = False  # it reads files through the cache
+    fetches: bool = False  # it reads from archives, which may be remote
     gil_bound: bool = False  # so much of its work is Python that only processes could share it
     threaded: bool = False  # its results may depend on the number of intra-op threads
     expensive: bool = False  # a sample takes the plain path far longer than a kernel call
+
+    @property
+    def may_fetch(self) -> bool:
+        return self.fetches or self.unknown
 
     def __or__(self, other: "Traits") -> "Traits":
         return Traits._make(map(max, self, other))

@@ -22,6 +22,7 @@ FIELD = Op("getattr", aliases=True)  # an attribute that is merely stored
 EXPECT = Op("expect")
 
 TRANSFORMS = Op("transforms", aliases=True)  # known transforms in a row, and their image
+CONTENTS = Op("io.BytesIO")  # a file's bytes, in the place of its path
 CACHED_READ = Op("cached_read", effect=Effect.READ)
 ROW, CELL, POSITION = Op("row"), Op("cell"), Op("position")  # look-ups in a pandas frame
 

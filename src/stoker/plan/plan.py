@@ -1,7 +1,8 @@
 """Makes a task's batch by the path that was chosen, and chooses again when that is out of date."""
 
 import sys
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
+from contextlib import nullcontext
 from dataclasses import replace
 from functools import partial
 from time import perf_counter
@@ -24,6 +25,7 @@ from stoker.plan.choice import Choice
 from stoker.plan.errors import Skipped
 from stoker.plan.plain import EmptyBatch, Workload
 from stoker.plan.race import Race
+from stoker.plan.reads import EpochReads
 from stoker.plan.reference import EVERY_ROW, FIRST_ROWS, LATER_ROWS, Reference, rows_of
 from stoker.plan.samples import SamplePath
 from stoker.plan.seeding import twins_in
@@ -65,8 +67,7 @@ class Plan:
         self._spot_check, self._threads, self.budgeted = spot_check, threads, budgeted
         self.follows_changes = True  # False in a worker, whose loader tells it of changes
         self.in_background = False
-        # Gives the tasks that the calling thread will run next, for about so many samples.
-        self.tasks_ahead: Callable[[int], list[Task]] | None = None
+        self.reads = EpochReads(work, spot_check.recording)
         self._recorded: RecordedRun | None = None  # it outlives a choice, with what it has learnt
         self.state = DatasetState.of(work.dataset, work.collate_fn)
         self.twins: Mapping[str, str] = {}
@@ -88,7 +89,9 @@ class Plan:
             work = replace(self.work, seeded=False) if self.in_background else self.work
             with self._budget.spending():
                 shared = (self.state, self._spot_check, self.allocator, self._threads, self.twins)
-                self._plain = SamplePath(work, self.choice, *shared, self._recorded_run(work))
+                self._plain = SamplePath(
+                    work, self.choice, *shared, self._recorded_run(work), self.reads
+                )
             if self.choice.writer is None and self.choice.traits.unknown:
                 # The Dataset's own code runs, and a recorded run checks what it keeps.
                 self._guard = None
@@ -114,7 +117,11 @@ class Plan:
         is_loaded = kernels.loaded and (photo_kernels.loaded or not choice.uses_photo_kernels)
         if choice.writer is None or not (is_loaded or choice.ready):
             return self._run_plain(task)
-        draft = choice.writer.write(task, self._threads)
+        if choice.traits.fetches:
+            with self.reads.in_scope(task, may_look_ahead=True):
+                draft = choice.writer.write(task, self._threads)
+        else:
+            draft = choice.writer.write(task, self._threads)
         if self._race and draft and self._race.is_over(task, perf_counter() - began):
             self._end_race(self._race, draft, task)
         return self._hand_over(task, draft)
@@ -122,7 +129,8 @@ class Plan:
     def draft(self, task: Task, threads: int, earlier: Draft | None = None) -> Draft | None:
         """For another thread to call. None if the batch must take the plain path."""
         writer = self.choice.writer
-        return writer.write(task, threads, earlier) if writer else None
+        with self.reads.in_scope(task) if self.choice.traits.fetches else nullcontext():
+            return writer.write(task, threads, earlier) if writer else None
 
     def accept(self, task: Task, draft: Draft | None) -> Any:
         """The batch that another thread has drafted, perhaps during the epoch before.
@@ -146,10 +154,8 @@ class Plan:
         self._check_everything()
 
     def end_epoch(self) -> None:
-        self.tasks_ahead = None
-        if self._plain:
-            self._plain.tasks_ahead = None
-            self._plain.end_reads()
+        self.reads.tasks_ahead = None
+        self.reads.end()
 
     def move_to_background(self) -> None:
         """Another thread may be drawing, so from now on the global generators are left alone."""
@@ -168,7 +174,7 @@ class Plan:
 
     def _choose(self, put_off: bool) -> None:
         self._modes = _read_modes()
-        with self._budget.spending():
+        with self._budget.spending(), self.reads.in_scope(None):
             self.choice = Choice(
                 self.work, self.state, self._spot_check, self.allocator, self.sent_rows, put_off
             )
@@ -225,7 +231,6 @@ class Plan:
 
     def _run_plain(self, task: Task) -> Any:
         plain = self.plain
-        plain.tasks_ahead = self.tasks_ahead
         if self.in_background:
             plain.warn_if_unseeded()
         elif self.follows_changes:
@@ -273,7 +278,7 @@ class Plan:
 
     @property
     def reference(self) -> Reference:
-        self._reference = self._reference or Reference(self.work, self.choice)
+        self._reference = self._reference or Reference(self.work, self.choice, self.reads)
         return self._reference
 
     def _checked(self, task: Task, draft: Draft) -> Any:

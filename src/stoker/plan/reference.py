@@ -12,6 +12,7 @@ from stoker.ops.image.lookup import EncodedTensor
 from stoker.order.tasks import Task
 from stoker.plan.choice import Choice
 from stoker.plan.plain import PlainPath, Workload
+from stoker.plan.reads import EpochReads
 from stoker.plan.seeding import Seeding
 from stoker.state.compare import difference
 
@@ -21,12 +22,17 @@ _CHECK_SECONDS = 0.05
 
 
 class Reference(PlainPath):
-    """The plain path with nothing fused, cached or skipped."""
+    """The plain path with nothing fused or skipped, and nothing cached but downloads."""
 
-    def __init__(self, work: Workload, choice: Choice) -> None:
+    def __init__(self, work: Workload, choice: Choice, reads: EpochReads) -> None:
+        self._reads = reads if choice.traits.fetches else None
         collate = None if choice.convert else Collator(Buffers())
         work = replace(work, skip_errors=False, cache_client=None)
         super().__init__(work, collate, Seeding(choice.rng_ids))
+
+    def load(self, task: Task) -> tuple[Any, Any]:
+        self._scope = self._scope._replace(reads=self._reads.of(task) if self._reads else None)
+        return super().load(task)
 
     def compare(self, task: Task, batch: Any, count: int = FIRST_ROWS, turn: int = 0) -> str | None:
         """The first difference in `count` rows. Each `turn` takes other rows."""

@@ -2,26 +2,23 @@
 
 import threading
 import warnings
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from contextlib import suppress
-from functools import cached_property, partial
-from time import monotonic, perf_counter
+from functools import partial
+from time import perf_counter
 from typing import Any
 
-from stoker.cache.locations.reads import RemoteReads
-from stoker.cache.locations.upcoming import Upcoming
 from stoker.cache.scope import current
 from stoker.compiler.collation.choice import PADDING, UNKNOWN, Collation
 from stoker.compiler.collation.rows import BatchRows
 from stoker.compiler.recorded.run import RecordedRun
-from stoker.compiler.recorded.samples import len_or_zero
-from stoker.compiler.recorded.whole.memo import name_of_dataset
 from stoker.compiler.spot_check import SpotCheck
 from stoker.errors import FallBack, Unsupported
 from stoker.memory.leases import Allocator
 from stoker.order.tasks import Task
 from stoker.plan.choice import Choice
 from stoker.plan.plain import PlainPath, Workload, takes_batches
+from stoker.plan.reads import EpochReads
 from stoker.plan.reseeding import shared_with_threads
 from stoker.plan.seeding import Seeding, warn_of_repeat
 from stoker.state.dataset import DatasetState
@@ -29,7 +26,6 @@ from stoker.state.draws import EVERY_GLOBAL
 
 # A check of the Dataset's state that takes less than this is made before every batch.
 _QUICK_SECONDS = 2e-5
-_SHORTEST_PASS = 1024
 
 
 class SamplePath(PlainPath):
@@ -45,11 +41,11 @@ class SamplePath(PlainPath):
         threads: int,
         twins: Mapping[str, str],
         recorded: RecordedRun | None,
+        reads: EpochReads,
     ) -> None:
         self._choice, self._state, self._notices = choice, state, spot_check.notices
         self._threads_seen, self._recorded = 1, recorded
-        self._report = spot_check.recording
-        self.tasks_ahead: Callable[[int], list[Task]] | None = None
+        self._reads = reads if choice.traits.may_fetch and not choice.veto else None
         self._collation = None
         if work.batched and not choice.veto:
             rows = BatchRows(allocator, threads, work.is_sent)
@@ -66,14 +62,8 @@ class SamplePath(PlainPath):
                 batches = Seeding(state.rng_ids | EVERY_GLOBAL, choice.generators, twins)
         super().__init__(work, collate, samples, batches)
 
-    def end_reads(self) -> None:
-        if reads := self._scope.reads:
-            reads.close()
-            self._scope = self._scope._replace(reads=None)
-
     def begin_epoch(self) -> None:
         super().begin_epoch()
-        self._reads_pass: tuple[Any, ...] = ()
         self._mixes_samples = self.takes_batches and takes_batches(self._work.dataset)
         if self._recorded:
             self._recorded.begin_epoch(self._choice.held)
@@ -145,7 +135,10 @@ class SamplePath(PlainPath):
     def load(self, task: Task) -> tuple[Any, Any]:
         is_recorded = self._recorded and self._begin_batch(self._recorded)
         self.dataset = self._recorded if is_recorded else self._work.dataset
-        reads = self._begin_reads(task)
+        reads = self._reads.of(task) if self._reads else None
+        if self._reads and reads:
+            self._scope = self._scope._replace(reads=reads)
+            reads.begin_batch(task, self._reads.tasks_ahead, partial(self.current.__getitem__, 0))
         try:
             loaded = super().load(task)
         finally:
@@ -154,27 +147,6 @@ class SamplePath(PlainPath):
         if self._recorded and self._recorded.rows:
             self._recorded.rows.finish()
         return loaded
-
-    @cached_property
-    def _length(self) -> int:
-        return len_or_zero(self._work.dataset)
-
-    def _begin_reads(self, task: Task) -> RemoteReads | None:
-        work, reads, positions = self._work, self._scope.reads, task.positions
-        if self._choice.veto or not self._choice.traits.unknown:
-            return None
-        client = work.cache_client
-        # A sampler that never ends gets an epoch's checks after each pass over the Dataset.
-        passes = positions.start // max(self._length, _SHORTEST_PASS)
-        this_pass = (client and client.epoch_began, task.key, passes)
-        if reads is None or self._reads_pass != this_pass:
-            self.end_reads()
-            since = client.epoch_began if client and not passes else monotonic()
-            upcoming = Upcoming(work.dataset, client, name_of_dataset)
-            reads = RemoteReads(upcoming, client, since, self._length, self._report.add_read)
-            self._scope, self._reads_pass = self._scope._replace(reads=reads), this_pass
-        reads.begin_batch(task, self.tasks_ahead, partial(self.current.__getitem__, 0))
-        return reads
 
     def _load_batch(self, indices: Any) -> Any:
         if self._recorded and self.dataset is self._recorded:

@@ -50,6 +50,12 @@ class Clock:
             os.close(descriptor)
 
 
+class ProcessClock(Clock):
+    """For a worker process, whose other threads only serve its samples, as by reading ahead."""
+
+    thread_time = staticmethod(time.process_time)
+
+
 class Stopwatch:
     """Measures the cost of work on the calling thread."""
 

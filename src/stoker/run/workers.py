@@ -53,7 +53,7 @@ class EpochWorkers:
         """
         resources, options = self.resources, self.options
         self.plan = plan = resources.plan(self._work, budgeted=True)
-        choice, resources.tuned, plan.tasks_ahead = plan.choice, None, self._tasks_ahead
+        choice, resources.tuned, plan.reads.tasks_ahead = plan.choice, None, self._tasks_ahead
         if not (options.torch_rng or options.stream):
             resources.reseeding.begin_epoch(self.epoch.progress.seed, choice.rng_ids, choice.held)
         if not options.stream and (resident := resources.resident(plan)):
@@ -61,7 +61,8 @@ class EpochWorkers:
         placement = place(plan, options, resources.tuner)
         if placement.drafts:
             # A batch is begun in the epoch before only from files, as their stamps show a change.
-            options = replace(options, overlap_files=options.overlap_files and choice.traits.caches)
+            is_stamped = choice.traits.caches and not choice.traits.fetches
+            options = replace(options, overlap_files=options.overlap_files and is_stamped)
             options = self.options = options.for_drafts()
         self.count, self.is_tuned = placement.workers or 0, placement.workers is None
         is_as_torch = options.workers == 0 or options.torch_rng

@@ -36,6 +36,9 @@ class ReadAhead:
                     self._waiting.setdefault(name, read)
             self._start()
 
+    def has(self, name: Hashable) -> bool:
+        return name in self._begun
+
     def take(self, name: Hashable) -> "Future[Any] | None":
         """None if it has not begun. It will not, as the caller is about to read it."""
         if not (self._waiting or self._begun):

@@ -61,7 +61,7 @@ class Checks:
     def is_current(self, key: Key, stamp: str) -> bool:
         """Whether the object has been seen with this stamp in this epoch."""
         tally = self.tally(key.digest + stamp.encode(), make=False)
-        return tally is not None and bool(tally.began >= self.since)
+        return tally is not None and tally.began >= self.since
 
     def confirm(self, key: Key, stamp: str, asked_at: float, make: bool = True) -> bool:
         if tally := self.tally(key.digest + stamp.encode(), make):
@@ -73,7 +73,7 @@ class Checks:
         with self._making:
             if is_first := job.began < self.since:
                 job.began = time.monotonic()
-        return is_first
+        return bool(is_first)
 
     @staticmethod
     def wait_for(job: Tally, seconds: float, is_enough: Callable[[], object] = bool) -> None:

@@ -1,9 +1,10 @@
 """Calls on local files, which are made many at once while the file system is slow to answer."""
 
+import threading
 from collections.abc import Callable, Sequence
 from functools import partial
 from time import monotonic, thread_time
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from stoker.cache.locations.threads import readers
 
@@ -19,7 +20,10 @@ _MOST_AT_ONCE = 32
 class MountPace:
     def __init__(self) -> None:
         self._slow_until = 0.0
-        self._waited = 0.0
+        self._waited, self._turn = 0.0, threading.Lock()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return MountPace, ()
 
     @property
     def is_slow(self) -> bool:
@@ -46,5 +50,7 @@ class MountPace:
         parts = (
             [each[start : start + step] for each in columns] for start in range(0, count, step)
         )
-        futures = [readers.start(partial(call, *part)) for part in parts]
-        return [result for future in futures for result in future.result()]
+        # One batch at a time, which bounds the calls in flight.
+        with self._turn:
+            futures = [readers.start(partial(call, *part)) for part in parts]
+            return [result for future in futures for result in future.result()]

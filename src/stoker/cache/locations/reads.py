@@ -4,6 +4,7 @@ from collections.abc import Callable, Collection, Hashable, Iterable
 from concurrent.futures import Future
 from concurrent.futures import TimeoutError as NotInTime
 from functools import cached_property, partial
+from threading import get_ident
 from typing import Any, NamedTuple
 
 from stoker.cache.cache import CacheClient
@@ -29,31 +30,33 @@ class EarlyReader(NamedTuple):
 
 
 class RemoteReads:
-    """It serves the thread that runs the samples."""
+    """One thread runs samples through it. Any may read Stoker's own Datasets."""
 
     def __init__(
         self,
         upcoming: Upcoming,
         cache_client: CacheClient | None,
         since: float,
-        samples: int,
+        count_samples: Callable[[], int],
         report: Callable[[str, str | None], object],
     ) -> None:
-        """`report` is told of a call that is cached, or why it is not. `samples` is the epoch's."""
-        self.cache, self.report, self._samples = cache_client, report, samples
+        """`report` is told of a call that is cached, or why it is not."""
+        self.cache, self.report, self._count_samples = cache_client, report, count_samples
         self._upcoming, self._ahead = upcoming, ReadAhead()
         if cache_client:
             self.checks = Checks(cache_client, since)
             self._objects = RemoteObjects(cache_client, self.checks)
         self.call_name = ""  # of the user's call that is being made
-        self.downloaded_bytes = self.waits = 0  # of Stoker's own Datasets
+        self.waits = 0  # of Stoker's own Datasets
         self._clients: dict[Hashable, RemoteClient | str] = {}
         self._readers: dict[str, EarlyReader] = {}
         self._task = Task([], range(0), 0)
         self._tasks_ahead: Callable[[int], list[Task]] | None = None
         self._position: Callable[[], int] = int
         self._planned_up_to, self._begun, self._waits_before = -1, 0, 0
+        self._owed: dict[str, int] = {}  # bytes still to be downloaded, by their archives
         self._planned_for: Task | None = None
+        self._thread: int | None = None  # the one that is between `begin_batch` and `end_batch`
         self._made: dict[int, list[Location]] = {}  # by the samples' positions
 
     # Batches
@@ -69,6 +72,7 @@ class RemoteReads:
         if positions.start <= self._task.positions.start:
             self._planned_up_to = -1
         self._task, self._tasks_ahead, self._position = task, tasks_ahead, position
+        self._thread = get_ident()
         if not self._readers:
             return
         self._ahead.keep_between(positions.start, self._planned_up_to)
@@ -78,7 +82,7 @@ class RemoteReads:
         self._waits_before = self._all_waits()
 
     def end_batch(self) -> None:
-        made, self._made = self._made, {}
+        made, self._made, self._thread = self._made, {}, None
         self._begun += len(self._task.positions)
         for index, position in _samples_of(self._task) if made else ():
             if position in made:
@@ -92,6 +96,11 @@ class RemoteReads:
             self.checks.is_over = True
 
     @cached_property
+    def samples(self) -> int:
+        """How many the Dataset has; 0 if that is not known."""
+        return self._count_samples()
+
+    @cached_property
     def room(self) -> int:
         return self.cache.room() if self.cache else 0
 
@@ -102,20 +111,33 @@ class RemoteReads:
 
     def read_ahead(self, name: str, reader: EarlyReader) -> None:
         """The running sample has to wait for this reader, so the later ones would too."""
+        if get_ident() != self._thread:
+            return
         if name not in self._readers:
             if len(self._readers) >= _MOST_CLIENTS:
                 self._readers.clear()
             self._planned_up_to = -1
         self._readers[name] = reader
         self._plan(self._position() + 1)
-        self._hold_room()
 
     def early(self, name: str, place: str | int) -> "Future[Any] | None":
         return self._ahead.take((name, place))
 
+    def is_early(self, name: str, place: str | int) -> bool:
+        return self._ahead.has((name, place))
+
     def note(self, location: Location) -> None:
         """The running sample has read it, and so is likely to in the next epoch."""
-        self._made.setdefault(self._position(), []).append(location)
+        if get_ident() == self._thread:
+            self._made.setdefault(self._position(), []).append(location)
+
+    def read_now(self, reader: EarlyReader, locations: list[Location]) -> None:
+        """Begin these reads. The caller must ask `early` for each."""
+        reads = (
+            EarlyRead(partial(reader.read, e.place), e.size, reader.connections, -1)
+            for e in locations
+        )
+        self._ahead.add([(each[:2], read) for each, read in zip(locations, reads, strict=True)])
 
     def _plan(self, first: int) -> None:
         if self._planned_for is self._task and self._planned_up_to >= 0:
@@ -135,14 +157,23 @@ class RemoteReads:
             if (reader := self._readers.get(name))
         ]
 
+    # Downloads come first in the cache, as they save far more for each byte than pixels do.
+
+    def hold_room_for(self, name: str, total: int, added: int) -> None:
+        """For archives whose samples take `total` bytes, of which `added` more have been kept."""
+        if self.cache and (kept := self.checks.tally(name.encode())):
+            kept.count += added
+            self._owed[name] = max(total - kept.count, 0)
+            self.cache.hold_room(sum(list(self._owed.values())), self.samples)
+
     def _hold_room(self) -> None:
-        """Downloads come first in the cache, as they save far more for each byte than pixels do."""
-        if self.cache and self._samples:
+        """For the rest of the epoch, at the rate so far."""
+        if self.cache and self.samples:
             positions, position = self._task.positions, self._position()
             done = self._begun + (positions.index(position) if position in positions else 0)
-            downloaded = self.downloaded_bytes + self._objects.downloaded_bytes
-            left = self._samples - max(position, 0) % self._samples
-            self.cache.hold_room(downloaded * left // max(done, 1), self._samples)
+            downloaded = self._objects.downloaded_bytes
+            left = self.samples - max(position, 0) % self.samples
+            self.cache.hold_room(downloaded * left // max(done, 1), self.samples)
 
     # The user's clients
 
@@ -168,6 +199,7 @@ class RemoteReads:
             return reply
         check = partial(objects.checked, client, is_early=True)
         self.read_ahead(name, EarlyReader(check, client.connections))
+        self._hold_room()
         if future and objects.is_allowed(client):
             try:
                 found = future.result(_PATIENCE_SECONDS)

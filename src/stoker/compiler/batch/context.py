@@ -1,7 +1,7 @@
 """What is passed down a Dataset's plan while one batch is being written."""
 
 from collections.abc import Hashable, Sequence
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
@@ -30,6 +30,7 @@ class BatchContext:
         # What this writing of the batch, and an earlier one, made of which files.
         self.written: set[Hashable] = set()
         self.written_earlier: set[Hashable] = set()
+        self.fetched: dict[Any, Any] = {}  # what either has read from archives
 
 
 class SubBatch(Selection):

@@ -1,8 +1,10 @@
 """A batch's column of images from files: out of the cache, by the JPEG kernel, or by Pillow."""
 
+import io
 import os
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from contextlib import suppress
+from functools import partial
 from itertools import chain
 from typing import Any, NamedTuple, TypeVar
 
@@ -10,7 +12,7 @@ import torch
 
 from stoker.cache.cache import CacheClient
 from stoker.cache.codec import Encoded, build, parse, to_json
-from stoker.cache.keys import PATHS, Computation, Key, stamp_of, stamps_of
+from stoker.cache.keys import PATHS, Computation, Key, keyed_files, stamp_of, stamps_of
 from stoker.cache.locations.mounts import MountPace
 from stoker.cache.released import IMAGE_META
 from stoker.cache.store import Entry
@@ -34,6 +36,8 @@ _FILES_SAMPLED = 8
 # Decoding a smaller file is mostly Python, which threads cannot share.
 _THREADED_FILE_BYTES = 16 * 1024
 
+_FILES = PATHS | {io.BytesIO}
+
 T = TypeVar("T")
 
 
@@ -53,7 +57,7 @@ class Reader(NamedTuple):
 
 class SampleFile(NamedTuple):
     row: int
-    path: Any
+    path: Any  # or a `BytesIO`, which has no name
     name: bytes
     size: int
     key: Key | None
@@ -70,13 +74,13 @@ class OpenImage(NamedTuple):
 class FileImages(RenderedImages):
     def __init__(self, some_paths: list[Any], reader: Reader, transforms: Sequence[Any]) -> None:
         """`some_paths` are those of the samples at `sampled_indices`."""
-        if not PATHS.issuperset(map(type, some_paths)):
+        if not _FILES.issuperset(map(type, some_paths)):
             raise Unsupported("its samples' paths are not plain strings or paths")
         super().__init__(transforms, reader.channels, sizes_of(some_paths, reader))
         self._some_paths, self._reader = some_paths, reader
         self._stages = FileStages(reader, self._pipeline, with_info=False)
         self._signature = super().signature(), self._stages.computation
-        native = [reader.is_native and jpeg.has_suffix(os.fsencode(p)) for p in some_paths]
+        native = [reader.is_native and _is_jpeg(path) for path in some_paths]
         if any(native):
             # This starts libjpeg's test, which a worker process may not do.
             decoder_calls()
@@ -121,14 +125,9 @@ class FileStages:
         self.computation = Computation.of(about, *facts, pipeline.prefix, own)
 
     def stamp(self, paths: list[Any], rows: Sequence[int]) -> list[SampleFile]:
-        if not PATHS.issuperset(map(type, paths)):
-            raise Unsupported("a path is not a plain string or path")
-        names, key = list(map(os.fsencode, paths)), self.computation.key
+        files = keyed_files(self.computation, paths, partial(self._stamping.map, stamps_of))
         return [
-            SampleFile(row, path, name, size, key(name, stamp))
-            for row, path, name, (size, stamp) in zip(
-                rows, paths, names, self._stamping.map(stamps_of, names), strict=True
-            )
+            SampleFile(row, path, *file) for row, path, file in zip(rows, paths, files, strict=True)
         ]
 
     def look_up(
@@ -187,13 +186,16 @@ class FileStages:
     def _open(self, files: list[SampleFile]) -> Iterator[OpenImage]:
         native = self._reader.is_native and jpeg.decoder()
         jpegs = [
-            f for f in files if native and f.size > 0 and not f.refused and jpeg.has_suffix(f.name)
+            f for f in files if native and f.size > 0 and not f.refused and _may_be_jpeg(f.name)
         ]
         # Pillow reads the others one by one. To read them now puts them in the system's cache.
-        read = [f for f in files if f.size > 0] if self._stamping.is_slow else jpegs
+        read = [f for f in (files if self._stamping.is_slow else jpegs) if f.name and f.size > 0]
         contents = self._reading.map(read_files, [f.name for f in read], [f.size for f in read])
-        found = dict(zip([file.row for file in read], contents, strict=True))
-        found = {file.row: found[file.row] for file in jpegs}
+        on_disk = dict(zip([file.row for file in read], contents, strict=True))
+        found = {
+            f.row: on_disk[f.row] if f.name else memoryview(bytearray(f.path.getvalue()))
+            for f in jpegs
+        }
         for file in files:
             if image := self._open_jpeg(file, found.get(file.row)) or self._open_by_reader(file):
                 yield image
@@ -260,16 +262,27 @@ def sampled_indices(length: int) -> list[int]:
 
 
 def are_small(paths: list[Any]) -> bool:
-    return sum(stamp_of(path).size for path in paths) < _THREADED_FILE_BYTES * len(paths)
+    sizes = (len(e.getvalue()) if type(e) is io.BytesIO else stamp_of(e).size for e in paths)
+    return sum(sizes) < _THREADED_FILE_BYTES * len(paths)
 
 
 def sizes_of(paths: list[Any], reader: Reader) -> Iterator[tuple[int, int]]:
     from PIL import Image
 
     read = reader.read if reader.computation else Image.open
-    for path in (path for path in paths if type(path) in PATHS):
+    for path in (path for path in paths if type(path) in _FILES):
         with suppress(Exception), read(path) as image:
             yield image.height, image.width
+
+
+def _may_be_jpeg(name: bytes) -> bool:
+    return not name or jpeg.has_suffix(name)
+
+
+def _is_jpeg(path: Any) -> bool:
+    if type(path) is io.BytesIO:
+        return path.getvalue().startswith(b"\xff\xd8")
+    return jpeg.has_suffix(os.fsencode(path))
 
 
 def _file_bytes(file: SampleFile) -> int:

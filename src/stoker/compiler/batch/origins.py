@@ -1,6 +1,5 @@
 """Finds samples that kernels can read in place: rows of an array, or entries of the cache."""
 
-import os
 from collections.abc import Hashable
 from functools import cached_property
 from typing import Any
@@ -9,7 +8,7 @@ import numpy as np
 import torch
 
 from stoker.cache.codec import pack, parse
-from stoker.cache.keys import PATHS, stamps_of
+from stoker.cache.keys import keyed_files
 from stoker.compiler import primitives
 from stoker.compiler.batch.values import Values
 from stoker.compiler.batching import dtype_of
@@ -148,11 +147,8 @@ class _Entries(Origin):
 
     def locate(self, values: Values, target: Any = None) -> Any:
         paths, batch, read = values.of(self._path), values.batch, self._read
-        if not PATHS.issuperset(map(type, paths)):
-            raise FallBack
         cache_client = batch.context.cache_client
-        names = list(map(os.fsencode, paths))
-        keys = list(map(read.computation.key, names, [each.value for each in stamps_of(names)]))
+        keys = [each.key for each in keyed_files(read.computation, paths)]
         if target and batch.is_written(target[0], target[1], keys):
             return None
         entries: list[Any] = [cache_client and cache_client.find(key) for key in keys]

@@ -16,6 +16,7 @@ from stoker.compiler.datasets.rows import int_array
 from stoker.compiler.graph import Node, Scope
 from stoker.compiler.passes.pandas_blocks import Position, Row, Text
 from stoker.errors import FallBack
+from stoker.ops.op import Effect
 from stoker.ops.values import PLAIN_TYPES
 
 # How marshal writes an int and a float: a tag, then the number.
@@ -88,6 +89,11 @@ class Values:
             batch.report(sum(hit for _, hit in loaded))
             return [value for value, _ in loaded]
         function = node.function
+        if node.effect is Effect.FETCH:
+            samples = function.of_batch(batch)  # type: ignore[attr-defined]
+            if set(map(tuple, samples)) != {tuple(node.example)}:
+                raise FallBack
+            return samples  # type: ignore[no-any-return]
         if type(function) is Row:
             return function.each(self.integers(node.args[0]))
         if node.scope is Scope.BATCH:

@@ -60,9 +60,13 @@ def recognise(dataset: Any, index_type: type = int) -> DatasetPlan:
     return _Planner(index_type, {}).plan(dataset)
 
 
-def register(cls: type, rule: Callable[[Any], DatasetPlan]) -> None:
-    """For Stoker's own Datasets, which lie in a layer above. The rule may raise `Unsupported`."""
-    _RULES[f"{cls.__module__}.{cls.__qualname__}"] = lambda dataset, _: rule(dataset)
+def register(cls: type, rule: Callable[[Any, type], DatasetPlan]) -> None:
+    """For Stoker's own Datasets, which lie in a layer above.
+
+    The rule is given a Dataset and the type of its indices, and may raise `Unsupported`.
+    """
+    name = f"{cls.__module__}.{cls.__qualname__}"
+    _RULES[name] = lambda dataset, planner: rule(dataset, planner.index_type)
 
 
 def _recognise(dataset: Any, planner: _Planner) -> DatasetPlan:

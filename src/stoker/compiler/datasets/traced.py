@@ -44,8 +44,11 @@ class TracedDataset(DatasetPlan):
             self._trace, self._whole, self.schema = None, None, None
             self.traits = TracedDataset.traits
 
+    def _first_trace(self) -> Trace:
+        return trace(self.dataset, self._index_type)
+
     def _plan(self) -> None:
-        found = self._trace = optimise(trace(self.dataset, self._index_type))
+        found = self._trace = optimise(self._first_trace())
         graph = found.graph
         self.bindings = list(found.guards.bindings.values())
         for node in graph.reads:
@@ -59,12 +62,14 @@ class TracedDataset(DatasetPlan):
             return
         paths = [example_of(node.args[0]) for node in graph.reads if not reader_for(node, graph)]
         in_python = any(_reader_of(node).decoding in _MOSTLY_PYTHON for node in graph.reads)
+        fetches = any(node.effect is Effect.FETCH for node in graph.nodes)
         self.schema = whole.schema
         self.traits = Traits(
             traced=True,
             random=any(node.effect is Effect.DRAW for node in graph.nodes),
             on_disk=any(writer.origin and writer.origin.on_disk for writer in whole.writers),
-            caches=bool(graph.reads),
+            caches=bool(graph.reads) or fetches,
+            fetches=fetches,
             gil_bound=bool(whole.slow) or in_python or bool(paths and are_small(paths)),
             threaded=any(node.op.threaded for node in graph.nodes),
             expensive=True,
@@ -108,6 +113,8 @@ class TracedDataset(DatasetPlan):
 
     def _steps_of(self, node: Node) -> list[Step]:
         assert self._whole
+        if node.effect is Effect.FETCH:
+            return [Step("read from the shard", "pure", AS_IS, "it has no whole-batch form")]
         if node.effect is Effect.READ:
             if type(node.function) is CachedRead:
                 return [Step(node.function.computation.about, "pure", CACHED)]

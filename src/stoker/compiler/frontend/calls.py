@@ -37,7 +37,8 @@ from stoker.ops.image.rules import (
     library_change,
     transform_record,
 )
-from stoker.ops.libraries.python import GETITEM
+from stoker.ops.libraries.json import LOADS
+from stoker.ops.libraries.python import DECODE, GETITEM
 from stoker.ops.libraries.torch import IS_TENSOR
 from stoker.ops.op import Access, Effect, Op
 from stoker.ops.table import attribute_record, choose, function_records, method_records
@@ -162,7 +163,7 @@ class Calls(Tracer):
         is_builtin = kind in (type, type(len)) and vars(builtins).get(function.__name__) is function
         if is_builtin and not options and (result := self._builtin(function, args)) is not _NO_CASE:
             return result
-        if records := function_records(function):
+        if records := function_records(function) or self._parsers(function_records, function):
             return self.library_call(records, function, args, options)
         if kind is functools.partial:
             self.guards.entries(function.keywords)
@@ -189,10 +190,12 @@ class Calls(Tracer):
         lifted, named = list(map(self.lift, args)), {n: self.lift(v) for n, v in options.items()}
         examples = {name: example_of(value) for name, value in named.items()}
         op = choose(records, list(map(example_of, lifted)), examples)
+        has_contents = any(type(e) is Node and e.op is primitives.CONTENTS for e in lifted[:1])
         if op is IS_TENSOR and (cls := self._certain_type(args[0])):
             return issubclass(cls, torch.Tensor)
         if op and op.effect is Effect.READ:
             has_path = lifted and family_of(example_of(lifted[0])) in (Family.STR, Family.PATH)
+            has_path = has_path or has_contents
             others = (*lifted[1:], *named.values())
             if not (has_path and all(is_constant(each) and may_copy(each) for each in others)):
                 op = None
@@ -201,7 +204,12 @@ class Calls(Tracer):
                     self.guards.entry(vars(sys.modules[module]), name)
         if op is None:
             self.refuse_call(function)
-        return self.known(op, function, args, options)
+        return (self.record if has_contents else self.known)(op, function, args, options)
+
+    def _parsers(self, look_up: Callable[..., list[Op]], *what: Any) -> list[Op]:
+        """For a shard's labels. Any other Dataset that parses text gains more by being kept."""
+        records = look_up(*what, traced=False) if self.has_fetched else ()
+        return [op for op in records if op in (LOADS, DECODE)]
 
     def _inlines(self, function: object) -> bool:
         return is_readable(function, self._package)
@@ -268,7 +276,8 @@ class Calls(Tracer):
                 self.guards.entries(held)
             view = getattr(held, name)()
             return LocalTuple(map(LocalTuple, view) if name == "items" else view)
-        records = method_records(example_of(self.lift(value)), name)
+        example = example_of(self.lift(value))
+        records = method_records(example, name) or self._parsers(method_records, example, name)
         return self.library_call(records, primitives.Method(name), (value, *args), options)
 
     def _transform(self, transform: Any, value: Value) -> Value:

@@ -2,6 +2,7 @@
 
 import ast
 import builtins
+import io
 import operator
 import types
 from collections.abc import Iterator
@@ -50,7 +51,7 @@ _CHOICE = "Move a random choice into a transform, and a choice by the data into 
 
 
 class OpenFile:
-    """`open(path, "rb")`, which only `Image.open` may be given."""
+    """`open(path, "rb")` or `io.BytesIO(data)`, which only `Image.open` may be given."""
 
     def __init__(self, path: Value) -> None:
         self.path = path
@@ -174,6 +175,9 @@ class Expressions:
                 return Super(cls, instance)
         if function is dict and not args:
             return LocalContainer(options)
+        is_of_bytes = len(args) == 1 and type(args[0]) is Node and type(args[0].example) is bytes
+        if function is io.BytesIO and is_of_bytes and not (options or args[0].constant):
+            return OpenFile(tracer.record(primitives.CONTENTS, io.BytesIO, args))
         if any(type(each) is OpenFile for each in (*args, *options.values())):
             if OPEN not in function_records(function) or len(args) != 1 or args[0].images:
                 tracer.refuse("it reads a file itself")

@@ -182,8 +182,10 @@ class _Statements(Expressions):
                 self._tracer.refuse("it opens a file itself")
             entered = OpenFile(args[0])
             images = entered.images
+        elif type(entered := self.value(call)) is OpenFile:
+            images = entered.images
         else:
-            images = [entered := self.value(call)]
+            images = [entered]
             if type(entered) is not Node or entered.op is not OPEN:
                 self._tracer.refuse("a with block is followed only for an image's file")
         if item.optional_vars:

@@ -1,5 +1,6 @@
 """Turns each operation into a value, if it is the same for every sample, or else into a node."""
 
+import operator
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, NoReturn, final
@@ -65,6 +66,7 @@ class Tracer:
         self.site = Site("", 0)
         self.index = Node(primitives.INDEX, int, (), self.site, example=index, fixed=True)
         self.nodes: list[Node] = []
+        self.has_fetched = False
 
     def refuse(
         self, cause: str, advice: str = "", error: type[Exception] = CannotTrace
@@ -105,6 +107,19 @@ class Tracer:
         if is_pure and all(each.scope is Scope.BATCH for each in node.varying):
             return self._add(replace(node, scope=Scope.BATCH))
         return self._add(replace(node, fixed=is_guarded and has_fixed_form(node)))
+
+    def fetch(self, op: Op, function: Function) -> LocalContainer:
+        """The dict that `function` reads for the index. Every sample must have the same keys."""
+        node = self._node(op, function, (self.index,), {}, escapes=False)
+        try:
+            node = self._add(replace(node, example=node.evaluate(example_of)))
+        except Exception as error:
+            raise BadExample(f"reading a sample raises {type(error).__name__}") from None
+        self.has_fetched, parts = True, {}
+        for name, value in node.example.items():
+            part = Node(GETITEM, operator.getitem, (node, name), self.site, optional=True)
+            parts[name] = self._add(replace(part, example=value))
+        return LocalContainer(parts)
 
     def refuse_call(self, function: Any) -> NoReturn:
         name = getattr(function, "__name__", None) or getattr(function, "name", None)

@@ -10,7 +10,7 @@ function = partial(op.function, "json", traced=False)
 
 _TEXT = "json.dumps(mapping)"
 function("load", f"io.StringIO({_TEXT}), strict=False", effect=Effect.READ, when=is_file_object)
-function("loads", _TEXT, f"{_TEXT}.encode(), strict=False", decodes=True)
+[LOADS] = function("loads", _TEXT, f"{_TEXT}.encode(), strict=False", decodes=True)
 function(
     "dumps",
     "mapping, indent=1, sort_keys=True, ensure_ascii=False, allow_nan=True, separators=(',', ':')",

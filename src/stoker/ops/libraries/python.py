@@ -119,7 +119,9 @@ recorded("math", "isclose", "number, 1, rel_tol=0.1, abs_tol=0.1")
 
 method(Family.STR, "encode", "text, encoding='utf-8', errors='strict'", traced=False)
 BYTES, INT, FLOAT = (objects(f"builtins.{name}") for name in ("bytes", "int", "float"))
-method(BYTES, "decode", "b'a', 'ascii', 'strict'", "b'a', encoding='ascii', errors='strict'")
+[DECODE] = method(
+    BYTES, "decode", "b'a', 'ascii', 'strict'", "b'a', encoding='ascii', errors='strict'"
+)
 method(BYTES, "strip lstrip rstrip startswith endswith find count", "b'ab', b'a'")
 method(BYTES, "split rsplit", "b'a b', b' ', 1")
 method(BYTES, "replace", "b'a', b'a', b'b'")

@@ -40,6 +40,7 @@ _FORK_SECONDS_A_GB = 0.12
 _EPOCHS_KEPT = 10
 _DESCRIPTORS_A_WORKER, _DESCRIPTORS_LEFT_FREE = 4, 48
 _FORKED_BYTES, _SPAWNED_BYTES = 64 << 20, 512 << 20
+_READS_IN_FLIGHT = 64
 
 
 class EpochTuner:
@@ -191,6 +192,9 @@ class EpochTuner:
         if not (current or tuner.had_workers) and is_early and load < self._sure_seconds:
             return 0
         usable_cores, most = self._limits
+        if self._options.drafts and plan.choice.traits.fetches:
+            # Other threads wait for the server, so these only have to keep enough reads in flight.
+            most = min(most, max(usable_cores + 1, _READS_IN_FLIGHT // self._batch_size))
         # Workers can do nothing for a batch that is neither known ahead nor can be split.
         most = max(most, current) if self._reads_ahead or not plan.plain.takes_batches else 0
         self._report_pace(current)

@@ -38,7 +38,8 @@ class DeviceCache:
         if wanted != self._built_for or any(change() for change in self._changes):
             # The old copy goes first, to make room.
             self.resident = self._built_for = None
-            self._build(plan, cache, device, threads, why)
+            with plan.reads.in_scope(None):
+                self._build(plan, cache, device, threads, why)
             self._built_for = wanted
         return partial(self._run, plan) if self.resident else None
 

@@ -109,4 +109,4 @@ def _checked_names(series: object) -> tuple[str, ...] | None:
     return tuple(names)
 
 
-register(DicomVolumes, lambda dataset: Volumes(dataset, DicomVolumes))
+register(DicomVolumes, lambda dataset, _: Volumes(dataset, DicomVolumes))

@@ -67,23 +67,22 @@ class Archive:
         entry = reads.cache.find_download(self._key(index, row))
         return entry and index.split(row, bytes_at(entry.address, entry.size))
 
-    def fetch(self, reads: RemoteReads, row: int, all_fits: bool) -> tuple[Sample, bool]:
-        """The sample, and whether it was in the cache. It may make requests."""
+    def fetch(self, reads: RemoteReads, row: int, all_fits: bool) -> tuple[Sample, bool, int]:
+        """The sample, whether it was in the cache, and the bytes that this has added to that."""
         assert reads.cache
         if reads.cache.has(self._key(self.index, row)):
             self._check(reads)
             if sample := self.cached(reads, row):
-                return sample, True
-        reads.waits += 1
+                return sample, True, 0
+        reads.waits, added = reads.waits + 1, 0
         if all_fits:
             with suppress(Changed):
-                self._fetch_block(reads, row)
+                added = self._fetch_block(reads, row)
             if sample := self.cached(reads, row):
-                return sample, False
+                return sample, False, added
         asked_at = monotonic()
         index, sample = self.read(row)
-        self._keep(reads, index, row, [sample], asked_at)
-        return sample, False
+        return sample, False, added + self._keep(reads, index, row, [sample], asked_at)
 
     def _is_checked(self, reads: RemoteReads, index: ShardIndex) -> bool:
         is_frozen = reads.cache and not reads.cache.cache.revalidate
@@ -109,21 +108,22 @@ class Archive:
             if job:
                 job.ended = monotonic()
 
-    def _fetch_block(self, reads: RemoteReads, row: int) -> None:
+    def _fetch_block(self, reads: RemoteReads, row: int) -> int:
         index, checks = self.index, reads.checks
         count, (_, size, has_ranges, _) = index.sample_count, index.version
         length = -(-count // max(size // _BLOCK_BYTES, 1)) if has_ranges else count
         rows = range(row - row % length, min(row - row % length + length, count))
         if (job := checks.tally(self._key(index, f"block {rows.start}").digest)) is None:
-            return
+            return 0
         job.count += 1
         size = index.size_of(rows) if has_ranges else 0
         if len(rows) < 2 or size > min(job.count * _REQUEST_BYTES, MOST_BYTES):
-            return
+            return 0
         if not checks.claim(job):
-            return Checks.wait_for(job, _SHARED_SECONDS)
+            Checks.wait_for(job, _SHARED_SECONDS)
+            return 0
         try:
-            self._keep(reads, index, rows.start, index.read(self.file, rows), job.began)
+            return self._keep(reads, index, rows.start, index.read(self.file, rows), job.began)
         finally:
             job.ended = monotonic()
 
@@ -134,14 +134,16 @@ class Archive:
         first: int,
         samples: list[Sample],
         asked_at: float,
-    ) -> None:
+    ) -> int:
         assert reads.cache
         reads.checks.confirm(self._key(index, ""), "", asked_at)
+        added = 0
         for row, sample in enumerate(samples, first):
             key, (_, *contents) = self._key(index, row), sample.values()
             if index.version.may_be_stored and None not in contents and not reads.cache.has(key):
-                reads.cache.keep_download(key, b"", data := b"".join(contents))
-                reads.downloaded_bytes += len(data)
+                data = b"".join(contents)
+                added += len(data) * reads.cache.keep_download(key, b"", data)
+        return added
 
     def _key(self, index: ShardIndex, part: int | str) -> Key:
         file = self.file

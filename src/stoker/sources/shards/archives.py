@@ -5,7 +5,7 @@ import warnings
 from bisect import bisect_right
 from functools import partial
 from itertools import accumulate
-from typing import Any
+from typing import Any, NamedTuple
 
 from stoker.cache.locations.mounts import MountPace
 from stoker.cache.locations.reads import EarlyReader, RemoteReads
@@ -15,14 +15,21 @@ from stoker.ops import op
 from stoker.ops.objects import objects
 from stoker.ops.remote.client import RemoteClient
 from stoker.sources.shards.archive import Archive
-from stoker.sources.shards.files import SCHEMES, Connections, LocalFile, RemoteFile
-from stoker.sources.shards.index import ArchiveFile, Sample, ShardIndex
+from stoker.sources.shards.files import SCHEMES, Connections, LocalFile, RemoteFile, Version
+from stoker.sources.shards.index import ArchiveFile, Sample
 from stoker.sources.shards.indexing import indexes_of
 from stoker.sources.shards.paths import expanded
 
 _STEP = "read from the shard"
 # Of the cache's room, how much the shards may take and still be downloaded in blocks.
 _ROOM_SHARE = 0.8
+
+
+class Fetched(NamedTuple):
+    file: Any
+    version: Version
+    sample: Sample
+    is_hit: bool | None  # None if it is not one for the cache
 
 
 class Archives:
@@ -35,7 +42,9 @@ class Archives:
         ]
         self._archives = list(map(Archive, files, indexes_of(files)))
         self._starts = [0, *accumulate(each.index.sample_count for each in self._archives)]
-        self._remote_bytes = sum(e.index.version.size for e in self._archives if e.is_cached)
+        self._remote_bytes = sum(
+            e.index.size_of(range(e.index.sample_count)) for e in self._archives if e.is_cached
+        )
         self._name = hashlib.sha256(ascii(names).encode()).hexdigest()[:32]
         self._pace = MountPace()
         if not len(self):
@@ -59,50 +68,81 @@ class Archives:
         return Location(self._name, number, archive.index.size_of(range(row, row + 1)))
 
     def read(self, number: int) -> Sample:
-        (archive, row), reads = self._locate(number), scope_now().reads
+        return self.read_all([number], {})[0]
+
+    def read_all(self, numbers: list[int], found: dict[int, Fetched]) -> list[Sample]:
+        """Those that have to wait do so together. `found` keeps them for a second writing."""
+        reads = scope_now().reads
+        self._forget_changed(found)
+        missing = [number for number in dict.fromkeys(numbers) if number not in found]
         if reads is None:
-            return archive.read(row)[1]
-        future = reads.early(self._name, number)
-        if isinstance(archive.file, LocalFile):
-            return self._read_local(reads, number, archive.file, future)
-        cache = reads.cache if archive.is_cached else None
-        if cache:
-            reads.report(_STEP, None)
-            if not future and (sample := archive.cached(reads, row)):
-                cache.count(1, 0)
-                return sample
-        self._read_ahead(reads, number)
-        _, sample, is_hit = future.result() if future else self._fetch(reads, number)
-        if cache:
-            cache.count(is_hit, not is_hit)
-        return sample
+            found.update((number, self._fetch(None, number)) for number in missing)
+        elif waiting := [n for n in missing if not self._read_at_once(reads, n, found)]:
+            self._wait_for(reads, waiting, found)
+        return [found[number].sample for number in numbers]
 
-    def _read_local(self, reads: RemoteReads, number: int, file: LocalFile, future: Any) -> Sample:
-        if self._pace.is_slow:
-            self._read_ahead(reads, number)
-        # A change to a local file shows at once, as it would without reading ahead.
-        if future and not future.exception() and file.is_still(future.result()[0].version):
-            return future.result()[1]  # type: ignore[no-any-return]
+    def _forget_changed(self, found: dict[int, Fetched]) -> None:
+        """A change to a local file shows in the next batch, however early that was read."""
+        files = {
+            (each.file, each.version) for each in found.values() if type(each.file) is LocalFile
+        }
+        changed = [pair for pair in files if not pair[0].is_still(pair[1])]
+        for number in [n for n, each in found.items() if changed and each[:2] in changed]:
+            del found[number]
+
+    def _read_at_once(self, reads: RemoteReads, number: int, found: dict[int, Fetched]) -> bool:
         archive, row = self._locate(number)
-        return self._pace.timed(partial(archive.read, row), 1)[1]
+        if reads.is_early(self._name, number):
+            return False
+        if type(archive.file) is LocalFile and not self._pace.is_slow:
+            found[number] = self._pace.timed(partial(self._fetch, None, number), 1)
+        elif reads.cache and archive.is_cached and (sample := archive.cached(reads, row)):
+            found[number] = Fetched(archive.file, archive.index.version, sample, True)
+            self._count(reads, found[number])
+        return number in found
 
-    def _read_ahead(self, reads: RemoteReads, number: int) -> None:
+    def _wait_for(self, reads: RemoteReads, numbers: list[int], found: dict[int, Fetched]) -> None:
         reader = EarlyReader(partial(self._fetch, reads), RemoteClient.connections)
+        locations = list(map(self.location, numbers))
+        reads.read_now(reader, locations[1:])
         reads.read_ahead(self._name, reader)
         # For a Dataset of the user's that holds this one.
-        reads.note(self.location(number))
+        reads.note(locations[0])
+        early: dict[int, Fetched] = {}
+        try:
+            for number in numbers:
+                future = reads.early(self._name, number)
+                early[number] = future.result() if future else self._fetch(reads, number)
+                self._count(reads, early[number])
+        finally:
+            for number in numbers:
+                reads.early(self._name, number)
+        self._forget_changed(early)
+        found.update((n, early.get(n) or self._fetch(None, n)) for n in numbers)
 
-    def _fetch(self, reads: RemoteReads, number: int) -> tuple[ShardIndex, Sample, bool]:
+    def _fetch(self, reads: RemoteReads | None, number: int) -> Fetched:
         archive, row = self._locate(number)
-        if reads.cache and archive.is_cached:
+        if reads and reads.cache and archive.is_cached:
             all_fits = self._remote_bytes < reads.room * _ROOM_SHARE
-            return archive.index, *archive.fetch(reads, row, all_fits)
-        reads.waits += isinstance(archive.file, RemoteFile)
-        return *archive.read(row), False
+            sample, is_hit, added = archive.fetch(reads, row, all_fits)
+            # A `Subset` reads only its share.
+            share = min(reads.samples / len(self), 1) or 1
+            reads.hold_room_for(self._name, int(self._remote_bytes * share), added)
+            return Fetched(archive.file, archive.index.version, sample, is_hit)
+        if reads:
+            reads.waits += type(archive.file) is RemoteFile or self._pace.is_slow
+        index, sample = archive.read(row)
+        return Fetched(archive.file, index.version, sample, None)
+
+    @staticmethod
+    def _count(reads: RemoteReads, fetched: Fetched) -> None:
+        if reads.cache and fetched.is_hit is not None:
+            reads.cache.count(fetched.is_hit, not fetched.is_hit)
+            reads.report(_STEP, None)
 
     def _locate(self, number: int) -> tuple[Archive, int]:
         shard = bisect_right(self._starts, number) - 1
         return self._archives[shard], number - self._starts[shard]
 
 
-op.method(objects(f"{__name__}.Archives"), "read", "archives, 0", effect=op.Effect.FETCH)
+[READ] = op.method(objects(f"{__name__}.Archives"), "read", "archives, 0", effect=op.Effect.FETCH)

@@ -7,10 +7,10 @@ from typing import Any
 from torch.utils.data import Dataset
 
 from stoker.cache.locations.upcoming import Location
-from stoker.compiler.dataset_plan import DatasetPlan
 from stoker.compiler.datasets.recognise import register
 from stoker.sources.arguments import Path
 from stoker.sources.shards.archives import Archives
+from stoker.sources.shards.plan import ShardsPlan
 
 
 class Shards(Dataset[Any]):
@@ -52,4 +52,4 @@ class Shards(Dataset[Any]):
         return [self._archives.location(operator.index(index))] if is_valid else []
 
 
-register(Shards, lambda dataset: DatasetPlan(dataset, "its samples are read one at a time"))
+register(Shards, ShardsPlan)

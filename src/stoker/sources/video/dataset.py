@@ -137,4 +137,4 @@ def _walk(folder: str) -> Iterator[str]:
             yield entry.path
 
 
-register(VideoFrames, lambda dataset: Frames(dataset, VideoFrames))
+register(VideoFrames, lambda dataset, _: Frames(dataset, VideoFrames))

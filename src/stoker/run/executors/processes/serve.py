@@ -26,6 +26,7 @@ from stoker.run.executors.processes.descriptors import DescriptorWatch, Opened
 from stoker.run.executors.protocol import Status, WorkerState
 from stoker.run.executors.transport import BlockAllocator
 from stoker.run.executors.worker import Worker, limit_threads
+from stoker.run.timing import ProcessClock, Stopwatch
 from stoker.state.dataset import DatasetState
 from stoker.state.protection import Protection, shares_memory
 from stoker.state.proxies import ContainerProxies
@@ -73,6 +74,7 @@ class ProcessWorker(Worker):
         self._board = setup.mapping.view(setup.board).data.cast("B").cast("q")
         position, allocator = self._board[number : number + 1], BlockAllocator(setup.mapping)
         super().__init__(number, setup, allocator, position, strict=setup.auto)
+        self._stopwatch = Stopwatch(ProcessClock())
         work, is_forked = setup.work, setup.environment is None
         self._stream_epoch: tuple[int, int] | None = None
         self._state: WorkerState | None = None

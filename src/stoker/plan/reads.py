@@ -1,0 +1,62 @@
+"""Gives each of a plan's paths this epoch's `RemoteReads`."""
+
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import cache, partial
+from time import monotonic
+
+from stoker.cache.locations.reads import RemoteReads
+from stoker.cache.locations.upcoming import Upcoming
+from stoker.cache.scope import CacheScope, current
+from stoker.compiler.recorded.report import Recording
+from stoker.compiler.recorded.samples import len_or_zero
+from stoker.compiler.recorded.whole.memo import name_of_dataset
+from stoker.order.tasks import Task
+from stoker.plan.plain import Workload
+
+_SHORTEST_PASS = 1024
+
+
+class EpochReads:
+    def __init__(self, work: Workload, report: Recording) -> None:
+        self._work, self._report, self._lock = work, report, threading.Lock()
+        # Gives the tasks that the calling thread will run next, for about so many samples.
+        self.tasks_ahead: Callable[[int], list[Task]] | None = None
+        self._length = cache(partial(len_or_zero, work.dataset))
+        self._reads: RemoteReads | None = None
+        self._epoch_began, self._passes = 0.0, 0
+
+    def of(self, task: Task | None) -> RemoteReads:
+        """A sampler that never ends gets an epoch's checks after each pass over the Dataset."""
+        client = self._work.cache_client
+        began = client.epoch_began if client else 0.0
+        start = task.positions.start if task else 0
+        passes = start // max(self._length(), _SHORTEST_PASS) if start >= _SHORTEST_PASS else 0
+        with self._lock:
+            if self._reads is None or began != self._epoch_began or passes > self._passes:
+                self.end()
+                self._epoch_began, self._passes = began, passes
+                upcoming = Upcoming(self._work.dataset, client, name_of_dataset)
+                since, report = monotonic() if passes else began, self._report.add_read
+                self._reads = RemoteReads(upcoming, client, since, self._length, report)
+            return self._reads
+
+    @contextmanager
+    def in_scope(self, task: Task | None, may_look_ahead: bool = False) -> Iterator[None]:
+        """For planning, and for a whole batch. Any thread may enter it, but only one look ahead."""
+        outer, reads = current.scope, self.of(task)
+        current.scope = CacheScope(self._work.cache_client, {}, reads)
+        if task and may_look_ahead:
+            reads.begin_batch(task, self.tasks_ahead, lambda: task.positions[-1])
+        try:
+            yield
+        finally:
+            current.scope = outer
+            if task and may_look_ahead:
+                reads.end_batch()
+
+    def end(self) -> None:
+        reads, self._reads = self._reads, None
+        if reads:
+            reads.close()
