@@ -17,7 +17,8 @@ import torch
 import stoker
 
 TorchLoader = torch.utils.data.DataLoader
-BEST_TORCH = "best torch"
+# Either names the best of the swept contenders.
+BEST_TORCH, BEST_PEER = "best torch", "the best peer"
 # A setting this much slower than the best of its sweep is not run again.
 _HOPELESS = 1.3
 
@@ -190,7 +191,7 @@ def warm(seconds):
 def judge(target, times, best):
     ours, theirs = (
         times[target.contender],
-        times[best if target.peer == BEST_TORCH else target.peer],
+        times[best if target.peer in (BEST_TORCH, BEST_PEER) else target.peer],
     )
     seconds = warm(ours) if target.epoch is None else ours[target.epoch]
     return {

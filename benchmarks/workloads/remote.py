@@ -16,6 +16,7 @@ from PIL import Image
 from torchvision import transforms
 
 from benchmarks.harness import (
+    BEST_PEER,
     BEST_TORCH,
     Contender,
     Target,
@@ -174,6 +175,8 @@ class LitData:
     def __iter__(self):
         import litdata
 
+        # It has no setting for an endpoint without TLS.
+        litdata.streaming.downloader._OBSTORE_CLIENT_OPTIONS["allow_http"] = True
         if self.loader is None:
             chunks = tempfile.mkdtemp(dir=scratch())
             options = {"cache_dir": chunks} if "://" in self.source else {}
@@ -228,7 +231,7 @@ def shards(is_remote):
         *torch_sweep(dataset, BATCH, (16,) if is_remote else (2,), shuffle=True),
         *peers,
     ]
-    targets = [Target("stoker cold", BEST_TORCH, 1.5), Target("stoker", BEST_TORCH, 10)]
+    targets = [Target("stoker cold", BEST_PEER, 1.5), Target("stoker", BEST_PEER, 10)]
     return Workload(contenders, targets, None, 1, COUNT, None, False, store().requests)
 
 

@@ -22,7 +22,7 @@ from torchvision import transforms
 
 from stoker import Cache
 from stoker.cache.cache import CacheClient
-from stoker.cache.locations import ahead, reads
+from stoker.cache.locations import ahead, downloads
 from stoker.cache.locations.checks import Checks
 from stoker.cache.locations.objects import RemoteObjects
 from stoker.ops.remote.client import RemoteClient
@@ -77,15 +77,18 @@ def jpegs(count=COUNT, side=64):
         "with fsspec.open(url) as file:\n    image = Image.open(file).convert('RGB')",
     ],
 )
-def test_the_decoding_of_a_download_is_cached_and_fused(server, opening):
+@pytest.mark.parametrize("collate_fn", [None, list], ids=["whole batches", "recorded"])
+def test_the_decoding_of_a_download_is_cached_and_fused(server, opening, collate_fn):
     crop = transforms.Compose([transforms.RandomResizedCrop(32), transforms.ToTensor()])
     dataset = served(
         server, f"url = self.urls[i]\n{opening}\nreturn self.crop(image)", jpegs(), crop=crop
     )
-    loader = assert_like_plain(dataset, collate_fn=None, shuffle=True)
+    loader = assert_like_plain(dataset, collate_fn=collate_fn, shuffle=True)
     assert (loader.stats().cache_hits, loader.stats().cache_misses) == (2 * COUNT, 0)
     hows = {step.name: step.how for step in loader.explain().steps}
-    assert hows["RandomResizedCrop"] == "compiled, per sample"
+    assert hows["RandomResizedCrop"].endswith(
+        "sample" if collate_fn or "raw" in opening else "batch"
+    )
 
 
 @pytest.mark.parametrize(
@@ -180,7 +183,7 @@ def test_the_users_requests_fail_as_they_did(server, fault):
 
 
 def test_a_check_that_stalls_is_given_up(server, monkeypatch):
-    monkeypatch.setattr(reads, "_PATIENCE_SECONDS", 0.1)
+    monkeypatch.setattr(downloads, "_PATIENCE_SECONDS", 0.1)
     loader = loader_for(served(server))
     samples(loader), server.take()
     server.faults["/5"].append("stall")

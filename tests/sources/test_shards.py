@@ -1,5 +1,6 @@
 import gzip
 import io
+import json
 import os
 import pickle
 import tarfile
@@ -7,6 +8,7 @@ import time
 import zipfile
 from pathlib import Path
 
+import numpy as np
 import pytest
 from PIL import Image
 from servers import tar_of
@@ -94,9 +96,9 @@ def decode(sample):
     return CROP(Image.open(io.BytesIO(sample["jpg"])).convert("RGB")), int(sample["cls"])
 
 
-def photos(count=12):
+def photos(count=12, side=40):
     for number in range(count):
-        picture(40, 48, number).save(file := io.BytesIO(), "JPEG")
+        picture(side, side + 8, number).save(file := io.BytesIO(), "JPEG")
         yield from ((f"{number}.jpg", file.getvalue()), (f"{number}.cls", b"%d" % number))
 
 
@@ -107,6 +109,25 @@ def test_decoding_is_cached_and_fused(put):
         assert_same(epoch(loader, seed), epoch(DataLoader(dataset, 4, True, compile=False), seed))
     assert loader.stats().cache_hits >= 12 and not loader.stats().cache_misses
     assert loader.explain().steps[0].how == "compiled, whole batch"
+
+
+def with_json(sample):
+    with io.BytesIO(sample["jpg"]) as file:
+        image = Image.open(file).convert("RGB").resize((8, 8))
+    label = json.loads(sample["cls"].decode()) if "cls" in sample else -1
+    return {"pixels": np.asarray(image), "label": label, "key": sample["__key__"]}
+
+
+@pytest.mark.parametrize("workers", [0, 2])
+def test_a_batch_with_an_unusual_sample_and_a_change_in_mid_epoch(tmp_path, workers):
+    members = [each for each in photos(side=400) if each[0] != "5.cls"]
+    dataset = Shards(written(tmp_path / "a.tar", tar_of(members)), transform=with_json)
+    loader, plain = (DataLoader(dataset, 4, num_workers=workers * n, compile=n) for n in (1, 0))
+    assert_same(epoch(loader), epoch(plain))
+    assert loader.explain().steps[0].how == "compiled, whole batch"
+    next(batches := iter(loader))
+    written(tmp_path / "a.tar", tar_of((n, b"77" if "cls" in n else each) for n, each in members))
+    assert_same(list(batches), epoch(plain)[1:])
 
 
 @pytest.mark.parametrize("tar_format", [tarfile.GNU_FORMAT, tarfile.PAX_FORMAT])

@@ -27,6 +27,11 @@ def credentials_of(client: Any) -> Any:
     return client._get_credentials()
 
 
+def api_call_of(client: Any) -> Any:
+    """The method that all of its operations go through, which tracers and mocks replace."""
+    return type(client)._make_api_call
+
+
 def handlers_of(client: Any, operation: str) -> list[Any]:
     client_test.require()
     return _handlers(client.meta.events, operation)

@@ -114,12 +114,17 @@ def keyed_files(
     computation: Computation,
     files: Sequence[Any],
     stamps: Callable[[Sequence[bytes]], list[Stamp]] = stamps_of,
+    hashes: dict[int, tuple[bytes, bytes]] | None = None,
 ) -> list[KeyedFile]:
-    """All are paths, or all are `BytesIO`s, which are keyed by their hash."""
+    """All are paths, or all are `BytesIO`s, which are keyed by their hash.
+
+    `hashes` remembers those, each with its bytes and by their id.
+    """
     key = computation.key
     if {io.BytesIO}.issuperset(map(type, files)):
-        contents = [each.getvalue() for each in files]
-        return [KeyedFile(b"", len(e), key(b"", b"contents", xxh3_128_digest(e))) for e in contents]
+        contents, known = [each.getvalue() for each in files], {} if hashes is None else hashes
+        known.update({id(e): (xxh3_128_digest(e), e) for e in contents if id(e) not in known})
+        return [KeyedFile(b"", len(e), key(b"", b"contents", known[id(e)][0])) for e in contents]
     if not PATHS.issuperset(map(type, files)):
         raise Unsupported("a path is not a plain string or path")
     names = list(map(os.fsencode, files))

@@ -44,7 +44,8 @@ class Traits(NamedTuple):
     on_disk: bool = False  # it reads a mapped file
     renders: bool = False  # it needs the photo kernels
     caches: bool = False  # it reads files through the cache
-    fetches: bool = False  # it reads from archives, which may be remote
+    fetches: bool = False  # it reads from archives, or downloads
+    downloads: bool = False  # through a client of the user's
     gil_bound: bool = False  # so much of its work is Python that only processes could share it
     threaded: bool = False  # its results may depend on the number of intra-op threads
     expensive: bool = False  # a sample takes the plain path far longer than a kernel call

@@ -33,6 +33,7 @@ class SpotCheck:
         spot_check._seen = {each for each in self._seen if type(each) is int}
         spot_check._dropped = dict(self._dropped)
         spot_check.recording.merge(self.recording)
+        spot_check.recording.knows_downloads = self.recording.knows_downloads
         spot_check.notices.held_back = []
         return spot_check
 

@@ -80,6 +80,16 @@ class Decoding(enum.Enum):
     LAZY_DICOM = enum.auto()  # a pydicom Dataset, which does too
 
 
+class Body(enum.Enum):
+    """Where the bytes are in what a download gives."""
+
+    BYTES = enum.auto()
+    RESPONSE = enum.auto()  # its `content`
+    STREAM = enum.auto()  # its `read()`
+    MAPPING = enum.auto()  # its "Body" is a stream
+    OPENER = enum.auto()  # `with` gives a stream
+
+
 @dataclass(frozen=True, eq=False, repr=False)
 class Op:
     """What Stoker knows of a call. One target may have several records, for different arguments.
@@ -129,9 +139,10 @@ class Op:
     # For a DRAW: Python that does the same, and has work at its ends that can be kept or fused.
     # It takes a spot check first. An argument may be a handle, so `when` must not look at any.
     with_handles: Callable[..., Any] | None = None
-    # For a FETCH: it gives the same call through the cache, or raises `Unsupported`. It takes the
+    # For a FETCH: it describes the call as a `RemoteCall`, or raises `Unsupported`. It takes the
     # loader's `Downloads` first: see `remote/client.py`.
-    fetch: Callable[..., Callable[[], Any]] | None = None
+    fetch: Callable[..., Any] | None = None
+    body: Body | None = None  # for a FETCH that whole batches may make
     # For a DRAW: it draws only from its object's own generator, and does not use the number.
     ignores_draw: bool = False
     # Its rule for an image that is computed on first use: see `image/calls.py`.

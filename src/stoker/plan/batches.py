@@ -78,7 +78,7 @@ class BatchWriter:
             size = len(indices := self.indices(task))
             if earlier and not earlier.context.unread and self._is_like(earlier.writer):
                 outs, context.written_earlier = earlier.outs, earlier.context.written
-                context.fetched = earlier.context.fetched
+                context.fetched, context.hashes = earlier.context.fetched, earlier.context.hashes
             else:
                 outs = self._allocate(size)
             batch = SubBatch(indices, None, size, [], context)

@@ -40,6 +40,7 @@ class Choice:
     ) -> None:
         """With `put_off` the Dataset is not looked into, to save the time that this takes."""
         self._work, self._state, self._sent_rows = work, state, sent_rows
+        self._recording = spot_check.recording
         self.generators = dict(state.reach.generators)
         self.ambient = _ambient_change()
         # Why nothing at all is compiled or fused.
@@ -94,7 +95,9 @@ class Choice:
     @property
     def wants_threads(self) -> bool:
         """Whether Stoker's own threads are to write its batches: of files, or large and sent."""
-        if not self.compiled or self.traits.gil_bound:
+        # At first the user's own calls download, and each worker has its own client for that.
+        is_first = self.traits.downloads and not self._recording.knows_downloads
+        if not self.compiled or self.traits.gil_bound or is_first:
             return False
         row_bytes = sum(prod(c.shape) * c.dtype.itemsize for c in columns_of(self.root.schema))
         return (self.traits.caches or self._sent_rows * row_bytes >= _AHEAD_BYTES) and self.ready

@@ -239,6 +239,12 @@ class Plan:
             return plain.run(task)
 
     def _hand_over(self, task: Task, draft: Draft | None) -> Any:
+        if not self.choice.traits.downloads:
+            return self._checked_or_plain(task, draft)
+        with self.reads.replaying(task, draft.context.fetched if draft else {}):
+            return self._checked_or_plain(task, draft)
+
+    def _checked_or_plain(self, task: Task, draft: Draft | None) -> Any:
         spot_check, choice = self._spot_check, self.choice
         if draft is None:
             return self._fall_back(task)
@@ -256,7 +262,7 @@ class Plan:
         if writer := self.choice.writer:
             self._spot_check.note_fallback(writer.signature)
             # A failed attempt costs little beside a batch of photos.
-            if not self.choice.uses_photo_kernels:
+            if self.choice.traits.fetches or not self.choice.uses_photo_kernels:
                 self._give_up_if_dropped()
         return self._run_plain(task)
 

@@ -6,6 +6,7 @@ from contextlib import contextmanager
 from functools import cache, partial
 from time import monotonic
 
+from stoker.cache.locations.downloads import Replies
 from stoker.cache.locations.reads import RemoteReads
 from stoker.cache.locations.upcoming import Upcoming
 from stoker.cache.scope import CacheScope, current
@@ -47,14 +48,26 @@ class EpochReads:
         """For planning, and for a whole batch. Any thread may enter it, but only one look ahead."""
         outer, reads = current.scope, self.of(task)
         current.scope = CacheScope(self._work.cache_client, {}, reads)
+        reads.may_download = self._report.knows_downloads
         if task and may_look_ahead:
-            reads.begin_batch(task, self.tasks_ahead, lambda: task.positions[-1])
+            reads.row = 0
+            reads.begin_batch(task, self.tasks_ahead, lambda: task.positions[reads.row])
         try:
             yield
         finally:
             current.scope = outer
             if task and may_look_ahead:
                 reads.end_batch()
+
+    @contextmanager
+    def replaying(self, task: Task, replies: Replies) -> Iterator[None]:
+        """While a whole batch is checked or made again, so that no request is made twice."""
+        downloads = self.of(task).downloads
+        downloads.replies.update(replies)
+        try:
+            yield
+        finally:
+            downloads.end_batch()
 
     def end(self) -> None:
         reads, self._reads = self._reads, None

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from stoker.compiler.collation.default import Collator
+from stoker.compiler.recorded.lazy.deferrer import WithDownloads
 from stoker.memory.leases import Buffers
 from stoker.ops.image.lookup import EncodedTensor
 from stoker.order.tasks import Task
@@ -29,6 +30,8 @@ class Reference(PlainPath):
         collate = None if choice.convert else Collator(Buffers())
         work = replace(work, skip_errors=False, cache_client=None)
         super().__init__(work, collate, Seeding(choice.rng_ids))
+        if choice.traits.downloads:
+            self.dataset = WithDownloads(work.dataset)
 
     def load(self, task: Task) -> tuple[Any, Any]:
         self._scope = self._scope._replace(reads=self._reads.of(task) if self._reads else None)

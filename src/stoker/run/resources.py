@@ -60,6 +60,7 @@ class LoaderResources:
     def begin_epoch(self, number: int) -> None:
         self.stats = Stats(epoch=number)
         self.skip_log = SkipLog(self.stats, self.skip_log.warned)
+        self.spot_check.recording.begin_epoch()
         if self.cache_client:
             self.cache_client.begin_epoch()
 

@@ -5,12 +5,17 @@ from collections import OrderedDict
 from collections.abc import Callable, Hashable
 from concurrent.futures import Future
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from stoker.cache.locations.threads import readers
 
 # In one process: of the reads in flight, and of those whose samples are still to come.
 MOST_BYTES_AHEAD = 128 << 20
+
+
+class EarlyReader(NamedTuple):
+    read: Callable[[Any], Any]  # it is given a location's place, on another thread
+    connections: int
 
 
 @dataclass(slots=True)

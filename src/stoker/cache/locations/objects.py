@@ -24,6 +24,10 @@ class RemoteObjects:
         """A client may list what it may no longer read, so in each epoch it first reads once."""
         return not (client.can_list and self._revalidates) or client.name in self._allowed
 
+    def has_read(self, client: RemoteClient) -> bool:
+        """Whether it has had a reply in this epoch that may be cached."""
+        return client.name in self._allowed
+
     def cached(self, client: RemoteClient, location: str) -> ServerReply | None:
         """The reply, if it is known to hold without a request."""
         key = download_key(client, location)
@@ -33,11 +37,11 @@ class RemoteObjects:
         return reply if not self._revalidates or self._checks.is_current(key, stamp) else None
 
     def checked(
-        self, client: RemoteClient, location: str, is_early: bool
+        self, client: RemoteClient, location: str, may_download: bool, is_early: bool = False
     ) -> tuple[ServerReply, bool] | None:
         """The object as it is now, and whether that was in the cache. None if it cannot be had.
 
-        If `is_early`, its sample is still to come, and an object that is not cached is downloaded.
+        If `is_early`, its sample is still to come.
         """
         key, checks = download_key(client, location), self._checks
         stamp, reply = self._find(key) or ("", None)
@@ -47,7 +51,7 @@ class RemoteObjects:
             self.requests += 1
             if client.can_list and checks.is_listed(client, location, key, stamp):
                 return reply, True
-        if not (reply or is_early):
+        if not (reply or may_download):
             return None
         self.requests += 1
         asked_at = monotonic()
@@ -60,19 +64,18 @@ class RemoteObjects:
             self._allowed.add(client.name)
             checks.confirm(key, stamp, asked_at)
             return reply, True
-        return (new, False) if new and not self.keep(client, location, new) else None
+        if new is None or new.why_not_kept():
+            return None
+        self.keep(client, location, new)
+        return new, False
 
-    def keep(self, client: RemoteClient, location: str, reply: ServerReply) -> str | None:
-        """Returns why such a reply is never cached, if it is not."""
-        if why := reply.why_not_kept():
-            return why
+    def keep(self, client: RemoteClient, location: str, reply: ServerReply) -> None:
         self._allowed.add(client.name)
         self.downloaded_bytes += len(reply.body)
         key, stamp = download_key(client, location), reply.stamp
         meta = to_json([stamp, reply.headers, reply.details])
         if self._cache.keep_download(key, meta, reply.body) and self._revalidates:
             self._checks.confirm(key, stamp, self._checks.since)
-        return None
 
     def _find(self, key: Key) -> tuple[str, ServerReply] | None:
         if (entry := self._cache.find_download(key)) is None:

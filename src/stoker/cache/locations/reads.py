@@ -2,31 +2,20 @@
 
 from collections.abc import Callable, Collection, Hashable, Iterable
 from concurrent.futures import Future
-from concurrent.futures import TimeoutError as NotInTime
 from functools import cached_property, partial
 from threading import get_ident
-from typing import Any, NamedTuple
+from typing import Any
 
 from stoker.cache.cache import CacheClient
-from stoker.cache.locations.ahead import EarlyRead, ReadAhead
+from stoker.cache.locations.ahead import EarlyRead, EarlyReader, ReadAhead
 from stoker.cache.locations.checks import Checks
-from stoker.cache.locations.objects import RemoteObjects
+from stoker.cache.locations.downloads import CachedDownloads
 from stoker.cache.locations.upcoming import Location, Upcoming
-from stoker.errors import Unsupported
-from stoker.ops.remote.client import RemoteClient
-from stoker.ops.remote.replies import ServerReply
 from stoker.order.tasks import Task
 
 # How far beyond its own batch the calling thread reads.
 _SAMPLES_AHEAD = 256
-# After this, the user's own call is made in place of a read that has stalled.
-_PATIENCE_SECONDS = 5.0
-_MOST_CLIENTS = 64
-
-
-class EarlyReader(NamedTuple):
-    read: Callable[[Any], Any]  # it is given a location's place, on another thread
-    connections: int
+_MOST_READERS = 64
 
 
 class RemoteReads:
@@ -45,10 +34,10 @@ class RemoteReads:
         self._upcoming, self._ahead = upcoming, ReadAhead()
         if cache_client:
             self.checks = Checks(cache_client, since)
-            self._objects = RemoteObjects(cache_client, self.checks)
-        self.call_name = ""  # of the user's call that is being made
+            self.downloads = CachedDownloads(self, cache_client)
+        self.may_download = False  # whether a whole batch may make its own requests
+        self.row = 0  # in a whole batch, that of the sample whose read is being waited for
         self.waits = 0  # of Stoker's own Datasets
-        self._clients: dict[Hashable, RemoteClient | str] = {}
         self._readers: dict[str, EarlyReader] = {}
         self._task = Task([], range(0), 0)
         self._tasks_ahead: Callable[[int], list[Task]] | None = None
@@ -88,6 +77,18 @@ class RemoteReads:
             if position in made:
                 self._upcoming.remember(index, made[position])
 
+    @property
+    def runs_samples(self) -> bool:
+        """Whether this is the thread that the user's code runs on."""
+        return get_ident() == self._thread
+
+    def move_to(self, row: int) -> None:
+        if self.runs_samples:
+            self.row = row
+
+    def count_drafted(self, samples: int) -> None:
+        self._begun += samples
+
     def close(self) -> None:
         """Begin no more reads. Those in flight run to their end."""
         self._ahead.keep_between(0, -1)
@@ -105,16 +106,16 @@ class RemoteReads:
         return self.cache.room() if self.cache else 0
 
     def _all_waits(self) -> int:
-        return self.waits + (self._objects.requests if self.cache else 0)
+        return self.waits + (self.downloads.objects.requests if self.cache else 0)
 
     # Reading ahead
 
     def read_ahead(self, name: str, reader: EarlyReader) -> None:
         """The running sample has to wait for this reader, so the later ones would too."""
-        if get_ident() != self._thread:
+        if not self.runs_samples:
             return
         if name not in self._readers:
-            if len(self._readers) >= _MOST_CLIENTS:
+            if len(self._readers) >= _MOST_READERS:
                 self._readers.clear()
             self._planned_up_to = -1
         self._readers[name] = reader
@@ -128,7 +129,7 @@ class RemoteReads:
 
     def note(self, location: Location) -> None:
         """The running sample has read it, and so is likely to in the next epoch."""
-        if get_ident() == self._thread:
+        if self.runs_samples:
             self._made.setdefault(self._position(), []).append(location)
 
     def read_now(self, reader: EarlyReader, locations: list[Location]) -> None:
@@ -166,63 +167,14 @@ class RemoteReads:
             self._owed[name] = max(total - kept.count, 0)
             self.cache.hold_room(sum(list(self._owed.values())), self.samples)
 
-    def _hold_room(self) -> None:
+    def hold_room_at(self, downloaded: int) -> None:
         """For the rest of the epoch, at the rate so far."""
-        if self.cache and self.samples:
-            positions, position = self._task.positions, self._position()
+        if self.cache and self.samples and downloaded:
+            positions = self._task.positions if self.runs_samples else range(0)
+            position = self._position()
             done = self._begun + (positions.index(position) if position in positions else 0)
-            downloaded = self._objects.downloaded_bytes
-            left = self.samples - max(position, 0) % self.samples
+            left = self.samples - (position if position in positions else done) % self.samples
             self.cache.hold_room(downloaded * left // max(done, 1), self.samples)
-
-    # The user's clients
-
-    def client(self, key: Hashable, make: Callable[[], RemoteClient]) -> RemoteClient:
-        if key not in self._clients:
-            if len(self._clients) >= _MOST_CLIENTS:
-                self._clients.clear()
-            try:
-                self._clients[key] = make()
-            except Unsupported as reason:
-                self._clients[key] = str(reason)
-        if isinstance(client := self._clients[key], str):
-            raise Unsupported(client)
-        return client
-
-    def find(self, client: RemoteClient, location: str) -> ServerReply | None:
-        assert self.cache
-        objects, name = self._objects, client.name.hex()
-        future = self.early(name, location)
-        if not future and (reply := objects.cached(client, location)):
-            self.cache.count(1, 0)
-            self.report(self.call_name, None)
-            return reply
-        check = partial(objects.checked, client, is_early=True)
-        self.read_ahead(name, EarlyReader(check, client.connections))
-        self._hold_room()
-        if future and objects.is_allowed(client):
-            try:
-                found = future.result(_PATIENCE_SECONDS)
-            except NotInTime:
-                found = None
-        else:
-            found = objects.checked(client, location, is_early=False)
-        is_hit = bool(found and found[1])
-        self.cache.count(is_hit, not is_hit)
-        if found:
-            self._count_kept(client, location, found[0])
-        return found[0] if found else None
-
-    def keep(self, client: RemoteClient, location: str, reply: ServerReply) -> None:
-        if why := self._objects.keep(client, location, reply):
-            self.report(self.call_name, why)
-        else:
-            self._count_kept(client, location, reply)
-            self._hold_room()
-
-    def _count_kept(self, client: RemoteClient, location: str, reply: ServerReply) -> None:
-        self.note(Location(client.name.hex(), location, len(reply.body)))
-        self.report(self.call_name, None)
 
 
 def _samples_of(task: Task) -> Iterable[tuple[Any, int]]:

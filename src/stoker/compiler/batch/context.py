@@ -30,7 +30,8 @@ class BatchContext:
         # What this writing of the batch, and an earlier one, made of which files.
         self.written: set[Hashable] = set()
         self.written_earlier: set[Hashable] = set()
-        self.fetched: dict[Any, Any] = {}  # what either has read from archives
+        self.fetched: dict[Any, Any] = {}  # what either has downloaded, or read from archives
+        self.hashes: dict[int, Any] = {}  # of the files in memory
 
 
 class SubBatch(Selection):

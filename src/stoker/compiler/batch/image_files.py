@@ -92,7 +92,7 @@ class FileImages(RenderedImages):
     def write(self, paths: list[Any], batch: SubBatch, out: torch.Tensor) -> None:
         """It takes the place of `fill`, as only the caller knows the samples' paths."""
         stages, context = self._stages, batch.context
-        files = stages.stamp(paths, batch.row_list())
+        files = stages.stamp(paths, batch.row_list(), context.hashes)
         if batch.is_written(self._signature, out, [file.key for file in files]):
             return
         cached, missing = stages.look_up(files, context.cache_client)
@@ -124,8 +124,8 @@ class FileStages:
         facts = (library_state([PIL_LOADER]), mode, reader.converts, with_info)
         self.computation = Computation.of(about, *facts, pipeline.prefix, own)
 
-    def stamp(self, paths: list[Any], rows: Sequence[int]) -> list[SampleFile]:
-        files = keyed_files(self.computation, paths, partial(self._stamping.map, stamps_of))
+    def stamp(self, paths: list[Any], rows: Sequence[int], hashes: Any = None) -> list[SampleFile]:
+        files = keyed_files(self.computation, paths, partial(self._stamping.map, stamps_of), hashes)
         return [
             SampleFile(row, path, *file) for row, path, file in zip(rows, paths, files, strict=True)
         ]

@@ -16,7 +16,7 @@ from stoker.compiler.batch.values import Values
 from stoker.compiler.cached_read import CachedRead
 from stoker.compiler.dataset_plan import DatasetPlan, InPlace
 from stoker.compiler.frontend.trace import Trace
-from stoker.compiler.graph import Graph, Node
+from stoker.compiler.graph import Graph, Node, needed_for
 from stoker.errors import Unsupported
 from stoker.ops.image.lookup import LookupTable
 from stoker.ops.image.program import CHANNELS
@@ -77,7 +77,8 @@ class _FromFiles(ImageWriter):
 
         some = SubBatch.of(np.array(sampled_indices(length), np.int64))
         try:
-            paths = Values(index, some).of(path)
+            is_fetched = any(each.effect is Effect.FETCH for each in needed_for([path]))
+            paths = [path.example] if is_fetched else Values(index, some).of(path)
         except Exception:
             raise Unsupported("its samples' paths are not plain strings or paths") from None
         self.images: FileImages = FileImages(paths, reader, transforms)

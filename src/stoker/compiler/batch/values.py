@@ -8,6 +8,8 @@ from typing import Any
 import numpy as np
 import torch
 
+from stoker.cache.locations.batches import BatchDownload
+from stoker.cache.scope import scope_now
 from stoker.compiler import primitives
 from stoker.compiler.batch.context import Indices, SubBatch
 from stoker.compiler.batching import dtype_of
@@ -89,6 +91,8 @@ class Values:
             batch.report(sum(hit for _, hit in loaded))
             return [value for value, _ in loaded]
         function = node.function
+        if node.op.body:
+            return self._download(node)
         if node.effect is Effect.FETCH:
             samples = function.of_batch(batch)  # type: ignore[attr-defined]
             if set(map(tuple, samples)) != {tuple(node.example)}:
@@ -116,6 +120,17 @@ class Values:
         if not node.fixed and set(map(type, values)) - PLAIN_TYPES - {type(node.example)}:
             raise FallBack
         return values
+
+    def _download(self, node: Node) -> list[bytes]:
+        reads, batch, describe = scope_now().reads, self.batch, node.op.fetch
+        if not (reads and reads.cache and describe):
+            raise FallBack
+        count, names, downloads = len(node.args), list(node.options), reads.downloads
+        calls = [
+            describe(downloads, *row[:count], **dict(zip(names, row[count:], strict=True)))
+            for row in zip(*map(self._column, node.operands), strict=True)
+        ]
+        return BatchDownload(reads, batch.context.fetched).bodies(calls, batch.row_list())
 
     def _column(self, value: Any) -> Any:
         return self.of(value) if type(value) is Node else repeat(value, self.batch.count)

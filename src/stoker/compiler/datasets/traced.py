@@ -12,10 +12,11 @@ from stoker.compiler.batch.pictures import reader_for
 from stoker.compiler.batch.program import BatchProgram
 from stoker.compiler.cached_read import CachedRead
 from stoker.compiler.dataset_plan import DatasetPlan, Indices, InPlace, Traits
-from stoker.compiler.frontend.trace import Trace, trace
+from stoker.compiler.frontend.trace import Trace, trace, with_other_download
 from stoker.compiler.frontend.tracer import CannotTrace
 from stoker.compiler.graph import Node, example_of
 from stoker.compiler.passes.pipeline import optimise
+from stoker.compiler.primitives import CONTENTS
 from stoker.compiler.steps import AS_IS, CACHED, COMPILED, Step
 from stoker.errors import Unsupported
 from stoker.ops.image.lookup import LookupTable
@@ -62,6 +63,9 @@ class TracedDataset(DatasetPlan):
             return
         paths = [example_of(node.args[0]) for node in graph.reads if not reader_for(node, graph)]
         in_python = any(_reader_of(node).decoding in _MOSTLY_PYTHON for node in graph.reads)
+        downloads = any(node.op.body for node in graph.nodes)
+        if downloads and not self._is_of_any_photo(whole):
+            raise CannotTrace("what it gives depends on the size or the kind of its download")
         fetches = any(node.effect is Effect.FETCH for node in graph.nodes)
         self.schema = whole.schema
         self.traits = Traits(
@@ -70,6 +74,7 @@ class TracedDataset(DatasetPlan):
             on_disk=any(writer.origin and writer.origin.on_disk for writer in whole.writers),
             caches=bool(graph.reads) or fetches,
             fetches=fetches,
+            downloads=downloads,
             gil_bound=bool(whole.slow) or in_python or bool(paths and are_small(paths)),
             threaded=any(node.op.threaded for node in graph.nodes),
             expensive=True,
@@ -77,6 +82,12 @@ class TracedDataset(DatasetPlan):
         # At most one of them draws.
         for images in whole.images.values():
             self.traits |= images.traits
+
+    def _is_of_any_photo(self, whole: BatchProgram) -> bool:
+        """The trace has only made up what a download gives, so nothing may rest on that."""
+        other = optimise(trace(self.dataset, self._index_type, with_other_download))
+        is_opened = any(node.op is CONTENTS for node in other.graph.nodes)
+        return is_opened and repr(BatchProgram(other).schema) == repr(whole.schema)
 
     def depends_on(self) -> list[Any]:
         return list(self._trace.guards.objects.values()) if self._trace else []
@@ -113,6 +124,8 @@ class TracedDataset(DatasetPlan):
 
     def _steps_of(self, node: Node) -> list[Step]:
         assert self._whole
+        if node.op.body:
+            return [Step(f"{node.op.package}.{node.op.name}", "pure", CACHED)]
         if node.effect is Effect.FETCH:
             return [Step("read from the shard", "pure", AS_IS, "it has no whole-batch form")]
         if node.effect is Effect.READ:

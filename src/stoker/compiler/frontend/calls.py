@@ -13,6 +13,7 @@ import numpy as np
 import torch
 
 from stoker.compiler import primitives
+from stoker.compiler.frontend.downloads import Download, download
 from stoker.compiler.frontend.objects import Getter, bind, is_plain_field, is_readable
 from stoker.compiler.frontend.tracer import (
     TRACED,
@@ -40,6 +41,7 @@ from stoker.ops.image.rules import (
 from stoker.ops.libraries.json import LOADS
 from stoker.ops.libraries.python import DECODE, GETITEM
 from stoker.ops.libraries.torch import IS_TENSOR
+from stoker.ops.objects import object_type
 from stoker.ops.op import Access, Effect, Op
 from stoker.ops.table import attribute_record, choose, function_records, method_records
 from stoker.ops.values import Family, family_of
@@ -80,7 +82,9 @@ class Calls(Tracer):
         if type(value) is Super:
             held = self.lookups.on_class(type(value.instance), name, after=value.cls)
             return self._found(lambda: bind(held, value.instance, type(value.instance)), name)
-        if called and (type(value) in TRACED or self._is_data(value)):
+        if type(value) is Download:
+            return BoundMethod(value, name) if called else value.attribute(self, name)
+        if called and (type(value) in TRACED or self._is_data(value) or _downloads(value, name)):
             return BoundMethod(value, name)
         if type(value) in (LocalContainer, LocalTuple):
             self.refuse("a method is used without being called")
@@ -112,6 +116,8 @@ class Calls(Tracer):
 
     def item(self, value: Value, key: Value) -> Value:
         key = self.lift(key)
+        if type(value) is Download:
+            return value.item(self, key)
         value = self._mapping_inside(value) if type(key) is str else value
         if type(value) in (list, tuple, *DICTS) and type(key) in ATOMS:
             found = self._entry(value, key)
@@ -163,6 +169,8 @@ class Calls(Tracer):
         is_builtin = kind in (type, type(len)) and vars(builtins).get(function.__name__) is function
         if is_builtin and not options and (result := self._builtin(function, args)) is not _NO_CASE:
             return result
+        if records := [op for op in function_records(function, traced=False) if op.body]:
+            return download(self, records, function, args, options)
         if records := function_records(function) or self._parsers(function_records, function):
             return self.library_call(records, function, args, options)
         if kind is functools.partial:
@@ -265,6 +273,10 @@ class Calls(Tracer):
         return tuple if type(value) is LocalTuple else type(value)
 
     def _method(self, value: Value, name: str, args: Sequence[Value], options: Options) -> Value:
+        if type(value) is Download:
+            return value.call(self, name, args, options)
+        if records := _downloads(value, name):
+            return download(self, records, primitives.Method(name), (value, *args), options)
         is_local = type(value) is LocalContainer
         held = value.items if is_local else self._mapping_inside(value)
         if is_local and type(held) is list and name == "append" and len(args) == 1 and not options:
@@ -335,6 +347,12 @@ class Calls(Tracer):
         cls = type(value)
         is_encoding = cls.__name__ == "BatchEncoding" and cls.__module__.startswith("transformers.")
         return self.lookups.take(vars(value), "data") if cls is UserDict or is_encoding else value
+
+
+def _downloads(owner: Value, name: str) -> list[Op]:
+    """The records of a client's method that downloads."""
+    is_client = object_type(type(owner)) is not None
+    return [op for op in method_records(owner, name, traced=False) if op.body] if is_client else []
 
 
 def _may_build_on(argument: Any) -> bool:

@@ -11,6 +11,7 @@ from typing import Any
 from stoker.compiler import primitives
 from stoker.compiler.dataset_plan import ABSENT
 from stoker.compiler.frontend.calls import Calls, Super
+from stoker.compiler.frontend.downloads import Download
 from stoker.compiler.frontend.tracer import Function, LocalContainer, LocalTuple, Value, local_items
 from stoker.compiler.graph import NO_EXAMPLE, Node
 from stoker.ops.libraries.pillow import OPEN
@@ -175,6 +176,12 @@ class Expressions:
                 return Super(cls, instance)
         if function is dict and not args:
             return LocalContainer(options)
+        if any(type(each) is Download for each in (*args, *options.values())):
+            if OPEN not in function_records(function) or len(args) != 1 or options:
+                tracer.refuse("it passes a download on")
+            args = [
+                OpenFile(tracer.record(primitives.CONTENTS, io.BytesIO, [args[0].as_file(tracer)]))
+            ]
         is_of_bytes = len(args) == 1 and type(args[0]) is Node and type(args[0].example) is bytes
         if function is io.BytesIO and is_of_bytes and not (options or args[0].constant):
             return OpenFile(tracer.record(primitives.CONTENTS, io.BytesIO, args))

@@ -11,6 +11,7 @@ from typing import Any
 
 from stoker.compiler import primitives
 from stoker.compiler.frontend.calls import Calls
+from stoker.compiler.frontend.downloads import Download
 from stoker.compiler.frontend.expressions import Expressions, OpenFile
 from stoker.compiler.frontend.source import definition_of
 from stoker.compiler.frontend.tracer import (
@@ -184,6 +185,8 @@ class _Statements(Expressions):
             images = entered.images
         elif type(entered := self.value(call)) is OpenFile:
             images = entered.images
+        elif type(entered) is Download:
+            entered = entered.entered(self._tracer)
         else:
             images = [entered]
             if type(entered) is not Node or entered.op is not OPEN:
@@ -191,7 +194,9 @@ class _Statements(Expressions):
         if item.optional_vars:
             self._assign(item.optional_vars, entered)
         returned = next(self._block(node.body), NO_EXAMPLE)
-        if not images:
+        if type(entered) is Download:
+            images = entered.close(self._tracer)
+        elif not images:
             self._tracer.refuse("it opens a file itself")
         # The block closes the file, so its image is of no use afterwards.
         self._tracer.aliases.overwritten.update(images)

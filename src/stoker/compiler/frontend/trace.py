@@ -59,6 +59,12 @@ def _length(dataset: object, package: str) -> int:
     return max(length, 0) if type(length) is int else 0
 
 
+def with_other_download(tracer: Calls, dataset: object) -> Value:
+    """A `follow` for which a download is a photo of another size than usual."""
+    tracer.download_size = (500, 700)
+    return _inline(tracer, dataset)
+
+
 def _inline(tracer: Calls, dataset: object) -> Value:
     function = tracer.lookups.on_class(type(dataset), "__getitem__")
     return tracer.inline(function, (dataset, tracer.index), {})

@@ -61,6 +61,9 @@ def local_items(value: Value) -> Any:
 
 
 class Tracer:
+    # A download is taken to be a photo of this size.
+    download_size = (640, 480)
+
     def __init__(self, index: object) -> None:
         self.lookups, self.guards, self.aliases = Lookups(), Guards(), Aliases()
         self.site = Site("", 0)
@@ -107,6 +110,13 @@ class Tracer:
         if is_pure and all(each.scope is Scope.BATCH for each in node.varying):
             return self._add(replace(node, scope=Scope.BATCH))
         return self._add(replace(node, fixed=is_guarded and has_fixed_form(node)))
+
+    def download(
+        self, op: Op, function: Function, args: Sequence[Value], options: Options, example: bytes
+    ) -> Node:
+        """Its body. No request is made now."""
+        self.has_fetched = True
+        return self._add(replace(self._node(op, function, args, options, False), example=example))
 
     def fetch(self, op: Op, function: Function) -> LocalContainer:
         """The dict that `function` reads for the index. Every sample must have the same keys."""

@@ -17,6 +17,8 @@ class Recording:
     watch_at: float = 0.0
     defer_at: float = 0.0  # the same for handles
     is_raced: bool = False  # handles have been timed against the plain path
+    # An earlier epoch has cached downloads, so Stoker's own requests may now get them.
+    knows_downloads: bool = False
     is_changed: bool = field(default=False, compare=False)
 
     @property
@@ -33,6 +35,10 @@ class Recording:
             cached = Step(name, "pure", CACHED)
             self.add(Step(name, "opaque", AS_IS, why_not_cached) if why_not_cached else cached)
 
+    def begin_epoch(self) -> None:
+        hows = {how for name, how in self.steps if name.startswith("download by")}
+        self.knows_downloads = CACHED in hows
+
     def set(self, **facts: object) -> None:
         self.is_changed |= any(getattr(self, name) != fact for name, fact in facts.items())
         vars(self).update(facts)
@@ -43,4 +49,6 @@ class Recording:
 
     def merge(self, news: "Recording") -> None:
         steps = {**self.steps, **news.steps}
-        vars(self).update(vars(news), steps=steps, is_changed=False)
+        vars(self).update(
+            vars(news), steps=steps, knows_downloads=self.knows_downloads, is_changed=False
+        )

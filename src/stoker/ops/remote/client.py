@@ -6,26 +6,28 @@ from collections.abc import Callable, Hashable, Iterator, Mapping
 from contextlib import suppress
 from pathlib import Path
 from types import FunctionType
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol, TypeVar
 
 from stoker.errors import Unsupported
 from stoker.ops.remote.replies import MOST_BYTES, ServerReply, TooLarge
 from stoker.state.code import package_of
 
+T = TypeVar("T")
+
 # For Stoker's own requests, where the user's call has no timeout.
 TIMEOUT_SECONDS = 20.0
-# The user's call, with its arguments bound.
-ReadyCall = Callable[[], Any]
 
 
 class RemoteClient:
     """One identity: a user's client, with all that could change what a server gives it."""
 
     connections = 32  # how many requests it may have in flight
+    connections_of_user = connections  # the same for the user's own object, if that has fewer
     # False if it may hold a certificate or a proxy that cannot be seen. Then its name proves
     # nothing, and the server is asked at every read.
     is_known = True
     can_list = False
+    step = "download"  # for `explain()`
 
     def __init__(self, *facts: object) -> None:
         """The facts include credentials, so only their one-way hash is kept."""
@@ -46,13 +48,26 @@ class RemoteClient:
 class Downloads(Protocol):
     """One loader's remote reads in one process and epoch."""
 
-    def client(self, key: Hashable, make: Callable[[], RemoteClient]) -> RemoteClient:
-        """The one that was made for this key in this epoch, if any."""
+    def once(self, key: Hashable, make: Callable[[], T]) -> T:
+        """A client. It is made once an epoch for each key."""
 
     def find(self, client: RemoteClient, location: str) -> ServerReply | None:
         """The object as it is in this epoch; None if the user's own call must get it."""
 
-    def keep(self, client: RemoteClient, location: str, reply: ServerReply) -> None: ...
+    def keep(
+        self, client: RemoteClient, location: str, reply: ServerReply, stream: Any = None
+    ) -> None:
+        """With a `stream`, the reply's body is still to be read from that."""
+
+
+class RemoteCall(NamedTuple):
+    """A call of the user's that downloads one object."""
+
+    client: RemoteClient
+    location: str
+    make: Callable[[Downloads], Any]  # gives what the call would
+    # For a call that only prepares the download: it gives the result, from a way to `make` it.
+    defer: Callable[[Callable[[], Any]], Any] | None = None
 
 
 def download(

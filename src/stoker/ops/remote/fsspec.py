@@ -1,19 +1,20 @@
 """fsspec's `open`, `cat` and `cat_file`, on its file systems for HTTP and S3."""
 
 import glob
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from functools import partial
 from importlib import import_module
 from typing import Any
 
 import fsspec
 import fsspec.asyn
+import fsspec.core
 
 from stoker.errors import Unsupported
 from stoker.ops.remote.client import (
     TIMEOUT_SECONDS,
     Downloads,
-    ReadyCall,
+    RemoteCall,
     RemoteClient,
     download,
     environment_facts,
@@ -24,9 +25,13 @@ from stoker.ops.remote.replies import MOST_BYTES, FetchedFile, ServerReply, TooL
 
 # fsspec itself fetches this much at a file's first read. Of a larger one, little may be needed.
 _MOST_OPENED_BYTES = 5 << 20
+# The arguments of `fsspec.open` that are for its `OpenFile`, with their defaults.
+_LAYERS = {"compression": None, "encoding": "utf8", "errors": None, "newline": None}
 
 
 class AiohttpClient(RemoteClient):
+    step = "download by fsspec"
+
     def __init__(self, fs: Any) -> None:
         if fs.get_client is not import_module("fsspec.implementations.http").get_client:
             raise Unsupported("its file system makes its own client")
@@ -69,52 +74,61 @@ def _locate(downloads: Downloads, fs: Any, path: Any) -> tuple[RemoteClient, str
         return import_module("stoker.ops.remote.s3fs").locate(downloads, fs, path)  # type: ignore[no-any-return]
     if cls.__module__ != "fsspec.implementations.http":
         raise Unsupported("only fsspec's file systems for HTTP and S3 are cached")
-    return downloads.client((id(fs), _http_options(fs)), partial(AiohttpClient, fs)), path
+    return downloads.once((id(fs), _http_options(fs)), partial(AiohttpClient, fs)), path
 
 
-def cat_file(downloads: Downloads, fs: Any, path: Any) -> ReadyCall:
+def cat_file(downloads: Downloads, fs: Any, path: Any) -> RemoteCall:
     client, location = _locate(downloads, fs, path)
-    return lambda: download(downloads, client, location) or fs.cat_file(path)
+    return RemoteCall(
+        client, location, lambda to: download(to, client, location) or fs.cat_file(path)
+    )
 
 
-def cat(downloads: Downloads, fs: Any, path: Any) -> ReadyCall:
+def cat(downloads: Downloads, fs: Any, path: Any) -> RemoteCall:
     client, location = _locate(downloads, fs, path)
     if glob.has_magic(path):
         raise Unsupported("its path may be a pattern")
-    return lambda: download(downloads, client, location) or fs.cat(path)
+    return RemoteCall(client, location, lambda to: download(to, client, location) or fs.cat(path))
 
 
-def open_file(downloads: Downloads, fs: Any, path: Any, mode: str = "rb") -> ReadyCall:
+def open_file(downloads: Downloads, fs: Any, path: Any, mode: str = "rb") -> RemoteCall:
     client, location = _locate(downloads, fs, path)
     if mode != "rb":
         raise Unsupported('its mode is not "rb"')
 
-    def call() -> Any:
+    def call(downloads: Downloads) -> Any:
         body = download(downloads, client, location, _MOST_OPENED_BYTES)
         return FetchedFile(body, partial(fs.open, path)) if body else fs.open(path, mode)
 
-    return call
+    return RemoteCall(client, location, call)
 
 
-def open_url(downloads: Downloads, urlpath: Any, mode: str = "rb", **options: Any) -> ReadyCall:
+def open_url(downloads: Downloads, urlpath: Any, mode: str = "rb", **options: Any) -> RemoteCall:
+    """It gives an `OpenFile`, which opens its file later, and adds text and decompression."""
     if type(urlpath) is not str or not urlpath.startswith(("http://", "https://", "s3://")):
         raise Unsupported("only fsspec's file systems for HTTP and S3 are cached")
-    opened = fsspec.open(urlpath, mode, **options)
-    _locate(downloads, opened.fs, opened.path)
-    opened.fs = _CachedFileSystem(downloads, opened.fs)
-    return lambda: opened
+    is_pattern = glob.has_magic(urlpath) and options.get("expand", fsspec.core.DEFAULT_EXPAND)
+    if mode not in ("rb", "r", "rt") or "::" in urlpath or is_pattern or options.get("protocol"):
+        raise Unsupported("it is not a plain read of one file")
+    # To find a URL's file system takes as long as all the rest of a warm sample.
+    key = (fsspec, urlpath.partition(":")[0], spelled(options))
+    fs = downloads.once(key, lambda: fsspec.open(urlpath, mode, **options).fs)
+    path = urlpath.removeprefix("s3://").rstrip("/") if urlpath.startswith("s3") else urlpath
+
+    def defer(make: Callable[[], Any]) -> Any:
+        layers = {name: options.get(name, usual) for name, usual in _LAYERS.items()}
+        return fsspec.core.OpenFile(_CachedFileSystem(fs, path, make), path, mode, **layers)
+
+    return open_file(downloads, fs, path)._replace(defer=defer)
 
 
 class _CachedFileSystem:
-    """For an `OpenFile`, which opens its file later, and adds text and decompression itself."""
-
-    def __init__(self, downloads: Downloads, fs: Any) -> None:
-        self._downloads, self._fs = downloads, fs
+    def __init__(self, fs: Any, path: str, make: Callable[[], Any]) -> None:
+        self._fs, self._path, self._make = fs, path, make
 
     def open(self, path: Any, mode: str = "rb", **options: Any) -> Any:
-        if mode != "rb" or options or type(path) is not str:
-            return self._fs.open(path, mode, **options)
-        return open_file(self._downloads, self._fs, path)()
+        is_same = (path, mode, options) == (self._path, "rb", {})
+        return self._make() if is_same else self._fs.open(path, mode, **options)
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._fs, name)

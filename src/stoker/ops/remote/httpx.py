@@ -13,7 +13,7 @@ from stoker.errors import Unsupported
 from stoker.ops.remote.client import (
     TIMEOUT_SECONDS,
     Downloads,
-    ReadyCall,
+    RemoteCall,
     RemoteClient,
     environment_facts,
     require_stock,
@@ -26,6 +26,8 @@ _NOT_OF_IDENTITY = ("params", "timeout", "follow_redirects")
 
 class HttpxClient(RemoteClient):
     connections = 20  # as many as httpx keeps alive
+
+    step = "download by httpx"
 
     def __init__(self, own: Any, options: dict[str, Any], identity: Any, is_secure: bool) -> None:
         """`own` is the user's `httpx.Client`, or None for `httpx.get`."""
@@ -65,33 +67,33 @@ class HttpxClient(RemoteClient):
             response.close()
 
 
-def get(downloads: Downloads, url: Any, **options: Any) -> ReadyCall:
+def get(downloads: Downloads, url: Any, **options: Any) -> RemoteCall:
     return client_get(downloads, None, url, **options)
 
 
-def client_get(downloads: Downloads, own: Any, url: Any, **options: Any) -> ReadyCall:
+def client_get(downloads: Downloads, own: Any, url: Any, **options: Any) -> RemoteCall:
     identity, build = _identity(own, options), own.build_request if own else httpx.Request
     spelled(options.get("params"))
     request = build("GET", url, params=options.get("params"), headers=options.get("headers"))
     location, is_secure = str(request.url), request.url.scheme == "https"
     make = partial(HttpxClient, own, options, identity, is_secure)
-    client = downloads.client((httpx, own, identity, is_secure), make)
+    client = downloads.once((httpx, own, identity, is_secure), make)
 
-    def call() -> Any:
+    def call(downloads: Downloads) -> Any:
         if reply := downloads.find(client, location):
             return _response_of(reply, request, own)
         response = (own or httpx).get(url, **options)
         downloads.keep(client, location, _reply_of(response, response.content))
         return response
 
-    return call
+    return RemoteCall(client, location, call)
 
 
 def _identity(own: Any, options: dict[str, Any]) -> Any:
     given = [(n, spelled(each)) for n, each in sorted(options.items()) if n not in _NOT_OF_IDENTITY]
     if own is None:
         return tuple(given)
-    is_stock = type(own) is httpx.Client and vars(own).keys().isdisjoint(("request", "send"))
+    is_stock = type(own) is httpx.Client and vars(own).keys().isdisjoint(("get", "request", "send"))
     has_code = any(own.event_hooks.values()) or type(own.auth) not in (type(None), httpx.BasicAuth)
     if has_code or own.is_closed or not is_stock:
         raise Unsupported("its client has hooks or an auth class, which must see every request")

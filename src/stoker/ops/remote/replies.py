@@ -58,7 +58,8 @@ class ServerReply(NamedTuple):
     def forbids_storing(self) -> bool:
         return "no-store" in self.header("cache-control").lower()
 
-    def why_not_kept(self) -> str | None:
+    def why_not_kept(self, has_body: bool = True) -> str | None:
+        """Without `has_body`, that is still to be read from a stream."""
         if self.status != 200 or self.was_redirected:
             return "a reply was an error or a redirect"
         if self.forbids_storing or "*" in self.header("vary"):
@@ -69,9 +70,12 @@ class ServerReply(NamedTuple):
             return "the server compresses its replies"
         if not self.is_settled:
             return "a reply has no ETag or Last-Modified, by which to notice a change"
-        if len(self.body) > MOST_BYTES:
+        length = self.header("content-length")
+        if not (has_body or length.isdecimal()):
+            return "a reply does not say how long it is"
+        if (len(self.body) if has_body else int(length)) > MOST_BYTES:
             return f"an object is larger than {MOST_BYTES >> 20} MiB"
-        is_whole = self.header("content-length") in ("", str(len(self.body)))
+        is_whole = not has_body or length in ("", str(len(self.body)))
         return None if is_whole else "a reply was cut short"
 
 
@@ -103,21 +107,14 @@ def body_of(chunks: Iterable[bytes], length: str | None, most: int) -> bytes:
     return b"".join(parts)
 
 
-def keep_once_read(
-    stream: Any,
-    reply: ServerReply,
-    keep: Callable[[ServerReply], object],
-    checks_at_end: bool = False,
-) -> None:
+def keep_once_read(stream: Any, reply: ServerReply, keep: Callable[[ServerReply], object]) -> None:
     """Keep the body if the user's code reads all of it. Stoker reads no more than that code does.
 
-    Bytes that are taken in another way than by `read` are missed, so then nothing is kept. With
-    `checks_at_end`, the stream compares its checksum only once it has been read past its end.
+    Bytes that are taken in another way than by `read` are missed, so then nothing is kept.
     """
-    length = reply.header("content-length")
-    if not length.isdecimal() or int(length) > MOST_BYTES:
-        return
-    read, parts, left = stream.read, list[bytes](), int(length)
+    read, parts, left = stream.read, list[bytes](), int(reply.header("content-length"))
+    # Such a stream compares its checksum only once it has been read past its end.
+    checks_at_end = type(stream).__module__.startswith("botocore")
 
     def reading(*args: Any, **options: Any) -> Any:
         nonlocal left

@@ -16,13 +16,13 @@ from stoker.errors import Unsupported
 from stoker.ops.remote.client import (
     TIMEOUT_SECONDS,
     Downloads,
-    ReadyCall,
+    RemoteCall,
     RemoteClient,
     environment_facts,
     require_stock,
     spelled,
 )
-from stoker.ops.remote.replies import MOST_BYTES, ServerReply, body_of, keep_once_read
+from stoker.ops.remote.replies import MOST_BYTES, ServerReply, body_of
 
 _ATTRIBUTES = frozenset(vars(requests.Session()))
 
@@ -30,13 +30,17 @@ _ATTRIBUTES = frozenset(vars(requests.Session()))
 class RequestsClient(RemoteClient):
     """Its requests go through copies of the session, as one is not safe on several threads."""
 
+    step = "download by requests"
+
     def __init__(self, session: Any, options: dict[str, Any], redirects: bool = False) -> None:
         cls = requests.Session
         require_stock(requests.api.request, cls.get, cls.request, cls.send, HTTPAdapter.send)
         self._session = copy.deepcopy(session or cls())
         self._options, self._redirects = copy.deepcopy(options), redirects
+        if session:
+            self.connections_of_user = requests.adapters.DEFAULT_POOLSIZE
         self._idle: list[Any] = []
-        self._settings: dict[str, dict[str, Any]] = {}  # by host
+        self._by_host: dict[Any, tuple[Any, dict[str, Any]]] = {}
         for adapter in self._session.adapters.values():
             adapter.max_retries = urllib3.Retry(0, read=False)
         certificate = options.get("cert") or self._session.cert
@@ -50,63 +54,65 @@ class RequestsClient(RemoteClient):
             session = self._idle.pop()
         except IndexError:
             session = copy.deepcopy(self._session)
-        options = self._options
-        headers = {**(options.get("headers") or {}), **headers}
-        own = {name: options.get(name) for name in ("auth", "cookies")}
-        request = session.prepare_request(requests.Request(method, location, headers, **own))
-        timeout = options.get("timeout") or TIMEOUT_SECONDS
-        settings = self._settings_for(request.url)
-        with session.send(request, timeout=timeout, **settings) as response:
+        timeout = self._options.get("timeout") or TIMEOUT_SECONDS
+        request, settings = self._prepare(location)
+        request.method = method
+        request.headers.update(headers)
+        # A session's own `send` takes as long again, for redirects and cookies.
+        send = session.send if self._redirects else session.get_adapter(request.url).send
+        with send(request, timeout=timeout, **settings) as response:
             length = None if method == "HEAD" else response.headers.get("content-length")
             body = body_of(response.iter_content(1 << 20), length, most)
-        # One that has been given a cookie has another identity.
-        if self._redirects or not response.cookies:
-            self._idle.append(session)
+        self._idle.append(session)
         return _reply_of(response, location, body)
 
     def drop_connections(self) -> None:
         """In a fork, as they are the parent's."""
         self._idle = []
 
-    def _settings_for(self, url: str) -> dict[str, Any]:
-        """Reading the environment takes as long as the rest of a request."""
-        parts = urlsplit(url)
-        if (host := f"{parts.scheme}://{parts.netloc}") not in self._settings:
-            proxies, verify, cert = map(self._options.get, ("proxies", "verify", "cert"))
-            merge = self._session.merge_environment_settings
-            settings = merge(url, dict(proxies or {}), True, verify, cert)
-            self._settings[host] = {**settings, "allow_redirects": self._redirects}
-        return self._settings[host]
+    def _prepare(self, location: str) -> tuple[Any, dict[str, Any]]:
+        """The request and its settings. But for the URL, they are made once for each host."""
+        session, options, host = self._session, self._options, urlsplit(location)[:2]
+        # Cookies go by the path.
+        if host not in self._by_host or session.cookies or options.get("cookies"):
+            own = {name: options.get(name) for name in ("headers", "auth", "cookies")}
+            request = session.prepare_request(requests.Request("GET", location, **own))
+            proxies, verify, cert = map(options.get, ("proxies", "verify", "cert"))
+            merge = session.merge_environment_settings
+            known = request, merge(request.url, dict(proxies or {}), True, verify, cert)
+            self._by_host[host] = known
+        else:
+            known = self._by_host[host]
+        request = known[0].copy()
+        request.prepare_url(location, session.params)
+        return request, known[1]
 
 
-def get(downloads: Downloads, url: str, params: Any = None, **options: Any) -> ReadyCall:
+def get(downloads: Downloads, url: str, params: Any = None, **options: Any) -> RemoteCall:
     return session_get(downloads, None, url, params=params, **options)
 
 
-def session_get(downloads: Downloads, session: Any, url: str, **options: Any) -> ReadyCall:
+def session_get(downloads: Downloads, session: Any, url: str, **options: Any) -> RemoteCall:
     params, location = options.get("params"), url
     if type(url) is not str or (spelled(params) and session and session.params):
         raise Unsupported("its URL is put together in a way that Stoker does not follow")
     if params:
         location = _prepared(url, params).url
     key = (requests, _identity(session, options), spelled(options.get("timeout")))
-    client = downloads.client(key, partial(RequestsClient, session, options))
+    client = downloads.once(key, partial(RequestsClient, session, options))
     is_streamed = options.get("stream")
     if is_streamed is None and session:
         is_streamed = session.stream
 
-    def call() -> Any:
+    def call(downloads: Downloads) -> Any:
         if reply := downloads.find(client, location):
             return _response_of(reply, location, session, bool(is_streamed))
         response = (session or requests).get(url, **options)
-        keep = partial(downloads.keep, client, location)
-        if is_streamed:
-            keep_once_read(response.raw, _reply_of(response, location, b""), keep)
-        else:
-            keep(_reply_of(response, location, response.content))
+        body, stream = (b"", response.raw) if is_streamed else (response.content, None)
+        downloads.keep(client, location, _reply_of(response, location, body), stream)
         return response
 
-    return call
+    return RemoteCall(client, location, call)
 
 
 def _identity(session: Any, options: dict[str, Any]) -> Any:

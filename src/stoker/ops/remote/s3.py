@@ -19,11 +19,11 @@ from botocore.exceptions import ClientError
 from botocore.response import StreamingBody
 from dateutil.tz import tzutc
 
-from stoker.adapters.botocore import credentials_of, handlers_of
+from stoker.adapters.botocore import api_call_of, credentials_of, handlers_of
 from stoker.errors import Unsupported
 from stoker.ops.remote.client import (
     Downloads,
-    ReadyCall,
+    RemoteCall,
     RemoteClient,
     chunks_of,
     download,
@@ -31,14 +31,7 @@ from stoker.ops.remote.client import (
     require_stock,
     spelled,
 )
-from stoker.ops.remote.replies import (
-    MOST_BYTES,
-    Refused,
-    ServerReply,
-    body_of,
-    keep_once_read,
-    stamp_of_version,
-)
+from stoker.ops.remote.replies import MOST_BYTES, Refused, ServerReply, body_of, stamp_of_version
 from stoker.state.code import package_of
 
 _STOCK = ("botocore", "boto3", "s3transfer", "aiobotocore", "s3fs", "stoker")
@@ -54,6 +47,8 @@ class S3Client(RemoteClient):
 
     can_list = True
 
+    step = "download by boto3"
+
     def __init__(self, own: Any, options: Mapping[str, Any]) -> None:
         self._own, self._options, meta = own, dict(options), own.meta
         if meta.service_model.service_name != "s3":
@@ -61,6 +56,7 @@ class S3Client(RemoteClient):
         require_stock(
             botocore.httpsession.URLLib3Session.send, botocore.endpoint.Endpoint.make_request
         )
+        require_stock(type(own).get_object, api_call_of(own))
         for handler in handlers_of(own, "GetObject"):
             module = getattr(getattr(handler, "func", handler), "__module__", "")
             if package_of(module) not in _STOCK or module == "botocore.stub":
@@ -161,37 +157,36 @@ def _parse_listing(response_dict: Any, customized_response_dict: Any, **_: Any) 
 
 def get_object(
     downloads: Downloads, own: Any, *, Bucket: str, Key: str, **options: Any
-) -> ReadyCall:
+) -> RemoteCall:
     client, location = _client_for(downloads, own, options), location_of(Bucket, Key)
 
-    def call() -> Any:
+    def call(downloads: Downloads) -> Any:
         if reply := downloads.find(client, location):
             result = json.loads(reply.details, object_hook=_with_times)
             result["ResponseMetadata"]["HTTPHeaders"] = dict(reply.headers)
             return {**result, "Body": StreamingBody(io.BytesIO(reply.body), len(reply.body))}
         result = own.get_object(Bucket=Bucket, Key=Key, **options)
-        keep = partial(downloads.keep, client, location)
-        keep_once_read(result["Body"], _reply_of(result, b""), keep, checks_at_end=True)
+        downloads.keep(client, location, _reply_of(result, b""), result["Body"])
         return result
 
-    return call
+    return RemoteCall(client, location, call)
 
 
 def download_fileobj(
     downloads: Downloads, own: Any, Bucket: str, Key: str, Fileobj: Any
-) -> ReadyCall:
+) -> RemoteCall:
     if type(Fileobj) is not io.BytesIO or Fileobj.getvalue():
         raise Unsupported("it downloads into something other than an empty BytesIO")
     client, location = _client_for(downloads, own, {}), location_of(Bucket, Key)
 
-    def call() -> None:
+    def call(downloads: Downloads) -> None:
         if (body := download(downloads, client, location)) is None:
             own.download_fileobj(Bucket, Key, Fileobj)
         else:
             Fileobj.seek(0)
             Fileobj.write(body)
 
-    return call
+    return RemoteCall(client, location, call)
 
 
 def location_of(bucket: Any, key: Any) -> str:
@@ -201,7 +196,9 @@ def location_of(bucket: Any, key: Any) -> str:
 
 
 def _client_for(downloads: Downloads, own: Any, options: Any) -> RemoteClient:
-    return downloads.client((own, spelled(options)), partial(S3Client, own, options))
+    if not vars(own).keys().isdisjoint(("get_object", "download_fileobj", "_make_api_call")):
+        raise Unsupported("its client is patched")
+    return downloads.once((own, spelled(options)), partial(S3Client, own, options))
 
 
 def _reply_of(result: Any, body: bytes) -> ServerReply:

@@ -13,6 +13,8 @@ from stoker.ops.remote.s3 import S3Client, location_of
 
 
 class S3fsClient(S3Client):
+    step = "download by fsspec"
+
     def __init__(self, fs: Any, bucket: str) -> None:
         self._fs = fs
         sync(fs.loop, fs.set_session)
@@ -34,8 +36,11 @@ class S3fsClient(S3Client):
 
 
 def locate(downloads: Downloads, fs: Any, path: str) -> tuple[RemoteClient, str]:
-    bucket, key, version = fs.split_path(path)
-    if version or fs.version_aware or fs.s3_additional_kwargs:
+    # Its own `split_path` takes a third as long as a warm sample.
+    bucket, _, key = path.removeprefix("s3://").partition("/")
+    if not bucket or ":" in bucket or "?" in key or key.endswith("/"):
+        raise Unsupported("its path is not a plain bucket and key")
+    if fs.version_aware or fs.s3_additional_kwargs:
         raise Unsupported("its file system asks for versions, or has further arguments")
-    client = downloads.client((id(fs), bucket, spelled(fs.req_kw)), partial(S3fsClient, fs, bucket))
+    client = downloads.once((id(fs), bucket, spelled(fs.req_kw)), partial(S3fsClient, fs, bucket))
     return client, location_of(bucket, key)

@@ -14,16 +14,18 @@ from stoker.errors import Unsupported
 from stoker.ops.remote.client import (
     TIMEOUT_SECONDS,
     Downloads,
-    ReadyCall,
+    RemoteCall,
     RemoteClient,
     chunks_of,
     require_stock,
     spelled,
 )
-from stoker.ops.remote.replies import MOST_BYTES, ServerReply, body_of, keep_once_read
+from stoker.ops.remote.replies import MOST_BYTES, ServerReply, body_of
 
 
 class UrllibClient(RemoteClient):
+    step = "download by urllib"
+
     def __init__(self, headers: Any, is_secure: bool) -> None:
         require_stock(urllib.request.OpenerDirector.open, urllib.request.HTTPHandler.http_open)
         stock: Any = urllib.request.build_opener()
@@ -53,7 +55,7 @@ class UrllibClient(RemoteClient):
             return _reply_of(response, location, body_of(chunks_of(response.read), length, most))
 
 
-def urlopen(downloads: Downloads, url: Any, **options: Any) -> ReadyCall:
+def urlopen(downloads: Downloads, url: Any, **options: Any) -> RemoteCall:
     location, headers = url, ()
     if type(url) is urllib.request.Request and url.get_method() == "GET" and url.data is None:
         location, headers = url.full_url, spelled(url.header_items())
@@ -63,17 +65,16 @@ def urlopen(downloads: Downloads, url: Any, **options: Any) -> ReadyCall:
         raise Unsupported("it is not a GET of an http or https URL")
     is_secure, opener = location.startswith("https"), installed_opener()
     key = (urllib, headers, is_secure, opener, opener and spelled(opener.addheaders))
-    client = downloads.client(key, partial(UrllibClient, headers, is_secure))
+    client = downloads.once(key, partial(UrllibClient, headers, is_secure))
 
-    def call() -> Any:
+    def call(downloads: Downloads) -> Any:
         if reply := downloads.find(client, location):
             return _response_of(reply, location)
         response = urllib.request.urlopen(url, **options)
-        keep = partial(downloads.keep, client, location)
-        keep_once_read(response, _reply_of(response, location, b""), keep)
+        downloads.keep(client, location, _reply_of(response, location, b""), response)
         return response
 
-    return call
+    return RemoteCall(client, location, call)
 
 
 def _reply_of(response: Any, location: str, body: bytes) -> ServerReply:

@@ -7,8 +7,9 @@ from functools import partial
 from itertools import accumulate
 from typing import Any, NamedTuple
 
+from stoker.cache.locations.ahead import EarlyReader
 from stoker.cache.locations.mounts import MountPace
-from stoker.cache.locations.reads import EarlyReader, RemoteReads
+from stoker.cache.locations.reads import RemoteReads
 from stoker.cache.locations.upcoming import Location
 from stoker.cache.scope import scope_now
 from stoker.ops import op

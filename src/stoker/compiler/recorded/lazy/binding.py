@@ -308,13 +308,12 @@ class CallDeferrer(Hooks):
         reads, op = scope_now().reads, self.records.choose(records, args, options)
         if not (reads and reads.cache):
             return None
-        name = reads.call_name = f"{records[0].package}.{records[0].name}"
         try:
             if not (op and op.fetch):
                 raise Unsupported("it has arguments that Stoker has no record of")
-            ready = op.fetch(reads, *args, **options)
+            ready = reads.downloads.ready(op.fetch(reads.downloads, *args, **options))
         except Unsupported as reason:
-            reads.report(name, str(reason))
+            reads.report(f"{records[0].package}.{records[0].name}", str(reason))
             return None
         except Exception:
             # The library's own call raises it.

@@ -193,6 +193,21 @@ class Deferrer(CallDeferrer):
         return self.real(value)
 
 
+class WithDownloads:
+    """Stands in for a Dataset in a spot check. Only its downloads go through the cache."""
+
+    def __init__(self, dataset: Any) -> None:
+        unfused = SpotCheck()
+        unfused.failure = "it is what others are compared with"
+        self._dataset, self._deferrer = dataset, Deferrer(Records(), None, unfused)
+
+    def __del__(self) -> None:
+        self._deferrer.close()
+
+    def __getitem__(self, index: Any) -> Any:
+        return self._deferrer.run(None, None, operator.getitem, self._dataset, index)
+
+
 def _is_operand(value: Any) -> bool:
     return is_library_value(value) or type(value) is slice
 
