@@ -158,7 +158,7 @@ def with_pid(index):
 
 
 def workers_of(pid=None):
-    helpers = ("resource_tracker", "kernels.build")
+    helpers = ("resource_tracker", "kernels.build", "moto.server")
     found = []
     for child in psutil.Process(pid).children():
         try:

@@ -34,7 +34,7 @@ def hits_of(loader):
 def test_loaders_that_share_a_directory_share_its_limit_and_keep_what_they_use(tmp_path):
     first, second = (loader_for(photos(tmp_path / name), tmp_path / "c", 16) for name in "ab")
     assert [hits_of(each) for each in (first, second) * 3] == [0, 0, 12, 4, 12, 4]
-    assert len(entries(tmp_path / "c")) == 16 and "up to 65.5 kB" in str(first.explain())
+    assert len(entries(tmp_path / "c")) == 16 and "full at 65.5 kB" in str(first.explain())
 
 
 def test_what_a_run_has_not_used_gives_way_after_an_epoch(tmp_path):
@@ -55,6 +55,19 @@ def test_a_directory_over_its_new_limit_is_cut_down_and_other_files_stay(tmp_pat
     dataset = photos(tmp_path / "a")
     hits_of(loader_for(dataset, tmp_path, None))
     assert hits_of(loader_for(dataset, tmp_path, 5)) == len(entries(tmp_path)) == 5
+
+
+def test_the_loaders_of_one_cache_count_as_one_run(tmp_path):
+    hits_of(loader_for(photos(tmp_path / "old"), tmp_path / "c", 16))
+    cache, first, second = (
+        Cache(0, tmp_path / "c", disk=16 * BLOCK),
+        *(photos(tmp_path / n) for n in "ab"),
+    )
+    loaders = (
+        DataLoader(each, 4, num_workers=0, cache=cache)
+        for each in (first, first, second, second, first)
+    )
+    assert list(map(hits_of, loaders)) == [0, 4, 0, 4, 12]
 
 
 @pytest.mark.parametrize("options", [{"disk": "1GB"}, {"disk": "much", "directory": "c"}])

@@ -12,7 +12,7 @@ import numpy as np
 import pytest
 from PIL import Image
 from servers import tar_of
-from support import TorchLoader, assert_same, epoch, full_text, picture
+from support import TorchLoader, assert_same, epoch, eventually, full_text, picture
 from torch.utils.data import ConcatDataset, Subset
 from torchvision import transforms
 
@@ -177,6 +177,7 @@ BAD = {
     "cut between members": (GOOD[:2048], "cut short"),
     "damaged header": (GOOD[:2048] + b"?" * 512 + GOOD[2560:], "cut short or damaged"),
     "joined": (GOOD + GOOD, "after its end"),
+    "joined after padding": (GOOD + bytes(2 << 20) + GOOD, "after its end"),
     "gzip": (gzip.compress(GOOD), "compressed with gzip"),
     "empty": (b"", "neither a tar nor a zip"),
     "a page": (b"<html>" * 200, "neither a tar nor a zip"),
@@ -222,12 +223,76 @@ def test_paths_may_be_a_list_a_glob_a_folder_or_braces(tmp_path):
         assert list(Shards(given)) == samples_of(range(8, 12))
 
 
+def test_no_shard_of_a_folder_or_a_glob_is_left_out_unsaid(tmp_path):
+    written(tmp_path / "0.tar", GOOD), written(tmp_path / "1.tar.gz", gzip.compress(GOOD))
+    (tmp_path / "2.tar").symlink_to("gone")
+    with pytest.raises(FileNotFoundError, match=r"2\.tar"):
+        Shards(tmp_path / "*.tar")
+    (tmp_path / "2.tar").unlink()
+    with pytest.raises(ValueError, match="compressed with gzip"):
+        Shards(tmp_path)
+
+
+def test_another_file_with_the_same_size_and_times_is_another_version():
+    one, other = (os.stat_result((0, inode, *[0] * 8)) for inode in (1, 2))
+    assert files._version_of(one) != files._version_of(other)
+
+
+def test_a_sample_of_empty_members_does_not_vouch_for_its_shard(server):
+    def put(content):
+        return server.put("a.tar", tar_of([("a.txt", b""), ("b.txt", content)]))
+
+    dataset, cache = Shards(put(b"old" * (1 << 19))), Cache("1.9MB")
+    loaded(loader_for(dataset, sampler=[1], cache=cache)), put(b"new" * (1 << 19))
+    loader = DataLoader(dataset, None, num_workers=0, cache=cache, sampler=[0, 1])
+    assert list(loader)[1]["txt"][:3] == b"new"
+
+
+def test_an_early_read_that_failed_is_made_again_at_its_turn(server):
+    batches = iter(loader_for(Shards(server.put("a.tar", packed(range(400)))), cache=False))
+    samples = next(batches)
+    assert eventually(lambda: len(server.log) > 260, 10)
+    time.sleep(0.05), server.take(), server.faults["/a.tar"].extend([503] * 500)
+    samples += next(batches)
+    assert eventually(lambda: len(server.log) == 5)
+    server.faults.clear()
+    assert samples + loaded(batches) == samples_of(range(400))
+
+
+def test_a_replaced_shard_takes_the_place_of_the_old_one_on_a_full_disk(server, tmp_path):
+    dataset = Shards(server.put("a.tar", packed(range(10))))
+    loader = loader_for(dataset, cache=Cache(0, tmp_path, disk=10 * 4096))
+    loaded(loader), server.put("a.tar", packed(range(10), b"new")), loaded(loader), server.take()
+    assert loaded(loader) == samples_of(range(10), b"new") and len(server.take()) == 1
+
+
 def test_a_glob_on_s3(bucket):
-    for name in ("a/1.tar", "a/0.tar", "a/deep/2.tar", "a/notes.txt", "b/3.tar"):
+    for name in (
+        "a/1.tar",
+        "a/0.tar",
+        "a/deep/2.tar",
+        "a/notes.txt",
+        "b/3.tar",
+        "a/.x/4.tar",
+        "c[1]/5.tar",
+        "a/",
+    ):
         bucket.put(name, packed([int(name[-5])]) if name.endswith("tar") else b"")
-    for pattern, numbers in {"a/*.tar": [0, 1], "a/": [0, 1, 2], "**/*.tar": range(4)}.items():
+    for pattern, numbers in {
+        "a/*.tar": [0, 1],
+        "a/": [0, 1, 2],
+        "**/*.tar": [0, 1, 2, 3, 5],
+        "*/deep/": [2],
+        "**/deep/*": [2],
+        "c[1]/5.tar": [5],
+    }.items():
         assert list(Shards(f"s3://{bucket.name}/{pattern}")) == samples_of(numbers)
-    for pattern in (f"{bucket.name}/c/*.tar", f"{bucket.name}/c.tar", f"{bucket.name}x/*.tar"):
+    for pattern in (
+        f"{bucket.name}/c/*.tar",
+        f"{bucket.name}/c.tar",
+        f"{bucket.name}/**/eep/*.tar",
+        f"{bucket.name}x/*.tar",
+    ):
         with pytest.raises(FileNotFoundError, match=bucket.name):
             Shards(f"s3://{pattern}")
 
@@ -238,6 +303,7 @@ def test_a_glob_on_s3(bucket):
         ([], ValueError, "empty"),
         ({"a.tar"}, TypeError, "set"),
         (3, TypeError, "a path, a URL"),
+        (" http://a:SECRET@127.0.0.1/a.tar?SECRET", FileNotFoundError, r"//127.0.0.1/a.tar'"),
         ("missing-{0..3}.tar", FileNotFoundError, "missing-0.tar"),
         ("{0..99999999999}.tar", ValueError, "limit"),
         ("gs://bucket/a.tar", ValueError, "not 'gs://'"),
@@ -259,7 +325,12 @@ def test_an_index_is_kept_and_a_damaged_one_is_made_again(server, tmp_path, monk
     [path] = tmp_path.rglob("*.npz")
     content = path.read_bytes()
     assert b"SECRET" not in content + os.fsencode(path)
-    for damaged in (b"", content[:-40], content.replace(b"0002", b"0007")):
+    for damaged in (
+        b"",
+        content[:-40],
+        content.replace(b"0002", b"0007"),
+        content.replace(b"(5,)", b"(3,)"),
+    ):
         path.write_bytes(damaged)
         assert list(Shards(url)) == samples_of(range(4), size=300)
 
@@ -340,7 +411,8 @@ def test_s3_requests_are_retried_and_a_refusal_is_not(bucket):
 def test_a_server_that_ignores_ranges(server, monkeypatch):
     server.has_ranges, server.headers["ETag"] = False, None
     url = server.put("a.tar", packed(range(40), size=2000))
-    loader = loader_for(Shards(url), shuffle=True)
+    with pytest.warns(RuntimeWarning, match="downloads its whole shard"):
+        loader = loader_for(Shards(url), shuffle=True)
     server.take()
     assert (
         sorted(loaded(loader), key=str) == samples_of(range(40), size=2000)

@@ -16,7 +16,8 @@ from typing import Any
 import numpy as np
 
 from stoker.cache.codec import Encoded, pack, unpack
-from stoker.cache.disk import Disk
+from stoker.cache.disk import Disk, limit_of
+from stoker.cache.disk_limit import DiskLimit
 from stoker.cache.keys import Key
 from stoker.cache.store import Entry, Store, empty_entry, mapping_size
 from stoker.errors import Unsupported
@@ -50,6 +51,7 @@ class Cache:
     # For a cache that version 0.1.0 has pickled.
     revalidate: bool = True
     disk: str | int = "auto"
+    _disk_limit: DiskLimit | None = None  # its loaders share it, so none drops another's entries
 
     def __init__(
         self,
@@ -60,13 +62,15 @@ class Cache:
         disk: str | int = "auto",
     ) -> None:
         self.revalidate, self.disk = bool(revalidate), disk
-        if disk != "auto" and _parse_size(disk) >= 0 and directory is None:
-            raise ValueError("disk= is the size of the cache's directory, so pass directory= too")
         self.memory, self.on_device = memory, bool(on_device)
         self.directory = None if directory is None else Path(directory).expanduser().absolute()
         self.limit = None if memory == "auto" else _parse_size(memory)
         if self.directory and self.directory.exists() and not self.directory.is_dir():
             raise NotADirectoryError(f"the cache's directory {str(self.directory)!r} is a file")
+        if disk != "auto":
+            if self.directory is None or disk is None:
+                raise ValueError('disk= is the size of directory=, such as "200GB". Pass both.')
+            self._disk_limit = limit_of(self.directory, _parse_size(disk))
 
     def __repr__(self) -> str:
         directory = f", directory={str(self.directory)!r}" if self.directory else ""
@@ -225,8 +229,8 @@ class CacheClient:
 
     def tidy_disk(self) -> None:
         """The loader's own process calls it before each epoch."""
-        if self.cache.disk != "auto" and self.disk and self.disk.limit:
-            self.disk.limit.begin_epoch()
+        if limit := self.cache._disk_limit:
+            limit.begin_epoch()
 
     def follow_epoch(self, began: float) -> None:
         """A worker process is told when its loader's epoch began."""
@@ -240,8 +244,7 @@ class CacheClient:
         if self.cache.directory is None:
             return None
         remember_directory(self.cache.directory)
-        size = self.cache.disk
-        return Disk(self.cache.directory, None if size == "auto" else _parse_size(size))
+        return Disk(self.cache.directory, self.cache._disk_limit)
 
     def open(self) -> None:
         """Call it before threads or workers start, so that they all get the same store."""
@@ -325,7 +328,7 @@ class CacheClient:
     def has(self, key: Key) -> bool:
         store, disk = self.store, self.disk
         is_in_memory = store and store.find(key.digest, is_hit=False)
-        return bool(is_in_memory or (disk and disk.has(key.computation, key.on_disk()[0])))
+        return bool(is_in_memory or (disk and disk.has(key.computation, *key.on_disk())))
 
     def find_download(self, key: Key) -> Entry | None:
         entry = store.find(key.digest) if (store := self.store) else None
@@ -374,7 +377,9 @@ class CacheClient:
             parts.append(f"cannot start, as {problem}")
         if self.disk:
             failure = f" (not growing: {self.disk.failure})" if self.disk.failure else ""
-            most = f", up to {spell_bytes(self.disk.limit.limit)}" if self.disk.limit else ""
+            limit, most = self.disk.limit, ""
+            if limit:
+                most = f", {'full at' if limit.is_full() else 'up to'} {spell_bytes(limit.limit)}"
             parts.append(f"on disk in {str(self.disk.directory)!r}{most}{failure}")
         return f"Cache: {'; '.join(parts) or 'no memory'}."
 

@@ -23,7 +23,7 @@ from typing import NamedTuple
 import numpy as np
 from xxhash import xxh3_64
 
-from stoker.cache.disk_limit import DiskLimit, on_disk
+from stoker.cache.disk_limit import DiskLimit, in_blocks
 from stoker.cache.keys import Computation
 from stoker.cache.store import Entry
 from stoker.memory.pages import bytes_at
@@ -38,10 +38,13 @@ _SPARE_BYTES = 2 << 30
 _HEX = re.compile(r"[0-9a-f]{32}")
 
 
+def limit_of(directory: Path, size: int) -> DiskLimit:
+    return DiskLimit(directory / _FOLDER, size)
+
+
 class Disk:
-    def __init__(self, directory: Path, limit: int | None = None) -> None:
-        self.directory = directory
-        self.limit = None if limit is None else DiskLimit(directory / _FOLDER, limit)
+    def __init__(self, directory: Path, limit: DiskLimit | None = None) -> None:
+        self.directory, self.limit = directory, limit
         self.failure: str | None = None
         self.is_full = False  # the limit has refused an entry that nothing had to leave room for
 
@@ -54,8 +57,12 @@ class Disk:
             return 0
         return min(free, self.limit.room()) if self.limit else free
 
-    def has(self, computation: Computation, name: bytes) -> bool:
-        return os.path.exists(self._path(computation, name))
+    def has(self, computation: Computation, name: bytes, key: bytes) -> bool:
+        try:
+            with open(self._path(computation, name), "rb", buffering=0) as file:
+                return file.read(len(_MAGIC + key)) == _MAGIC + key
+        except OSError:
+            return False
 
     def read(self, computation: Computation, name: bytes, key: bytes) -> Entry | None:
         try:
@@ -79,9 +86,9 @@ class Disk:
         self, computation: Computation, name: bytes, key: bytes, entry: Entry, spare: int = 0
     ) -> bool:
         """Whether it was written. It is not if fewer than `spare` bytes would be left."""
-        if self.failure or self.is_full:
-            return False
         path, data = self._path(computation, name), bytes_at(entry.address, entry.size)
+        if self.failure or (self.is_full and not path.exists()):
+            return False
         unfinished = Path(f"{path}.{os.getpid()}-{threading.get_ident()}.part")
         checksum = xxh3_64(data, seed=entry.size)
         checksum.update(entry.meta)
@@ -120,9 +127,9 @@ class Disk:
     def _take(self, path: Path, size: int, spare: int) -> bool:
         if self.limit is None:
             return True
-        size = on_disk(size)
+        size = in_blocks(size)
         with suppress(FileNotFoundError):
-            size -= on_disk(path.stat().st_size)
+            size -= in_blocks(path.stat().st_size)
         fits = self.limit.take(size, spare)
         self.is_full = not (fits or spare) and size < self.limit.limit // 100
         return fits

@@ -19,7 +19,7 @@ _BLOCK = 4096
 _NEARLY_FULL, _UNUSED_SECONDS = 0.9, 7 * 24 * 3600
 
 
-def on_disk(size: int) -> int:
+def in_blocks(size: int) -> int:
     return -(-size // _BLOCK) * _BLOCK
 
 
@@ -48,6 +48,11 @@ class DiskLimit:
                 self._write(used + size * fits, is_full or not fits)
         return fits
 
+    def is_full(self) -> bool:
+        with suppress(OSError):
+            return self._read()[1]
+        return False
+
     def room(self) -> int:
         with suppress(OSError), self._locked():
             return self.limit - self._read()[0]
@@ -59,7 +64,7 @@ class DiskLimit:
         for path in self._folder.glob("*/??/*"):
             with suppress(OSError):
                 found = path.stat()
-                entries.append((found.st_mtime, on_disk(found.st_size), str(path)))
+                entries.append((found.st_mtime, in_blocks(found.st_size), str(path)))
         used = sum(size for _, size, _ in entries)
         is_crowded = used > crowded_at
         for last_used, size, name in sorted(entries):

@@ -9,6 +9,7 @@ COMPILED = "compiled, whole batch"
 FUSED = "compiled, per sample"
 CACHED = "cached"
 AS_IS = "as it is, per sample"
+FROM_SHARD = "read from the shard"
 
 
 @dataclass(frozen=True)

@@ -16,6 +16,7 @@ from stoker.ops.remote.client import RemoteClient
 
 _DOWNLOADS = Computation.of("downloads", "downloads 1")
 _POLL_SECONDS = 2e-3
+_MOST_PRIVATE = 1 << 17
 # After this, a sample no longer waits for a listing, and asks for its own object.
 _LISTING_SECONDS = 2.0
 # A listing ends at a page with fewer cached objects than this, as a page costs about as much as
@@ -23,13 +24,17 @@ _LISTING_SECONDS = 2.0
 _USEFUL_A_PAGE = 10
 
 
-def download_key(client: RemoteClient, location: str) -> Key:
+def download_key(client: RemoteClient, location: str, version: str = "") -> Key:
+    """On disk, an entry takes the place of that of another `version`."""
     part = client.name + location.encode(errors="surrogatepass")
-    return _DOWNLOADS.key(b"", b"download", part)  # type: ignore[return-value]
+    return _DOWNLOADS.key(b"", b"download" + version.encode(), part)  # type: ignore[return-value]
 
 
 class Tally(ctypes.Structure):
-    """It lies in the cache's memory. No lock guards it: a lost write only repeats some work."""
+    """When a request or a job last began and ended, and a count for its user to keep.
+
+    It lies in the cache's memory. No lock guards it: a lost write only repeats some work.
+    """
 
     # Times are `time.monotonic`, which is one clock for all of a host.
     _fields_ = (("began", ctypes.c_double), ("ended", ctypes.c_double), ("count", ctypes.c_int64))
@@ -41,6 +46,7 @@ class Checks:
         """Only what has been seen from `since` on counts."""
         self._cache, self.since = cache_client, since
         self._making = threading.Lock()
+        self._private: dict[bytes, Tally] = {}  # for which the cache has no memory
         self.is_over = False
 
     def tally(self, name: bytes, make: bool = True) -> Tally | None:
@@ -53,7 +59,10 @@ class Checks:
                 if not entry and (entry := store.reserve([(b"", ctypes.sizeof(Tally))])[0]):
                     store.publish([(digest, entry)])
         if not entry:
-            return None
+            has_room = make and len(self._private) < _MOST_PRIVATE
+            return (
+                self._private.setdefault(digest, Tally()) if has_room else self._private.get(digest)
+            )
         tally = Tally.from_address(entry.address)
         tally.owner = store
         return tally

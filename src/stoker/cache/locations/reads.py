@@ -3,7 +3,7 @@
 from collections.abc import Callable, Collection, Hashable, Iterable
 from concurrent.futures import Future
 from functools import cached_property, partial
-from threading import get_ident
+from threading import BoundedSemaphore, get_ident
 from typing import Any
 
 from stoker.cache.cache import CacheClient
@@ -16,6 +16,8 @@ from stoker.order.tasks import Task
 # How far beyond its own batch the calling thread reads.
 _SAMPLES_AHEAD = 256
 _MOST_READERS = 64
+# How many blocks of shards a process downloads at once.
+_LARGE_DOWNLOADS = 4
 
 
 class RemoteReads:
@@ -37,6 +39,7 @@ class RemoteReads:
             self.downloads = CachedDownloads(self, cache_client)
         self.may_download = False  # whether a whole batch may make its own requests
         self.row = 0  # in a whole batch, that of the sample whose read is being waited for
+        self.large_downloads = BoundedSemaphore(_LARGE_DOWNLOADS)
         self.waits = 0  # of Stoker's own Datasets
         self._readers: dict[str, EarlyReader] = {}
         self._task = Task([], range(0), 0)
@@ -123,6 +126,10 @@ class RemoteReads:
 
     def early(self, name: str, place: str | int) -> "Future[Any] | None":
         return self._ahead.take((name, place))
+
+    def drop(self, name: str, places: Iterable[str | int]) -> None:
+        for place in places:
+            self._ahead.take((name, place))
 
     def is_early(self, name: str, place: str | int) -> bool:
         return self._ahead.has((name, place))

@@ -17,7 +17,7 @@ from stoker.compiler.frontend.tracer import CannotTrace
 from stoker.compiler.graph import Node, example_of
 from stoker.compiler.passes.pipeline import optimise
 from stoker.compiler.primitives import CONTENTS
-from stoker.compiler.steps import AS_IS, CACHED, COMPILED, Step
+from stoker.compiler.steps import AS_IS, CACHED, COMPILED, FROM_SHARD, Step
 from stoker.errors import Unsupported
 from stoker.ops.image.lookup import LookupTable
 from stoker.ops.op import Decoding, Effect, Op
@@ -127,7 +127,7 @@ class TracedDataset(DatasetPlan):
         if node.op.body:
             return [Step(f"{node.op.package}.{node.op.name}", "pure", CACHED)]
         if node.effect is Effect.FETCH:
-            return [Step("read from the shard", "pure", AS_IS, "it has no whole-batch form")]
+            return [Step(FROM_SHARD, "pure", AS_IS, "it has no whole-batch form")]
         if node.effect is Effect.READ:
             if type(node.function) is CachedRead:
                 return [Step(node.function.computation.about, "pure", CACHED)]

@@ -124,7 +124,8 @@ class Tracer:
         try:
             node = self._add(replace(node, example=node.evaluate(example_of)))
         except Exception as error:
-            raise BadExample(f"reading a sample raises {type(error).__name__}") from None
+            refusal = CannotTrace if isinstance(error, OSError) else BadExample
+            raise refusal(f"reading a sample raises {type(error).__name__}") from None
         self.has_fetched, parts = True, {}
         for name, value in node.example.items():
             part = Node(GETITEM, operator.getitem, (node, name), self.site, optional=True)

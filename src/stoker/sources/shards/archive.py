@@ -67,26 +67,32 @@ class Archive:
         entry = reads.cache.find_download(self._key(index, row))
         return entry and index.split(row, bytes_at(entry.address, entry.size))
 
-    def fetch(self, reads: RemoteReads, row: int, all_fits: bool) -> tuple[Sample, bool, int]:
-        """The sample, whether it was in the cache, and the bytes that this has added to that."""
+    def checked(self, reads: RemoteReads, row: int) -> Sample | None:
+        """The cached sample, if it still holds. It may take a request to find out."""
         assert reads.cache
-        if reads.cache.has(self._key(self.index, row)):
-            self._check(reads)
-            if sample := self.cached(reads, row):
-                return sample, True, 0
+        if not reads.cache.has(self._key(self.index, row)):
+            return None
+        self._check(reads)
+        return self.cached(reads, row)
+
+    def download(self, reads: RemoteReads, row: int, all_fits: bool) -> tuple[Sample, int]:
+        """The sample, and the bytes that this has added to the cache."""
         reads.waits, added = reads.waits + 1, 0
-        if all_fits:
+        if all_fits or not self.index.version.has_ranges:
             with suppress(Changed):
                 added = self._fetch_block(reads, row)
             if sample := self.cached(reads, row):
-                return sample, False, added
+                return sample, added
         asked_at = monotonic()
         index, sample = self.read(row)
-        return sample, False, added + self._keep(reads, index, row, [sample], asked_at)
+        return sample, added + self._keep(reads, index, row, [sample], asked_at)
 
     def _is_checked(self, reads: RemoteReads, index: ShardIndex) -> bool:
         is_frozen = reads.cache and not reads.cache.cache.revalidate
-        return is_frozen or reads.checks.is_current(self._key(index, ""), "")
+        return is_frozen or reads.checks.is_current(self._key(index, "whole"), index.version.stamp)
+
+    def _confirm(self, checks: Checks, index: ShardIndex, asked_at: float) -> None:
+        checks.confirm(self._key(index, "whole"), index.version.stamp, asked_at)
 
     def _check(self, reads: RemoteReads) -> None:
         """One request an epoch, for all who share the cache."""
@@ -103,7 +109,7 @@ class Archive:
                 asked_at = monotonic()
                 if self.file.version().stamp != self.index.version.stamp:
                     self._index_again()
-                checks.confirm(self._key(self.index, ""), "", asked_at)
+                self._confirm(checks, self.index, asked_at)
         finally:
             if job:
                 job.ended = monotonic()
@@ -123,7 +129,8 @@ class Archive:
             Checks.wait_for(job, _SHARED_SECONDS)
             return 0
         try:
-            return self._keep(reads, index, rows.start, index.read(self.file, rows), job.began)
+            with reads.large_downloads:
+                return self._keep(reads, index, rows.start, index.read(self.file, rows), job.began)
         finally:
             job.ended = monotonic()
 
@@ -136,7 +143,7 @@ class Archive:
         asked_at: float,
     ) -> int:
         assert reads.cache
-        reads.checks.confirm(self._key(index, ""), "", asked_at)
+        self._confirm(reads.checks, index, asked_at)
         added = 0
         for row, sample in enumerate(samples, first):
             key, (_, *contents) = self._key(index, row), sample.values()
@@ -148,4 +155,4 @@ class Archive:
     def _key(self, index: ShardIndex, part: int | str) -> Key:
         file = self.file
         assert isinstance(file, RemoteFile)
-        return download_key(file.client, f"{file.location}\n{index.version.stamp}\nshard {part}")
+        return download_key(file.client, f"{file.location}\nshard {part}", index.version.stamp)

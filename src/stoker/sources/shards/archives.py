@@ -12,16 +12,23 @@ from stoker.cache.locations.mounts import MountPace
 from stoker.cache.locations.reads import RemoteReads
 from stoker.cache.locations.upcoming import Location
 from stoker.cache.scope import scope_now
+from stoker.compiler.steps import FROM_SHARD
 from stoker.ops import op
 from stoker.ops.objects import objects
 from stoker.ops.remote.client import RemoteClient
 from stoker.sources.shards.archive import Archive
-from stoker.sources.shards.files import SCHEMES, Connections, LocalFile, RemoteFile, Version
+from stoker.sources.shards.files import (
+    SCHEMES,
+    Connections,
+    LocalFile,
+    RemoteFile,
+    Version,
+    attempts,
+)
 from stoker.sources.shards.index import ArchiveFile, Sample
 from stoker.sources.shards.indexing import indexes_of
 from stoker.sources.shards.paths import expanded
 
-_STEP = "read from the shard"
 # Of the cache's room, how much the shards may take and still be downloaded in blocks.
 _ROOM_SHARE = 0.8
 
@@ -60,13 +67,23 @@ class Archives:
                 warnings.warn(
                     f"{odd[0].file.name!r} has {remark}.{others}", RuntimeWarning, stacklevel=3
                 )
+        if whole := [each for each in self._archives if not each.index.version.has_ranges]:
+            warnings.warn(
+                f"The server ignores requests for ranges of {whole[0].file.name!r}, so each sample "
+                "that is not in the cache downloads its whole shard. Give the loader a cache that "
+                "holds them all, or use a server that has ranges.",
+                RuntimeWarning,
+                stacklevel=3,
+            )
 
     def __len__(self) -> int:
         return self._starts[-1]
 
     def location(self, number: int) -> Location:
         archive, row = self._locate(number)
-        return Location(self._name, number, archive.index.size_of(range(row, row + 1)))
+        _, whole, has_ranges, _ = archive.index.version
+        size = archive.index.size_of(range(row, row + 1)) if has_ranges else whole
+        return Location(self._name, number, size)
 
     def read(self, number: int) -> Sample:
         return self.read_all([number], {})[0]
@@ -88,8 +105,9 @@ class Archives:
             (each.file, each.version) for each in found.values() if type(each.file) is LocalFile
         }
         changed = [pair for pair in files if not pair[0].is_still(pair[1])]
-        for number in [n for n, each in found.items() if changed and each[:2] in changed]:
-            del found[number]
+        for number, each in list(found.items()) if changed else ():
+            if (each.file, each.version) in changed:
+                del found[number]
 
     def _read_at_once(self, reads: RemoteReads, number: int, found: dict[int, Fetched]) -> bool:
         archive, row = self._locate(number)
@@ -103,7 +121,7 @@ class Archives:
         return number in found
 
     def _wait_for(self, reads: RemoteReads, numbers: list[int], found: dict[int, Fetched]) -> None:
-        reader = EarlyReader(partial(self._fetch, reads), RemoteClient.connections)
+        reader = EarlyReader(partial(self._fetch_early, reads), RemoteClient.connections)
         locations = list(map(self.location, numbers))
         reads.read_now(reader, locations[1:])
         reads.read_ahead(self._name, reader)
@@ -113,23 +131,34 @@ class Archives:
         try:
             for number in numbers:
                 future = reads.early(self._name, number)
-                early[number] = future.result() if future else self._fetch(reads, number)
+                early[number] = (future and future.result()) or self._fetch(reads, number)
                 self._count(reads, early[number])
         finally:
-            for number in numbers:
-                reads.early(self._name, number)
+            reads.drop(self._name, numbers)
         self._forget_changed(early)
         found.update((n, early.get(n) or self._fetch(None, n)) for n in numbers)
+
+    def _fetch_early(self, reads: RemoteReads, number: int) -> Fetched | None:
+        """None if it fails. The server may have recovered by its sample's turn."""
+        before = attempts.set(1)
+        try:
+            return self._fetch(reads, number)
+        except Exception:
+            return None
+        finally:
+            attempts.reset(before)
 
     def _fetch(self, reads: RemoteReads | None, number: int) -> Fetched:
         archive, row = self._locate(number)
         if reads and reads.cache and archive.is_cached:
             all_fits = self._remote_bytes < reads.room * _ROOM_SHARE
-            sample, is_hit, added = archive.fetch(reads, row, all_fits)
+            if sample := archive.checked(reads, row):
+                return Fetched(archive.file, archive.index.version, sample, is_hit=True)
+            sample, added = archive.download(reads, row, all_fits)
             # A `Subset` reads only its share.
             share = min(reads.samples / len(self), 1) or 1
             reads.hold_room_for(self._name, int(self._remote_bytes * share), added)
-            return Fetched(archive.file, archive.index.version, sample, is_hit)
+            return Fetched(archive.file, archive.index.version, sample, is_hit=False)
         if reads:
             reads.waits += type(archive.file) is RemoteFile or self._pace.is_slow
         index, sample = archive.read(row)
@@ -139,7 +168,7 @@ class Archives:
     def _count(reads: RemoteReads, fetched: Fetched) -> None:
         if reads.cache and fetched.is_hit is not None:
             reads.cache.count(fetched.is_hit, not fetched.is_hit)
-            reads.report(_STEP, None)
+            reads.report(FROM_SHARD, None)
 
     def _locate(self, number: int) -> tuple[Archive, int]:
         shard = bisect_right(self._starts, number) - 1

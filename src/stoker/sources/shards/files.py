@@ -2,13 +2,14 @@
 
 import os
 import random
+import re
 import threading
 import time
 from collections.abc import Callable
+from contextvars import ContextVar
 from functools import partial
 from importlib import import_module
 from typing import Any, NamedTuple, TypeVar
-from urllib.parse import urlsplit
 
 from stoker.cache.keys import is_settled
 from stoker.ops.remote.client import RemoteClient
@@ -19,7 +20,10 @@ T = TypeVar("T")
 
 SCHEMES = ("http://", "https://", "s3://")
 _ATTEMPTS, _FIRST_PAUSE, _LONGEST_PAUSE, _TIMEOUT_SECONDS = 6, 0.1, 10.0, 10.0
+_OF_BAD_NAMES = ("ParamValidationError", "InvalidURL")
 _PASSING = (408, 429, 500, 502, 503, 504)
+# An early read is tried once, as its sample reads again if it fails.
+attempts = ContextVar("attempts", default=_ATTEMPTS)
 _UNCOMPRESSED = {"Accept-Encoding": "identity"}
 
 
@@ -63,7 +67,9 @@ class LocalFile:
 
 
 def _version_of(found: os.stat_result) -> Version:
-    return Version(f"{found.st_size} {found.st_mtime_ns} {found.st_ctime_ns}", found.st_size)
+    return Version(
+        f"{found.st_size} {found.st_ino} {found.st_mtime_ns} {found.st_ctime_ns}", found.st_size
+    )
 
 
 class Connections:
@@ -131,6 +137,8 @@ class RemoteFile:
                 "would go unnoticed. Have the server send one, or download the file."
             )
         version = _remote_version(reply)
+        if not (version.has_ranges or reply.header("content-length")):
+            raise OSError(f"The server does not say how long {self.name!r} is. Download the file.")
         if not version.has_ranges and version.size > MOST_BYTES:
             raise OSError(
                 f"The server ignores requests for ranges of {self.name!r}, and it is over "
@@ -178,7 +186,7 @@ def _remote_version(reply: ServerReply) -> Version:
 
 def retried(name: str, request: Callable[[], T]) -> T:
     """No library's message or traceback is passed on, as it may show a signed URL."""
-    for attempt in range(1, _ATTEMPTS + 1):
+    for attempt in range(1, attempts.get() + 1):
         pause, status = _FIRST_PAUSE * 2 ** (attempt - 1), 0
         result: T | ServerReply | None
         try:
@@ -197,11 +205,13 @@ def retried(name: str, request: Callable[[], T]) -> T:
             cause, status = f"status {result.status}", result.status
             if (asked := result.header("retry-after")).isdecimal():
                 pause = max(pause, min(int(asked), _LONGEST_PAUSE))
+        if cause in _OF_BAD_NAMES:
+            raise ValueError(f"{name!r} is not a valid URL ({cause}). Check the paths.")
         if status == 404:
             raise FileNotFoundError(f"{name!r} does not exist ({cause}). Check the paths.")
         if status in (401, 403):
             raise PermissionError(f"{name!r} may not be read ({cause}). Check the credentials.")
-        if attempt == _ATTEMPTS or (status and status not in _PASSING):
+        if attempt == attempts.get() or (status and status not in _PASSING):
             break
         # The system's generator, as samples draw from the global one.
         time.sleep(pause * random.SystemRandom().uniform(1, 1.5))
@@ -211,8 +221,7 @@ def retried(name: str, request: Callable[[], T]) -> T:
     )
 
 
-def without_secrets(url: str) -> str:
-    if url.startswith("s3://"):
-        return url
-    parts = urlsplit(url)
-    return f"{parts.scheme}://{parts.netloc.rpartition('@')[2]}{parts.path}"
+def without_secrets(text: str) -> str:
+    """Without the password and the query of any URL in it."""
+    is_url = "://" in text and not text.startswith("s3://")
+    return re.sub(r"(?<=://)[^/]*@|[?#].*", "", text, flags=re.DOTALL) if is_url else text

@@ -6,6 +6,7 @@ Its arrays are the fields of `ShardIndex`, and `about` is JSON with the others. 
 """
 
 import hashlib
+import io
 import json
 import os
 import re
@@ -76,7 +77,8 @@ class ShardIndex(NamedTuple):
             spans[-1][2].append(number)
         contents: list[bytes | None] = [None] * len(members)
         for start, stop, numbers in spans:
-            data = memoryview(file.read(self.version, start, stop))
+            # At least a byte, so that even empty members are known to be of this version.
+            data = memoryview(file.read(self.version, start, max(stop, start + 1)))
             for number in numbers:
                 offset, length, size, checksum, _, packing = members[number]
                 contents[number] = unpacked(
@@ -109,12 +111,15 @@ class ShardIndex(NamedTuple):
 def saved_index(file: ArchiveFile, version: Version) -> ShardIndex | None:
     """None unless there is a whole one, of this version."""
     try:
-        with open(_path(file), "rb") as stream, np.load(stream) as saved:
-            stamp, suffixes, remarks = json.loads(saved["about"].tobytes())
-            is_right = stamp == version.stamp and version.may_be_stored
-            arrays = [saved[name] for name in _ARRAYS if is_right]
-    except (OSError, ValueError, KeyError, TypeError, EOFError, RuntimeError, zipfile.BadZipFile):
+        with zipfile.ZipFile(_path(file)) as saved:
+            # Only what is read to its end is compared with its checksum.
+            about, *arrays = (
+                np.load(io.BytesIO(saved.read(f"{n}.npy"))) for n in ("about", *_ARRAYS)
+            )
+        stamp, suffixes, remarks = json.loads(about.tobytes())
+    except Exception:
         return None
+    is_right = stamp == version.stamp and version.may_be_stored
     return ShardIndex(version, suffixes, remarks, *arrays) if is_right else None
 
 

@@ -79,10 +79,10 @@ def members_of(raw: RangeReader, size: int, buffer_size: int) -> tuple[Iterator[
     raw.seek(0)
     if start.startswith((b"PK\x03\x04", b"PK\x05\x06")):
         return _in_zip(io.BufferedReader(raw, 1 << 17), size), True
-    return _in_tar(_Headers(raw, buffer_size), start, size), False
+    return _in_tar(_Headers(raw, buffer_size), start), False
 
 
-def _in_tar(file: _Headers, start: bytes, size: int) -> Iterator[Member]:
+def _in_tar(file: _Headers, start: bytes) -> Iterator[Member]:
     try:
         archive: Any = tarfile.TarFile(fileobj=file, encoding="utf-8")
     except tarfile.TarError:
@@ -107,11 +107,11 @@ def _in_tar(file: _Headers, start: bytes, size: int) -> Iterator[Member]:
         raise BadArchive(_CUT) from None
     # tarfile takes a missing or damaged header for the end.
     file.seek(archive.offset)
-    rest = file.read(min(max(size - archive.offset, 0), _MOST_HEADER_BYTES))
-    if len(rest) < tarfile.BLOCKSIZE or any(rest[: tarfile.BLOCKSIZE]):
+    if file.read(tarfile.BLOCKSIZE) != bytes(tarfile.BLOCKSIZE):
         raise BadArchive(_CUT)
-    if rest.strip(b"\0"):
-        raise BadArchive("there is data after its end, as if two were joined. Pass each by itself")
+    while rest := file.read(_MOST_HEADER_BYTES):
+        if rest.strip(b"\0"):
+            raise BadArchive("there is data after its end, as if two were joined. Pass each alone")
 
 
 def _in_zip(file: io.BufferedReader, size: int) -> Iterator[Member]:
