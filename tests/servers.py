@@ -44,7 +44,7 @@ class Server(ThreadingHTTPServer):
         self.objects, self.modified = {}, {}  # by path; an object may be a function of the headers
         self.faults = defaultdict(deque)  # by path
         self.headers = {}  # for every reply; None leaves one out
-        self.has_ranges, self.latency = True, 0.0
+        self.has_ranges, self.latency, self.most_allowed = True, 0.0, 1000
         self.log, self.in_flight, self.most_in_flight = [], 0, 0
         self.lock, self.is_closing = threading.Lock(), threading.Event()
         threading.Thread(target=self.serve_forever, args=(0.01,), daemon=True).start()
@@ -79,6 +79,7 @@ class Handler(BaseHTTPRequestHandler):
             server.in_flight += 1
             server.most_in_flight = max(server.most_in_flight, server.in_flight)
             fault = server.faults[path].popleft() if server.faults[path] else None
+            fault = 429 if server.in_flight > server.most_allowed else fault
         time.sleep(server.latency)
         if type(fault) is int:
             status, headers, body = fault, {}, b""
@@ -87,7 +88,7 @@ class Handler(BaseHTTPRequestHandler):
         with server.lock:
             server.in_flight -= 1
             server.log.append(Seen(self.command, self.path, dict(self.headers), status))
-        self.close_connection |= type(fault) is str
+        self.close_connection |= type(fault) is str or "Content-Length" in server.headers
         if fault == "stall":
             server.is_closing.wait(30)
         if fault in ("reset", "stall"):

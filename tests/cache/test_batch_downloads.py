@@ -1,7 +1,6 @@
 """A Dataset that only downloads a photo and transforms it is compiled whole."""
 
 import io
-from collections import Counter
 
 import pytest
 import requests
@@ -68,6 +67,7 @@ def test_it_makes_one_request_for_each_sample_and_epoch_and_sees_a_change(server
         "data = self.session.get(self.urls[i], timeout=9).content",
         "with urlopen(self.urls[i]) as response:\n    data = response.read()",
         "data = fsspec.filesystem('http').cat_file(self.urls[i])",
+        "data = requests.get(self.urls[i], stream=True).content",
         "with fsspec.open(self.urls[i]) as file:\n    data = file.read()",
         "r = requests.get(self.urls[i])\nif r.status_code != 200:\n    return\ndata = r.content",
     ],
@@ -78,7 +78,7 @@ def test_other_ways_to_download(server, start):
     server.take()
     assert_same([epoch(loader), epoch(loader)], [expected] * 2)
     assert server.statuses() == [200] * COUNT + [304] * COUNT
-    assert is_whole(loader) == ("filesystem" not in start)
+    assert is_whole(loader) == ("filesystem" not in start and "stream" not in start)
 
 
 def test_on_s3(bucket):
@@ -97,7 +97,7 @@ def test_on_s3(bucket):
 
 def test_the_first_epoch_asks_only_for_the_batch_in_hand_but_all_at_once(server):
     server.latency = 0.03
-    next(iter(loader_for(photos(server), sampler=range(4, COUNT))))
+    next(iter(loader_for(photos(server), sampler=range(4, COUNT), num_workers="auto")))
     assert server.most_in_flight > 2
     assert sorted(int(each.path[1:]) for each in server.take()) == [*range(4, 12)]
 
@@ -109,7 +109,21 @@ def test_a_request_that_fails_once_raises_and_is_not_repeated(server, fault):
     with pytest.raises(requests.RequestException) as raised:
         list(loader)
     assert "sample 5" in "".join(getattr(raised.value, "__notes__", ()))
-    assert set(Counter(each.path for each in server.take()).values()) == {1}
+    assert [each.path for each in server.take()] == [f"/{number}" for number in range(6)]
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+def test_a_server_that_limits_requests_in_flight_fails_no_sample(server, workers):
+    dataset = photos(server)
+    loader, expected = loader_for(dataset, num_workers=workers), plain(dataset)
+    server.most_allowed, server.latency = 3, 0.005
+    assert_same([epoch(loader), epoch(loader)], [expected] * 2)
+
+
+def test_threads_give_the_seeded_batches(server):
+    loader = loader_for(dataset := photos(server), num_workers=2, executor="threads")
+    assert_same([epoch(loader), epoch(loader)], [plain(dataset)] * 2)
+    assert loader.stats().cache_hits == 2 * COUNT
 
 
 def test_replies_that_may_not_be_cached_are_asked_for_once_and_in_order(server):
@@ -164,7 +178,7 @@ def test_nothing_rests_on_the_photo_that_a_trace_makes_up(server, end, transform
 def test_photos_in_a_list_of_bytes_are_compiled_whole_too():
     blobs = [photo(number) for number in range(COUNT)]
     dataset = dataset_of("data = self.blobs[i]" + DECODE, size=COUNT, blobs=blobs, transform=CROP)
-    epoch(loader := loader_for(dataset, num_workers=2))
+    epoch(loader := loader_for(dataset, num_workers=2, overlap_epochs=False))
     blobs[7] = photo(99, "PNG")
     assert_same(epoch(loader), plain(dataset))
     assert is_whole(loader) and loader.stats().cache_misses == 1

@@ -5,6 +5,7 @@ import logging
 import os
 import random
 import time
+import urllib.request
 import zipfile
 from collections import Counter
 from pathlib import Path
@@ -137,6 +138,8 @@ def test_without_an_etag_an_older_file_in_its_place_shows(server):
         ({"ETag": None, "Date": "Tue, 14 Nov 2023 22:13:20 GMT"}, "no ETag"),
         ({"Cache-Control": "private, No-Store"}, "forbids"),
         ({"Vary": "*"}, "forbids"),
+        ({"Content-Length": None}, "how long"),
+        ({"ETag": None, "Date": "Tue, 14 Nov 99999 22:13:20 GMT"}, "no ETag"),
         ({"Set-Cookie": "a=1"}, "cookie"),
     ],
 )
@@ -157,6 +160,53 @@ def test_only_a_200_to_a_get_is_cached(server, call):
     assert samples(loader) == [b"0"]
     server.put("0", b"x")
     assert samples(loader) == [b"x"]
+
+
+def test_an_object_that_may_no_longer_be_cached_is_left_to_the_users_call(server):
+    loader = loader_for(served(server))
+    samples(loader), server.take()
+    server.headers["Cache-Control"] = "no-store"
+    assert samples(loader) == numbered() and server.statuses() == [200] * COUNT + [304] * COUNT
+    assert samples(loader) == numbered() and server.statuses() == [200] * COUNT
+    server.headers.clear(), samples(loader), server.take()
+    assert samples(loader) == numbered() and server.statuses() == [304] * COUNT
+
+
+def test_a_sample_that_retries_after_a_bad_body_reaches_the_server(server):
+    body = "while (data := requests.get(self.urls[i]).content) == b'bad':\n    pass\nreturn data"
+    replies = [b"good", b"bad"]
+    loader = loader_for(
+        served(server, body, [lambda _: replies.pop()]), cache=Cache("1MB", revalidate=False)
+    )
+    assert samples(loader) == samples(loader) == [b"good"]
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        "self.opener.addheaders = [('User', user)]\nreturn urlopen(url).read()",
+        "self.fs.kwargs['headers'] = {'User': user}\nreturn self.fs.cat_file(url)",
+        "self.httpx.headers['User'] = user\nreturn self.httpx.get(url).content",
+    ],
+)
+def test_an_early_read_keeps_its_identity_while_samples_change_the_client(
+    server, body, monkeypatch
+):
+    monkeypatch.setattr(urllib.request, "_opener", opener := urllib.request.build_opener())
+    whose = [lambda headers: headers["User"].encode()] * 60
+    dataset = served(server, f"url, user = self.urls[i], str(i % 2)\n{body}", whose, opener=opener)
+    dataset.fs = fsspec.filesystem("http", skip_instance_cache=True)
+    dataset.httpx = httpx.Client() if "httpx" in body else None
+    loader = loader_for(dataset)
+    assert samples(loader) == samples(loader) == [b"0", b"1"] * 30
+    assert server.statuses() == [200] * 60 + [304] * 60
+
+
+def test_a_client_that_each_sample_makes_and_closes_still_gains(server):
+    body = "with httpx.Client(verify=False) as client:\n    return client.get(self.urls[i]).content"
+    loader = loader_for(served(server, body, count=6))
+    assert samples(loader) == samples(loader) == numbered(6)
+    assert server.statuses().count(200) == 6
 
 
 def test_frozen_objects_are_never_asked_for_again(server):
@@ -347,6 +397,18 @@ def test_a_change_of_metadata_alone_shows(bucket):
     for number, key in enumerate(dataset.keys):
         bucket.put(key, b"%d" % number, Metadata={"label": "1"})
     assert samples(loader) == [(b"0", {"label": "1"}), (b"1", {"label": "1"})]
+
+
+def test_a_body_may_be_given_a_timeout_and_be_read_in_a_with_block(bucket):
+    body = """
+    body = self.client.get_object(Bucket=self.bucket, Key=self.keys[i])["Body"]
+    body.set_socket_timeout(30)
+    with body as file:
+        return file.read()
+    """
+    loader = loader_for(stored(bucket, body, count=2))
+    assert samples(loader) == samples(loader) == numbered(2)
+    assert bucket.requests()[1].count("GET") == 2
 
 
 def test_a_paged_listing_is_followed(bucket, monkeypatch):

@@ -2,6 +2,7 @@
 
 import io
 import urllib.request
+import weakref
 
 import fsspec
 import httpx
@@ -11,6 +12,7 @@ from recording import dataset_of, loader_for, plain_epoch
 from support import assert_same, epoch
 
 from stoker.ops.op import TABLE, Form
+from stoker.ops.remote.streams import copy_as_read
 
 EXAMPLES = [(op, text) for ops in TABLE.values() for op in ops if op.fetch for text in op.examples]
 # All of a result that a sample may use, but for what differs from one request to the next.
@@ -146,6 +148,14 @@ def test_a_body_that_is_read_in_part_is_not_kept(server, call):
     loader = loader_for(dataset_of(f"return {call}", above, 1, url=server.put("a", b"12345")))
     assert [list(loader), list(loader)] == [[[b"12"]]] * 2
     assert server.statuses() == [200, 200]
+
+
+def test_a_stream_that_is_read_in_part_is_freed_at_once(server):
+    stream = urllib.request.urlopen(server.put("a", b"12345"))
+    copy_as_read(stream, 5, pytest.fail)
+    assert stream.read(2) == b"12"
+    reference, stream = weakref.ref(stream), None
+    assert reference() is None
 
 
 def test_a_large_file_that_fsspec_opens_is_still_read_by_ranges(server):

@@ -17,6 +17,8 @@ from stoker.order.tasks import Task
 from stoker.plan.plain import Workload
 
 _SHORTEST_PASS = 1024
+# How many of the user's calls a loader's workers make at once, together.
+_CALLS_IN_ALL = 64
 
 
 class EpochReads:
@@ -24,9 +26,14 @@ class EpochReads:
         self._work, self._report, self._lock = work, report, threading.Lock()
         # Gives the tasks that the calling thread will run next, for about so many samples.
         self.tasks_ahead: Callable[[int], list[Task]] | None = None
+        self._calls_at_once = 1
         self._length = cache(partial(len_or_zero, work.dataset))
         self._reads: RemoteReads | None = None
         self._epoch_began, self._passes = 0.0, 0
+
+    def share_among(self, workers: int | None) -> None:
+        """None is "auto". Without workers, the user's calls are made one after another."""
+        self._calls_at_once = 1 if workers == 0 else max(_CALLS_IN_ALL // (workers or 1), 2)
 
     def of(self, task: Task | None) -> RemoteReads:
         """A sampler that never ends gets an epoch's checks after each pass over the Dataset."""
@@ -48,7 +55,7 @@ class EpochReads:
         """For planning, and for a whole batch. Any thread may enter it, but only one look ahead."""
         outer, reads = current.scope, self.of(task)
         current.scope = CacheScope(self._work.cache_client, {}, reads)
-        reads.may_download = self._report.knows_downloads
+        reads.may_download, reads.calls_at_once = self._report.knows_downloads, self._calls_at_once
         if task and may_look_ahead:
             reads.row = 0
             reads.begin_batch(task, self.tasks_ahead, lambda: task.positions[reads.row])

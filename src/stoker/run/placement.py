@@ -46,6 +46,8 @@ def place(plan: Plan, options: Options, tuner: Tuner, quiet: bool = False) -> Pl
     waits = traits.on_disk or traits.caches or traits.renders or traits.gil_bound
     if choice.compiled and not options.custom_init and not waits:
         return Placement(0, "every step is compiled, so workers would only add a hand-over")
+    if options.threads and traits.downloads and choice.compiled:
+        return Placement(0, "a batch's downloads are made together, until they are known")
     if options.threads and traits.random and not traits.downloads:
         return Placement(0, 'executor="threads" is for code that is not random, and this draws')
     if options.ray:

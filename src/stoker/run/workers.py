@@ -54,6 +54,7 @@ class EpochWorkers:
         resources, options = self.resources, self.options
         self.plan = plan = resources.plan(self._work, budgeted=True)
         choice, resources.tuned, plan.reads.tasks_ahead = plan.choice, None, self._tasks_ahead
+        plan.reads.share_among(options.workers)
         if not (options.torch_rng or options.stream):
             resources.reseeding.begin_epoch(self.epoch.progress.seed, choice.rng_ids, choice.held)
         if not options.stream and (resident := resources.resident(plan)):

@@ -3,7 +3,7 @@
 import threading
 from collections import OrderedDict
 from collections.abc import Callable, Hashable
-from concurrent.futures import Future
+from concurrent.futures import Future, wait
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -33,6 +33,7 @@ class ReadAhead:
         self._waiting: OrderedDict[Hashable, EarlyRead] = OrderedDict()
         self._begun: dict[Hashable, tuple[EarlyRead, Future[Any]]] = {}
         self._running = self._bytes = 0
+        self.is_held = False  # no read begins meanwhile
 
     def add(self, reads: list[tuple[Hashable, EarlyRead]]) -> None:
         with self._lock:
@@ -65,8 +66,15 @@ class ReadAhead:
                 if not first <= read.position <= last:
                     self.take(name)
 
+    def pause(self, seconds: float) -> None:
+        """Drop the reads that have not begun, and wait for the others."""
+        with self._lock:
+            self._waiting.clear()
+            begun = [future for _, future in self._begun.values()]
+        wait(begun, seconds)
+
     def _start(self) -> None:
-        while self._waiting:
+        while self._waiting and not self.is_held:
             name, read = next(iter(self._waiting.items()))
             is_too_much = self._bytes and self._bytes + read.size > MOST_BYTES_AHEAD
             if is_too_much or self._running >= read.connections:

@@ -1,6 +1,6 @@
 """The downloads of a whole batch, whose locations are known without running its samples."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, NoReturn
 
@@ -21,15 +21,20 @@ _BY_USER = " by the user's call"
 class BatchDownload:
     """Until an epoch has shown that the replies may be cached, the user's own calls get them.
 
-    If one fails, the batch is made sample by sample, and each call has the outcome it had here.
+    If one fails, the batch is made sample by sample, where a call has the outcome that it had
+    here. Only one that failed beside others is made again, as they may have been the cause.
     """
 
     def __init__(self, reads: RemoteReads, found: Replies) -> None:
         """`found` keeps the replies, for a second writing of the batch and for a spot check."""
         self._reads, self._downloads, self._found = reads, reads.downloads, found
+        self._begun: set[RemoteClient] = set()
+        self._crowded: set[RemoteClient] = set()  # a call of theirs has failed beside others
 
     def bodies(self, calls: list[RemoteCall], rows: Sequence[int]) -> list[bytes]:
         reads, found, waiting = self._reads, self._found, {}
+        if any(call.holds_connection for call in calls):
+            raise FallBack
         if not (found or reads.runs_samples):
             reads.count_drafted(len(calls))
         for row, call in zip(rows, calls, strict=True):
@@ -65,46 +70,62 @@ class BatchDownload:
         reads, downloads, has_failed = self._reads, self._downloads, False
         if not reads.runs_samples:
             raise FallBack
-        begun: set[bytes] = set()
         for number, (row, call) in enumerate(waiting):
-            if not (has_failed or call.client.name in begun) and downloads.objects.has_read(
-                call.client
-            ):
-                begun.add(call.client.name)
-                self._begin(
-                    [each for _, each in waiting[number + 1 :] if each.client is call.client]
-                )
             future = reads.early(call.client.name.hex() + _BY_USER, call.location)
-            reply = future.result() if future else None if has_failed else self._make(call)
-            if reply:
-                reads.move_to(row)
-                downloads.keep(call.client, call.location, reply)
-                self._found[_key_of(call)] = reply
-            has_failed |= reply is None
+            if future:
+                reply = future.result()
+            elif has_failed:
+                continue
+            else:
+                is_alone = not self._begin(call.client, [each for _, each in waiting[number + 1 :]])
+                reply = self._make(call, is_alone)
+            if reply is None:
+                has_failed = True
+                continue
+            reads.move_to(row)
+            downloads.keep(call.client, call.location, reply)
+            self._found[_key_of(call)] = reply
+        for client in list(self._crowded):
+            downloads.slow_down(client)
         if has_failed:
             downloads.replies.update(self._found)
             raise FallBack
 
-    def _begin(self, calls: list[RemoteCall]) -> None:
-        for call in calls:
-            client = call.client
-            connections = min(client.connections, client.connections_of_user)
-            reader = EarlyReader(partial(self._make, call), connections)
-            where = Location(client.name.hex() + _BY_USER, call.location, _USUAL_BYTES)
-            self._reads.read_now(reader, [where])
+    def _begin(self, client: RemoteClient, calls: list[RemoteCall]) -> bool:
+        """Begin the client's later calls, if it is time to. Returns whether any have begun."""
+        connections = min(client.connections, client.connections_of_user, self._reads.calls_at_once)
+        if (
+            connections > 1
+            and client not in self._begun
+            and self._downloads.objects.has_read(client)
+        ):
+            self._begun.add(client)
+            for call in (each for each in calls if each.client is client):
+                reader = EarlyReader(partial(self._make_early, call), connections)
+                where = Location(client.name.hex() + _BY_USER, call.location, _USUAL_BYTES)
+                self._reads.read_now(reader, [where])
+        return client in self._begun
 
-    def _make(self, call: RemoteCall, _location: str = "") -> ServerReply | None:
-        """None if it is not a reply for the cache."""
-        own, outcomes = _UsersCall(self._downloads), self._downloads.outcomes
+    def _make_early(self, call: RemoteCall, _location: str) -> ServerReply | None:
+        return self._make(call, is_alone=False)
+
+    def _make(self, call: RemoteCall, is_alone: bool) -> ServerReply | None:
+        """None if it is not a reply for the cache. A failure among other calls is not final."""
+        own, has_failed = _UsersCall(self._downloads), True
+        outcome: Callable[[], Any]
         try:
             result, reply, stream = call.make(own), own.reply, own.stream
-            if reply and (why := reply.why_not_kept(has_body=stream is None)):
-                self._reads.report(call.client.step, why)
-            elif reply:
+            if reply and not (why := reply.why_not_kept(has_body=stream is None)):
                 return reply if stream is None else reply._replace(body=stream.read())
-            outcomes[_key_of(call)] = lambda: result
+            if reply:
+                self._reads.report(call.client.step, why)
+            outcome, has_failed = lambda: result, bool(reply and reply.is_busy)
         except Exception as error:
-            outcomes[_key_of(call)] = partial(_raise, error)
+            outcome = partial(_raise, error)
+        if is_alone or not has_failed:
+            self._downloads.outcomes[_key_of(call)] = outcome
+        else:
+            self._crowded.add(call.client)
         return None
 
 

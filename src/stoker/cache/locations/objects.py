@@ -6,9 +6,14 @@ from stoker.cache.cache import CacheClient
 from stoker.cache.codec import parse_once, to_json
 from stoker.cache.keys import Key
 from stoker.cache.locations.checks import Checks, download_key
+from stoker.errors import Unsupported
 from stoker.memory.pages import bytes_at
 from stoker.ops.remote.client import RemoteClient
-from stoker.ops.remote.replies import ServerReply
+from stoker.ops.remote.replies import ServerReply, TooLarge
+
+
+class Busy(Exception):
+    """A request has failed for now, and may have been one too many."""
 
 
 class RemoteObjects:
@@ -41,7 +46,8 @@ class RemoteObjects:
     ) -> tuple[ServerReply, bool] | None:
         """The object as it is now, and whether that was in the cache. None if it cannot be had.
 
-        If `is_early`, its sample is still to come.
+        If `is_early`, its sample is still to come. It raises `Busy`, or `Unsupported` if the
+        client is closed.
         """
         key, checks = download_key(client, location), self._checks
         stamp, reply = self._find(key) or ("", None)
@@ -51,28 +57,46 @@ class RemoteObjects:
             self.requests += 1
             if client.can_list and checks.is_listed(client, location, key, stamp):
                 return reply, True
-        if not (reply or may_download):
+        if not (reply or may_download) or self._is_given_up(key):
             return None
         self.requests += 1
         asked_at = monotonic()
         try:
-            new = _unless_unchanged(client, location, reply)
-        except Exception:
-            # The user's own call comes next, and fails or retries in its own way.
+            new = _ask_again(client, location, reply) if reply else client.send("GET", location, {})
+        except TooLarge:
+            self._give_up(key)
             return None
-        if new is None and reply:
+        except Unsupported:
+            raise
+        except Exception:
+            raise Busy from None
+        if new is reply:
             self._allowed.add(client.name)
             checks.confirm(key, stamp, asked_at)
-            return reply, True
-        if new is None or new.why_not_kept():
+            return new, True
+        if new.is_busy:
+            raise Busy
+        if new.why_not_kept():
+            self._give_up(key)
             return None
         self.keep(client, location, new)
         return new, False
+
+    def _give_up(self, key: Key) -> None:
+        """Leave it to the user's calls, until one of them has a reply that may be cached."""
+        if tally := self._checks.tally(key.digest + b"given up"):
+            tally.count = 1
+
+    def _is_given_up(self, key: Key) -> bool:
+        tally = self._checks.tally(key.digest + b"given up", make=False)
+        return tally is not None and tally.count > 0
 
     def keep(self, client: RemoteClient, location: str, reply: ServerReply) -> None:
         self._allowed.add(client.name)
         self.downloaded_bytes += len(reply.body)
         key, stamp = download_key(client, location), reply.stamp
+        if given_up := self._checks.tally(key.digest + b"given up", make=False):
+            given_up.count = 0
         meta = to_json([stamp, reply.headers, reply.details])
         if self._cache.keep_download(key, meta, reply.body) and self._revalidates:
             self._checks.confirm(key, stamp, self._checks.since)
@@ -86,22 +110,18 @@ class RemoteObjects:
         )
 
 
-def _unless_unchanged(
-    client: RemoteClient, location: str, old: ServerReply | None
-) -> ServerReply | None:
-    if old and old.etag and not client.can_list:
+def _ask_again(client: RemoteClient, location: str, old: ServerReply) -> ServerReply:
+    """`old` itself if it still holds."""
+    if old.etag and not client.can_list:
         new = client.send("GET", location, {"If-None-Match": old.etag})
-        if new.status != 304:
-            return new
+        has_no_body = new.status == 304
         is_same = new.etag in ("", old.etag) and new.modified in (None, old.modified)
-    elif old:
+    else:
         # A condition would miss an older file in its place, or on S3 a change of metadata alone.
         new = client.send("HEAD", location, {})
-        is_same = new.status == 200 and new.stamp == old.stamp
-    if (
-        old
-        and is_same
-        and not (new.was_redirected or new.forbids_storing or new.header("set-cookie"))
-    ):
-        return None
-    return client.send("GET", location, {})
+        has_no_body, is_same = new.status == 200, new.stamp == old.stamp
+    if not has_no_body:
+        return new
+    if new.was_redirected or new.forbids_storing or new.header("set-cookie"):
+        return new
+    return old if is_same else client.send("GET", location, {})

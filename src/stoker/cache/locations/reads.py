@@ -37,7 +37,8 @@ class RemoteReads:
         if cache_client:
             self.checks = Checks(cache_client, since)
             self.downloads = CachedDownloads(self, cache_client)
-        self.may_download = False  # whether a whole batch may make its own requests
+        # For a whole batch: whether it may make its own requests, and how many calls at once.
+        self.may_download, self.calls_at_once = False, 1
         self.row = 0  # in a whole batch, that of the sample whose read is being waited for
         self.large_downloads = BoundedSemaphore(_LARGE_DOWNLOADS)
         self.waits = 0  # of Stoker's own Datasets
@@ -47,6 +48,7 @@ class RemoteReads:
         self._position: Callable[[], int] = int
         self._planned_up_to, self._begun, self._waits_before = -1, 0, 0
         self._owed: dict[str, int] = {}  # bytes still to be downloaded, by their archives
+        self._asked: set[tuple[int, Hashable]] = set()
         self._planned_for: Task | None = None
         self._thread: int | None = None  # the one that is between `begin_batch` and `end_batch`
         self._made: dict[int, list[Location]] = {}  # by the samples' positions
@@ -64,7 +66,7 @@ class RemoteReads:
         if positions.start <= self._task.positions.start:
             self._planned_up_to = -1
         self._task, self._tasks_ahead, self._position = task, tasks_ahead, position
-        self._thread = get_ident()
+        self._thread, self._asked = get_ident(), set()
         if not self._readers:
             return
         self._ahead.keep_between(positions.start, self._planned_up_to)
@@ -75,7 +77,7 @@ class RemoteReads:
 
     def end_batch(self) -> None:
         made, self._made, self._thread = self._made, {}, None
-        self._begun += len(self._task.positions)
+        self._begun, self._ahead.is_held = self._begun + len(self._task.positions), False
         for index, position in _samples_of(self._task) if made else ():
             if position in made:
                 self._upcoming.remember(index, made[position])
@@ -115,7 +117,7 @@ class RemoteReads:
 
     def read_ahead(self, name: str, reader: EarlyReader) -> None:
         """The running sample has to wait for this reader, so the later ones would too."""
-        if not self.runs_samples:
+        if not self.runs_samples or self._ahead.is_held:
             return
         if name not in self._readers:
             if len(self._readers) >= _MOST_READERS:
@@ -130,6 +132,20 @@ class RemoteReads:
     def drop(self, name: str, places: Iterable[str | int]) -> None:
         for place in places:
             self._ahead.take((name, place))
+
+    def pause(self, name: str, seconds: float) -> None:
+        """Read ahead no more for this batch, and wait for what is in flight."""
+        self._readers.pop(name, None)
+        self._ahead.is_held |= self.runs_samples
+        self._ahead.pause(seconds)
+
+    def is_repeated(self, read: Hashable) -> bool:
+        """Whether the running sample has asked for this before."""
+        if not self.runs_samples or (position := self._position()) < 0:
+            return False
+        is_known = (position, read) in self._asked
+        self._asked.add((position, read))
+        return is_known
 
     def is_early(self, name: str, place: str | int) -> bool:
         return self._ahead.has((name, place))

@@ -83,7 +83,8 @@ def download(
     if op.body is Body.OPENER and not is_binary:
         tracer.refuse_call(function)
     try:
-        op.fetch(reads.downloads, *examples, **named_examples)
+        if op.fetch(reads.downloads, *examples, **named_examples).holds_connection:
+            raise Unsupported("it streams its download")
     except Unsupported as reason:
         tracer.refuse(str(reason))
     body = tracer.download(op, function, lifted, named, _photo(tracer.download_size))

@@ -17,6 +17,7 @@ class Recording:
     watch_at: float = 0.0
     defer_at: float = 0.0  # the same for handles
     is_raced: bool = False  # handles have been timed against the plain path
+    has_downloads: bool = False  # some have been cached
     # An earlier epoch has cached downloads, so Stoker's own requests may now get them.
     knows_downloads: bool = False
     is_changed: bool = field(default=False, compare=False)
@@ -32,12 +33,12 @@ class Recording:
     def add_read(self, name: str, why_not_cached: str | None) -> None:
         """For a call that downloads."""
         if (name, AS_IS if why_not_cached else CACHED) not in self.steps:
+            self.has_downloads |= not why_not_cached
             cached = Step(name, "pure", CACHED)
             self.add(Step(name, "opaque", AS_IS, why_not_cached) if why_not_cached else cached)
 
     def begin_epoch(self) -> None:
-        hows = {how for name, how in self.steps if name.startswith("download by")}
-        self.knows_downloads = CACHED in hows
+        self.knows_downloads = self.has_downloads
 
     def set(self, **facts: object) -> None:
         self.is_changed |= any(getattr(self, name) != fact for name, fact in facts.items())
@@ -49,6 +50,6 @@ class Recording:
 
     def merge(self, news: "Recording") -> None:
         steps = {**self.steps, **news.steps}
-        vars(self).update(
-            vars(news), steps=steps, knows_downloads=self.knows_downloads, is_changed=False
-        )
+        own = {"knows_downloads": self.knows_downloads, "is_changed": False}
+        has_downloads = self.has_downloads or news.has_downloads
+        vars(self).update(vars(news), steps=steps, has_downloads=has_downloads, **own)

@@ -68,6 +68,8 @@ class RemoteCall(NamedTuple):
     make: Callable[[Downloads], Any]  # gives what the call would
     # For a call that only prepares the download: it gives the result, from a way to `make` it.
     defer: Callable[[Callable[[], Any]], Any] | None = None
+    # Its result holds one of a pool's connections until it is read, so it cannot wait its turn.
+    holds_connection: bool = False
 
 
 def download(

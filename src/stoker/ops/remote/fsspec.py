@@ -1,5 +1,6 @@
 """fsspec's `open`, `cat` and `cat_file`, on its file systems for HTTP and S3."""
 
+import copy
 import glob
 from collections.abc import Callable, Mapping
 from functools import partial
@@ -36,8 +37,18 @@ class AiohttpClient(RemoteClient):
         if fs.get_client is not import_module("fsspec.implementations.http").get_client:
             raise Unsupported("its file system makes its own client")
         self._fs, self._session = fs, fsspec.asyn.sync(fs.loop, fs.set_session)
-        cookies = [(each["domain"], each.key, each.value) for each in self._session.cookie_jar]
-        super().__init__(_http_options(fs), cookies, environment_facts())
+        # A copy, as the file system's may change while a request is in flight.
+        self._options, self._cookies = copy.deepcopy(fs.kwargs), self._cookies_now()
+        super().__init__(_http_options(fs), self._cookies, environment_facts())
+
+    def _cookies_now(self) -> list[Any]:
+        return [(each["domain"], each.key, each.value) for each in list(self._session.cookie_jar)]
+
+    def require_same_cookies(self) -> None:
+        if (
+            self._cookies or len(self._session.cookie_jar)
+        ) and self._cookies_now() != self._cookies:
+            raise Unsupported("its cookies have changed in this epoch")
 
     def send(
         self, method: str, location: str, headers: Mapping[str, str], most: int = MOST_BYTES
@@ -46,7 +57,8 @@ class AiohttpClient(RemoteClient):
         return fsspec.asyn.sync(fs.loop, self._send, *arguments, timeout=TIMEOUT_SECONDS)  # type: ignore[no-any-return]
 
     async def _send(self, method: str, location: str, headers: Any, most: int) -> ServerReply:
-        options, url = self._fs.kwargs, self._fs.encode_url(location)
+        self.require_same_cookies()
+        options, url = self._options, self._fs.encode_url(location)
         options = {**options, "headers": {**options.get("headers", {}), **headers}}
         async with self._session.request(method, url, **options) as response:
             body = bytearray()
@@ -74,7 +86,9 @@ def _locate(downloads: Downloads, fs: Any, path: Any) -> tuple[RemoteClient, str
         return import_module("stoker.ops.remote.s3fs").locate(downloads, fs, path)  # type: ignore[no-any-return]
     if cls.__module__ != "fsspec.implementations.http":
         raise Unsupported("only fsspec's file systems for HTTP and S3 are cached")
-    return downloads.once((id(fs), _http_options(fs)), partial(AiohttpClient, fs)), path
+    client = downloads.once((id(fs), _http_options(fs)), partial(AiohttpClient, fs))
+    client.require_same_cookies()
+    return client, path
 
 
 def cat_file(downloads: Downloads, fs: Any, path: Any) -> RemoteCall:

@@ -1,6 +1,5 @@
 """`httpx.get` and `Client.get`."""
 
-import copy
 from collections.abc import Mapping
 from datetime import timedelta
 from functools import cached_property, partial
@@ -33,14 +32,18 @@ class HttpxClient(RemoteClient):
         """`own` is the user's `httpx.Client`, or None for `httpx.get`."""
         cls = httpx.Client
         require_stock(cls.get, cls.request, cls.send, httpx.HTTPTransport.handle_request)
-        self._own, self._options = own, copy.deepcopy(options)
+        self._own = own
         if own:
             transports = transports_of(own)
             if any(type(each) is not httpx.HTTPTransport for each in transports):
                 raise Unsupported("its client has a transport of its own")
             # Further transports are proxies.
             self.is_known = len(transports) == 1 and not is_secure
-        self._identity = _identity(own, options)
+        # Copies, as the user's client may change while a request is in flight.
+        self._headers = httpx.Headers((own or self._client).headers)
+        self._headers.update(options.get("headers") or {})
+        self._cookies = httpx.Cookies(own and own.cookies)
+        self._auth = options.get("auth", own and own.auth) or httpx.Auth()
         super().__init__(identity, environment_facts())
 
     @cached_property
@@ -50,16 +53,20 @@ class HttpxClient(RemoteClient):
     def send(
         self, method: str, location: str, headers: Mapping[str, str], most: int = MOST_BYTES
     ) -> ServerReply:
-        client, options = self._client, self._options
-        request = client.build_request(method, location, headers=options.get("headers"))
-        if _identity(self._own, options) != self._identity or (not self._own and client.cookies):
-            raise Unsupported("the client has changed")
-        # The location has the client's parameters already.
-        request.url = httpx.URL(location)
+        try:
+            return self._send(method, location, headers, most)
+        except Exception:
+            if self._client.is_closed:
+                raise Unsupported("the client is closed") from None
+            raise
+
+    def _send(
+        self, method: str, location: str, headers: Mapping[str, str], most: int
+    ) -> ServerReply:
+        request = httpx.Request(method, location, headers=self._headers, cookies=self._cookies)
         request.headers.update(headers)
         request.extensions["timeout"] = httpx.Timeout(TIMEOUT_SECONDS).as_dict()
-        auth = options.get("auth", httpx.USE_CLIENT_DEFAULT)
-        response = client.send(request, stream=True, auth=auth, follow_redirects=False)
+        response = self._client.send(request, stream=True, auth=self._auth, follow_redirects=False)
         try:
             length = None if method == "HEAD" else response.headers.get("content-length")
             return _reply_of(response, body_of(response.iter_bytes(), length, most))

@@ -58,6 +58,11 @@ class ServerReply(NamedTuple):
     def forbids_storing(self) -> bool:
         return "no-store" in self.header("cache-control").lower()
 
+    @property
+    def is_busy(self) -> bool:
+        """Whether the server has failed for now, perhaps under too many requests."""
+        return self.status in (408, 429) or self.status >= 500
+
     def why_not_kept(self, has_body: bool = True) -> str | None:
         """Without `has_body`, that is still to be read from a stream."""
         if self.status != 200 or self.was_redirected:
@@ -71,7 +76,9 @@ class ServerReply(NamedTuple):
         if not self.is_settled:
             return "a reply has no ETag or Last-Modified, by which to notice a change"
         length = self.header("content-length")
-        if not (has_body or length.isdecimal()):
+        is_chunked = has_body and self.header("transfer-encoding").lower() == "chunked"
+        if not (is_chunked or length.isdecimal()):
+            # So one that was cut short could not be told from a whole one.
             return "a reply does not say how long it is"
         if (len(self.body) if has_body else int(length)) > MOST_BYTES:
             return f"an object is larger than {MOST_BYTES >> 20} MiB"
@@ -92,7 +99,10 @@ def stamp_of_version(etag: str, modified: int | None) -> str:
 
 
 def _seconds(date: str) -> int | None:
-    return mktime_tz(parts) if date and (parts := parsedate_tz(date)) else None
+    try:
+        return mktime_tz(parts) if date and (parts := parsedate_tz(date)) else None
+    except (ValueError, OverflowError):
+        return None
 
 
 def body_of(chunks: Iterable[bytes], length: str | None, most: int) -> bytes:
@@ -105,27 +115,6 @@ def body_of(chunks: Iterable[bytes], length: str | None, most: int) -> bytes:
             raise TooLarge
         parts.append(chunk)
     return b"".join(parts)
-
-
-def keep_once_read(stream: Any, reply: ServerReply, keep: Callable[[ServerReply], object]) -> None:
-    """Keep the body if the user's code reads all of it. Stoker reads no more than that code does.
-
-    Bytes that are taken in another way than by `read` are missed, so then nothing is kept.
-    """
-    read, parts, left = stream.read, list[bytes](), int(reply.header("content-length"))
-    # Such a stream compares its checksum only once it has been read past its end.
-    checks_at_end = type(stream).__module__.startswith("botocore")
-
-    def reading(*args: Any, **options: Any) -> Any:
-        nonlocal left
-        parts.append(chunk := read(*args, **options))
-        left -= len(chunk)
-        is_checked = not (checks_at_end and chunk and (args or options))
-        if not left and is_checked and vars(stream).pop("read", None):
-            keep(reply._replace(body=b"".join(parts)))
-        return chunk
-
-    stream.read = reading
 
 
 class FetchedFile(io.BytesIO):

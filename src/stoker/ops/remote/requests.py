@@ -28,13 +28,14 @@ _ATTRIBUTES = frozenset(vars(requests.Session()))
 
 
 class RequestsClient(RemoteClient):
-    """Its requests go through copies of the session, as one is not safe on several threads."""
+    """Its requests go through copies of the session, which later changes to that do not reach."""
 
     step = "download by requests"
 
     def __init__(self, session: Any, options: dict[str, Any], redirects: bool = False) -> None:
         cls = requests.Session
         require_stock(requests.api.request, cls.get, cls.request, cls.send, HTTPAdapter.send)
+        require_stock(cls.prepare_request, cls.merge_environment_settings)
         self._session = copy.deepcopy(session or cls())
         self._options, self._redirects = copy.deepcopy(options), redirects
         if session:
@@ -112,7 +113,7 @@ def session_get(downloads: Downloads, session: Any, url: str, **options: Any) ->
         downloads.keep(client, location, _reply_of(response, location, body), stream)
         return response
 
-    return RemoteCall(client, location, call)
+    return RemoteCall(client, location, call, holds_connection=bool(is_streamed))
 
 
 def _identity(session: Any, options: dict[str, Any]) -> Any:
@@ -126,12 +127,17 @@ def _identity(session: Any, options: dict[str, Any]) -> Any:
         return tuple(given)
     adapters = session.adapters.values()
     is_stock = _ATTRIBUTES.issuperset(vars(session)) and not any(session.hooks.values())
-    if not is_stock or any(type(e) is not HTTPAdapter or "send" in vars(e) for e in adapters):
+    if not (is_stock and all(map(_is_stock_adapter, adapters))):
         raise Unsupported("its session has hooks or an adapter, which must see every request")
     cookies = [(each.domain, each.path, each.name, each.value) for each in session.cookies]
     settings = (session.params, session.proxies, session.verify, session.cert, session.trust_env)
     headers = [*session.headers.lower_items()]
     return *given, *headers, *cookies, spelled(settings), _spelled_auth(session.auth)
+
+
+def _is_stock_adapter(adapter: Any) -> bool:
+    is_plain = type(adapter) is HTTPAdapter and "send" not in vars(adapter)
+    return is_plain and adapter.poolmanager.connection_pool_kw.keys() <= {"maxsize", "block"}
 
 
 def _spelled_auth(auth: Any) -> Any:

@@ -127,6 +127,11 @@ class S3Client(RemoteClient):
             result["Body"].close()
 
 
+class _CachedBody(StreamingBody):  # type: ignore[misc]
+    def set_socket_timeout(self, timeout: float) -> None:
+        """It has no socket to wait for."""
+
+
 def _never_retry(response: Any = None, caught_exception: Any = None, **_: Any) -> None:
     """botocore draws its pauses from `random`, which would change the sample that is running."""
     if not _is_ours.get():
@@ -164,7 +169,7 @@ def get_object(
         if reply := downloads.find(client, location):
             result = json.loads(reply.details, object_hook=_with_times)
             result["ResponseMetadata"]["HTTPHeaders"] = dict(reply.headers)
-            return {**result, "Body": StreamingBody(io.BytesIO(reply.body), len(reply.body))}
+            return {**result, "Body": _CachedBody(io.BytesIO(reply.body), len(reply.body))}
         result = own.get_object(Bucket=Bucket, Key=Key, **options)
         downloads.keep(client, location, _reply_of(result, b""), result["Body"])
         return result

@@ -1,5 +1,6 @@
 """`urllib.request.urlopen`."""
 
+import copy
 import http.client
 import io
 import types
@@ -29,13 +30,21 @@ class UrllibClient(RemoteClient):
     def __init__(self, headers: Any, is_secure: bool) -> None:
         require_stock(urllib.request.OpenerDirector.open, urllib.request.HTTPHandler.http_open)
         stock: Any = urllib.request.build_opener()
-        self._opener, self._headers = installed_opener() or stock, dict(headers)
-        handlers, kinds = self._opener.handlers, {urllib.request.ProxyHandler}
+        own, self._headers = installed_opener() or stock, dict(headers)
+        handlers, kinds = own.handlers, {urllib.request.ProxyHandler}
         if not set(map(type, handlers)) <= kinds.union(map(type, stock.handlers)):
             raise Unsupported("its opener has a handler, which must see every request")
         self.is_known = not (is_secure and installed_opener() and has_ssl_context(handlers))
         proxies = [each.proxies for each in handlers if type(each) in kinds]
-        super().__init__(headers, spelled([self._opener.addheaders, proxies]))
+        # A copy, as the user's opener may change while a request is in flight.
+        self._opener = urllib.request.OpenerDirector()
+        self._opener.addheaders = list(own.addheaders)
+        for each in handlers:
+            is_proxy = type(each) in kinds
+            self._opener.add_handler(
+                type(each)(dict(each.proxies)) if is_proxy else copy.copy(each)
+            )
+        super().__init__(headers, spelled([own.addheaders, proxies]))
 
     def send(
         self, method: str, location: str, headers: Mapping[str, str], most: int = MOST_BYTES

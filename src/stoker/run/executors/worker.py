@@ -58,6 +58,7 @@ class Worker:
     def make_plan(self, work: Workload) -> Plan:
         self.plan = Plan(work, self.setup.spot_check, self.allocator, threads=1)
         self.plan.follows_changes = False
+        self.plan.reads.share_among(self.setup.count)
         return self.plan
 
     def answer(self, request: Request, is_wanted: Callable[[], bool]) -> Reply:
