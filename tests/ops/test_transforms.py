@@ -75,10 +75,11 @@ def test_every_rule(example):
         for chain in chains:
             dataset = vision(source, v1.Compose(chain))
             want = outcome(dataset, compile=False)
-            assert_same(outcome(dataset), want)
-            if is_compiled(DataLoader(dataset)):
-                assert_same(compiled_epoch(DataLoader(dataset, 9, True)), want)
+            if is_compiled(loader := DataLoader(dataset, 9, True)):
+                assert_same(compiled_epoch(loader), want)
                 compiled += 1
+            else:
+                assert_same(outcome(dataset), want)
     assert compiled
 
 

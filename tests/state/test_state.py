@@ -271,7 +271,8 @@ def weak_references(folder):
 def test_ordinary_handles_get_workers(make, method, tmp_path):
     read = make(tmp_path)
     dataset = Samples(lambda i: (read(i), os.getpid()))
-    for workers in ("auto", 2):
+    # Both send the Dataset in one way, and a server's workers take seconds to start.
+    for workers in ("auto", 2) if method == "fork" else ("auto",):
         loader = DataLoader(dataset, 2, num_workers=workers, multiprocessing_context=method)
         with eager_workers():
             batches = list(loader)

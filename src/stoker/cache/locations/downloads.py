@@ -41,6 +41,7 @@ class CachedDownloads:
         self.objects = RemoteObjects(cache_client, reads.checks)
         self._clients: dict[Hashable, Any] = {}  # or why there is none
         self._slowed_at = 0.0
+        self._seen: dict[bytes, tuple[int, int]] = {}  # by client: its objects, and their bytes
         self._making = threading.RLock()
         # Of a whole batch, for when its samples run again one by one: what it has fetched, and
         # the outcome of a call that was of no use to it.
@@ -145,5 +146,8 @@ class CachedDownloads:
 
     def note(self, client: RemoteClient, location: str, reply: ServerReply) -> None:
         self._reads.note(Location(client.name.hex(), location, len(reply.body)))
-        self._reads.hold_room_at(self.objects.downloaded_bytes)
+        count, size = self._seen.get(client.name, (0, 0))
+        count, size = self._seen[client.name] = count + 1, size + len(reply.body)
+        total = size * self._reads.samples // max(min(count, self._reads.samples_begun), 1)
+        self._reads.hold_room_for(client.name.hex(), total, self.objects.take_added(client))
         self._reads.report(client.step, None)

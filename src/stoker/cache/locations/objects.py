@@ -22,7 +22,8 @@ class RemoteObjects:
     def __init__(self, cache_client: CacheClient, checks: Checks) -> None:
         self._cache, self._checks = cache_client, checks
         self._revalidates = cache_client.cache.revalidate
-        self.requests = self.downloaded_bytes = 0  # roughly, as threads add to them at once
+        self.requests = 0  # roughly, as threads add to it at once
+        self._added: dict[bytes, int] = {}
         self._allowed: set[bytes] = set()
 
     def is_allowed(self, client: RemoteClient) -> bool:
@@ -93,13 +94,18 @@ class RemoteObjects:
 
     def keep(self, client: RemoteClient, location: str, reply: ServerReply) -> None:
         self._allowed.add(client.name)
-        self.downloaded_bytes += len(reply.body)
         key, stamp = download_key(client, location), reply.stamp
         if given_up := self._checks.tally(key.digest + b"given up", make=False):
             given_up.count = 0
         meta = to_json([stamp, reply.headers, reply.details])
-        if self._cache.keep_download(key, meta, reply.body) and self._revalidates:
-            self._checks.confirm(key, stamp, self._checks.since)
+        if self._cache.keep_download(key, meta, reply.body):
+            self._added[client.name] = self._added.get(client.name, 0) + len(reply.body)
+            if self._revalidates:
+                self._checks.confirm(key, stamp, self._checks.since)
+
+    def take_added(self, client: RemoteClient) -> int:
+        """About how many bytes it has added to the cache since the last call."""
+        return self._added.pop(client.name, 0)
 
     def _find(self, key: Key) -> tuple[str, ServerReply] | None:
         if (entry := self._cache.find_download(key)) is None:

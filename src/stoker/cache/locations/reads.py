@@ -47,7 +47,7 @@ class RemoteReads:
         self._tasks_ahead: Callable[[int], list[Task]] | None = None
         self._position: Callable[[], int] = int
         self._planned_up_to, self._begun, self._waits_before = -1, 0, 0
-        self._owed: dict[str, int] = {}  # bytes still to be downloaded, by their archives
+        self._owed: dict[str, int] = {}  # bytes still to be downloaded, by client or archives
         self._asked: set[tuple[int, Hashable]] = set()
         self._planned_for: Task | None = None
         self._thread: int | None = None  # the one that is between `begin_batch` and `end_batch`
@@ -181,23 +181,22 @@ class RemoteReads:
             if (reader := self._readers.get(name))
         ]
 
-    # Downloads come first in the cache, as they save far more for each byte than pixels do.
+    @property
+    def samples_begun(self) -> int:
+        """By this process, in this epoch."""
+        positions, position = self._task.positions, self._position()
+        is_running = self.runs_samples and position in positions
+        return self._begun + (positions.index(position) + 1 if is_running else 0)
 
     def hold_room_for(self, name: str, total: int, added: int) -> None:
-        """For archives whose samples take `total` bytes, of which `added` more have been kept."""
+        """Downloads come first in the cache, as they save far more for each byte than pixels do.
+
+        Those of this client or these archives take `total` bytes, and `added` more have been kept.
+        """
         if self.cache and (kept := self.checks.tally(name.encode())):
             kept.count += added
             self._owed[name] = max(total - kept.count, 0)
             self.cache.hold_room(sum(list(self._owed.values())), self.samples)
-
-    def hold_room_at(self, downloaded: int) -> None:
-        """For the rest of the epoch, at the rate so far."""
-        if self.cache and self.samples and downloaded:
-            positions = self._task.positions if self.runs_samples else range(0)
-            position = self._position()
-            done = self._begun + (positions.index(position) if position in positions else 0)
-            left = self.samples - (position if position in positions else done) % self.samples
-            self.cache.hold_room(downloaded * left // max(done, 1), self.samples)
 
 
 def _samples_of(task: Task) -> Iterable[tuple[Any, int]]:
