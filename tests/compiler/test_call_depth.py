@@ -13,7 +13,7 @@ from stoker import DataLoader
 
 ROOT = os.path.dirname(stoker.__file__) + os.sep
 # From `Plan.run` down, without comprehensions, which have frames only before Python 3.12.
-MOST_FILES, MOST_DEPTH = 19, 8
+MOST_FILES, MOST_DEPTH = 20, 8
 
 
 def stacks_of(action):

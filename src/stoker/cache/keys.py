@@ -9,7 +9,7 @@ import pathlib
 import stat
 import struct
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from xxhash import xxh3_128, xxh3_128_digest
@@ -113,7 +113,6 @@ class KeyedFile(NamedTuple):
 def keyed_files(
     computation: Computation,
     files: Sequence[Any],
-    stamps: Callable[[Sequence[bytes]], list[Stamp]] = stamps_of,
     hashes: dict[int, tuple[bytes, bytes]] | None = None,
 ) -> list[KeyedFile]:
     """All are paths, or all are `BytesIO`s, which are keyed by their hash.
@@ -128,7 +127,7 @@ def keyed_files(
     if not PATHS.issuperset(map(type, files)):
         raise Unsupported("a path is not a plain string or path")
     names = list(map(os.fsencode, files))
-    pairs = zip(names, stamps(names), strict=True)
+    pairs = zip(names, stamps_of(names), strict=True)
     return [KeyedFile(name, size, key(name, stamp)) for name, (size, stamp) in pairs]
 
 

@@ -1,7 +1,8 @@
 """Calls on local files, which are made many at once while the file system is slow to answer."""
 
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from functools import partial
 from time import monotonic, thread_time
 from typing import Any, TypeVar
@@ -29,23 +30,21 @@ class MountPace:
     def is_slow(self) -> bool:
         return monotonic() < self._slow_until
 
-    def timed(self, call: Callable[[], T], files: int) -> T:
+    @contextmanager
+    def timing(self, files: int) -> Iterator[None]:
+        """For a call on this many files, one after another."""
         began, busy = monotonic(), thread_time()
-        result = call()
-        now = monotonic()
+        yield
+        waited = monotonic() - began - (thread_time() - busy)
         # Quick calls wear down what slow ones have added, so only a run of slow ones counts.
-        self._waited = max(
-            self._waited + now - began - (thread_time() - busy) - files * _SECONDS_A_FILE, 0
-        )
+        self._waited = max(self._waited + waited - files * _SECONDS_A_FILE, 0)
         if self._waited > _SECONDS_FOR_A_CORE:
-            self._slow_until, self._waited = now + _TRUSTED_FOR * self._waited, 0.0
-        return result
+            self._slow_until, self._waited = monotonic() + _TRUSTED_FOR * self._waited, 0.0
 
-    def map(self, call: Callable[..., list[T]], *columns: Sequence[object]) -> list[T]:
+    def at_once(self, call: Callable[..., list[T]], *columns: Sequence[object]) -> list[T]:
         """`call(*columns)`, which gives a result for each row. It may be given any of the rows."""
-        count = len(columns[0])
-        if count < 2 or not self.is_slow:
-            return self.timed(partial(call, *columns), count)
+        if (count := len(columns[0])) < 2:
+            return call(*columns)
         step = -(-count // _MOST_AT_ONCE)
         parts = (
             [each[start : start + step] for each in columns] for start in range(0, count, step)

@@ -4,7 +4,6 @@ import io
 import os
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from contextlib import suppress
-from functools import partial
 from itertools import chain
 from typing import Any, NamedTuple, TypeVar
 
@@ -125,7 +124,19 @@ class FileStages:
         self.computation = Computation.of(about, *facts, pipeline.prefix, own)
 
     def stamp(self, paths: list[Any], rows: Sequence[int], hashes: Any = None) -> list[SampleFile]:
-        files = keyed_files(self.computation, paths, partial(self._stamping.map, stamps_of), hashes)
+        files: list[Any]
+        if PATHS.issuperset(map(type, paths)):
+            names, key, pace = list(map(os.fsencode, paths)), self.computation.key, self._stamping
+            if pace.is_slow:
+                stamps = pace.at_once(stamps_of, names)
+            else:
+                with pace.timing(len(names)):
+                    stamps = stamps_of(names)
+            files = [
+                (n, size, key(n, stamp)) for n, (size, stamp) in zip(names, stamps, strict=True)
+            ]
+        else:
+            files = keyed_files(self.computation, paths, hashes)
         return [
             SampleFile(row, path, *file) for row, path, file in zip(rows, paths, files, strict=True)
         ]
@@ -190,7 +201,12 @@ class FileStages:
         ]
         # Pillow reads the others one by one. To read them now puts them in the system's cache.
         read = [f for f in (files if self._stamping.is_slow else jpegs) if f.name and f.size > 0]
-        contents = self._reading.map(read_files, [f.name for f in read], [f.size for f in read])
+        names, sizes = [file.name for file in read], [file.size for file in read]
+        if self._reading.is_slow:
+            contents = self._reading.at_once(read_files, names, sizes)
+        else:
+            with self._reading.timing(len(read)):
+                contents = read_files(names, sizes)
         on_disk = dict(zip([file.row for file in read], contents, strict=True))
         found = {
             f.row: on_disk[f.row] if f.name else memoryview(bytearray(f.path.getvalue()))

@@ -114,7 +114,8 @@ class Archives:
         if reads.is_early(self._name, number):
             return False
         if type(archive.file) is LocalFile and not self._pace.is_slow:
-            found[number] = self._pace.timed(partial(self._fetch, None, number), 1)
+            with self._pace.timing(1):
+                found[number] = self._fetch(None, number)
         elif reads.cache and archive.is_cached and (sample := archive.cached(reads, row)):
             found[number] = Fetched(archive.file, archive.index.version, sample, True)
             self._count(reads, found[number])
