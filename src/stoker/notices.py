@@ -5,9 +5,9 @@ import warnings
 
 def reseeded_message(what: str) -> str:
     return (
-        f"{what} is reseeded alike for each epoch, as if to fix the samples. Stoker seeds every "
-        'sample anew, so they will differ from epoch to epoch. To fix them, pass rng="torch", or '
-        "pass seed= and call loader.set_epoch(0) before each epoch."
+        f"{what} is reseeded alike for each epoch, as if to get the same samples each time. Stoker "
+        "seeds every sample itself, so they will differ from epoch to epoch. To keep them the "
+        'same, pass rng="torch", or pass seed= and call loader.set_epoch(0) before each epoch.'
     )
 
 

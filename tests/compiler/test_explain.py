@@ -60,7 +60,7 @@ def test_batches_that_a_compiled_plan_leaves_to_the_plain_path_are_counted(tmp_p
         picture(20, 40 if number in (1, 3) else 30).save(path)
     settle()
     loader = DataLoader(dataset, 1, num_workers=0)
-    assert hows(loader)["ToTensor"] == WHOLE and "plain path" not in str(loader.explain())
+    assert hows(loader)["ToTensor"] == WHOLE and "could not be" not in str(loader.explain())
     list(loader)
     assert "2 of the batches so far could not be compiled" in str(loader.explain())
 

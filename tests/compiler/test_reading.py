@@ -50,7 +50,7 @@ def outcome(dataset, between=None, **arguments):
 
 
 def assert_exact(body, between=None):
-    assert FAULT not in str(DataLoader(written(body)).explain())
+    assert not any(FAULT in step.why for step in DataLoader(written(body)).explain().steps)
     assert_same(outcome(written(body), between), outcome(written(body), between, compile=False))
 
 
@@ -271,7 +271,7 @@ def test_a_plan_that_keeps_giving_up_is_dropped():
     loader = DataLoader(written("return torch.tensor(self.ragged[i])"), 1)
     for _ in range(3):
         list(loader)
-    assert "unlike the first sample" in str(loader.explain())
+    assert "compiled for samples like the first" in str(loader.explain())
 
 
 @pytest.mark.spot_checked

@@ -65,7 +65,7 @@ def test_a_wrong_kernel_is_caught_before_the_first_batch(name, monkeypatch):
         assert_same(epoch(loader), want)
         assert_same(epoch(loader), want)
     assert ["disagree" in str(each.message) for each in caught] == [True]
-    assert "a spot check failed" in str(loader.explain())
+    assert "gave another result than the library's own" in str(loader.explain())
 
 
 @pytest.mark.spot_checked

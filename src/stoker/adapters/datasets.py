@@ -23,7 +23,7 @@ def row_numbers(dataset: Any) -> Any:
     return dataset._indices
 
 
-@self_test("datasets", "a stream's shuffle buffer")
+@self_test("datasets", "an IterableDataset's shuffle buffer")
 def buffer_test() -> bool:
     stream = _example().to_iterable_dataset()
     return _shuffles(stream.shuffle(seed=0, buffer_size=2)) and not _shuffles(stream)

@@ -36,15 +36,18 @@ _renewing = threading.RLock()
 
 
 class Cache:
-    """Where a loader keeps the costly, pure part of each sample. Loaders may share one.
+    """Where a loader keeps the costly part of each sample that is not random.
+
+    Loaders may share one.
 
     Args:
         memory: `"auto"` shares up to a quarter of the available memory among all loaders that ask
             for it, and gives it back when memory runs short. Otherwise a size such as `"8GB"` or a
             number of bytes; 0 keeps nothing in memory.
         directory: also keeps entries there, so that the next run starts warm.
-        on_device: keeps the data on the loader's `device`, and declares it frozen.
-        revalidate: `False` declares that remote objects never change, so none is checked.
+        on_device: copies the data to the loader's `device` once, and makes batches there. Do not
+            write to the data afterwards: the batches may not show it.
+        revalidate: `False` never asks the server whether a cached download has changed.
         disk: the most that the directory may hold. `"auto"` is until the disk is nearly full.
     """
 

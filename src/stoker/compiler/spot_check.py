@@ -75,8 +75,8 @@ class SpotCheck:
             self.failure = f"a spot check failed: {difference}"
             warnings.warn(
                 f"Stoker's compiled steps disagree with the library's own code ({difference}). "
-                "This loader now takes the plain path. Please report this, with your versions of "
-                "torch, torchvision and Pillow.",
+                "From now on this loader calls dataset[i], one sample at a time, which is slower. "
+                "Please report this, with your versions of torch, torchvision and Pillow.",
                 RuntimeWarning,
                 stacklevel=2,
             )

@@ -1,7 +1,11 @@
-"""What `explain()` returns."""
+"""What `explain()` returns. `wording` has the words in which its fields are printed."""
 
 from dataclasses import dataclass, field
 from typing import Literal
+
+from stoker.compiler.tables import TextTable
+from stoker.compiler.tables import printable as printable
+from stoker.compiler.wording import kind_label, label, reworded
 
 Kind = Literal["pure", "random", "opaque"]
 
@@ -11,10 +15,16 @@ CACHED = "cached"
 AS_IS = "as it is, per sample"
 FROM_SHARD = "read from the shard"
 
+_WORKERS = {
+    "processes": ("worker process", "worker processes"),
+    "threads": ("worker thread", "worker threads"),
+    "actors": ("Ray actor", "Ray actors"),
+}
+
 
 @dataclass(frozen=True)
 class Step:
-    """One row of the table."""
+    """One step of loading: its name, its kind, how it runs, and why it is not faster."""
 
     name: str
     kind: Kind
@@ -26,7 +36,7 @@ class Step:
 
 @dataclass(frozen=True, repr=False)
 class Explanation:
-    """The steps, where they run, and notes. It prints as a table."""
+    """How each step of loading runs, and where. It prints as a table, in a notebook too."""
 
     steps: tuple[Step, ...]
     workers: int
@@ -35,19 +45,29 @@ class Explanation:
     notes: tuple[str, ...] = ()
 
     def __str__(self) -> str:
-        rows = [("Step", "Kind", "Runs", "Why not faster")]
-        rows += [(step.name, step.kind, step.how, step.why) for step in self.steps]
-        if not any(step.why for step in self.steps):
-            rows[0] = (*rows[0][:3], "")
-        widths = [max(len(row[column]) for row in rows) for column in range(3)]
-        lines = ["  ".join([*map(str.ljust, row, widths), row[3]]).rstrip() for row in rows]
-        where = f"{self.workers} worker {self.executor}" if self.workers else "the calling thread"
-        lines += ["", f"Runs in {where}: {self.reason}.", *self.notes]
-        return "\n".join(map(printable, lines))
+        return self._table().text()
 
     __repr__ = __str__
 
+    def _repr_html_(self) -> str:
+        return self._table().html()
 
-def printable(text: str) -> str:
-    """Escape control characters, as names and messages may come from the user's data."""
-    return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
+    def _table(self) -> TextTable:
+        header = ["Step", "Kind", "Runs", "Why it is not faster"]
+        rows = [
+            [step.name, kind_label(step.kind, step.why), label(step.how), reworded(step.why)]
+            for step in self.steps
+        ]
+        if not any(step.why for step in self.steps):
+            header, rows = header[:-1], [row[:-1] for row in rows]
+        below = [f"Runs {self._where()}: {self.reason}.", *self.notes]
+        hows = [step.how for step in self.steps]
+        if hows[:1] == [AS_IS] and (CACHED in hows or FUSED in hows):
+            below.insert(0, "The cached and compiled steps are calls that the first step makes.")
+        return TextTable(header, rows, below)
+
+    def _where(self) -> str:
+        if not self.workers:
+            return "without workers"
+        one, several = _WORKERS[self.executor]
+        return f"in {self.workers} {one if self.workers == 1 else several}"

@@ -136,7 +136,7 @@ def render_images(programs: Sequence[list[int]], runner: "KernelRunner | None") 
         else:
             status = runner.run([photo_kernels.addresses["render"], count, *arguments], count)
         if status:
-            raise MemoryError("no memory for the image kernel's scratch space")
+            raise MemoryError("there is not enough memory to transform an image")
     return failed
 
 

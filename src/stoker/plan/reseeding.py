@@ -74,11 +74,11 @@ def shared_with_threads(
     moved = frozenset(rng_id for rng_id, read in readers.items() if read() != before[rng_id])
     notices.saw_thread_draw |= bool(moved)
     effect = (
-        "draws from a global random generator, so samples now draw from it unseeded, as in torch, "
-        "and a run cannot be repeated"
+        "takes random numbers from a global generator, so Stoker no longer seeds that generator "
+        "for each sample. As with torch's loader, a run cannot then be repeated"
         if moved
-        else "seems to draw from a global random generator that Stoker seeds for each sample. Its "
-        "draws would change the samples, and come from their seeds"
+        else "seems to take random numbers from a global generator that Stoker seeds for each "
+        "sample. That would change the samples, and tie the thread's numbers to their seeds"
     )
     notices.give(
         "thread",

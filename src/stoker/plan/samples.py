@@ -182,8 +182,9 @@ class SamplePath(PlainPath):
         if self._choice.unknown or self._choice.traits.random:
             warnings.warn(
                 "This DataLoader is loading on another thread than the one that made it, so its "
-                "samples draw from the global generators unseeded, as in torch. For repeatable "
-                "samples, give it workers, or make it on the thread that iterates it.",
+                "samples are unseeded: as in torch, they share the global random generators with "
+                "the rest of the program. For repeatable samples, give it workers, or make it on "
+                "the thread that iterates it.",
                 RuntimeWarning,
                 stacklevel=1,
             )

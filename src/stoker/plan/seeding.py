@@ -46,9 +46,10 @@ def warn_of_repeat(state: DatasetState, notices: Notices) -> None:
     if path := state.snapshot.rebound():
         notices.give(
             "repeat",
-            "A sample drew from a global generator in code where Stoker saw no draw, so its batch "
-            f"is loaded again, seeded. {path} has changed: if samples change it, they do so twice "
-            "for this batch. compile=False seeds every generator from the start.",
+            "A sample took random numbers from a global generator that Stoker had not seeded, so "
+            f"its batch is loaded a second time, seeded. {path} has changed: if samples change it, "
+            "they do so twice for this batch. To seed every generator from the start, pass "
+            "compile=False.",
         )
 
 
@@ -141,11 +142,11 @@ class Seeding:
                 self._notices.give(
                     "twins",
                     f"{self._twins[path]} and {path} are in equal states, so Stoker seeds them "
-                    "alike for each sample. A sample drew unequally from them, and under torch's "
-                    "loader they would drift apart. If both are drawn from, their choices are now "
-                    "tied, which can bias an augmentation. For torch's own draws, pass "
-                    'rng="torch". If you gave them one seed, you can also give them different '
-                    "seeds or none.",
+                    "alike for each sample. A sample took more random numbers from one than from "
+                    "the other, so under torch's loader they would drift apart. Here, if both are "
+                    "used, their choices are tied, which can bias an augmentation. For torch's own "
+                    'random numbers, pass rng="torch". If you gave them one seed, you can also '
+                    "give them different seeds or none.",
                 )
 
     def _by_part(self, steps: Iterator[None], task: Task, indices: Sequence[Any]) -> Iterator[None]:
@@ -220,7 +221,7 @@ def _memory_of(generator: Any) -> tuple[memoryview, memoryview] | None:
     return numpy_memory(generator, bit_generator_of(generator))
 
 
-@self_test("numpy", "seeding its generators and Python's in a kernel")
+@self_test("numpy", "seeding its generators and Python's from compiled code")
 def seeding_test() -> bool:
     for seed in (0, 0xFEDCBA98):
         for_numpy, for_python = np.random.RandomState(seed), type(GLOBALS[PYTHON])(seed)

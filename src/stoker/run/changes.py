@@ -88,18 +88,21 @@ class SideEffectProbe:
     def objection(self) -> str | None:
         # The count is the whole process's, so it says nothing beside another loader's transfer.
         if _device_use() != self._device_use and allocating.begun == self._transfers_ended:
-            return "the first samples used CUDA"
+            return "the first samples used CUDA, which forked workers cannot"
         if self._draws():
             return TORCH_DRAWS_HERE
         if not (path := self._snapshot.change() or self._snapshot.content_change()):
             return None
         if not self._may_set_up or self._plan.has_new_generators():
-            return f"the first samples changed {path}"
+            return f"the first samples changed {path}, and workers would change only their own copy"
         self.saw_set_up = True
         return objection_to_workers(self._plan, scan_bulk=False)
 
 
-TORCH_DRAWS_HERE = 'the samples are random, and with rng="torch" they draw as without workers'
+TORCH_DRAWS_HERE = (
+    'the samples are random, and with rng="torch", num_workers="auto" gives the random numbers of '
+    "num_workers=0. For workers, give num_workers a number"
+)
 
 
 def objection_to_workers(plan: Plan, scan_bulk: bool) -> str | None:

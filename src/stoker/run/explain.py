@@ -30,7 +30,7 @@ def explain(
     if placement.drafts:
         options = options.for_drafts()
     if resources.device_cache.resident:
-        placement = Placement(0, "batches are gathered on the device")
+        placement = Placement(0, "the data is kept on the device, and batches are made there")
     workers, reason = placement.workers or 0, placement.reason
     if placement.workers is None:
         workers = (resources.tuned and resources.tuned.workers) or 0
@@ -54,16 +54,18 @@ def explain(
     hows = {step.how for step in steps}
     if (COMPILED in hows and not choice.ready) or (hows & {FUSED, CACHED} and not all_ready()):
         notes.append(
-            "The kernels are compiling, once for this machine; the plain path serves meanwhile."
+            "Stoker is compiling its fast code in the background, once for this machine. Until "
+            "then, batches come from dataset[i], called one sample at a time."
         )
     if choice.compiled and (count := resources.spot_check.fallbacks):
         notes.append(
-            f"{count:,} of the batches so far could not be compiled, and took the plain path."
+            f"{count:,} of the batches so far could not be compiled, and came from dataset[i], "
+            "called one sample at a time."
         )
     if resources.device_cache.note:
         notes.append(resources.device_cache.note)
     if choice.writer and choice.writer.tables and not resources.device_cache.resident:
-        notes.append("Images are sent as bytes, and get their values on the device.")
+        notes.append("Images are copied to the device as uint8, and converted there.")
     if work.cache_client and (CACHED in hows or work.cache_client.hits + work.cache_client.misses):
         notes.append(
             f"Each node has its own {work.cache_client.cache}."
@@ -71,12 +73,13 @@ def explain(
             else str(work.cache_client)
         )
     if options.timeout and not workers and choice.unknown:
-        notes.append("timeout has no effect on work in the calling thread.")
+        notes.append("timeout has no effect without workers. Give num_workers a number above 0.")
     if not (stock_sampler or options.stream) and (
         options.overlap or placement.workers is None or (on_ray and options.auto)
     ):
         notes.append(
-            'The sampler is not one of torch\'s, so "auto" and overlap_epochs do not read it ahead.'
+            'Stoker does not know this sampler, so num_workers="auto" and overlap_epochs do not '
+            "ask it for indices early. To load ahead, give num_workers a number."
         )
     notes += [f"{failure}, so Stoker does without it." for failure in failures()]
     executor = "calling thread" if not workers else "threads" if options.threads else "processes"
@@ -104,17 +107,19 @@ def _recording_notes(plan: Plan, recording: Recording, stats: Stats) -> list[str
     if choice.compiled or choice.veto or not (choice.traits.unknown or choice.traits.expensive):
         return []
     if not recording.has_run:
-        return ["What can be cached or fused shows here once a batch has been loaded."]
+        return ["Load a batch and call explain() again to see what is cached or compiled."]
     notes = []
     if recording.whole_bytes:
-        notes.append(f"Samples are kept whole, at about {spell_bytes(recording.whole_bytes)} each.")
+        size = spell_bytes(recording.whole_bytes)
+        notes.append(f"Finished samples are cached, at about {size} each.")
     if stats.cache_hits + stats.cache_misses:
-        notes.append(f"This epoch had {stats.cache_hits:,} hits and {stats.cache_misses:,} misses.")
+        hits, misses = stats.cache_hits, stats.cache_misses
+        notes.append(f"In this epoch, the cache had {hits:,} hits and {misses:,} misses.")
     if "no record of" in recording.why_not_whole and not recording.whole_bytes:
         notes.append(
-            "A call that Stoker has no record of might be random, so samples are not kept whole. "
-            "If it always gives the same result, call it from a function of yours that has "
-            "@stoker.cached, or once in __init__."
+            "A call that Stoker does not know might be random, so its result is not cached. If it "
+            "always gives the same result, move it into a function decorated with @stoker.cached, "
+            "or call it once in __init__."
         )
     return notes
 

@@ -15,6 +15,14 @@ from stoker.state.bulk import hazard_in_bulk
 from stoker.state.snapshot import Snapshot
 
 _INIT_NEEDS_A_NUMBER = 'worker_init_fn is called only if num_workers is a number, not "auto"'
+_MAY_REPEAT = (
+    "each worker might repeat all of an IterableDataset. If yours splits its data by "
+    "get_worker_info(), give num_workers a number, without executor="
+)
+_THREADS_ARE_NOT_FOR_RANDOM = (
+    'executor="threads" is for code that is not random, and this Dataset draws random numbers. '
+    "Leave out executor= to use processes"
+)
 
 
 @dataclass(frozen=True)
@@ -31,9 +39,7 @@ def place(plan: Plan, options: Options, tuner: Tuner, quiet: bool = False) -> Pl
     if options.workers == 0:
         return Placement(0, "num_workers=0")
     if options.stream and (options.auto or options.threads):
-        return Placement(
-            0, "workers would each repeat an IterableDataset that does not split itself"
-        )
+        return Placement(0, _MAY_REPEAT)
     if options.draws_in_workers:
         return Placement(options.workers, f'num_workers={options.workers}, with rng="torch"')
     if options.torch_rng and options.auto and (traits.random or OPENCV in choice.rng_ids):
@@ -47,11 +53,11 @@ def place(plan: Plan, options: Options, tuner: Tuner, quiet: bool = False) -> Pl
         return Placement(options.workers, f"num_workers={options.workers}", drafts=True)
     waits = traits.on_disk or traits.caches or traits.renders or traits.gil_bound
     if choice.compiled and not options.custom_init and not waits:
-        return Placement(0, "every step is compiled, so workers would only add a hand-over")
+        return Placement(0, "every step is compiled, so workers would only slow it down")
     if options.threads and traits.downloads and choice.compiled:
-        return Placement(0, "a batch's downloads are made together, until they are known")
+        return Placement(0, "for now, each batch's downloads are made at the same time")
     if options.threads and traits.random and not traits.downloads:
-        return Placement(0, 'executor="threads" is for code that is not random, and this draws')
+        return Placement(0, _THREADS_ARE_NOT_FOR_RANDOM)
     if options.ray:
         return _on_ray(plan, options, quiet)
     if options.workers:
@@ -71,7 +77,7 @@ def _on_ray(plan: Plan, options: Options, quiet: bool) -> Placement:
         reason = str(hazard)
     if reason:
         if not quiet:
-            message = f'Despite executor="ray", the work stays in the calling thread: {reason}.'
+            message = f'Despite executor="ray", the loader runs without workers: {reason}.'
             warnings.warn(message, RuntimeWarning, stacklevel=2)
         return Placement(0, reason)
     if options.workers:
@@ -87,5 +93,8 @@ def _why_no_processes(plan: Plan) -> str | None:
     if plan.choice.ambient:
         return plan.choice.ambient
     if not CAN_PROTECT and Snapshot(plan.reach).large_regions:
-        return "writes to the Dataset's arrays cannot be noticed on this system"
+        return (
+            "on this system, Stoker cannot notice writes to the Dataset's arrays, which workers "
+            "would miss. If you write to none, give num_workers a number"
+        )
     return None

@@ -4,14 +4,16 @@ import warnings
 from dataclasses import dataclass
 from time import perf_counter
 
+from stoker.compiler.tables import TextTable
 from stoker.plan.errors import Skipped
+from stoker.units import duration, spell_bytes
 
 _MAX_SKIP_WARNINGS = 20
 
 
 @dataclass(slots=True)
 class Stats:
-    """One epoch, so far. Times are in seconds."""
+    """One epoch, so far. Times are in seconds. It prints as a table, in a notebook too."""
 
     epoch: int = 0
     batches: int = 0
@@ -38,13 +40,43 @@ class Stats:
         return self.wait_seconds / self.seconds if self.seconds else 0.0
 
     def __str__(self) -> str:
-        lookups = self.cache_hits + self.cache_misses
-        return (
-            f"Epoch {self.epoch}: {self.batches:,} batches in {self.seconds:.3g} s, "
-            f"{self.samples_per_second:,.0f} samples/s, {self.wait_share:.0%} of the time waiting "
-            f"({self.first_wait_seconds * 1e3:.3g} ms for the first batch), "
-            f"{self.workers} workers, {self.restarts} restarts, {self.skipped} skipped"
-        ) + (f", {self.cache_hits / lookups:.0%} from the cache" if lookups else "")
+        return self._table().text()
+
+    def _repr_html_(self) -> str:
+        return self._table().html()
+
+    def _table(self) -> TextTable:
+        """Rows about what did not happen are left out."""
+        waited = f"{duration(self.wait_seconds)}, {self.wait_share:.0%} of the time"
+        rows = [
+            ("Loaded", f"{_count(self.batches, 'batch', 'batches')}, {_samples(self.samples)}"),
+            ("Time", f"{duration(self.seconds)}, {self.samples_per_second:,.0f} samples/s"),
+            ("Waiting for data", waited),
+            ("Wait for the first batch", duration(self.first_wait_seconds)),
+            ("Longest wait", duration(self.longest_wait_seconds)),
+            ("Workers", str(self.workers)),
+        ]
+        if self.restarts:
+            rows.append(("Workers that died", f"{self.restarts}, replaced"))
+        if self.skipped:
+            rows.append(("Skipped", f"{_samples(self.skipped)}, listed in loader.skipped"))
+        if self.batches_ahead:
+            rows.append(("Started an epoch early", _count(self.batches_ahead, "batch", "batches")))
+        if self.peak_bytes_in_flight:
+            rows.append(("Batches at workers", f"up to {spell_bytes(self.peak_bytes_in_flight)}"))
+        if lookups := self.cache_hits + self.cache_misses:
+            share = f"{self.cache_hits / lookups:.0%}"
+            rows.append(("Found in the cache", f"{self.cache_hits:,} of {lookups:,}, {share}"))
+            rows.append(("Cache memory", spell_bytes(self.cache_bytes)))
+        return TextTable((f"Epoch {self.epoch}", ""), rows)
+
+
+def _count(number: int, one: str, several: str) -> str:
+    return f"{number:,} {one if number == 1 else several}"
+
+
+def _samples(number: int) -> str:
+    return _count(number, "sample", "samples")
 
 
 class SkipLog:

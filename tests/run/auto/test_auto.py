@@ -94,7 +94,7 @@ def test_searching_long_containers_counts_as_a_cost_of_starting_workers():
     assert tuner.scan_seconds > 0
     tuner.scan_seconds = 1000
     assert {int(pid) for batch in loader for pid in batch[-1]} == {os.getpid()}
-    assert "long containers" in str(loader.explain())
+    assert "long lists and dicts" in str(loader.explain())
     dataset.rows = []
     assert used_workers(loader)
 

@@ -368,7 +368,7 @@ def test_a_handle_that_cannot_be_sent():
     dataset = Samples(int)
     dataset.handle = (number for number in range(9))
     loader = on_ray(dataset)
-    with pytest.warns(RuntimeWarning, match="stays in the calling thread"):
+    with pytest.warns(RuntimeWarning, match="the loader runs without workers"):
         assert_same(epoch(loader), epoch(plain(dataset)))
     assert "dataset.handle" in loader.explain().reason
     with pytest.raises(TypeError) as caught:

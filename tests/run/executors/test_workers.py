@@ -157,7 +157,7 @@ def test_threads_give_the_same_bits_and_run_side_by_side():
 def test_threads_refuse_transforms_known_to_draw():
     dataset = vision(datasets.MNIST, v1.Compose([v1.RandomCrop(9), v1.ToTensor(), torch.neg]))
     loader = DataLoader(dataset, 4, executor="threads", num_workers=2)
-    assert "this draws" in loader.explain().reason
+    assert "this Dataset draws random numbers" in loader.explain().reason
     assert_same(epoch(loader), epoch(DataLoader(dataset, 4, num_workers=0)))
 
 

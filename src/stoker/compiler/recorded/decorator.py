@@ -48,7 +48,9 @@ _repeated: Counter[bytes] = Counter()
 
 
 def cached(function: Callable[P, T]) -> Callable[P, T]:
-    """Keep a pure function's results in the cache that all workers and epochs share.
+    """Keep a function's results in the cache that all workers and epochs share.
+
+    The function must not be random, and must do nothing but compute its result.
 
     It may return arrays, tensors, PIL images, numbers and strings, alone or in tuples, lists and
     dicts. Each call gets a copy of its own. A result is used again only while the function's code,

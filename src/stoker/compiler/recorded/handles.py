@@ -20,8 +20,8 @@ class Lazy:
 
     def _leaked(self, *_: object) -> NoReturn:
         raise RuntimeError(
-            "Code that reads a frame's variables has met a value that Stoker had put off "
-            "computing. Pass compile=False, and please report this."
+            "Code that inspects the call stack has used a value of your Dataset's that Stoker had "
+            "not computed yet. Pass compile=False, and please report this."
         )
 
     __bool__ = __eq__ = __array__ = _leaked  # type: ignore[assignment]

@@ -80,7 +80,7 @@ def run(programs: list[ImageProgram], threads: int = 1) -> None:
     for program in compress(programs, render(programs, threads)):
         source = program.keeps
         if type(source) is not jpeg.JpegFile or any(render([source.by_pillow(program)])):
-            raise MemoryError("no memory for the image kernel's scratch space")
+            raise MemoryError("there is not enough memory to transform an image")
 
 
 def is_pending(value: Any) -> bool:

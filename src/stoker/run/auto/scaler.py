@@ -36,7 +36,9 @@ class AutoScaler:
         if self._blocked or workers.tasks.finished:
             return
         if self._is_all_kept():
-            self._resources.tuned = Placement(0, "samples are kept, so a batch is only a copy")
+            self._resources.tuned = Placement(
+                0, "the samples are cached, so workers would not help"
+            )
             return
         wanted = self.epoch_tuner.wanted(self._plan, workers.count)
         if wanted and not (workers.count or self._on_threads) and (objection := self._objection()):
@@ -120,7 +122,7 @@ class AutoScaler:
         """A job that was rejected has succeeded in the calling thread."""
         self._disagreements += 1
         if self._disagreements >= _MAX_DISAGREEMENTS and not self._blocked:
-            self._block("samples fail in workers but not in the calling thread")
+            self._block("samples fail in workers but load without them")
 
     def recovers_from(self, error: BaseException) -> bool:
         """Go on without workers, which nobody asked for, unless the program is being ended."""

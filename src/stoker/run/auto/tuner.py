@@ -188,16 +188,16 @@ class Tuner:
 
     def reason(self, workers: int) -> str:
         if not self.has_measured:
-            return "the first batch is timed there, and workers start if they would help"
+            return "the first batch will be timed, and workers start if they would help"
         load = self.sample_seconds * self.batch_size
         share = self._busy.value / (self.sample_seconds or 1)
         measured = (
-            f"a batch takes {load * 1e3:.3g} ms to load, {share:.0%} of it on a core, and the "
-            f"step takes {self._step.value * 1e3:.3g} ms"
+            f"a batch takes {load * 1e3:.3g} ms to load, {share:.0%} of it on a core, and your "
+            f"loop's step takes {self._step.value * 1e3:.3g} ms"
         )
         if not workers and self.scan_seconds > max(load, _TELLING_SCAN_SECONDS):
             measured += (
-                f"; checking the Dataset's long containers before workers start takes "
+                f"; checking the Dataset's long lists and dicts before workers start takes "
                 f"{self.scan_seconds:.2g} s"
             )
         verdict = "more would not be faster" if workers else "workers would not be faster"

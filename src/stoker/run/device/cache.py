@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 from stoker.cache.cache import Cache
+from stoker.compiler.wording import reworded
 from stoker.errors import FallBack, Unsupported
 from stoker.order.tasks import Task
 from stoker.plan.plan import Plan
@@ -78,5 +79,7 @@ class DeviceCache:
 
     def _decline(self, why: str) -> None:
         self.resident = None
-        self.note = f"The data is not kept on the device: {why}. Each batch is copied there."
+        self.note = (
+            f"The data is not kept on the device: {reworded(why)}. Each batch is copied there."
+        )
         warnings.warn(self.note, RuntimeWarning, stacklevel=2)

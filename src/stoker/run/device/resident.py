@@ -51,7 +51,7 @@ class ResidentData:
             self._check_room(limit)
             self._kept = self._copy_over(threads)
         except FallBack:
-            raise Unsupported("some of its samples need the plain path") from None
+            raise Unsupported("some of its samples must be loaded one at a time") from None
         except torch.OutOfMemoryError as error:
             raise self._refusal("it ran out of memory") from error
         # At most one column draws. These are the bytes that it is padded with: [fill, channel].
@@ -93,7 +93,7 @@ class ResidentData:
         words = [len(recipe.moduli) for recipe in drawing]
         traits = self._root.traits
         if traits.random and (traits.seeds_itself or words != [traits.random_words]):
-            raise Unsupported("only pads, crops and flips of images in memory are drawn there")
+            raise Unsupported("only random crops and flips of images in memory can run there")
         return places
 
     def _size_of(self, column: Column, table: LookupTable | None, place: InPlace | None) -> int:

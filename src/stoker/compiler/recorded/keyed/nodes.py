@@ -208,8 +208,8 @@ class Expression:
 
 def changed_meanwhile(what: str) -> RuntimeError:
     return RuntimeError(
-        f"{what} changed in the middle of a sample, after a call that Stoker had put off. "
-        "Change it between samples, or pass cache=False."
+        f"{what} changed in the middle of a sample, before Stoker had run an earlier call that "
+        "reads it. Change it between samples, or pass cache=False."
     )
 
 
