@@ -1,4 +1,4 @@
-"""The manual's links lead somewhere, and its examples run."""
+"""The manual's links lead somewhere, its examples run, and it keeps to words that users know."""
 
 import re
 from pathlib import Path
@@ -11,8 +11,20 @@ from torchvision import datasets, transforms
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))]
-# These need files or a cluster, so the tests of their features run them.
-RUN_ELSEWHERE = ("video.md", "dicom.md", "ray.md")
+USERS_PAGES = [
+    page
+    for page in PAGES
+    if page.parent.name != "internals" and page.name not in ("architecture.md", "development.md")
+]
+# These need files, so the tests of their features run them.
+RUN_ELSEWHERE = ("video.md", "dicom.md")
+JARGON = re.compile(
+    r"\b(?:plain path|opaque|as it is|no rule covers|declar\w+ [\w ]{1,30} frozen"
+    r"|(?:random|random number|RNG|Stoker's) streams?|streams? of random)\b",
+    re.IGNORECASE,
+)
+# Programs compare these values of `explain().steps`, so the reference must give them.
+FIELD_VALUES = re.compile(r'`"(?:opaque|as it is, per sample)"`')
 
 
 def anchors(page):
@@ -26,6 +38,32 @@ def test_links(page):
         path = page.parent / target if target else page
         assert path.exists(), target
         assert not anchor or anchor in anchors(path), f"{target}#{anchor}"
+
+
+def jargon_in(text):
+    return JARGON.findall(" ".join(FIELD_VALUES.sub("", text).split()))
+
+
+@pytest.mark.parametrize("page", USERS_PAGES, ids=lambda page: page.name)
+def test_users_pages_have_no_jargon(page):
+    assert jargon_in(page.read_text()) == []
+
+
+@pytest.mark.parametrize(
+    "phrase",
+    [
+        "Plain\npath",
+        "opaque",
+        "as it is",
+        "no rule covers",
+        "declares the data frozen",
+        "Stoker's stream",
+        "random stream",
+    ],
+)
+def test_jargon_is_found(phrase):
+    text = f'`"opaque"` is a value, a CUDA stream is a term, and `{phrase}` is neither.'
+    assert jargon_in(text) == [phrase.replace("\n", " ")]
 
 
 @pytest.mark.parametrize(
