@@ -1,6 +1,36 @@
-"""Warnings that a loader gives once for each topic, even if a worker saw the cause."""
+"""All of Stoker's warnings: they point at the user's line, and a loader's are not repeated."""
 
+import os
+import sys
+import threading
+import traceback
 import warnings
+from types import FrameType
+
+# Stoker's folder, and the standard library.
+_NOT_THE_USERS = (*(os.path.dirname(file) + os.sep for file in (__file__, os.__file__)), "<frozen")
+
+
+def warn(message: str, category: type[Warning] = RuntimeWarning) -> None:
+    """Warn at the user's innermost line, however many frames of libraries lie in between."""
+    callers = _users_frames(sys._getframe(1))
+    if not callers and (main := threading.main_thread()) is not threading.current_thread():
+        # A library has started this thread, for a loop that runs on the main one.
+        callers = _users_frames(sys._current_frames().get(main.ident or 0))
+    frame = callers[0] if callers else sys._getframe(1)
+    module = frame.f_globals.get("__name__", "<string>")
+    shown = frame.f_globals.setdefault("__warningregistry__", {})
+    place = frame.f_code.co_filename, frame.f_lineno or 0
+    warnings.warn_explicit(message, category, *place, module, shown)
+
+
+def _users_frames(innermost: FrameType | None) -> list[FrameType]:
+    frames = [frame for frame, _ in traceback.walk_stack(innermost)] if innermost else []
+    return [frame for frame in frames if _is_users_file(frame.f_code.co_filename)]
+
+
+def _is_users_file(name: str) -> bool:
+    return not ("-packages" in name or name.startswith(_NOT_THE_USERS))
 
 
 def reseeded_message(what: str) -> str:
@@ -12,6 +42,8 @@ def reseeded_message(what: str) -> str:
 
 
 class Notices:
+    """Warnings that a loader gives once for each topic, even if a worker saw the cause."""
+
     def __init__(self) -> None:
         self.given: set[str] = set()  # topics
         self.held_back: list[tuple[str, str]] | None = None  # in a worker: to be sent to the loader
@@ -23,7 +55,7 @@ class Notices:
             return
         self.given.add(topic)
         if self.held_back is None:
-            warnings.warn(message, RuntimeWarning, stacklevel=2)
+            warn(message)
         else:
             self.held_back.append((topic, message))
 

@@ -1,10 +1,13 @@
 """`explain()` says what runs, and calls no step cached or compiled that is not."""
 
+from xml.etree import ElementTree
+
 import numpy as np
 import pytest
 from cells import written
 from scipy.io import wavfile
-from support import photo_folder, picture, settle
+from support import Samples, opaque, photo_folder, picture, settle
+from torch.utils.data import IterableDataset
 from torchvision import datasets
 from torchvision import transforms as v1
 
@@ -78,3 +81,61 @@ def test_a_reader_whose_arguments_keep_it_from_the_cache_is_not_called_cached(tm
         return [step.name for step in loader.explain().steps if step.how == "cached"]
 
     assert "wavfile.read" in cached_steps("")[0] and not cached_steps(", mmap=True")
+
+
+def cells_of(html):
+    """The parser is strict, so a tag that is left open fails too."""
+    root = ElementTree.fromstring(html)
+    assert {each.tag for each in root.iter()} <= {
+        *("div", "table", "thead", "tbody", "tr", "th", "td", "p")
+    }
+    rows = [[cell.text or "" for cell in row] for row in root.iter("tr")]
+    return rows, [line.text for line in root.iter("p")]
+
+
+def test_the_fields_keep_their_values_and_are_printed_in_other_words():
+    class Numbers(IterableDataset):
+        def __iter__(self):
+            return iter(range(5))
+
+    explanation = DataLoader(Numbers(), num_workers=1).explain()
+    step = explanation.steps[0]
+    assert (step.kind, step.how) == ("opaque", "as it is")
+    assert step.why == "a stream has no indices to plan for"
+    rows, below = cells_of(explanation._repr_html_())
+    assert rows[0] == ["Step", "Kind", "Runs", "Why it is not faster"]
+    assert rows[1][:3] == ["iter(Numbers)", "unknown", "unchanged"]
+    assert rows[1][3].startswith("an IterableDataset has no indices")
+    assert below == ["Runs in 1 worker process: num_workers=1."]
+    lines = [" ".join(line.split()) for line in str(explanation).splitlines()]
+    assert lines == [*(" ".join(row).strip() for row in rows), "", *below]
+
+
+def test_a_dataset_with_a_random_transform_is_not_printed_as_deterministic(tmp_path):
+    dataset = photo_folder(tmp_path, v1.Compose([v1.RandomCrop(9), v1.ToTensor()]))
+    loader = DataLoader(dataset, 4, num_workers=0, collate_fn=list, cache="10MB")
+    list(loader)
+    assert loader.explain().steps[0].kind == "pure"
+    assert cells_of(loader.explain()._repr_html_())[0][1][:2] == ["ImageFolder[i]", "random"]
+
+
+def test_the_users_text_stays_text_in_a_notebook(tmp_path):
+    name = "<b>&amp;</td>"
+    dataset = photo_folder(tmp_path / "photos", resizing(20))
+    dataset.__class__ = type(f"{name}\n", (datasets.ImageFolder,), {})
+    loader = DataLoader(dataset, 4, cache=Cache("10MB", directory=tmp_path / "a&amp;b"))
+    rows, below = cells_of(loader.explain()._repr_html_())
+    assert rows[1][0] == f"{name}\\n[i]" and "a&amp;b" in below[-1]
+
+
+def test_stats_are_one_table_in_a_terminal_and_in_a_notebook():
+    loader = DataLoader(Samples(opaque(lambda i: 1 / i)), 12, num_workers=0, on_error="skip")
+    assert "0 batches, 0 samples" in str(loader.stats())
+    with pytest.warns(RuntimeWarning, match="Skipped"):
+        list(loader)
+    rows, _ = cells_of(loader.stats()._repr_html_())
+    assert dict(rows)["Loaded"] == "2 batches, 23 samples"
+    assert dict(rows)["Skipped"] == "1 sample, listed in loader.skipped"
+    assert "Workers that died" not in dict(rows)
+    lines = [" ".join(line.split()) for line in str(loader.stats()).splitlines()]
+    assert lines == [" ".join(row).strip() for row in rows]

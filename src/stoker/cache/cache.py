@@ -4,7 +4,6 @@ import ctypes
 import os
 import re
 import threading
-import warnings
 import weakref
 from collections.abc import Callable, Sequence
 from contextlib import suppress
@@ -24,6 +23,7 @@ from stoker.errors import Unsupported
 from stoker.home import remember_directory
 from stoker.memory.host import job_mapping
 from stoker.memory.ranks import ranks_on_host
+from stoker.notices import warn
 from stoker.units import spell_bytes
 
 _SIZE = re.compile(r"(\d+(?:\.\d+)?) ?(?:([kmgt])(i?)b?|b)?", re.IGNORECASE)
@@ -138,11 +138,9 @@ class _StoreHandle:
     def warn_if_starved(self) -> None:
         if not self._warned and (problem := self.problem) and os.getpid() == self.owner:
             self._warned = True
-            warnings.warn(
+            warn(
                 f"Stoker's cache cannot start, as {problem}. Batches are not affected, but files "
-                'are decoded in every epoch. Pass a size such as cache="8GB", or cache=False.',
-                RuntimeWarning,
-                stacklevel=2,
+                'are decoded in every epoch. Pass a size such as cache="8GB", or cache=False.'
             )
 
     def _open(self) -> Store | None:

@@ -15,7 +15,6 @@ import shutil
 import struct
 import sys
 import threading
-import warnings
 from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
@@ -28,6 +27,7 @@ from stoker.cache.disk_limit import DiskLimit, in_blocks
 from stoker.cache.keys import Computation
 from stoker.cache.store import Entry
 from stoker.memory.pages import bytes_at
+from stoker.notices import warn
 
 FORMAT_VERSION = 1
 _FOLDER = f"stoker-samples-{FORMAT_VERSION}"
@@ -112,12 +112,10 @@ class Disk:
             pass  # `stoker cache --clear` has just removed the folder
         except OSError as error:
             self.failure = error.strerror or str(error)
-            warnings.warn(
+            warn(
                 f"Stoker has stopped adding to the cache in {str(self.directory)!r}: "
                 f"{self.failure}. Batches are not affected. Free some space or choose another "
-                "directory; `stoker cache` shows what it holds.",
-                RuntimeWarning,
-                stacklevel=2,
+                "directory; `stoker cache` shows what it holds."
             )
         finally:
             with suppress(OSError):

@@ -1,11 +1,10 @@
 """Decides when compiled steps are checked against the library's code, and remembers a failure."""
 
-import warnings
 from collections.abc import Callable, Hashable
 from time import perf_counter
 
 from stoker.compiler.recorded.report import Recording
-from stoker.notices import Notices
+from stoker.notices import Notices, warn
 
 # The share of the compiled steps' time that goes to checking them.
 _SHARE = 0.015
@@ -73,10 +72,8 @@ class SpotCheck:
     def fail(self, difference: str) -> None:
         if self.failure is None:
             self.failure = f"a spot check failed: {difference}"
-            warnings.warn(
+            warn(
                 f"Stoker's compiled steps disagree with the library's own code ({difference}). "
                 "From now on this loader calls dataset[i], one sample at a time, which is slower. "
-                "Please report this, with your versions of torch, torchvision and Pillow.",
-                RuntimeWarning,
-                stacklevel=2,
+                "Please report this, with your versions of torch, torchvision and Pillow."
             )

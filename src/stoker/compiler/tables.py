@@ -7,6 +7,7 @@ from html import escape
 # The text takes the notebook's own colour, and the rules are a grey that shows on any background.
 _CELL = "text-align:left;vertical-align:top;padding:.3em .8em;border-bottom:1px solid #8885"
 _LINE = "margin:.4em 0 0;padding:0 .8em;overflow-wrap:anywhere"
+_SHORT = 30  # a cell of at most this many characters stays on one line
 # Without these classes, Jupyter would typeset what lies between two dollar signs.
 _NO_MATH = "tex2jax_ignore mathjax_ignore"
 
@@ -45,5 +46,9 @@ def _escaped(text: str) -> str:
 
 
 def _row(tag: str, cells: Sequence[str]) -> str:
-    inner = "".join(f'<{tag} style="{_CELL}">{_escaped(cell)}</{tag}>' for cell in cells)
-    return f"<tr>{inner}</tr>"
+    return f"<tr>{''.join(_cell(tag, text) for text in cells)}</tr>"
+
+
+def _cell(tag: str, text: str) -> str:
+    wrapping = "nowrap" if len(text) <= _SHORT else "normal"
+    return f'<{tag} style="{_CELL};white-space:{wrapping}">{_escaped(text)}</{tag}>'

@@ -42,9 +42,7 @@ def object_code(name: str, arity: int) -> bytes:
             is_called = len(re.findall(f'@"?{re.escape(symbol.name)}', text)) > 1
             symbol.linkage = "internal" if is_called else "available_externally"
         elif not symbol.name.startswith("llvm.") and symbol.name not in _C_LIBRARY:
-            raise RuntimeError(
-                f"the compiled function {name} would need {symbol.name} from Numba's runtime"
-            )
+            raise RuntimeError(f"kernel {name} would need {symbol.name} from Numba's runtime")
     return bytes(store.target_machine().emit_object(module))
 
 

@@ -145,7 +145,7 @@ class Kernels(Build):
             name = path.partition(".")[2]
             address = self.addresses[name] = self._engine.get_function_address(store.symbol(path))
             if not address:
-                raise RuntimeError(f"the compiled function {name} did not link")
+                raise RuntimeError(f"kernel {name} did not link")
             prototype = ctypes.CFUNCTYPE(ctypes.c_int64, *[ctypes.c_void_p] * arity)
             setattr(self, name, prototype(address))
 

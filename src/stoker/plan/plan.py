@@ -67,6 +67,7 @@ class Plan:
         self._spot_check, self._threads, self.budgeted = spot_check, threads, budgeted
         self.follows_changes = True  # False in a worker, whose loader tells it of changes
         self.in_background = False
+        self.notices = spot_check.notices
         self.reads = EpochReads(work, spot_check.recording)
         self._recorded: RecordedRun | None = None  # it outlives a choice, with what it has learnt
         self.state = DatasetState.of(work.dataset, work.collate_fn)

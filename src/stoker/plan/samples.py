@@ -1,7 +1,6 @@
 """The path that takes one sample at a time: the plain path, recorded where that gains."""
 
 import threading
-import warnings
 from collections.abc import Mapping
 from contextlib import suppress
 from functools import partial
@@ -180,11 +179,10 @@ class SamplePath(PlainPath):
     def warn_if_unseeded(self) -> None:
         """For a loader that has moved to another thread."""
         if self._choice.unknown or self._choice.traits.random:
-            warnings.warn(
+            self._notices.give(
+                "unseeded",
                 "This DataLoader is loading on another thread than the one that made it, so its "
                 "samples are unseeded: as in torch, they share the global random generators with "
                 "the rest of the program. For repeatable samples, give it workers, or make it on "
                 "the thread that iterates it.",
-                RuntimeWarning,
-                stacklevel=1,
             )

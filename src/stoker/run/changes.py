@@ -10,7 +10,7 @@ from stoker.order.generators import Generators
 from stoker.plan.plan import Plan
 from stoker.run.device.devices import allocating
 from stoker.state.bulk import hazard_in_bulk
-from stoker.state.reach import Reach
+from stoker.state.reach import Hazard, Reach
 from stoker.state.settings import library_namespaces, process_settings, sees_everything
 from stoker.state.snapshot import ENTRIES_AN_EPOCH, Snapshot, private_large_arrays, same_objects
 
@@ -110,7 +110,11 @@ def objection_to_workers(plan: Plan, scan_bulk: bool) -> str | None:
     if plan.has_new_generators():
         return "the Dataset has a new random generator, which is seeded from the next epoch on"
     hazard = plan.reach.hazard() or (hazard_in_bulk(plan.reach) if scan_bulk else None)
-    return None if hazard is None else str(hazard)
+    return None if hazard is None else objection_from(hazard)
+
+
+def objection_from(hazard: Hazard) -> str:
+    return f"{hazard}. If each worker can use its own copy of it, give num_workers a number"
 
 
 def draw_check(plan: Plan) -> Callable[[], bool]:

@@ -2,13 +2,13 @@
 
 import copy
 import os
-import warnings
 from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
 from torch.utils import data
 
+from stoker.notices import warn
 from stoker.run.device.delivery import Delivery, Transfer
 from stoker.run.device.devices import device_to_pin_for
 
@@ -20,7 +20,7 @@ def is_disabled() -> bool:
 
 
 def warn_ignored(what: str) -> None:
-    warnings.warn(f"STOKER_DISABLE=1 is set, so {what}.", RuntimeWarning, stacklevel=3)
+    warn(f"STOKER_DISABLE=1 is set, so {what}.")
 
 
 def torch_iterator(loader: Any) -> Iterator[Any]:

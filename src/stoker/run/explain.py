@@ -81,7 +81,7 @@ def explain(
             'Stoker does not know this sampler, so num_workers="auto" and overlap_epochs do not '
             "ask it for indices early. To load ahead, give num_workers a number."
         )
-    notes += [f"{failure}, so Stoker does without it." for failure in failures()]
+    notes += [f"{each}, so Stoker does without it, which may be slower." for each in failures()]
     executor = "calling thread" if not workers else "threads" if options.threads else "processes"
     return Explanation(
         tuple(steps), workers, "actors" if on_ray else executor, reason, tuple(notes)

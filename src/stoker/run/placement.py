@@ -1,14 +1,13 @@
 """Decides where an epoch's work may run, from what is known before it is timed."""
 
 import multiprocessing
-import warnings
 from dataclasses import dataclass
 
 from stoker.memory.pages import CAN_PROTECT
 from stoker.order.seeds import OPENCV
 from stoker.plan.plan import Plan
 from stoker.run.auto.tuner import Tuner
-from stoker.run.changes import TORCH_DRAWS_HERE
+from stoker.run.changes import TORCH_DRAWS_HERE, objection_from
 from stoker.run.executors.ray.connection import library, share_of_cpus
 from stoker.run.options import Options
 from stoker.state.bulk import hazard_in_bulk
@@ -74,11 +73,11 @@ def _on_ray(plan: Plan, options: Options, quiet: bool) -> Placement:
     if options.auto and options.custom_init:
         reason = _INIT_NEEDS_A_NUMBER
     elif options.auto and (hazard := found.hazard() or hazard_in_bulk(found)):
-        reason = str(hazard)
+        reason = objection_from(hazard)
     if reason:
         if not quiet:
             message = f'Despite executor="ray", the loader runs without workers: {reason}.'
-            warnings.warn(message, RuntimeWarning, stacklevel=2)
+            plan.notices.give("not on Ray", message)
         return Placement(0, reason)
     if options.workers:
         return Placement(options.workers, f'executor="ray", num_workers={options.workers}')
@@ -89,7 +88,7 @@ def _why_no_processes(plan: Plan) -> str | None:
     if multiprocessing.current_process().daemon:
         return "this is a daemon process, which may not have children"
     if hazard := plan.reach.hazard():
-        return str(hazard)
+        return objection_from(hazard)
     if plan.choice.ambient:
         return plan.choice.ambient
     if not CAN_PROTECT and Snapshot(plan.reach).large_regions:

@@ -1,10 +1,10 @@
 """What `stats()` and `skipped` return, and the progress bar."""
 
-import warnings
 from dataclasses import dataclass
 from time import perf_counter
 
 from stoker.compiler.tables import TextTable
+from stoker.notices import warn
 from stoker.plan.errors import Skipped
 from stoker.units import duration, spell_bytes
 
@@ -96,7 +96,7 @@ class SkipLog:
                 self.warned.add(message)
                 last = len(self.warned) == _MAX_SKIP_WARNINGS
                 where = "Further ones are listed only in" if last else "It is listed in"
-                warnings.warn(f"{message} {where} loader.skipped.", RuntimeWarning, stacklevel=2)
+                warn(f"{message} {where} loader.skipped.")
 
 
 class ProgressBar:

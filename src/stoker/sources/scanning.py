@@ -5,7 +5,6 @@ Beside it, `folders.walk` lists a folder, `saved.IndexFolder` keeps indexes betw
 """
 
 import os
-import warnings
 from collections.abc import Callable, Collection, Mapping, Sequence, Sized
 from functools import partial
 from itertools import islice
@@ -15,6 +14,7 @@ from typing import Any, ClassVar, Literal, TypeVar
 from torch.utils.data import Dataset
 
 from stoker.memory.limits import cores
+from stoker.notices import warn
 from stoker.sources.labels import Input, labels_of_kept
 from stoker.sources.pools import map_with_progress
 
@@ -115,10 +115,10 @@ class ScannedDataset(Dataset[Any]):
         self._inputs = tuple(inputs)
         self._skipped = tuple((path, str(error)) for path, error in bad.items())
         if bad:
-            warnings.warn(
+            warn(
                 f"Left out {len(bad):,} of the {noun}, which cannot be read: {some_of(bad)}. "
                 "dataset.skipped has each with its cause.",
-                stacklevel=3,
+                UserWarning,
             )
         return tuple(results[inputs[number].path] for number in kept)
 

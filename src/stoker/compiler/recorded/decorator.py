@@ -4,7 +4,6 @@ import functools
 import pickle
 import sys
 import threading
-import warnings
 from collections import Counter
 from collections.abc import Callable, Iterable
 from contextlib import suppress
@@ -21,6 +20,7 @@ from stoker.cache.scope import scope_now, shared
 from stoker.compiler.recorded.side_files import Findings, per_thread
 from stoker.errors import Unsupported
 from stoker.memory.pages import bytes_at
+from stoker.notices import warn
 from stoker.ops.libraries.pillow import OPEN
 from stoker.ops.table import library_state
 from stoker.order.generators import state_of
@@ -102,12 +102,10 @@ def call_cached(function: Any, arguments: tuple[Any, ...], options: dict[str, An
     own_name = getattr(function, "__name__", "")
     if found.has_gaps and not (stamps or found.stamps) and identity.names & _READERS - {own_name}:
         key = key._replace(durable=False)
-        warnings.warn(
+        warn(
             f"{name} seems to read a file, but its source cannot be read and none of its arguments "
             "is a path, so stoker.cached cannot notice if the file changes. Pass the path as an "
-            "argument.",
-            RuntimeWarning,
-            stacklevel=3,
+            "argument."
         )
     try:
         encoded = Encoded(result, closes_gaps=True)

@@ -1,6 +1,5 @@
 """Keeps a loader's data on the device for as long as nothing is assigned to the Dataset."""
 
-import warnings
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
@@ -11,6 +10,7 @@ import torch
 from stoker.cache.cache import Cache
 from stoker.compiler.wording import reworded
 from stoker.errors import FallBack, Unsupported
+from stoker.notices import warn
 from stoker.order.tasks import Task
 from stoker.plan.plan import Plan
 from stoker.run.device.resident import ResidentData
@@ -82,4 +82,4 @@ class DeviceCache:
         self.note = (
             f"The data is not kept on the device: {reworded(why)}. Each batch is copied there."
         )
-        warnings.warn(self.note, RuntimeWarning, stacklevel=2)
+        warn(self.note)

@@ -1,12 +1,12 @@
 """Which devices there are, and memory that they can copy from while the host goes on."""
 
-import warnings
 from functools import cache
 from typing import Any
 
 import torch
 
 from stoker.memory.leases import Allocator
+from stoker.notices import warn
 
 _OWNED = "made_by_stoker"
 
@@ -132,5 +132,5 @@ def can_pin() -> bool:
     else:
         return True
     message = f"'pin_memory' argument is set as true but {problem}, so memory won't be pinned."
-    warnings.warn(message, stacklevel=4)
+    warn(message, UserWarning)
     return False

@@ -1,7 +1,6 @@
 """Reads the headers of studies on all cores, and again when a study's files have changed."""
 
 import os
-import warnings
 import weakref
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -9,6 +8,7 @@ from functools import partial
 from itertools import chain, islice
 
 from stoker.memory.limits import cores
+from stoker.notices import warn
 from stoker.sources.dicom.files import StudyFiles
 from stoker.sources.dicom.headers import read_header
 from stoker.sources.dicom.saved import load_index, save_index
@@ -67,7 +67,7 @@ def warn_of_left_out(left_out: Iterable[tuple[str, str]]) -> None:
     for path, kind in dict(left_out).items():
         paths[kind].append(path)
     for kind, found in paths.items():
-        warnings.warn(f"DicomVolumes leaves out {kind}: {some_of(found)}.", stacklevel=3)
+        warn(f"DicomVolumes leaves out {kind}: {some_of(found)}.", UserWarning)
 
 
 def _rounds(listed: list[StudyFiles]) -> Iterator[list[StudyFiles]]:

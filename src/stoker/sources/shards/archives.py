@@ -1,7 +1,6 @@
 """All archives of one `Shards`: finds a sample's, and has the loader read later ones ahead."""
 
 import hashlib
-import warnings
 from bisect import bisect_right
 from functools import partial
 from itertools import accumulate
@@ -13,6 +12,7 @@ from stoker.cache.locations.reads import RemoteReads
 from stoker.cache.locations.upcoming import Location
 from stoker.cache.scope import scope_now
 from stoker.compiler.steps import FROM_SHARD
+from stoker.notices import warn
 from stoker.ops import op
 from stoker.ops.objects import objects
 from stoker.ops.remote.client import RemoteClient
@@ -64,16 +64,12 @@ class Archives:
         if odd := [each for each in self._archives if each.index.remarks]:
             others = f" {len(odd) - 1:,} other shards are like it." * (len(odd) > 1)
             for remark in odd[0].index.remarks:
-                warnings.warn(
-                    f"{odd[0].file.name!r} has {remark}.{others}", RuntimeWarning, stacklevel=3
-                )
+                warn(f"{odd[0].file.name!r} has {remark}.{others}")
         if whole := [each for each in self._archives if not each.index.version.has_ranges]:
-            warnings.warn(
+            warn(
                 f"The server ignores requests for ranges of {whole[0].file.name!r}, so each sample "
                 "that is not in the cache downloads its whole shard. Give the loader a cache that "
-                "holds them all, or use a server that has ranges.",
-                RuntimeWarning,
-                stacklevel=3,
+                "holds them all, or use a server that has ranges."
             )
 
     def __len__(self) -> int:

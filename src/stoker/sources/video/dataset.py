@@ -1,6 +1,5 @@
 """`stoker.sources.VideoFrames`."""
 
-import warnings
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -10,6 +9,7 @@ import torch
 from stoker.cache.released import view_planes
 from stoker.cache.scope import scope_now, shared
 from stoker.compiler.datasets.recognise import register
+from stoker.notices import warn
 from stoker.sources import arguments
 from stoker.sources.arguments import Path, Size
 from stoker.sources.scanning import OnError, ScannedDataset
@@ -64,9 +64,7 @@ class VideoFrames(ScannedDataset):
             )
             if not any(counts):
                 raise ValueError(f"All of the videos are {short}. Choose a shorter clip.")
-            warnings.warn(
-                f"{counts.count(0)} of the videos are {short}, and give no sample.", stacklevel=2
-            )
+            warn(f"{counts.count(0)} of the videos are {short}, and give no sample.", UserWarning)
         self._starts = np.cumsum([0, *counts], dtype=np.int64)
         # Opened now, so that the workers of torch's own loader inherit it too.
         shared.open()

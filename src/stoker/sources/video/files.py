@@ -1,8 +1,8 @@
 """Finds the videos in folders, and warns of those that it leaves out."""
 
 import os
-import warnings
 
+from stoker.notices import warn
 from stoker.sources.arguments import absolute
 from stoker.sources.folders import Listing, walk
 from stoker.sources.labels import Input
@@ -47,10 +47,10 @@ def find_videos(paths: list[str]) -> tuple[list[Input], dict[str, OSError]]:
         if found := [path for path in found if path not in taken]:
             lines.append(f"\n- {kind}: {some_of(found)}")
     if lines:
-        warnings.warn(
-            "These may be videos, but a folder does not give them. Pass a list of the files that "
-            f"you want.{''.join(lines)}",
-            stacklevel=3,
+        warn(
+            "These may be videos, but were not taken from the folder. To load them, pass a list of "
+            f"the files that you want.{''.join(lines)}",
+            UserWarning,
         )
     return inputs, unreadable
 
