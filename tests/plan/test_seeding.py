@@ -163,7 +163,7 @@ def test_a_draw_that_no_walk_can_see_is_still_seeded(workers):
 def test_loading_a_batch_again_is_named_if_samples_keep_state():
     hidden, seen = [0.0] * 1000, []
     hidden[700] = np.random.rand
-    with pytest.warns(RuntimeWarning, match="loaded again, seeded. seen has changed"):
+    with pytest.warns(RuntimeWarning, match="a second time, seeded. seen has changed"):
         list(DataLoader(Samples(lambda i: seen.append(i) or hidden[700]()), 4, num_workers=0))
 
 
@@ -230,7 +230,7 @@ def test_another_thread_that_draws_is_named_once_and_its_draws_do_not_repeat(mon
         assert list(DataLoader(Samples(lambda i: random.random()), None, num_workers=0))
         slow = Samples(lambda i: time.sleep(0.002) or np.random.rand())
         loader = DataLoader(slow, 4, num_workers=0, seed=0)
-        with pytest.warns(RuntimeWarning, match="'logger' draws") as caught:
+        with pytest.warns(RuntimeWarning, match="'logger' takes random numbers") as caught:
             list(loader), loader.set_epoch(0), list(loader)
         assert len(caught) == 1
         assert len(set(copied := drawn[:])) == len(copied) > 20
