@@ -9,6 +9,8 @@ from media import run_page
 from support import vision
 from torchvision import datasets, transforms
 
+import stoker
+
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))]
 USERS_PAGES = [
@@ -23,8 +25,8 @@ JARGON = re.compile(
     r"|(?:random|random number|RNG|Stoker's) streams?|streams? of random)\b",
     re.IGNORECASE,
 )
-# Programs compare these values of `explain().steps`, so the reference must give them.
-FIELD_VALUES = re.compile(r'`"(?:opaque|as it is, per sample)"`')
+# Values that programs use: those of `explain().steps`, and the names of some benchmarks.
+VALUES = re.compile(r'`(?:"opaque"|"as it is, per sample"|opaque-\d+[um]s)`')
 
 
 def anchors(page):
@@ -40,8 +42,14 @@ def test_links(page):
         assert not anchor or anchor in anchors(path), f"{target}#{anchor}"
 
 
+def test_quoted_explanation_is_what_is_printed():
+    quoted = re.search(r"```text\n(.*?)\n```", (ROOT / "docs/compiled.md").read_text(), re.DOTALL)
+    loader = stoker.DataLoader(vision(datasets.MNIST, transforms.ToTensor(), count=200), 64)
+    assert str(loader.explain()).startswith(quoted[1])
+
+
 def jargon_in(text):
-    return JARGON.findall(" ".join(FIELD_VALUES.sub("", text).split()))
+    return JARGON.findall(" ".join(VALUES.sub("", text).split()))
 
 
 @pytest.mark.parametrize("page", USERS_PAGES, ids=lambda page: page.name)
