@@ -1,6 +1,7 @@
 """`stoker doctor`: runs a script until enough is watched, examines its loader, and ends it."""
 
 import os
+import shlex
 import sys
 import threading
 import traceback
@@ -10,10 +11,11 @@ from typing import TYPE_CHECKING, NoReturn
 
 from rich.console import Console
 
-from stoker.cli.imports import after_import
 from stoker.cli.script import NotAScript, Script
 from stoker.compiler.steps import printable
+from stoker.doctor.origins.flags import CommandLine
 from stoker.doctor.report import Profile
+from stoker.imports import after_import
 
 if TYPE_CHECKING:
     from stoker.doctor.measure.watch import Watch
@@ -23,6 +25,7 @@ _NO_LOADER = (
     "watched: if the script starts others, use `torchrun OPTIONS -m stoker doctor`, or call "
     "stoker.profile(loader, step) in one of them."
 )
+_ALL_SKIPPED = "ended within the batches that --skip leaves out. Give --skip a smaller number."
 
 
 @dataclass(frozen=True)
@@ -44,6 +47,7 @@ class _WatchedEnough(SystemExit):
 def diagnose(script: Script, options: DoctorOptions) -> int:
     """Returns the exit code."""
     run = _DoctorRun(script, options)
+    run.warn()
     after_import("torch", run.begin)
     try:
         script.run_here()
@@ -52,6 +56,9 @@ def diagnose(script: Script, options: DoctorOptions) -> int:
     except KeyboardInterrupt:
         if run.examining:
             raise
+        if not run.batches:
+            say("Interrupted before the first batch, so there is no report.")
+            return 130
         say("Interrupted. Reporting on what was watched; press Ctrl-C again to leave.")
     except SystemExit as exit:
         if exit.code and run.code is not None and not isinstance(exit, _WatchedEnough):
@@ -86,8 +93,20 @@ class _DoctorRun:
         self._watch: Watch | None = None
         # Read now, as Lightning sets these itself for processes that are not watched.
         self._rank, self._ranks = (int(os.environ.get(n) or 0) for n in ("RANK", "WORLD_SIZE"))
+        self._target = shlex.join(script.words[: len(script.words) - len(script.arguments)])
+        # A script may parse its arguments before it imports torch.
+        self._command_line = CommandLine()
+        self._command_line.watch_argparse()
         self.examining = False
         self.code: int | None = None
+
+    def warn(self) -> None:
+        if not self._rank:
+            say(
+                f"This runs {self._script.target} for real, and stops it early. Checkpoints, logs "
+                "and other outputs of an earlier run get overwritten, as in any run. To keep "
+                "them, press Ctrl-C now and give the script another output folder."
+            )
 
     def begin(self) -> None:
         from stoker.doctor.measure.watch import Watch
@@ -96,7 +115,7 @@ class _DoctorRun:
         # Ranks must stop at the same batch, or one would wait for another's gradients.
         seconds = float("inf") if self._ranks > 1 else options.seconds
         self._watch = Watch(options.batches, seconds, options.skip, self._stop)
-        self._watch.watch_all_loaders()
+        self._watch.watch_all_loaders(self._command_line)
         self._watch.watch_model()
 
     def finish(self) -> int:
@@ -105,13 +124,15 @@ class _DoctorRun:
             self.code = 0 if self._rank or os.getpid() != self._process else self._report()
         return 1 if self.code is None else self.code
 
+    @property
+    def batches(self) -> int:
+        return sum(each.batches for each in self._watch.watched.values()) if self._watch else 0
+
     def failed(self, code: int, how: str) -> int:
-        watched = self._watch.watched.values() if self._watch else ()
-        batches = sum(each.batches for each in watched)
         if self._watch:
             self._watch.close()
         say(
-            f"{self._script.target} {how} after {batches:,} batches, so there is no report. "
+            f"{self._script.target} {how} after {self.batches:,} batches, so there is no report. "
             f"Check that `python {' '.join(self._script.words)}` runs by itself."
         )
         return code
@@ -130,11 +151,18 @@ class _DoctorRun:
         if self._watch:
             from stoker.doctor.examine import TrialOptions, examine
 
-            trials = TrialOptions(options.trial_seconds, options.sweep, options.latency, _announce)
+            trials = TrialOptions(
+                options.trial_seconds,
+                options.sweep,
+                options.latency,
+                _announce,
+                self._target,
+                self._ranks,
+            )
             profile = examine(self._watch, self._script.target, trials)
         if profile is None:
             skipped = self._watch and self._watch.skip < options.skip
-            why = "ended within the batches that --skip leaves out." if skipped else _NO_LOADER
+            why = _ALL_SKIPPED if skipped else _NO_LOADER
             say(f"{self._script.target} {why}")
             return 1
         show(profile, options.json, options.html)
@@ -142,7 +170,7 @@ class _DoctorRun:
 
 
 def _announce(activity: str) -> None:
-    say(f"{activity} ...")
+    say(f"{activity[0].upper()}{activity[1:]} ...")
 
 
 def _print_scripts_part(error: BaseException) -> None:

@@ -2,10 +2,12 @@
 
 from collections.abc import Iterator
 from itertools import product
-from typing import Any, NamedTuple
+from typing import Any
 
+from stoker.doctor.instructions import Instruction
 from stoker.doctor.measure import gpu
-from stoker.doctor.measure.copies import as_stoker
+from stoker.doctor.measure.copies import as_stoker, keeps_iterator
+from stoker.doctor.measure.trials import Change
 from stoker.doctor.measurements import Advice, Breakdown, Loop, Trial
 from stoker.memory.limits import cores
 
@@ -15,40 +17,36 @@ _MOST_ADVICE = 4
 _MOST_WORKERS = 32
 
 
-class Change(NamedTuple):
-    library: str
-    arguments: dict[str, Any]
-
-
 def changes_to_try(
-    loader: Any, loop: Loop, breakdown: Breakdown | None, can_split: bool
+    loader: Any, loop: Loop, breakdown: Breakdown | None, can_split: bool, in_trainer: bool
 ) -> Iterator[Change]:
-    """`can_split` is false for a stream that every worker would read in full."""
+    """`can_split` is false for an IterableDataset that every worker would read in full."""
     workers, persistent = loop.num_workers, loader.persistent_workers
     # A trial that cannot gain could only win by noise.
-    starts_matter = loop.turnover_seconds > loop.epoch_seconds / 20
-    # Without workers, the user's worker_init_fn would no longer be called.
+    starts_matter = loop.turnover_seconds > loop.epoch_seconds / 20 and not keeps_iterator(loader)
+    # Without workers, a worker_init_fn would no longer be called. The Trainer's only seeds.
     has_workers = workers not in (0, "auto")
-    needs_workers = has_workers and as_stoker(loader)._options(quiet=True).custom_init
-    may_go_without = not needs_workers and (can_split or workers in (0, 1))
+    has_init = as_stoker(loader)._options(quiet=True).custom_init and not in_trainer
+    may_go_without = not (has_workers and has_init) and (can_split or workers in (0, 1))
+    # Another number of workers would change what such a Dataset gives.
+    counts = _counts(loop, breakdown) if can_split else [1] if not has_workers else []
+    counts = [count for count in dict.fromkeys(counts) if count != workers]
     if loop.library == "torch" and workers:
         yield Change("stoker", {})
     if workers != "auto" and may_go_without:
         yield Change("stoker", {"num_workers": "auto"})
+    if loop.library == "torch" and counts and has_init:
+        yield Change("stoker", {"num_workers": counts[-1]})
     if loop.library == "stoker":
         extras = loader._extras
         if not (extras.compile and extras.cache):
             yield Change("stoker", {"compile": True, "cache": extras.cache or "auto"})
         if extras.overlap_epochs is not True and starts_matter:
             yield Change("stoker", {"overlap_epochs": True})
-    # Another number of workers would change what such a stream gives.
-    counts = _counts(breakdown) if can_split else [1] if not has_workers else []
-    for count in dict.fromkeys([*counts, workers] if has_workers else counts):
-        arguments = {"num_workers": count} if count != workers else {}
-        if arguments or (starts_matter and not persistent):
-            yield Change(
-                loop.library, arguments | ({} if persistent else {"persistent_workers": True})
-            )
+    for count in counts:
+        yield Change(loop.library, {"num_workers": count})
+    if has_workers and starts_matter and not persistent:
+        yield Change(loop.library, {"persistent_workers": True})
     if loop.library == "torch" and workers and may_go_without:
         unset = {"persistent_workers": False} if persistent else {}
         yield Change("torch", {"num_workers": 0, **unset})
@@ -56,13 +54,27 @@ def changes_to_try(
         yield Change(loop.library, {"pin_memory": True})
 
 
-def _counts(breakdown: Breakdown | None) -> list[int]:
-    counts = [min(cores(), _MOST_WORKERS)]
+def with_persistent_workers(loader: Any, loop: Loop, trials: list[Trial]) -> Iterator[Change]:
+    """The best new number of workers once more, without their start in every epoch."""
+    counted = [
+        each
+        for each in trials
+        if each.library == loop.library and each.arguments.get("num_workers", 0) not in (0, "auto")
+    ]
+    if counted and not (loader.persistent_workers or keeps_iterator(loader)):
+        best = min(counted, key=lambda trial: trial.epoch_seconds)
+        if "persistent_workers" not in best.arguments:
+            yield Change(best.library, best.arguments | {"persistent_workers": True})
+
+
+def _counts(loop: Loop, breakdown: Breakdown | None) -> list[int]:
+    # A model on the CPU needs cores too.
+    counts = [max(cores() // 2, 1)] if loop.step_cores > 1.25 else []
+    counts.append(cores())
     if breakdown and breakdown.blocked_share > 0.5:
         # A worker that is blocked leaves its core to another.
-        useful = cores() / max(1 - breakdown.blocked_share, 1 / 8)
-        counts.append(min(round(useful), _MOST_WORKERS))
-    return counts
+        counts.append(round(cores() / max(1 - breakdown.blocked_share, 1 / 8)))
+    return [min(count, _MOST_WORKERS) for count in counts]
 
 
 def changes_to_sweep(can_split: bool, slow_storage: bool) -> Iterator[Change]:
@@ -78,23 +90,22 @@ def changes_to_sweep(can_split: bool, slow_storage: bool) -> Iterator[Change]:
         yield Change("stoker", auto)
 
 
-def ranked(loop: Loop, baseline: Trial, trials: list[Trial]) -> list[Advice]:
+def ranked(loop: Loop, baseline: Trial, tried: list[tuple[Instruction, Trial]]) -> list[Advice]:
     # The loop and the trial of the same loader differ by noise, and a change must beat both.
     now = min(baseline.epoch_seconds, loop.epoch_seconds)
-    better = [trial for trial in trials if trial.epoch_seconds * _LEAST_GAIN < now]
-    better.sort(key=lambda trial: trial.epoch_seconds)
-    return [
-        Advice(_wording(loop, t), loop.place, loop.epoch_seconds / t.epoch_seconds, t)
-        for t in better[:_MOST_ADVICE]
+    better = [
+        Advice(how.text, how.place or loop.place, loop.epoch_seconds / trial.epoch_seconds, trial)
+        for how, trial in tried
+        if trial.epoch_seconds * _LEAST_GAIN < now
+        and not any(_makes_needless(other, trial) for _, other in tried)
     ]
+    return sorted(better, key=lambda each: -each.gain)[:_MOST_ADVICE]
 
 
-def _wording(loop: Loop, trial: Trial) -> str:
-    arguments = ", ".join(f"{name}={value!r}" for name, value in trial.arguments.items())
-    arguments = arguments.replace("'", '"')
-    if trial.library != loop.library:
-        tail = f", with {arguments}" if arguments else ", with the same arguments"
-        return f"Use stoker.DataLoader{tail}."
-    if trial.arguments.keys() & {"overlap_epochs"} or trial.arguments.get("persistent_workers"):
-        return f"Pass {arguments}, if the data does not change between epochs."
-    return f"Pass {arguments}."
+def _makes_needless(smaller: Trial, trial: Trial) -> bool:
+    """Whether a part of a change does about as well as all of it."""
+    is_part = (
+        smaller.library == trial.library and smaller.arguments.items() < trial.arguments.items()
+    )
+    is_close = smaller.epoch_seconds < trial.epoch_seconds * _LEAST_GAIN
+    return bool(smaller.arguments) and is_part and is_close

@@ -13,17 +13,20 @@ import torch
 
 from stoker.doctor import advice, findings, verdict
 from stoker.doctor.display.words import setting
+from stoker.doctor.instructions import Instruction, Instructor
 from stoker.doctor.measure import gpu
 from stoker.doctor.measure.breakdown import break_down
 from stoker.doctor.measure.copies import generators_kept, has_one_shot_sampler, is_stream
 from stoker.doctor.measure.loops import loops_of
-from stoker.doctor.measure.trials import TrialRunner
-from stoker.doctor.measure.watch import Watch
+from stoker.doctor.measure.trials import Change, TrialRunner
+from stoker.doctor.measure.watch import Watch, WatchedLoader
 from stoker.doctor.measurements import Advice, Breakdown, Finding, Loop, MemoryUse, Trial
 from stoker.doctor.report import Profile
 from stoker.memory.limits import available_bytes, cores
 
 T = TypeVar("T")
+
+_MOST_CONFIRMED = 2
 
 
 @dataclass(frozen=True)
@@ -32,17 +35,19 @@ class TrialOptions:
     sweep: bool = False
     latency: float = 0.0
     announce: Callable[[str], object] = str
+    script: str | None = None  # what follows `python`, without the script's own arguments
+    ranks: int = 1
 
     def __post_init__(self) -> None:
         if self.trial_seconds < 0 or self.latency < 0:
             raise ValueError(
-                "the trials' seconds and the latency should be 0 or more, but got "
+                "trial_seconds and latency should be 0 or more, but got "
                 f"{self.trial_seconds} and {self.latency}"
             )
         if self.latency and not self.sweep:
-            raise ValueError("the latency is added only in the sweep, so ask for the sweep too")
+            raise ValueError("latency is added only in the sweep, so pass sweep=True too")
         if self.sweep and not self.trial_seconds:
-            raise ValueError("the sweep is made of trials, so give them more than 0 seconds")
+            raise ValueError("the sweep is made of trials, so pass trial_seconds above 0")
 
 
 def examine(watch: Watch, subject: str, options: TrialOptions) -> Profile | None:
@@ -55,8 +60,10 @@ def examine(watch: Watch, subject: str, options: TrialOptions) -> Profile | None
     loops = _slow_loader_first(loops)
     resident = psutil.Process().memory_info().rss
     loader, loop = loops[0][0].loader, loops[0][1]
+    others = watch.other_programs
+    busy = [others.share() if others else None]
     found = list(findings.about_data_parallel(watch.data_parallel))
-    examiner = _Examiner(loader, loop, options)
+    examiner = _Examiner(loops[0][0], loop, options)
     with generators_kept(loader), warnings.catch_warnings():
         # The loop has shown the user's warnings already, and those of a trial are not theirs.
         warnings.simplefilter("ignore")
@@ -64,9 +71,11 @@ def examine(watch: Watch, subject: str, options: TrialOptions) -> Profile | None
         for watched, each in loops:
             found += findings.about_order(watched, each)
             found += examiner.about_other(watched.loader, each) if each is not loop else []
+    busy.append(others.share() if others else None)
     bottleneck, words = verdict.judge(loop, examiner.breakdown)
     found += findings.about_stream(loop, examiner.repeats, waits=bottleneck != "model")
     found += verdict.about_own_code(bottleneck, examiner.breakdown)
+    found += findings.about_wrapper(loop)
     in_workers = examiner.baseline.worker_bytes if examiner.baseline else None
     return Profile(
         subject=subject,
@@ -88,15 +97,18 @@ def examine(watch: Watch, subject: str, options: TrialOptions) -> Profile | None
         memory=MemoryUse(resident, in_workers, available_bytes()),
         gpu=device,
         notes=[*examiner.notes, *_caveats(loop)],
+        trials=examiner.trials,
+        busy_share=max((share for share in busy if share is not None), default=None),
     )
 
 
 def _slow_loader_first(loops: list[tuple[Any, Loop]]) -> list[tuple[Any, Loop]]:
-    """The longest loop may be the model's, while the run waits for a validation loader."""
+    """Training comes first, unless the run has waited much longer for another loader."""
     waits = [loop.batches * loop.wait_seconds for _, loop in loops]
     total = sum(waits) + sum(loop.batches * loop.step_seconds for _, loop in loops)
     worst = waits.index(max(waits))
-    if loops[0][1].wait_share < verdict.MODEL_BOUND <= waits[worst] / (total or 1):
+    is_minor = loops[0][1].wait_share < verdict.MODEL_BOUND or waits[worst] > 3 * waits[0]
+    if is_minor and waits[worst] >= verdict.MODEL_BOUND * total:
         return [loops[worst], *loops[:worst], *loops[worst + 1 :]]
     return loops
 
@@ -104,8 +116,10 @@ def _slow_loader_first(loops: list[tuple[Any, Loop]]) -> list[tuple[Any, Loop]]:
 class _Examiner:
     """Runs the user's Dataset again. What fails becomes a note, and the rest is still reported."""
 
-    def __init__(self, loader: Any, loop: Loop, options: TrialOptions) -> None:
-        self._loader, self._loop, self._options = loader, loop, options
+    def __init__(self, watched: WatchedLoader, loop: Loop, options: TrialOptions) -> None:
+        self._loader, self._origin = watched.loader, watched.origin
+        self._loop, self._options = loop, options
+        self._tried: list[tuple[Instruction, Trial]] = []
         self.breakdown: Breakdown | None = None
         self.baseline: Trial | None = None
         self.repeats: findings.Repeats = "no"
@@ -113,13 +127,20 @@ class _Examiner:
         self.sweep: list[Trial] = []
         self.notes: list[str] = []
 
+    @property
+    def trials(self) -> list[Trial]:
+        return [self.baseline, *(trial for _, trial in self._tried)] if self.baseline else []
+
     def run(self) -> None:
         loader, loop, seconds = self._loader, self._loop, self._options.trial_seconds
         if has_one_shot_sampler(loader):
-            self.notes.append("The sampler can be read only once, so the loop was only watched.")
+            self.notes.append(
+                "The sampler is an iterator, which can be read only once, so nothing was tried. "
+                "Give the loader a sampler that can start over, such as a list."
+            )
             return
         self.breakdown = self._attempt(
-            "timing each stage", partial(break_down, loader, loop.place, seconds or 0.5)
+            "timing each stage of loading", partial(break_down, loader, loop.place, seconds or 0.5)
         )
         can_split = not is_stream(loader)
         if not can_split:
@@ -130,15 +151,11 @@ class _Examiner:
         stages = self.breakdown.stages if self.breakdown else []
         transfer = sum(stage.seconds for stage in stages if stage.kind == "transfer")
         self._runner = TrialRunner(loader, loop, transfer, seconds)
-        waits = loop.wait_share >= verdict.MODEL_BOUND
+        waits = verdict.loading_matters(loop)
         if waits or loop.num_workers:
-            self.baseline = self._trial(advice.Change(loop.library, {}))
+            self.baseline = self._trial(Change(loop.library, {}))
         if waits and self.baseline:
-            changes = advice.changes_to_try(loader, loop, self.breakdown, can_split)
-            trials = list(filter(None, map(self._trial, changes)))
-            self.advice = advice.ranked(loop, self.baseline, trials)
-            if not self.advice:
-                self.notes.append(f"None of {len(trials)} other settings was clearly faster.")
+            self._find_advice(self.baseline, can_split)
         if self._options.sweep:
             latency = self._options.latency
             slow = bool(latency or (self.breakdown and self.breakdown.blocked_share > 0.5))
@@ -146,6 +163,40 @@ class _Examiner:
                 self._trial(each, latency) for each in advice.changes_to_sweep(can_split, slow)
             )
             self.sweep = list(filter(None, swept))
+
+    def _find_advice(self, baseline: Trial, can_split: bool) -> None:
+        loader, loop, in_trainer = self._loader, self._loop, bool(self._origin.trainer)
+        self._try(advice.changes_to_try(loader, loop, self.breakdown, can_split, in_trainer))
+        self._try(advice.with_persistent_workers(loader, loop, self.trials))
+        self.advice = advice.ranked(loop, baseline, self._tried)
+        # The best of several short trials is likely to have been lucky.
+        confirmed: list[Trial] = []
+        while self.advice and self.advice[0].trial not in confirmed:
+            number = [trial for _, trial in self._tried].index(self.advice[0].trial)
+            how = self._tried[number][0]
+            run = partial(self._runner.run, how.trial, confirming=True)
+            again = self._attempt(f"timing the best again, {setting(*how.trial[:2])}", run)
+            if again is None:
+                return
+            confirmed.append(again)
+            self._tried[number] = how, again
+            self.advice = advice.ranked(loop, baseline, self._tried)
+            if len(confirmed) == _MOST_CONFIRMED:
+                return
+
+    def _try(self, changes: Iterator[Change]) -> None:
+        """Only what the user can make of the loader is tried."""
+        options = self._options
+        instructor = Instructor(self._loader, self._origin, options.script, options.ranks)
+        for change in changes:
+            how = instructor.instruction(change)
+            if how is None:
+                self.notes.append(
+                    f"Did not try {setting(*change[:2])}: the doctor found no option or line of "
+                    "yours that would make that change."
+                )
+            elif trial := self._trial(how.trial):
+                self._tried.append((how, trial))
 
     def about_other(self, loader: Any, loop: Loop) -> Iterator[Finding]:
         if is_stream(loader) and loop.num_workers not in (0, 1, "auto"):
@@ -156,10 +207,9 @@ class _Examiner:
     def _compare_workers(self, loader: Any) -> findings.Repeats | None:
         return self._attempt("comparing two workers", partial(findings.stream_repeats, loader))
 
-    def _trial(self, change: advice.Change, latency: float = 0.0) -> Trial | None:
-        return self._attempt(
-            f"trying {setting(*change)}", partial(self._runner.run, *change, latency)
-        )
+    def _trial(self, change: Change, latency: float = 0.0) -> Trial | None:
+        run = partial(self._runner.run, change, latency)
+        return self._attempt(f"trying {setting(*change[:2])}", run)
 
     def _attempt(self, what: str, action: Callable[[], T]) -> T | None:
         self._options.announce(what)
@@ -167,7 +217,7 @@ class _Examiner:
             return action()
         except Exception as error:
             reason = (str(error).strip().splitlines() or [""])[-1]
-            self.notes.append(f"Gave up {what}: {type(error).__name__}: {reason:.200}")
+            self.notes.append(f"Gave up {what}, which raised {type(error).__name__}: {reason:.200}")
             return None
 
 
@@ -178,6 +228,6 @@ def _caveats(loop: Loop) -> Iterator[str]:
         yield "Only the first epoch's start was seen, and later ones may be quicker."
     if loop.library == "stoker":
         yield (
-            "The stages are those of the Dataset's own code. loader.explain() tells which of them "
-            "Stoker compiles or caches."
+            "The stages were timed in the Dataset's own code, without Stoker's speed-ups. Print "
+            "loader.explain() to see which of them Stoker compiles or caches."
         )

@@ -13,6 +13,7 @@ from stoker.doctor.measurements import Finding, Loop
 from stoker.doctor.source_lines import SourceLine
 from stoker.order.generators import Generators
 from stoker.state.compare import difference
+from stoker.units import duration
 
 Repeats = Literal["no", "yes", "but for randomness"]
 
@@ -45,12 +46,13 @@ def _seed_alike(init: Any, worker: int) -> None:
 
 
 def about_stream(loop: Loop, repeats: Repeats, waits: bool) -> Iterator[Finding]:
-    workers, fix = loop.num_workers, "Split it in __iter__ by torch.utils.data.get_worker_info()."
+    workers = loop.num_workers
+    fix = "In its __iter__, use torch.utils.data.get_worker_info() to give each worker its part."
     if repeats == "no":
         return
     if workers in (0, 1, "auto"):
         if waits:
-            text = f"{loop.dataset} does not split itself, so only one worker can read it. {fix}"
+            text = f"Every worker would read all of {loop.dataset}, so it can use only one. {fix}"
             yield Finding("stream-not-split", text, loop.place)
     elif repeats == "yes":
         text = f"Each of the {workers} workers reads all of {loop.dataset}, so every sample comes "
@@ -85,6 +87,16 @@ def about_order(watched: WatchedLoader, loop: Loop) -> Iterator[Finding]:
             "sampler.set_epoch(epoch) before each."
         )
         yield Finding("same-shuffle", text, loop.place)
+
+
+def about_wrapper(loop: Loop) -> Iterator[Finding]:
+    if loop.wrapper and loop.wrapper_seconds > (loop.step_seconds + loop.wait_seconds) / 4:
+        text = (
+            f"{loop.wrapper} works on each batch for {duration(loop.wrapper_seconds)}, which is "
+            "counted as part of the step, and which no worker can take over. Move that work to the "
+            "GPU, or into the Dataset or collate_fn."
+        )
+        yield Finding("costly-wrapper", text, loop.place)
 
 
 def about_data_parallel(places: list[SourceLine | None]) -> Iterator[Finding]:

@@ -1,6 +1,6 @@
 """What a profile holds. Times are in seconds and shares are from 0 to 1."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from stoker.doctor.source_lines import SourceLine
@@ -37,6 +37,10 @@ class Loop:
     epoch_seconds: float  # of `epoch_batches`, or else of `batches`
     wait_share: float  # of an epoch
     timeline: list[Tick]
+    role: str | None = None  # "training" or "validation", where the loop has shown which
+    loader_class: str = "DataLoader"
+    wrapper: str | None = None  # the class that stands between the loader and the loop
+    wrapper_seconds: float = 0.0  # its part of `step_seconds`
 
     @property
     def span(self) -> int:
@@ -148,3 +152,5 @@ class Diagnosis:
     memory: MemoryUse
     gpu: Gpu | None
     notes: list[str]
+    trials: list[Trial] = field(default_factory=list)  # the loader as the script has it comes first
+    busy_share: float | None = None  # of the cores, that other programs took meanwhile

@@ -2,7 +2,7 @@
 
 import json
 import os
-from dataclasses import asdict, dataclass, fields, is_dataclass
+from dataclasses import MISSING, asdict, dataclass, fields, is_dataclass
 from pathlib import Path
 from types import UnionType
 from typing import Any, get_args, get_origin, get_type_hints
@@ -31,7 +31,7 @@ class Profile(Diagnosis):
         try:
             content = json.loads(text)
         except ValueError as error:
-            raise ValueError(f"not a Stoker profile, as it is not JSON: {error}") from None
+            raise ValueError(f"not a Stoker profile, because it is not JSON: {error}") from None
         version = content.get("format") if isinstance(content, dict) else None
         if type(version) is not int or version < 1:
             raise ValueError('not a Stoker profile: it has no "format" number')
@@ -65,9 +65,15 @@ def _read(kind: Any, value: object, path: str) -> Any:
     if isinstance(kind, UnionType):
         kind = next((each for each in get_args(kind) if type(value) is each), get_args(kind)[0])
     if is_dataclass(kind) and isinstance(value, dict):
-        hints, names = get_type_hints(kind), [each.name for each in fields(kind)]
-        parts = (_read(hints[name], value.get(name), f"{path}.{name}") for name in names)
-        return kind(*parts)  # type: ignore[operator]
+        # A key that has a default came later, and earlier profiles lack it.
+        names = [
+            each.name
+            for each in fields(kind)
+            if each.name in value or each.default is each.default_factory is MISSING
+        ]
+        hints = get_type_hints(kind)
+        parts = {name: _read(hints[name], value.get(name), f"{path}.{name}") for name in names}
+        return kind(**parts)  # type: ignore[operator]
     if get_origin(kind) is list and isinstance(value, list):
         return [_read(get_args(kind)[0], each, f"{path}[{n}]") for n, each in enumerate(value)]
     if type(value) is (get_origin(kind) or kind) or (kind is float and type(value) is int):

@@ -4,10 +4,11 @@ import ast
 import linecache
 import os
 import sys
+import warnings
 from collections.abc import Iterator
-from contextlib import suppress
 from dataclasses import dataclass
 from functools import lru_cache
+from glob import escape, glob
 from types import FrameType
 
 from stoker.patches import in_stdlib
@@ -35,7 +36,21 @@ class SourceLine:
 
 @lru_cache(maxsize=1024)
 def is_users_file(name: str) -> bool:
-    return not (in_stdlib(name) or "-packages" in name or name.startswith(_STOKER))
+    if in_stdlib(name) or "-packages" in name or is_stokers_file(name):
+        return False
+    return not any(
+        name.startswith(each + os.sep) and _is_install_folder(each) for each in sys.path[1:]
+    )
+
+
+def is_stokers_file(name: str) -> bool:
+    return name.startswith(_STOKER)
+
+
+@lru_cache(maxsize=64)
+def _is_install_folder(folder: str) -> bool:
+    """As `pip install --target` makes one."""
+    return bool(folder and glob(os.path.join(escape(folder), "*.dist-info")))
 
 
 def users_frames() -> Iterator[FrameType]:
@@ -62,35 +77,27 @@ def maker_of_loader() -> SourceLine | None:
     return None
 
 
-def assignment_of(value: object) -> SourceLine | None:
-    """The latest line before the caller's that assigned this value to one of its variables."""
-    for frame in users_frames():
-        names = {name for name, each in frame.f_locals.items() if each is value}
-        lines = [
-            node.lineno
-            for node in _nodes(frame.f_code.co_filename)
-            if isinstance(node, ast.Name)
-            and isinstance(node.ctx, ast.Store)
-            and node.id in names
-            and frame.f_code.co_firstlineno <= node.lineno <= frame.f_lineno
-        ]
-        if lines:
-            return SourceLine.at(frame.f_code.co_filename, max(lines))
-    return None
-
-
 def only_call_of(name: str, file: str) -> SourceLine | None:
     """The line of a file that calls `name`, unless there are several to choose from."""
     lines = {
         node.lineno
-        for node in _nodes(file)
+        for node in ast.walk(syntax_tree(file))
         if isinstance(node, ast.Call)
         and name in (getattr(node.func, "id", None), getattr(node.func, "attr", None))
     }
     return SourceLine.at(file, lines.pop()) if len(lines) == 1 else None
 
 
-def _nodes(file: str) -> Iterator[ast.AST]:
-    # A notebook's cell may hold more than Python.
-    with suppress(SyntaxError, ValueError):
-        yield from ast.walk(ast.parse("".join(linecache.getlines(file))))
+def syntax_tree(file: str) -> ast.AST:
+    return _parsed("".join(linecache.getlines(file)))
+
+
+@lru_cache(maxsize=64)
+def _parsed(source: str) -> ast.AST:
+    try:
+        with warnings.catch_warnings():
+            # Python has warned of the file's invalid escapes already.
+            warnings.simplefilter("ignore")
+            return ast.parse(source)
+    except (SyntaxError, ValueError):  # a notebook's cell may hold more than Python
+        return ast.Module([], [])

@@ -3,28 +3,51 @@
 from collections import Counter
 
 from stoker.doctor.measurements import Breakdown, Finding, Loop, Stage
+from stoker.memory.limits import cores
 from stoker.units import duration
 
 # Below this share of waiting, even a loader that cost nothing would gain little.
 MODEL_BOUND = 0.1
 # A sample this cheap is mostly Python's calls and small allocations, whichever stage makes them.
 _CHEAP_SAMPLE = 150e-6
+_SLOWED = 0.75
+
+
+def loading_matters(loop: Loop) -> bool:
+    return loop.wait_share >= MODEL_BOUND or _workers_slow_the_step(loop)
+
+
+def _workers_slow_the_step(loop: Loop) -> bool:
+    """Then loading costs time although the loop hardly waits."""
+    workers = loop.num_workers if isinstance(loop.num_workers, int) else cores()
+    is_crowded = workers > 0 and workers + loop.step_cores > cores() + 0.5
+    return is_crowded and loop.sprint_step_seconds < _SLOWED * loop.step_seconds
 
 
 def judge(loop: Loop, breakdown: Breakdown | None) -> tuple[str, str]:
     """The bottleneck's name, and the verdict."""
-    share = f"{loop.wait_share:.0%}"
-    if loop.wait_share < MODEL_BOUND:
+    subject = f"{loop.role} loop" if loop.role else "loop"
+    waits = f"{subject} waits for data {loop.wait_share:.0%} of the time"
+    if not loading_matters(loop):
         return "model", (
             f"The model is the bottleneck: a step takes {duration(loop.step_seconds)}, and the "
-            f"loop waits for data {share} of the time. No loader will make it much faster."
+            f"{waits}. No loader will make it much faster."
+        )
+    if _workers_slow_the_step(loop):
+        waits += (
+            f", and the workers take cores from the model: a step takes "
+            f"{duration(loop.step_seconds)} beside them, and {duration(loop.sprint_step_seconds)} "
+            "without"
         )
     name, cause = _cause(loop, breakdown)
-    return name, f"The loop waits for data {share} of the time. {cause}"
+    return name, f"The {waits}. {cause}"
 
 
 def _cause(loop: Loop, breakdown: Breakdown | None) -> tuple[str, str]:
-    if loop.turnover_seconds > loop.wait_share * loop.epoch_seconds / 2:
+    lost = loop.wait_share * loop.epoch_seconds
+    if _workers_slow_the_step(loop):
+        lost += loop.span * (loop.step_seconds - loop.sprint_step_seconds)
+    if loop.turnover_seconds > lost / 2:
         return "epoch start", (
             f"Most of that is the start of each epoch, which costs "
             f"{duration(loop.turnover_seconds)}; a later batch comes after "
@@ -36,7 +59,7 @@ def _cause(loop: Loop, breakdown: Breakdown | None) -> tuple[str, str]:
     if loop.num_workers not in (0, "auto") and loop.wait_seconds > 3 * total:
         return "hand-over", (
             f"A batch loads in {duration(total)}, but takes {duration(loop.wait_seconds)} to come "
-            "from a worker: the hand-over costs more than the work."
+            "from a worker: sending it between processes costs more than loading it."
         )
     kinds: Counter[str] = Counter()
     for stage in breakdown.loading:
@@ -46,7 +69,10 @@ def _cause(loop: Loop, breakdown: Breakdown | None) -> tuple[str, str]:
     part = f"{seconds / total:.0%} of the {duration(total)} that a batch takes to load"
     if kind == "reading":
         blocked = f"{breakdown.blocked_share:.0%}"
-        return "I/O", f"Reading is {part}, and loading is off the CPU for {blocked} of its time."
+        return "I/O", (
+            f"Reading is {part}. Loading spends {blocked} of its time waiting, as for a disk or "
+            "the network."
+        )
     if sample < _CHEAP_SAMPLE and kind != "decoding":
         return "per-sample overhead", (
             f"A sample takes only {duration(sample)}, but each of a batch's "
@@ -76,9 +102,12 @@ def about_own_code(bottleneck: str, breakdown: Breakdown | None) -> list[Finding
 _FIXES = {
     "transform": (
         "transform",
-        "Make it cheaper, run it on a smaller sample, or apply it to whole batches on the device.",
+        "Make it cheaper, crop or resize before it, or apply it to whole batches on the GPU.",
     ),
-    "dataset code": ("dataset", "If it is not random, stoker.cached keeps its results."),
+    "dataset code": (
+        "dataset",
+        "If it draws no random numbers, decorate it with @stoker.cached to compute it once.",
+    ),
     "collating": ("collating", "Fill one array in place of joining many small ones."),
 }
 

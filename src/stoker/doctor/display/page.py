@@ -1,6 +1,7 @@
 """A profile as HTML, with no script and no other file. All text passes through `_safe`."""
 
 import html
+import re
 from collections.abc import Iterable, Iterator, Sequence
 
 from stoker.compiler.steps import printable
@@ -22,6 +23,8 @@ _STYLE = """
 .stoker .verdict{font-size:17px;margin:14px 0;padding:12px 16px;background:#f6f7f9;
  border-left:4px solid var(--wait)}
 .stoker .verdict.fine{border-color:var(--good)}
+.stoker .verdict.next{font-size:15px;margin:0;border-color:var(--step)}
+.stoker .busy{margin:0 0 14px;padding:8px 16px;background:#fdf3e1}
 .stoker table{border-collapse:collapse;width:100%;font-size:14px;table-layout:auto}
 .stoker td,.stoker th{padding:4px 14px 4px 0;text-align:left;vertical-align:middle;
  border-bottom:1px solid var(--line);background:#fff}
@@ -62,17 +65,21 @@ def _sections(profile: Diagnosis) -> Iterator[str]:
     yield f"<h1>Bottleneck: {_safe(profile.bottleneck)}</h1>"
     yield f'<p class="dim">{_safe(f"{profile.subject} · {versions} · {profile.cores} cores")}</p>'
     yield f'<p class="verdict{fine}">{_safe(profile.verdict)}</p>'
-    rows = (f"<tr><th>{name}<td>{_safe(value)}" for name, value in words.facts(profile))
+    if warning := words.busy_warning(profile):
+        yield f'<p class="busy">{_safe(warning)}</p>'
+    rows = (f"<tr><th>{_safe(name)}<td>{_safe(value)}" for name, value in words.facts(profile))
     yield f"<table>{''.join(rows)}</table>"
     if profile.advice:
-        yield f"<h2>Advice, by measured gain</h2>{_line(profile.loop.place)}<ol>"
+        yield "<h2>Advice, by measured gain</h2><ol>"
         for each in profile.advice:
             gain = f'<b class="gain">{_safe(words.prediction(each))}</b>'
-            yield f"<li>{_safe(each.text)} {gain}</li>"
+            yield f"<li>{_with_code(each.text)} {gain}{_line(words.line_to_edit(each))}</li>"
         yield "</ol>"
     if profile.findings:
         items = (f"<li>{_safe(each.text)}{_line(each.place)}</li>" for each in profile.findings)
         yield f"<h2>Also found</h2><ul>{''.join(items)}</ul>"
+    if len(profile.trials) > 1:
+        yield from _trials(profile)
     yield _heading("Timeline", wait="waiting for data", step="step")
     yield timeline(profile.loop.timeline)
     if profile.breakdown:
@@ -82,6 +89,7 @@ def _sections(profile: Diagnosis) -> Iterator[str]:
     if profile.notes:
         yield "<h2>Notes</h2>"
         yield from (f'<p class="dim">{_safe(note)}</p>' for note in profile.notes)
+    yield f'<h2>Next step</h2><p class="verdict next">{_with_code(words.next_step(profile))}</p>'
 
 
 def _breakdown(breakdown: Breakdown, step: float) -> Iterator[str]:
@@ -96,7 +104,7 @@ def _breakdown(breakdown: Breakdown, step: float) -> Iterator[str]:
         for stage in breakdown.stages
     ]
     rows.append([_cell("The step"), _number(step), _bar(longest, step=step), _cell("")])
-    yield _heading("What one batch costs", wait="on the CPU", io="blocked", step="step")
+    yield _heading("What one batch costs", wait="on the CPU", io="waiting for I/O", step="step")
     yield _table(("Stage", "Time>", "", "Where"), rows)
     usual = duration(breakdown.median_sample_seconds)
     yield _heading(f"Slowest of {breakdown.samples:,} samples (the median takes {usual})")
@@ -104,6 +112,22 @@ def _breakdown(breakdown: Breakdown, step: float) -> Iterator[str]:
         ("Time>", "Index", "File" if any(each.file for each in breakdown.slowest) else ""),
         ([_number(s.seconds), _cell(s.index), _cell(s.file or "")] for s in breakdown.slowest),
     )
+
+
+def _trials(profile: Diagnosis) -> Iterator[str]:
+    longest = max(trial.epoch_seconds for trial in profile.trials)
+    advised = [each.trial for each in profile.advice]
+    rows = (
+        [
+            _cell(words.trial_name(profile, trial)),
+            _number(trial.first_epoch_seconds),
+            _number(trial.epoch_seconds),
+            _bar(longest, **{"good" if trial in advised else "wait": trial.epoch_seconds}),
+        ]
+        for trial in profile.trials
+    )
+    yield _heading("Trials: the time of an epoch with each setting")
+    yield _table(("Setting", "First epoch>", "Later>", ""), rows)
 
 
 def _sweep(profile: Diagnosis) -> Iterator[str]:
@@ -125,6 +149,10 @@ def _sweep(profile: Diagnosis) -> Iterator[str]:
 
 def _safe(value: object) -> str:
     return html.escape(printable(str(value)))
+
+
+def _with_code(text: str) -> str:
+    return re.sub("`([^`]*)`", r"<code>\1</code>", _safe(text))
 
 
 def _heading(title: str, **key: str) -> str:

@@ -33,30 +33,40 @@ def _parts(profile: Diagnosis) -> Iterator[RenderableType]:
     colour = "green" if profile.bottleneck == "model" else "yellow"
     title = _text(f"{profile.subject}: {profile.bottleneck}", "bold")
     yield Panel(_text(profile.verdict), title=title, title_align="left", border_style=colour)
+    if warning := words.busy_warning(profile):
+        yield _grid([(_text("!", "red"), _text(warning, "yellow"))])
     yield _grid((_text(name, "dim"), _text(value)) for name, value in words.facts(profile))
     if profile.advice:
         yield _heading("Advice, by measured gain")
-        if place := profile.loop.place:
-            yield _grid([(_text("At", "dim"), _text(f"{place}  {place.source}", "dim"))])
         yield _grid(
-            (_text(f"{number}."), _item(each.text, None, words.prediction(each)))
+            (
+                _text(f"{number}."),
+                _item(each.text, words.line_to_edit(each), words.prediction(each)),
+            )
             for number, each in enumerate(profile.advice, 1)
         )
     if profile.findings:
         yield _heading("Also found")
         yield _grid((_text("!", "red"), _item(each.text, each.place)) for each in profile.findings)
+    if len(profile.trials) > 1:
+        yield _heading("Trials: the time of an epoch with each setting")
+        yield _trials(profile)
     if profile.breakdown:
         yield from _breakdown(profile.breakdown, profile.loop.step_seconds)
     if profile.sweep:
         yield _heading(words.sweep_title(profile))
         yield _sweep(profile)
-    for note in profile.notes:
-        yield _text(note, "dim")
+    if profile.notes:
+        yield _heading("Notes")
+        yield _grid((_text("-", "dim"), _text(note, "dim")) for note in profile.notes)
+    yield _heading("Next step")
+    # Not in a grid or a panel, whose padding would be copied with a command.
+    yield _text(words.next_step(profile))
 
 
 def _breakdown(breakdown: Breakdown, step: float) -> Iterator[RenderableType]:
     yield _heading("What one batch costs")
-    table = _table("Stage", "Time>", "Blocked>", "", "Where")
+    table = _table("Stage", "Time>", "Waiting>", "", "Where")
     longest = max(step, *(stage.seconds for stage in breakdown.stages)) or 1
     for stage in breakdown.stages:
         where = _text(stage.place.short if stage.place else "", "dim")
@@ -71,6 +81,17 @@ def _breakdown(breakdown: Breakdown, step: float) -> Iterator[RenderableType]:
     for sample in breakdown.slowest:
         table.add_row(*map(_text, (sample.index, duration(sample.seconds), sample.file or "")))
     yield table
+
+
+def _trials(profile: Diagnosis) -> Table:
+    table = _table("Setting", "First epoch>", "Later>", "")
+    longest = max(trial.epoch_seconds for trial in profile.trials) or 1
+    for trial in profile.trials:
+        times = map(duration, (trial.first_epoch_seconds, trial.epoch_seconds))
+        colour = "green" if trial in (each.trial for each in profile.advice) else "yellow"
+        cells = map(_text, (words.trial_name(profile, trial), *times))
+        table.add_row(*cells, _bar(trial.epoch_seconds / longest, colour))
+    return table
 
 
 def _sweep(profile: Diagnosis) -> Table:

@@ -3,28 +3,107 @@
 from collections.abc import Mapping
 from typing import Any
 
-from stoker.doctor.measurements import Advice, Breakdown, Diagnosis, Loop
+from stoker.doctor.measurements import Advice, Breakdown, Diagnosis, Finding, Loop, Trial
+from stoker.doctor.source_lines import SourceLine
 from stoker.units import duration, spell_bytes
 
 _STARTS_SHOWN = 6
+# With this share of the cores taken by other programs, times are off by more than advice gains.
+_BUSY = 0.2
+# Findings that make a run wrong, which matters more than its speed.
+_MISTAKES = ("stream-duplicated", "same-shuffle")
+
+
+def keywords(values: Mapping[str, Any]) -> str:
+    return ", ".join(f"{name}={value!r}" for name, value in values.items()).replace("'", '"')
 
 
 def setting(library: str, arguments: Mapping[str, Any]) -> str:
     name = "Stoker" if library == "stoker" else "torch's loader"
-    given = ", ".join(f"{key}={value}" for key, value in arguments.items())
-    return f"{name} with {given}" if given else f"{name} with the same arguments"
+    return f"{name} with {keywords(arguments) or 'the same arguments'}"
+
+
+def trial_name(profile: Diagnosis, trial: Trial) -> str:
+    is_unchanged = trial.library == profile.loop.library and not trial.arguments
+    return "Your loader, unchanged" if is_unchanged else setting(trial.library, trial.arguments)
 
 
 def loader_name(loop: Loop) -> str:
-    owner = "Stoker" if loop.library == "stoker" else "torch"
+    name = f"{'Stoker' if loop.library == 'stoker' else 'torch'}'s DataLoader"
+    if loop.loader_class not in ("DataLoader", "_InnerLoader"):
+        name = f"{loop.loader_class} (a subclass of {name})"
+    inside = f" inside {loop.wrapper}" if loop.wrapper else ""
     size = f", batch_size={loop.batch_size}" if loop.batch_size else ""
     where = f", at {loop.place}" if loop.place else ""
-    return f"{owner}'s, over {loop.dataset}{size}, num_workers={loop.num_workers}{where}"
+    return f"{name}{inside}, over {loop.dataset}{size}, num_workers={loop.num_workers}{where}"
+
+
+def line_to_edit(advice: Advice) -> SourceLine | None:
+    """None where only the command changes."""
+    return advice.place if advice.place and advice.place.short in advice.text else None
+
+
+def busy_warning(profile: Diagnosis) -> str | None:
+    if (profile.busy_share or 0) < _BUSY:
+        return None
+    return (
+        f"The machine was busy: other programs took {profile.busy_share:.0%} of the cores during "
+        "the measurements. All times are longer than on a quiet machine, and workers gain less."
+    )
+
+
+def next_step(profile: Diagnosis) -> str:
+    """The one thing to do now."""
+    mistakes = [each for each in profile.findings if each.code in _MISTAKES]
+    if mistakes:
+        return f"Fix this first. {_with_place(mistakes[0])}"
+    step = _for_speed(profile)
+    if busy_warning(profile):
+        return f"{step} The machine was busy, so measure again when it is quiet."
+    return step
+
+
+def _for_speed(profile: Diagnosis) -> str:
+    if profile.advice:
+        best, now = profile.advice[0], duration(profile.loop.epoch_seconds)
+        later = duration(best.trial.epoch_seconds)
+        return (
+            f"{best.text} Epochs after the first should then take about {later}, down from {now}."
+        )
+    costly = [each for each in profile.findings if each.code != "unshuffled"]
+    if profile.bottleneck == "model":
+        others = [each for each in costly if each.code in ("costly-wrapper", "data-parallel")]
+        if others:
+            return _with_place(others[0])
+        return "Leave the loader alone. To see where the step's time goes, use torch.profiler."
+    if not profile.trials:
+        return (
+            "No other setting was tried. Run the doctor again with --trial-seconds (in code, "
+            "trial_seconds) above 0, after fixing anything that the notes name."
+        )
+    tried = "No other setting was clearly faster."
+    if costly:
+        return f"{tried} {_with_place(costly[-1])}"
+    return f"{tried} {_WITHOUT_ADVICE.get(profile.bottleneck, _WITHOUT_ADVICE['loading'])}"
+
+
+_WITHOUT_ADVICE = {
+    "I/O": "Copy the data to a faster disk, or pack small files into larger ones.",
+    "decoding": "Store the data at the size that the model uses, or train with more cores.",
+    "epoch start": "Do less when a worker starts, or make the epochs longer.",
+    "hand-over": "Return fewer and smaller arrays, such as uint8 images, and convert them later.",
+    "per-sample overhead": "Give the Dataset a __getitems__ that loads a whole batch at once.",
+    "loading": "Do less work for each sample, or train with more cores.",
+}
+
+
+def _with_place(finding: Finding) -> str:
+    return finding.text + (f" See {finding.place}." if finding.place else "")
 
 
 def prediction(advice: Advice) -> str:
     later, first = advice.trial.epoch_seconds, advice.trial.first_epoch_seconds
-    slow_start = f" (the first {duration(first)})" if first > 1.25 * later else ""
+    slow_start = f" (the first in {duration(first)})" if first > 1.25 * later else ""
     return f"{advice.gain:.1f}x as fast: an epoch in {duration(later)}{slow_start}"
 
 
@@ -32,7 +111,7 @@ def cpu_against_io(breakdown: Breakdown) -> str:
     blocked = breakdown.blocked_share
     return (
         f"{duration(breakdown.seconds)} a batch on one thread: {1 - blocked:.0%} on the CPU, "
-        f"{blocked:.0%} blocked on I/O"
+        f"{blocked:.0%} waiting for I/O"
     )
 
 
@@ -51,12 +130,17 @@ def facts(profile: Diagnosis) -> list[tuple[str, str]]:
     if breakdown and breakdown.batch_bytes:
         used.append(f"{spell_bytes(breakdown.batch_bytes)} a batch")
     epoch = f"{duration(loop.epoch_seconds)} for {loop.span:,} batches"
+    epoch += ", without validation" if loop.role == "training" else ""
+    wrapped = f" ({duration(loop.wrapper_seconds)} of it in {loop.wrapper})"
     wait, step = duration(loop.wait_seconds), duration(loop.step_seconds)
     rows = [
-        ("Loader", loader_name(loop)),
-        ("Epoch", f"{epoch}, from {loop.batches:,} watched"),
-        ("Each batch", f"{wait} waiting, {step} step"),
-        ("Epoch starts", ", ".join(starts) + more),
+        (_title(loop, "Loader"), loader_name(loop)),
+        ("Epoch", f"{epoch}; {loop.batches:,} batches were watched"),
+        (
+            "Each batch",
+            f"{wait} waiting, {step} in the step" + wrapped * bool(loop.wrapper_seconds),
+        ),
+        ("First batch", f"comes after {', '.join(starts)}{more} (epoch by epoch)"),
         *([("Loading", cpu_against_io(breakdown))] if breakdown else []),
         ("Memory", f"{', '.join(used)}; {spell_bytes(memory.available_bytes)} available"),
     ]
@@ -68,5 +152,9 @@ def facts(profile: Diagnosis) -> list[tuple[str, str]]:
         rows.append(("GPU", f"{device.name}: {load}" + f"; {peak}" * bool(device.peak_bytes)))
     for other in profile.other_loops:
         pace = f"waits {other.wait_share:.0%} of an epoch of {duration(other.epoch_seconds)}"
-        rows.append(("Another loader", f"{loader_name(other)}: {pace}"))
+        rows.append((_title(other, "Another loader"), f"{loader_name(other)}: {pace}"))
     return rows
+
+
+def _title(loop: Loop, otherwise: str) -> str:
+    return f"{loop.role.capitalize()} loader" if loop.role else otherwise

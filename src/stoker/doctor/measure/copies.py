@@ -2,7 +2,7 @@
 
 import copy
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Sized
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
@@ -36,7 +36,7 @@ def settings_of(loader: data.DataLoader[Any]) -> dict[str, Any]:
 
 
 def wait_for_kernels(loader: DataLoader[Any]) -> None:
-    """Until they are compiled the plain path runs, and would be timed in their place."""
+    """Until they are compiled the Dataset's own code runs, and would be timed in their place."""
     # A recorded run fuses torchvision's transforms, which shows only once it has run.
     may_fuse = "torchvision.transforms" in sys.modules and not all_ready()
     if any(step.how in (COMPILED, FUSED, CACHED) for step in loader.explain().steps) or may_fuse:
@@ -51,6 +51,17 @@ def is_stream(loader: data.DataLoader[Any]) -> bool:
 
 def has_one_shot_sampler(loader: data.DataLoader[Any]) -> bool:
     return any(isinstance(each, Iterator) for each in (loader.sampler, loader.batch_sampler))
+
+
+def keeps_iterator(loader: data.DataLoader[Any]) -> bool:
+    """Whether a subclass takes all its epochs from one iterator, over a sampler that repeats."""
+    held = (value for name, value in vars(loader).items() if name not in _TORCHS_ITERATORS)
+    # Some make that iterator only once the loop starts, but their sampler has no length before.
+    repeats = not isinstance(loader._index_sampler, Sized) and (
+        type(loader).__len__ not in (data.DataLoader.__len__, DataLoader.__len__)
+        and type(loader).__iter__ not in (data.DataLoader.__iter__, DataLoader.__iter__)
+    )
+    return repeats or any(isinstance(value, Iterator) for value in held)
 
 
 def shut_down(loader: data.DataLoader[Any]) -> None:
@@ -88,9 +99,8 @@ def as_stoker(loader: data.DataLoader[Any], **changes: Any) -> DataLoader[Any]:
 
 def as_itself(loader: data.DataLoader[Any]) -> Any:
     """A copy of the same class if that is safe, as its `__iter__` may change the batches."""
-    held = (value for name, value in vars(loader).items() if name not in _TORCHS_ITERATORS)
     # A subclass that keeps one endless iterator would share it with its copy.
-    if hasattr(loader, "__del__") or any(isinstance(value, Iterator) for value in held):
+    if hasattr(loader, "__del__") or keeps_iterator(loader):
         return as_stoker(loader) if isinstance(loader, DataLoader) else as_torch(loader)
     twin = copy.copy(loader)
     vars(twin).update(_detached_settings(loader, {}))

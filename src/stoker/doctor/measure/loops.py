@@ -16,6 +16,7 @@ from stoker.loader import Auto, DataLoader
 # A step this many times the median is a compilation, a checkpoint or a validation.
 _OUTLIER = 20
 _WARM_UP = 2
+_MOST_NAMED = 3
 
 
 @dataclass
@@ -25,30 +26,37 @@ class _Times:
     asked: list[float] = field(default_factory=list)
     waits: list[float] = field(default_factory=list)
     steps: list[float] = field(default_factory=list)  # the last batch may have none
+    interrupted: set[int] = field(default_factory=set)  # the steps with a validation inside
+    validated: int = 0  # how many batches had been validated when the latest step began
     left: float | None = None  # when the latest step began, on a clock that stops in loaders
 
 
 def loops_of(watch: Watch) -> list[tuple[WatchedLoader, Loop]]:
-    """The loaders that gave a batch, the one whose loop took longest first."""
+    """The loaders that gave a batch: those that train first, and then by their loops' time."""
     epochs: dict[WatchedLoader, dict[WatchedEpoch, _Times]] = defaultdict(dict)
     for epoch, times in _times_of(watch).items():
         if times.waits:
             epochs[epoch.watched][epoch] = times
     loops = [(watched, _loop(watched, each)) for watched, each in epochs.items()]
-    return sorted(loops, key=lambda pair: -sum(t.wait + t.step for t in pair[1].timeline))
+    loops.sort(key=lambda pair: -sum(tick.wait + tick.step for tick in pair[1].timeline))
+    return sorted(loops, key=lambda pair: not pair[1].trains)
 
 
 def _times_of(watch: Watch) -> dict[WatchedEpoch, _Times]:
     on_device = iter(gpu.times_of([mark for call in watch.calls for mark in call[4:]]))
     found: dict[WatchedEpoch, _Times] = defaultdict(_Times)
-    waited = 0.0
+    waited, validated = 0.0, 0
     for epoch, kind, began, ended, _, _ in watch.calls:
         # While the device still has work, the loop is not waiting for data.
         began = max(began, next(on_device))
         ended = max(ended, began, next(on_device))
         times = found[epoch]
         if times.left is not None:
+            if validated > times.validated:
+                times.interrupted.add(len(times.steps))
             times.steps.append(max(began - waited - times.left, 0))
+        validated += kind == BATCH and epoch.watched.role == "validation"
+        times.validated = validated
         waited += ended - began
         times.left = ended - waited if kind == BATCH else None
         if kind == BATCH:
@@ -72,27 +80,36 @@ def _loop(watched: WatchedLoader, every: dict[WatchedEpoch, _Times]) -> Loop:
     warm = each[1:] if sum(len(times.waits) - 1 for times in each[1:]) >= 8 else each
     later_waits = [wait for times in warm for wait in times.waits[1:]]
     wait = fmean(later_waits) if later_waits else first_wait
-    step = _usual([step for times in each for step in times.steps])
+    step = _usual(_own_steps(each))
     closing = median([t.closing for epoch, t in epochs.items() if epoch.complete] or [0.0])
     batches, epoch_batches = sum(len(times.waits) for times in each), _length(loader, epochs)
     span = epoch_batches or batches
     waiting = first_wait + (span - 1) * wait + closing
-    sprinted = [step for times in sprints.values() for step in times.steps]
+    sprinted = _own_steps(list(sprints.values()))
     if len(sprinted) < 3 * _WARM_UP:
         sprints, sprinted = epochs, []
     on_cores, elapsed = sum(e.on_cores for e in sprints), sum(e.elapsed for e in sprints)
+    if sprinted:
+        sprint_step = min(_usual(sprinted), step)
+    else:
+        # The script ended before the sprint, so take off what the workers took from the step.
+        shares_cores = elapsed and _workers(loader) != 0 and not gpu.in_use()
+        sprint_step = (
+            step * max(1 - sum(e.queued for e in epochs) / elapsed, 0.25) if shares_cores else step
+        )
+    wrapper = watched.wrapper
     return Loop(
         library="stoker" if isinstance(loader, DataLoader) else "torch",
         dataset=_name(loader.dataset),
-        place=watched.place,
+        place=watched.origin.place,
         batch_size=_batch_size(loader),
-        num_workers="auto" if isinstance(loader.num_workers, Auto) else int(loader.num_workers),
+        num_workers=_workers(loader),
         trains=watched.trains,
         batches=batches,
         epoch_batches=epoch_batches,
         wait_seconds=wait,
         step_seconds=step,
-        sprint_step_seconds=min(_usual(sprinted), step) if sprinted else step,
+        sprint_step_seconds=sprint_step,
         step_cores=on_cores / elapsed if elapsed else 1.0,
         first_waits=first_waits,
         turnover_seconds=max(first_wait - wait, 0) + closing,
@@ -103,7 +120,21 @@ def _loop(watched: WatchedLoader, every: dict[WatchedEpoch, _Times]) -> Loop:
             for number, times in enumerate(each)
             for tick in zip(times.asked, times.waits, [*times.steps, 0.0], strict=False)
         ],
+        role=watched.role,
+        loader_class=type(loader).__name__,
+        wrapper=wrapper.name if wrapper else None,
+        wrapper_seconds=min(median(wrapper.seconds), step) if wrapper and wrapper.seconds else 0.0,
     )
+
+
+def _workers(loader: data.DataLoader[object]) -> int | str:
+    return "auto" if isinstance(loader.num_workers, Auto) else int(loader.num_workers)
+
+
+def _own_steps(epochs: list[_Times]) -> list[float]:
+    """Without those that had a validation inside, unless all had."""
+    own = [s for times in epochs for n, s in enumerate(times.steps) if n not in times.interrupted]
+    return own or [step for times in epochs for step in times.steps]
 
 
 def _usual(steps: Sequence[float]) -> float:
@@ -125,7 +156,7 @@ def _length(loader: data.DataLoader[object], epochs: dict[WatchedEpoch, _Times])
     # The loop leaves each epoch early, as with Lightning's limit_train_batches.
     if len(counts) > 2 and counts[-3] == counts[-2] >= max(counts[-1], 2):
         return counts[-2]
-    # After `len`, torch warns of a stream that is longer than it said, so its note is put back.
+    # After `len`, torch warns of a Dataset that is longer than it said, so its note is put back.
     with suppress(TypeError, NotImplementedError):
         promised = loader._IterableDataset_len_called
         length = len(loader)
@@ -139,7 +170,15 @@ def _batch_size(loader: data.DataLoader[object]) -> int | None:
     return None if size is None else int(size)
 
 
-def _name(dataset: object) -> str:
-    if isinstance(dataset, data.Subset):
-        return f"Subset of {_name(dataset.dataset)}"
-    return type(dataset).__name__
+def _name(dataset: object, layers: int = 4) -> str:
+    """With the Datasets that it wraps, as in "Subset of ImageFolder"."""
+    inside = []
+    for name, value in getattr(dataset, "__dict__", {}).items() if layers else ():
+        if name == "dataset" or isinstance(value, data.Dataset):
+            inside.append(value)
+        elif type(value) is list and value and isinstance(value[0], data.Dataset):
+            inside += value[:_MOST_NAMED]
+    names = " and ".join(
+        dict.fromkeys(_name(each, layers - 1) for each in inside if each is not None)
+    )
+    return type(dataset).__name__ + (f" of {names}" if names else "")

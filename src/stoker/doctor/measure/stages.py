@@ -7,10 +7,11 @@ from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cache, lru_cache
-from types import FrameType
+from types import FrameType, FunctionType
 from typing import Any, NamedTuple, TypeVar
 
 import torch
+from torch.utils import data
 
 from stoker.doctor.source_lines import SourceLine, is_users_file
 from stoker.run.timing import Stopwatch
@@ -42,6 +43,7 @@ _SOUNDS_LIKE_TRANSFORM = re.compile("transform|augment", re.IGNORECASE)
 class StageLabel(NamedTuple):
     kind: str
     name: str
+    is_users: bool = False  # a transform that the user wrote, and that may hold others
 
 
 @dataclass
@@ -128,15 +130,22 @@ def _label(frame: FrameType, top: StageLabel) -> StageLabel | None:
     # `Image.open(path).convert("RGB")` is how a file is decoded, the copy included.
     if in_pillow and name == "convert" and getattr(frame.f_locals["self"], "tile", None):
         return StageLabel("decoding", "Decoding (PIL)")
-    if role is None or top.kind == "transform":
+    # A library's transform is one step, under the name that the user knows it by.
+    if top.kind == "transform" and not top.is_users:
         return None
-    if name in _CALLED or name in _FETCHING:
-        owner = frame.f_locals.get(code.co_varnames[0]) if code.co_argcount else None
-        if name in _FETCHING:
-            return (
-                StageLabel("dataset", f"{type(owner).__name__}.{name}") if role == "user" else None
-            )
-        return None if _only_calls_others(owner) else StageLabel("transform", type(owner).__name__)
+    if name in _FETCHING and top.kind != "transform":
+        owner = _owner(frame)
+        is_dataset = role == "user" or issubclass(type(owner), data.Dataset)
+        return StageLabel("dataset", f"{type(owner).__name__}.{name}") if is_dataset else None
+    if role is None:
+        return None
+    if name in _CALLED:
+        owner = _owner(frame)
+        if _only_calls_others(owner):
+            return None
+        return StageLabel("transform", type(owner).__name__, role == "user")
+    if top.kind == "transform" and not (role == "user" and _is_held_by_caller(frame)):
+        return None
     if role == "transformer":
         is_function = "functional" in frame.f_globals["__name__"] and name[0] not in "_<"
         return StageLabel("transform", name) if is_function else None
@@ -145,8 +154,24 @@ def _label(frame: FrameType, top: StageLabel) -> StageLabel | None:
     caller = frame.f_back
     line = linecache.getline(caller.f_code.co_filename, caller.f_lineno) if caller else ""
     by_library = caller and _role("", caller.f_globals.get("__name__")) == "transformer"
-    kind = "transform" if by_library or _SOUNDS_LIKE_TRANSFORM.search(line) else "dataset"
-    return StageLabel(kind, f"lambda, line {code.co_firstlineno}" if name == "<lambda>" else name)
+    name = f"lambda, line {code.co_firstlineno}" if name == "<lambda>" else name
+    if by_library or top.kind == "transform" or _SOUNDS_LIKE_TRANSFORM.search(line):
+        return StageLabel("transform", name, is_users=True)
+    return StageLabel("dataset", name)
+
+
+def _owner(frame: FrameType) -> object:
+    code = frame.f_code
+    return frame.f_locals.get(code.co_varnames[0]) if code.co_argcount else None
+
+
+def _is_held_by_caller(frame: FrameType) -> bool:
+    """Whether a function is one of a transform's steps, and not merely its helper."""
+    caller = frame.f_back
+    if caller is None:
+        return False
+    held = (*caller.f_locals.values(), *getattr(_owner(caller), "__dict__", {}).values())
+    return any(type(each) is FunctionType and each.__code__ is frame.f_code for each in held)
 
 
 @lru_cache(maxsize=4096)

@@ -1,11 +1,11 @@
 """Runs a variant of the user's loader against a simulated step, and scales the time to an epoch."""
 
 import time
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from dataclasses import dataclass, field
 from statistics import median
 from time import perf_counter
-from typing import Any
+from typing import Any, NamedTuple
 
 import psutil
 import torch
@@ -16,9 +16,11 @@ from stoker.doctor.measure.copies import (
     as_torch,
     generators_kept,
     iterating,
+    keeps_iterator,
     shut_down,
     wait_for_kernels,
 )
+from stoker.doctor.measure.machine import wait_for_idle_workers
 from stoker.doctor.measure.simulated import SimulatedStep, delayed
 from stoker.doctor.measurements import Loop, Trial
 from stoker.loader import DataLoader
@@ -28,6 +30,14 @@ _LEAST_BATCHES = 6
 # Workers deliver in bursts, so a pass may run this many times over its time to see a few.
 _OVERTIME = 5
 _MOST_EPOCHS = 6
+# The trial that becomes the first advice is run again, for this many times as long.
+_CONFIRMING = 4
+
+
+class Change(NamedTuple):
+    library: str
+    arguments: dict[str, Any]
+    without_init: bool = False  # the way in which the change is made drops `worker_init_fn`
 
 
 @dataclass
@@ -36,6 +46,7 @@ class _TimedPass:
     seconds: float = 0.0
     workers: int = 0
     is_whole: bool = False
+    cache_bytes: int = 0
 
     @property
     def period(self) -> float:
@@ -54,29 +65,33 @@ class TrialRunner:
     """Times copies of a loader with other settings. One pass takes about `seconds`."""
 
     def __init__(self, loader: Any, loop: Loop, transfer_seconds: float, seconds: float) -> None:
-        self._loader, self._batches, self._seconds = loader, loop.span, seconds
+        self._loader, self._batches, self._usual_seconds = loader, loop.span, seconds
+        wait_for_idle_workers(seconds)
         self._step = SimulatedStep(loop, transfer_seconds)
-        self._done: dict[str, Trial] = {}
-        self._others: set[int] = set()  # children that are not this trial's workers
-        self._worker_bytes = 0
+        self._keeps_iterator = keeps_iterator(loader)
+        self._runs = 0
 
-    def run(self, library: str, arguments: dict[str, Any], latency: float = 0.0) -> Trial:
-        key = repr((library, sorted(arguments.items()), latency))
-        if key not in self._done:
-            changes = dict(arguments)
-            if latency:
-                changes["dataset"] = delayed(self._loader.dataset, latency)
-            twin = (as_stoker if library == "stoker" else as_torch)(self._loader, **changes)
-            self._others = {child.pid for child in psutil.Process().children(recursive=True)}
-            self._worker_bytes = 0
-            # Another order for each, so that none finds its files cached by the one before.
-            torch.default_generator.manual_seed(len(self._done))
-            try:
-                times = self._stoker_epochs(twin) if library == "stoker" else self._epochs(twin)
-            finally:
-                shut_down(twin)
-            self._done[key] = Trial(library, arguments, *times, self._worker_bytes)
-        return self._done[key]
+    def run(self, change: Change, latency: float = 0.0, confirming: bool = False) -> Trial:
+        library, changes = change.library, dict(change.arguments)
+        if latency:
+            changes["dataset"] = delayed(self._loader.dataset, latency)
+        if change.without_init:
+            changes["worker_init_fn"] = None
+        twin = (as_stoker if library == "stoker" else as_torch)(self._loader, **changes)
+        self._seconds = self._usual_seconds * (_CONFIRMING if confirming else 1)
+        # The children that are not this trial's workers.
+        self._others = {child.pid for child in psutil.Process().children(recursive=True)}
+        self._worker_bytes = 0
+        self._kept: Any = None  # the iterator of a loader that takes all its epochs from one
+        # Another order for each, so that none finds its files cached by the one before.
+        self._runs += 1
+        torch.default_generator.manual_seed(self._runs)
+        try:
+            times = self._stoker_epochs(twin) if library == "stoker" else self._epochs(twin)
+        finally:
+            self._kept = None
+            shut_down(twin)
+        return Trial(library, change.arguments, *times, self._worker_bytes)
 
     def _stoker_epochs(self, twin: Any) -> tuple[float, float]:
         room = available_bytes() // 4 // ranks_on_host()
@@ -91,11 +106,11 @@ class TrialRunner:
         epoch = twin._schedule.next_epoch
         with generators_kept(twin):
             first = self._pass(twin)
-        used = twin.stats().cache_bytes
+        used = first.cache_bytes
         if first.is_whole or not used:
             return self._epochs(twin, first)
         # Later epochs would find the samples cached. Loading the same batches again imitates that.
-        twin._iterator = None
+        twin._iterator = self._kept = None
         twin.set_epoch(epoch)
         cold = first.scaled_to(self._batches)
         warm = self._pass(twin, len(first.ends)).scaled_to(self._batches)
@@ -108,18 +123,20 @@ class TrialRunner:
         later: list[float] = []
         deadline = perf_counter() + self._seconds
         if not first.is_whole:
-            if not first.workers:
+            if not first.workers or self._keeps_iterator:
                 return (first.scaled_to(self._batches),) * 2
             # Persistent workers go on with the batches that they were given. A whole epoch would
             # leave none, so wait for them.
             time.sleep(min(2 * first.workers * first.period, self._seconds))
-        counts = [first.workers]
+        passes = [first]
         while not later or (perf_counter() < deadline and len(later) < _MOST_EPOCHS):
             done = self._pass(twin)
             later.append(done.scaled_to(self._batches))
-            counts.append(done.workers)
-            # "auto" may add workers over several short epochs, which pay for starting them.
-            if counts[-1] > counts[-2] and len(counts) < _MOST_EPOCHS:
+            before, passes = passes[-1], [*passes, done]
+            # "auto" may add workers over several short epochs, which pay for starting them, and
+            # the cache may begin to fill only in the second.
+            fills = done.is_whole and done.cache_bytes > 1.1 * before.cache_bytes
+            if (done.workers > before.workers or fills) and len(passes) < _MOST_EPOCHS:
                 later.clear()
                 deadline = perf_counter() + self._seconds
         return first.scaled_to(self._batches), median(later[len(later) // 3 :])
@@ -127,7 +144,7 @@ class TrialRunner:
     def _pass(self, twin: Any, most: int | None = None) -> _TimedPass:
         done, step, most = _TimedPass(), self._step, most or self._batches
         ends, began = done.ends, perf_counter()
-        with iterating(twin) as batches:
+        with iterating(twin) if self._kept is None else nullcontext(self._kept) as batches:
             for batch in batches:
                 step(batch)
                 ends.append(perf_counter() - began)
@@ -136,16 +153,22 @@ class TrialRunner:
         if not ends:
             raise RuntimeError("a copy of the loader gave no batch")
         done.workers = _workers(twin)
+        done.cache_bytes = twin.stats().cache_bytes if isinstance(twin, DataLoader) else 0
+        self._kept = batches if self._keeps_iterator else None
         if done.workers and not self._worker_bytes:
             self._worker_bytes = self._memory_of_workers()
         if len(ends) == self._batches:
             closing = perf_counter()
-            next(batches, None)
+            if not self._keeps_iterator:
+                next(batches, None)
             done.seconds, done.is_whole = ends[-1] + perf_counter() - closing, True
         return done
 
     def _has_enough(self, twin: Any, ends: list[float]) -> bool:
         steady = ends[-1] - ends[0]
+        # An epoch that is half done is finished, as a whole one need not be scaled.
+        if 2 * len(ends) >= self._batches and ends[-1] < 2 * self._seconds:
+            return False
         enough = len(ends) >= max(_LEAST_BATCHES, 4 * _workers(twin)) and steady > self._seconds / 2
         return enough or (steady > _OVERTIME * self._seconds and len(ends) > _workers(twin))
 

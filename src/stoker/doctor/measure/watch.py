@@ -14,9 +14,15 @@ import torch
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from stoker.doctor.measure import gpu
+from stoker.doctor.measure.machine import OtherPrograms, wait_for_idle_workers
 from stoker.doctor.measure.sizes import bytes_in
-from stoker.doctor.source_lines import SourceLine, maker_of_loader, place_of, users_frames
+from stoker.doctor.measure.wrappers import WrapperClock
+from stoker.doctor.origins.flags import CommandLine
+from stoker.doctor.origins.registry import Origins
+from stoker.doctor.origins.trace import Origin
+from stoker.doctor.source_lines import SourceLine, place_of, users_frames
 from stoker.order.checkpoints import length_of
+from stoker.run.timing import Clock
 
 OPEN, BATCH, END = range(3)
 # Reading the CPU clock is a system call, so only one step in this many is measured with it.
@@ -24,8 +30,11 @@ _CPU_EVERY = 8
 # Fewer say nothing about the pace, however long they took.
 _LEAST_BATCHES = 8
 _SPRINT_BATCHES = 32
+_MOST_IDLE_WAIT = 3.0
 # Workers' batches lie in /dev/shm, which may be small.
 _BURST_BYTES = 16 << 20
+# A script that validates before it trains is watched for up to this many times as long.
+_PATIENCE = 3
 
 
 @dataclass(eq=False)
@@ -33,10 +42,21 @@ class WatchedLoader:
     """A loader, or a series of them that one line makes anew for each epoch."""
 
     loader: Any
-    place: SourceLine | None
+    origin: Origin
+    wrapper: WrapperClock | None = None
     batches: int = 0
-    trains: bool = False
+    trains: bool = False  # an optimiser stepped right after one of its batches
+    spans_steps: bool = False  # or at least between two of them
+    has_gradients: bool = False  # they were enabled when the loop asked for a batch
+    after_training: bool = False  # one of its epochs began once an optimiser had stepped
     sampler_epochs: list[Any] = field(default_factory=list)
+
+    @property
+    def role(self) -> str | None:
+        if self.trains:
+            return "training"
+        evaluates = not self.has_gradients or (self.after_training and not self.spans_steps)
+        return "validation" if evaluates else None
 
 
 @dataclass(eq=False)
@@ -47,6 +67,7 @@ class WatchedEpoch:
     complete: bool = False
     on_cores: float = 0.0  # CPU seconds during some of the steps
     elapsed: float = 0.0  # wall seconds during the same steps
+    queued: float = 0.0  # how many of those the loop waited for a free core
 
 
 class Watch:
@@ -72,15 +93,20 @@ class Watch:
         self.full = self.closed = False
         self.busy = threading.local()  # set inside a loader, so that loaders in it are ignored
         self._seconds, self._process = seconds, os.getpid()
-        self._places: dict[int, SourceLine | None] = {}  # by the id of a loader or of its Dataset
+        self.optimiser_steps, self._has_optimiser = 0, False
+        self.other_programs: OtherPrograms | None = None  # from the first batch on
+        self._began: float | None = None  # when the batches that count towards the limits did
+        self._passed_over = 0
         self._patches = ExitStack()
 
     def watch_model(self) -> None:
         self._patches.callback(register_optimizer_step_post_hook(self._saw_optimiser).remove)
+        self._patch(torch.optim.Optimizer, "__init__", self._noting_optimiser)
         for name in ("__init__", "forward"):
             self._patch(torch.nn.DataParallel, name, self._noting_data_parallel)
 
-    def watch_all_loaders(self) -> None:
+    def watch_all_loaders(self, command_line: CommandLine | None = None) -> None:
+        self._origins = Origins(command_line or CommandLine())
         base: type = torch.utils.data.DataLoader
         patched = {base}
 
@@ -89,7 +115,7 @@ class Watch:
                 init(loader, *args, **kwargs)
                 if self.closed:
                     return
-                self._note_place(loader)
+                self._origins.note(loader, kwargs)
                 # The outermost `__iter__` is the one that the loop waits for.
                 owner = next(cls for cls in type(loader).__mro__ if "__iter__" in vars(cls))
                 if owner not in patched:
@@ -102,33 +128,62 @@ class Watch:
         self._patch(base, "__init__", noting_place)
 
     def iterate(
-        self, loader: Any, place: SourceLine | None, start: Callable[[], Any]
+        self, loader: Any, origin: Origin, start: Callable[[], Any], stand_in: object = None
     ) -> Iterator[Any]:
+        """`stand_in` is what a wrapper holds, if that is not the loader itself."""
         # One helper may make both the training and the validation loader, for different loops.
-        loop = place_of(next(users_frames(), None))
-        key = (place, loop, type(loader.dataset), loader.batch_size, length_of(loader.dataset))
-        watched = self.watched.setdefault(key, WatchedLoader(loader, place))
+        loop, dataset = place_of(next(users_frames(), None)), loader.dataset
+        key = (origin.place, loop, type(dataset), loader.batch_size, length_of(dataset))
+        # Under a framework both may even share the loop's line, but not their kind of sampler.
+        watched = self.watched.setdefault(
+            (*key, type(loader.sampler)), WatchedLoader(loader, origin)
+        )
         watched.loader = loader
+        watched.wrapper = watched.wrapper or WrapperClock.around(
+            loader if stand_in is None else stand_in
+        )
+        watched.after_training |= self.optimiser_steps > 0
         watched.sampler_epochs.append(getattr(loader.sampler, "epoch", None))
+        self.other_programs = self.other_programs or OtherPrograms()
         return WatchedIterator(self, WatchedEpoch(watched), start)
 
     def count(self, watched: WatchedLoader) -> None:
-        self.latest = watched if torch.is_grad_enabled() else self.latest
+        if torch.is_grad_enabled():
+            self.latest, watched.has_gradients = watched, True
         watched.batches += 1
+        _, _, began, now, *_ = self.calls[-1]
+        if self._waits_for_another(watched, now - self.calls[0][2]):
+            return
         if self.sprinter:
             self.sprint = max(self.sprint - 1, 0)
             self.full = not self.sprint
             return
-        elapsed = self.calls[-1][3] - self.calls[0][2]
+        self._began = self._began or began
+        elapsed = now - self._began
         late = elapsed > self._seconds * 0.8 and watched.batches >= _LEAST_BATCHES
         if late or watched.batches >= self._limit:
             affordable = watched.batches * self._seconds * 0.2 / elapsed
-            self.sprinter = max(self.watched.values(), key=lambda each: each.batches)
+            self.sprinter = max(self.watched.values(), key=lambda each: (each.trains, each.batches))
             self.sprint = int(min(self._longest_sprint, affordable))
             self.full = not self.sprint
 
+    def _waits_for_another(self, watched: WatchedLoader, elapsed: float) -> bool:
+        """Validation must not use up the watch before training has begun, or end its sprint."""
+        if self.sprinter:
+            waits = watched is not self.sprinter
+        else:
+            waits = self._has_optimiser and not self.optimiser_steps and not watched.has_gradients
+        self._passed_over += waits
+        is_patient = (
+            elapsed < _PATIENCE * self._seconds and self._passed_over < _PATIENCE * self._limit
+        )
+        return waits and is_patient
+
     def close(self) -> None:
         self.closed = True
+        for watched in self.watched.values():
+            if watched.wrapper:
+                watched.wrapper.cancel()
         self._patches.close()
 
     def _patch(self, owner: type, name: str, wrap: Callable[[Any], Any]) -> None:
@@ -141,16 +196,16 @@ class Watch:
             inner = type(loader).__iter__ is not __iter__ or getattr(self.busy, "now", False)
             if inner or self.closed or os.getpid() != self._process:
                 return start(loader)
-            return self.iterate(loader, self._places.get(id(loader)), lambda: start(loader))
+            return self.iterate(loader, self._origins.of(loader), lambda: start(loader))
 
         return __iter__
 
-    def _note_place(self, loader: Any) -> None:
-        place = maker_of_loader()
-        # Lightning and Accelerate rebuild loaders, but the line to change is the first one's.
-        if place is None or "loader(" not in place.source.lower():
-            place = self._places.get(id(loader.dataset)) or place
-        self._places[id(loader)] = self._places[id(loader.dataset)] = place
+    def _noting_optimiser(self, init: Any) -> Any:
+        def __init__(*args: Any, **kwargs: Any) -> None:
+            self._has_optimiser = True
+            init(*args, **kwargs)
+
+        return __init__
 
     def _noting_data_parallel(self, method: Any) -> Any:
         def noting(*args: Any, **kwargs: Any) -> Any:
@@ -161,6 +216,7 @@ class Watch:
         return noting
 
     def _saw_optimiser(self, *_: object) -> None:
+        self.optimiser_steps += 1
         if self.latest:
             self.latest.trains = True
 
@@ -172,7 +228,8 @@ class WatchedIterator:
         self._watch, self._epoch = watch, epoch
         # An evaluation inside the training loop must not be credited with the next step.
         self._enclosing = watch.latest
-        self._left: tuple[float, float] | None = None
+        self._left: tuple[float, float, float] | None = None
+        self._steps = watch.optimiser_steps
         self._iterator: Any = self._timed(OPEN, start)
         self._next = self._iterator.__next__
 
@@ -181,9 +238,14 @@ class WatchedIterator:
 
     def __next__(self) -> Any:
         watch, epoch = self._watch, self._epoch
+        wrapper = epoch.watched.wrapper
+        if wrapper:
+            wrapper.cancel()
+        epoch.watched.spans_steps |= watch.optimiser_steps > self._steps
         if self._left:
             epoch.on_cores += process_time() - self._left[0]
             epoch.elapsed += perf_counter() - self._left[1]
+            epoch.queued += Clock().seconds_queued() - self._left[2]
             self._left = None
         if watch.full or (watch.sprint and not epoch.is_sprint):
             # An empty call, which marks the end of the last step.
@@ -201,7 +263,10 @@ class WatchedIterator:
         elif not watch.closed:
             watch.count(epoch.watched)
             if epoch.is_sprint or epoch.watched.batches % _CPU_EVERY == 3:
-                self._left = (process_time(), perf_counter())
+                queued = Clock().seconds_queued()
+                self._left = (process_time(), perf_counter(), queued)
+            elif wrapper and epoch.watched.batches % _CPU_EVERY == 5:
+                wrapper.start()
         return batch
 
     def __len__(self) -> int:
@@ -242,4 +307,5 @@ def _in_bursts(batches: Iterator[Any], count: int) -> Iterator[Any]:
                 break
         if not burst:
             return
+        wait_for_idle_workers(_MOST_IDLE_WAIT)
         yield from burst
