@@ -10,14 +10,25 @@ if TYPE_CHECKING:
     from stoker.doctor.profiling import profile
     from stoker.doctor.verify import verify
     from stoker.loader import DataLoader
+    from stoker.previews.report import preview
 
-__all__ = ["Cache", "DataLoader", "cached", "integrations", "profile", "sources", "verify"]
+__all__ = [
+    "Cache",
+    "DataLoader",
+    "cached",
+    "integrations",
+    "preview",
+    "profile",
+    "sources",
+    "verify",
+]
 __version__ = "0.1.0"
 
 _HOMES = {
     "DataLoader": "stoker.loader",
     "verify": "stoker.doctor.verify",
     "profile": "stoker.doctor.profiling",
+    "preview": "stoker.previews.report",
     "Cache": "stoker.cache.cache",
     "cached": "stoker.compiler.recorded.decorator",
 }

@@ -1,0 +1,1 @@
+"""`stoker.preview`. The folder has another name, as importing it would hide the function."""
