@@ -1,7 +1,6 @@
 """The arguments that Stoker adds to torch's, and the errors for bad ones."""
 
 import os
-import warnings
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -9,6 +8,7 @@ import torch
 from torch.utils import data
 
 from stoker.cache.cache import Cache
+from stoker.notices import warn
 from stoker.order.samplers import own_rank
 from stoker.run.device.devices import device_for
 
@@ -34,12 +34,10 @@ class Auto(int):
         return self
 
     def __reduce__(self) -> tuple[Any, ...]:
-        warnings.warn(
+        warn(
             "A loader's num_workers is being saved, and it is Stoker's \"auto\". torch.load then "
             "fails in a program that has not imported stoker.DataLoader. Save "
-            'int(loader.num_workers) or "auto" instead.',
-            RuntimeWarning,
-            stacklevel=2,
+            'int(loader.num_workers) or "auto" instead.'
         )
         return Auto, ()
 
@@ -56,9 +54,10 @@ def rng_for(given: str | None, seed: Any, executor: Any) -> str:
         raise ValueError(f"STOKER_RNG should be one of {_CHOICES['rng']}, but is {chosen!r}")
     if chosen == "torch" and (conflict := _conflict_with_torch_rng(seed, executor)):
         message = (
-            f"STOKER_RNG=torch does not apply to a loader with {conflict}: it has Stoker's draws."
+            f"STOKER_RNG=torch does not apply to a loader with {conflict}, so its random numbers "
+            "are Stoker's. To get torch's, leave that argument out."
         )
-        warnings.warn(message, RuntimeWarning, stacklevel=3)
+        warn(message)
         return "stoker"
     return chosen
 
@@ -105,8 +104,8 @@ class Extras(NamedTuple):
                 raise ValueError(f"{name} should be one of {choices}, but got {value!r}")
         if self.rng == "torch" and (conflict := _conflict_with_torch_rng(seed, self.executor)):
             raise ValueError(
-                f'rng="torch" gives the draws of torch\'s loader, which has no {conflict}. '
-                "Leave out one of them. To repeat a run, call torch.manual_seed."
+                f'rng="torch" gives the random numbers of torch\'s loader, which has no '
+                f"{conflict}. Leave out one of them. To repeat a run, call torch.manual_seed."
             )
         if self.device is not None:
             device_for(self.device)
@@ -115,8 +114,8 @@ class Extras(NamedTuple):
         is_stream = isinstance(dataset, data.IterableDataset) or is_pipe(dataset)
         if self.on_error == "skip" and is_stream:
             raise ValueError(
-                'on_error="skip" needs a map-style Dataset: a stream cannot go on after it raises. '
-                "Catch the error inside its __iter__."
+                'on_error="skip" needs a map-style Dataset: an IterableDataset cannot go on after '
+                "it raises. Catch the error inside its __iter__."
             )
         if self.shard:
             self._check_shard(is_stream, sampler, drop_last)
@@ -124,8 +123,8 @@ class Extras(NamedTuple):
     def _check_shard(self, is_stream: bool, sampler: Any, drop_last: bool) -> None:
         if is_stream:
             raise ValueError(
-                "shard= needs a map-style Dataset: a stream has no indices to deal out. Have its "
-                "__iter__ take this rank's files, and leave out shard=."
+                "shard= needs a map-style Dataset: an IterableDataset has no indices to deal out. "
+                "Have its __iter__ take this rank's files, and leave out shard=."
             )
         if own_rank(sampler) is not None:
             raise ValueError(

@@ -155,7 +155,7 @@ def test_verify_names_the_first_difference(monkeypatch):
     break_kernel(monkeypatch, "gather", after=2)
     verdict = stoker.verify(DataLoader(data.TensorDataset(torch.arange(20)), 4))
     assert not verdict
-    assert verdict.difference == "in batch 2, against the plain path: batch[0][0] is 9, not 8"
+    assert verdict.difference == "in batch 2, against dataset[i]: batch[0][0] is 9, not 8"
 
 
 def test_verify_can_stop_early_and_refuses_other_loaders():

@@ -1,6 +1,14 @@
-"""The internals of the wrappers that Accelerate puts around a loader."""
+"""Accelerate's wrappers around a loader, and its functions that build a new one."""
 
+import sys
+from collections.abc import Callable
+from functools import partial
+from types import FunctionType
 from typing import Any
+
+MODULE = "accelerate.data_loader"
+# Each reads the attributes of the loader that it is given, and builds torch's loader from them.
+_REBUILDERS = ("prepare_data_loader", "skip_first_batches")
 
 
 def wrapper_in(prepared: Any) -> Any:
@@ -12,3 +20,35 @@ def wrapper_in(prepared: Any) -> Any:
 def inner_loader(loader: Any) -> Any:
     """The DataLoader inside one that Accelerate has prepared, or else `loader` itself."""
     return getattr(wrapper_in(loader), "__dict__", {}).get("base_dataloader", loader)
+
+
+def intercept_rebuilding() -> None:
+    """Have Accelerate leave the rebuilding of a loader to its `_stoker_rebuild`, if it has one.
+
+    The functions are changed in place, as the Trainer and scripts have imported them by name.
+    """
+    for name in _REBUILDERS:
+        function = getattr(sys.modules[MODULE], name)
+        if not isinstance(function, FunctionType) or function.__closure__:
+            # Another library has wrapped it, and such a wrapper cannot be given other code.
+            setattr(sys.modules[MODULE], name, partial(_rebuild, function))
+            continue
+        original = FunctionType(function.__code__, function.__globals__, name)
+        original.__defaults__ = function.__defaults__
+        original.__kwdefaults__ = function.__kwdefaults__
+        original.__annotations__ = function.__annotations__
+        function.__code__, function.__defaults__ = _forward.__code__, None
+        function.__kwdefaults__ = {"_to": partial(_rebuild, original)}
+        vars(function)["__wrapped__"] = original
+
+
+def _forward(*arguments: Any, _to: Callable[..., Any], **keywords: Any) -> Any:
+    return _to(*arguments, **keywords)
+
+
+def _rebuild(function: Any, /, dataloader: Any, *arguments: Any, **keywords: Any) -> Any:
+    def build(loader: Any) -> Any:
+        return function(loader, *arguments, **keywords)
+
+    own = getattr(inner_loader(dataloader), "_stoker_rebuild", None)
+    return own(dataloader, build) if own else build(dataloader)

@@ -1,4 +1,4 @@
-"""`stoker.verify`: compares a loader's batches with the plain path's and with torch's."""
+"""`stoker.verify`: compares a loader's batches with those of `dataset[i]`, and with torch's."""
 
 import copy
 from collections.abc import Iterable, Iterator
@@ -10,6 +10,7 @@ from typing import Any
 
 from torch.utils import data
 
+from stoker.adapters.accelerate import inner_loader
 from stoker.adapters.torch import fetcher_for
 from stoker.cache.scope import CacheScope, current
 from stoker.compiler.steps import printable
@@ -24,7 +25,7 @@ from stoker.state.walk import walk
 _END = object()
 _OWN_ORDER = "With seed= the order is Stoker's own, so it was left out for the rest of the check. "
 _OWN_DRAWS = (
-    "The samples are random, and Stoker draws other numbers than torch's loader, so these are not "
+    "The samples are random, and Stoker uses other random numbers than torch's, so these are not "
     "torch's batches. With rng=\"torch\" they were compared too, and equal torch's bit for bit."
 )
 
@@ -48,7 +49,7 @@ class Verdict:
 
     def __str__(self) -> str:
         ratio = self.torch_seconds / self.stoker_seconds
-        found = f"OK: {self.batches:,} batches equal the plain path's bit for bit. "
+        found = f"OK: {self.batches:,} batches equal those of dataset[i], bit for bit. "
         found = f"DIFFERENT: {self.difference}." if self.difference else found + self.against_torch
         return (
             f"{printable(found)}\nStoker {self.stoker_seconds * 1e3:,.1f} ms, "
@@ -62,10 +63,15 @@ def verify(loader: DataLoader[Any], *, batches: int | None = None) -> Verdict:
     """Compare the loader's next epoch, or its first `batches`, and time it beside torch's loader.
 
     The loader, its epoch count and all generators are left as they were. The Dataset is read
-    several times, so one that keeps state between calls is reported as different.
+    several times, so one that keeps state between calls is reported as different. A loader that
+    Accelerate has prepared is checked on this rank's share.
     """
+    loader = inner_loader(loader)
     if not isinstance(loader, DataLoader):
-        raise TypeError(f"verify takes a stoker.DataLoader, but got a {type(loader).__qualname__}")
+        raise TypeError(
+            f"verify takes a stoker.DataLoader, but got a {type(loader).__module__}."
+            f"{type(loader).__qualname__}. Make the loader with `from stoker import DataLoader`."
+        )
     if batches is not None and batches < 1:
         raise ValueError(f"batches should be at least 1, but got {batches}")
     wait_for_kernels(loader)
@@ -74,14 +80,14 @@ def verify(loader: DataLoader[Any], *, batches: int | None = None) -> Verdict:
     comparer = _Comparer(loader)
     fast, plain, torchs = comparer.stoker(), comparer.stoker(plain=True), comparer.torch()
     try:
-        compared, found = comparer.compare(fast, plain, batches, "the plain path")
+        compared, found = comparer.compare(fast, plain, batches, "dataset[i]")
         found = found or fast._resources.spot_check.failure
         against_torch = ""
         if (
             found
             and comparer.compare(comparer.stoker(True), comparer.stoker(True), batches, "itself")[1]
         ):
-            found += "; but two passes of the plain path differ too, so the Dataset keeps state"
+            found += "; but two passes of dataset[i] differ too, so the Dataset keeps state"
         if found is None:
             found, against_torch = comparer.compare_with_torch(batches)
         # torch's loader has no shard=, and would go on to the other ranks' batches.
@@ -129,11 +135,8 @@ class _Comparer:
 
     def _fresh_samplers(self) -> dict[str, Any]:
         """Copies, as a sampler may count its own epochs."""
-        sampler = copy.copy(self._loader.sampler)
-        batch_sampler = copy.copy(self._loader.batch_sampler)
-        if isinstance(batch_sampler, data.BatchSampler):
-            batch_sampler.sampler = copy.copy(batch_sampler.sampler)
-        return {"sampler": sampler, "batch_sampler": batch_sampler}
+        names = ("sampler", "batch_sampler")
+        return {name: _copy_of_sampler(getattr(self._loader, name)) for name in names}
 
     def compare(self, got: Any, want: Any, limit: int | None, name: str) -> tuple[int, str | None]:
         """Step through both, each with generators of its own, holding one batch of each."""
@@ -218,6 +221,15 @@ class _Comparer:
                 if isinstance(loader, DataLoader):
                     loader._iterator = None
                     loader._schedule = copy.copy(self._loader._schedule)
+
+
+def _copy_of_sampler(sampler: Any) -> Any:
+    twin = copy.copy(sampler)
+    if isinstance(twin, data.BatchSampler):
+        # Accelerate's are BatchSamplers around another.
+        for name in vars(twin).keys() & {"sampler", "batch_sampler"}:
+            setattr(twin, name, _copy_of_sampler(getattr(twin, name)))
+    return twin
 
 
 @contextmanager

@@ -1,13 +1,15 @@
 """Accelerate wraps a torch loader that it builds itself. This swaps in one of Stoker's."""
 
 import weakref
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from torch.utils import data
 
+from stoker.adapters.accelerate import inner_loader, wrapper_in
 from stoker.arguments import Extras
 from stoker.loader import DataLoader
+from stoker.notices import warn
 
 # Accelerate reads "auto" as 0 workers, and torch then refuses any values but these.
 _FOR_WORKERS = {
@@ -17,6 +19,9 @@ _FOR_WORKERS = {
     "timeout": 0,
 }
 _COPIED = ("collate_fn", "pin_memory", "worker_init_fn", "generator", "in_order")
+_SHARDED_TWICE = (
+    "shard= would split the data a second time: Accelerate already gives each rank its share."
+)
 
 
 class _InnerLoader(DataLoader[Any]):
@@ -45,53 +50,72 @@ class _InnerLoader(DataLoader[Any]):
 
 
 def prepare(accelerator: Any, *objects: Any) -> Any:
-    """`accelerator.prepare(*objects)`, in which Stoker's loaders stay Stoker's."""
-    loaders = {n: each for n, each in enumerate(objects) if _is_unprepared(each)}
-    if any(loader._schedule.was_loaded for loader in loaders.values()):
-        raise ValueError(
-            "prepare would lose the state that this loader was given. Call load_state_dict on "
-            "the loader that prepare returns."
-        )
-    given = [_for_accelerate(each) if n in loaders else each for n, each in enumerate(objects)]
-    prepared = accelerator.prepare(*given)
-    for number, loader in loaders.items():
-        take_over(prepared if len(objects) == 1 else prepared[number], options_of(loader))
-    return prepared
+    """`accelerator.prepare(*objects)`, except that a loader with `shard=` is an error."""
+    for each in objects:
+        if isinstance(each, DataLoader):
+            refuse_shard(each._extras.shard)
+    return accelerator.prepare(*objects)
 
 
 def skip_first_batches(loader: data.DataLoader[Any], count: int) -> Any:
-    """`accelerate.skip_first_batches`, for a loader that `prepare` has given."""
-    from accelerate import skip_first_batches as skip
+    """The same as `accelerate.skip_first_batches`."""
+    import accelerate
 
-    inner = getattr(loader, "base_dataloader", None)
-    if not isinstance(inner, _InnerLoader):
-        raise TypeError(
-            "skip_first_batches takes a loader that stoker.integrations.prepare has given, but "
-            f"got a {type(loader).__name__}."
-        )
-    loader.base_dataloader = _for_accelerate(inner)
-    try:
-        rest = skip(loader, count)
-    finally:
-        loader.base_dataloader = inner
-    return take_over(rest, options_of(inner))
+    return accelerate.skip_first_batches(loader, count)
 
 
-def options_of(loader: DataLoader[Any]) -> dict[str, Any]:
-    names = ("num_workers", *_FOR_WORKERS)
-    return {name: getattr(loader, name) for name in names} | loader._extras._asdict()
-
-
-def take_over(prepared: Any, options: Mapping[str, Any]) -> Any:
-    """Put a Stoker loader with `options` inside a prepared one."""
-    if options.get("shard"):
+def rebuild(given: Any, build: Callable[[Any], Any]) -> Any:
+    """What Accelerate's `build` makes of a Stoker loader, prepared or not, with Stoker's inside."""
+    loader, wrapper = inner_loader(given), wrapper_in(given)
+    options = {name: getattr(loader, name) for name in ("num_workers", *_FOR_WORKERS)}
+    options |= loader._extras._asdict()
+    if loader is not given:
+        wrapper.base_dataloader = _for_accelerate(loader)
+        try:
+            built = build(given)
+        finally:
+            wrapper.base_dataloader = loader
+    elif loader._schedule.was_loaded:
         raise ValueError(
-            "shard= would split the data a second time: Accelerate already gives each rank its "
-            "share. Leave it out."
+            "Accelerate builds a new loader from this one, which would lose the state that it was "
+            "given. Call load_state_dict on the loader that prepare returns."
         )
-    # Under XLA there is one more wrapper.
-    wrapper = vars(prepared).get("_loader", prepared)
-    base = wrapper.base_dataloader
+    else:
+        built = build(_for_accelerate(loader))
+    if hasattr(wrapper_in(built), "iteration"):
+        if inner_loader(built) is built:
+            message = (
+                "This version of Accelerate has built torch's loader in the place of Stoker's, "
+                "without Stoker's own arguments. Upgrade to Accelerate 1.0 or later."
+            )
+            warn(message)
+            return built
+        if options["shard"]:
+            message = f"{_SHARDED_TWICE} So it has no effect, and can be left out."
+            warn(message)
+        built = take_over(built, options | {"shard": None})
+        # Older versions of Accelerate start again from epoch 0 when they skip batches.
+        wrapper_in(built).iteration = getattr(wrapper, "iteration", 0)
+        return built
+    # Batches are being skipped in a loader that was never prepared, so nothing counts its epochs.
+    if options["shard"]:
+        raise ValueError(
+            "skip_first_batches cannot count one rank's batches under shard=. Resume with the "
+            "loader's state_dict() and load_state_dict() instead."
+        )
+    built = take_over(built, options)
+    inner_loader(built)._schedule.set_epoch(loader._schedule.next_epoch)
+    return built
+
+
+def refuse_shard(shard: str | None) -> None:
+    if shard:
+        raise ValueError(f"{_SHARDED_TWICE} Leave it out.")
+
+
+def take_over(built: Any, options: Mapping[str, Any]) -> Any:
+    """Replace the torch loader that Accelerate has built by a Stoker loader with `options`."""
+    wrapper, base = wrapper_in(built), inner_loader(built)
     arguments = {name: getattr(base, name) for name in (*_COPIED, *_FOR_WORKERS)}
     if isinstance(base.dataset, data.IterableDataset):
         arguments.update(batch_size=base.batch_size, drop_last=base.drop_last)
@@ -102,14 +126,11 @@ def take_over(prepared: Any, options: Mapping[str, Any]) -> Any:
     inner = _InnerLoader(base.dataset, **{**arguments, "num_workers": base.num_workers, **options})
     # Accelerate and the Trainer read these from the loader that was made for them.
     vars(inner).update(sampler=base.sampler, batch_size=base.batch_size, drop_last=base.drop_last)
-    inner._wrapper = weakref.ref(wrapper)
+    if base is built:
+        return inner
+    inner._wrapper = weakref.ref(wrapper) if hasattr(wrapper, "iteration") else None
     wrapper.base_dataloader, wrapper.dl_state_dict = inner, inner.state_dict()
-    return prepared
-
-
-def _is_unprepared(value: object) -> bool:
-    # A prepared loader claims the class of the one inside it.
-    return issubclass(type(value), DataLoader)
+    return built
 
 
 def _for_accelerate(loader: DataLoader[Any]) -> data.DataLoader[Any]:

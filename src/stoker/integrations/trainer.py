@@ -1,13 +1,12 @@
 """The Hugging Face Trainer builds its loaders itself, and hands them to Accelerate."""
 
-import inspect
 import os
 from typing import Any, TypeVar
 
 from torch.utils.data import IterableDataset
 
 from stoker.arguments import Extras
-from stoker.integrations.accelerate import skip_first_batches, take_over
+from stoker.integrations.accelerate import refuse_shard, take_over
 
 T = TypeVar("T")
 
@@ -26,11 +25,9 @@ def use_in_trainer(trainer: T, **options: Any) -> T:
             f"use_in_trainer takes num_workers and the keywords that Stoker adds, but got "
             f"{unknown[0]!r}. Give torch's own in TrainingArguments."
         )
+    refuse_shard(options.get("shard"))
     for name in _MAKERS:
         setattr(trainer, name, _taking_over(getattr(trainer, name), options))
-    resumes = inspect.getattr_static(trainer, "get_resumed_dataloader", None)
-    if getattr(resumes, "__module__", None) == "transformers.trainer":
-        vars(trainer)["get_resumed_dataloader"] = skip_first_batches
     return trainer
 
 

@@ -11,7 +11,7 @@ def _start() -> None:
     sys.path[:] = [entry for entry in sys.path if os.path.abspath(entry) != here]
     # The script may start a Python of another environment.
     if sys.version_info[:2] >= (3, 10) and find_spec("stoker"):
-        from stoker.cli.imports import after_import
+        from stoker.imports import after_import
 
         after_import("torch", lambda: import_module("stoker.cli.replace").install())
     # This file hides the system's own.

@@ -1,4 +1,4 @@
-"""Waits for a script to import torch, as it may first set variables that torch reads only once."""
+"""Runs a function once the user's program has imported a module, without importing it sooner."""
 
 import sys
 from collections.abc import Callable
