@@ -8,15 +8,31 @@ import pickle
 import signal
 import subprocess
 import sys
+from contextlib import contextmanager
+from functools import partial
 
 import pytest
 import torch
+from PIL import Image
 from scripts import ENVIRONMENT, python, write
-from support import Samples, TorchLoader, assert_same, epoch, eventually, with_pid, workers_of
+from support import (
+    Samples,
+    TorchLoader,
+    assert_same,
+    eager_workers,
+    epoch,
+    eventually,
+    noisy,
+    seed_all,
+    settle,
+    with_pid,
+    workers_of,
+)
 from torch.utils import data
 from typer.testing import CliRunner
 
 import stoker
+from stoker.cli.launch import RunOptions
 from stoker.cli.main import app
 from stoker.cli.replace import install
 from stoker.run.iterator import LoaderIterator
@@ -35,8 +51,21 @@ FACTS = """
 @pytest.fixture
 def replaced():
     undo = install()
-    yield
+    yield undo
     undo()
+
+
+@contextmanager
+def running(**options):
+    undo = install(RunOptions(**options))
+    try:
+        yield
+    finally:
+        undo()
+
+
+def lines_in(capsys):
+    return [line for line in capsys.readouterr().err.splitlines() if line.startswith("stoker:")]
 
 
 @pytest.mark.parametrize("target", [["app/train.py"], ["-m", "app.train"], ["-m", "app"], ["app"]])
@@ -99,7 +128,7 @@ def test_processes_that_torchrun_starts_use_stoker(tmp_path):
     assert done.returncode == 0, done.stderr
     assert (tmp_path / "0.txt").read_text() == "stoker.run.iterator [0, 2, 4, 6]"
     assert (tmp_path / "1.txt").read_text() == "stoker.run.iterator [1, 3, 5, 7]"
-    assert done.stderr.count("the loader of range at train.py:9 runs on Stoker") == 1
+    assert done.stderr.count("stoker: range of 8 samples at train.py:9: ran on Stoker") == 1
 
 
 @pytest.mark.parametrize("command", ["run", "doctor"])
@@ -145,7 +174,7 @@ def test_batches_and_generators_are_torchs(make, capsys):
         assert_same((epoch(make()), torch.get_rng_state()), want)
     finally:
         undo()
-    assert "runs on Stoker" in capsys.readouterr().err
+    assert "ran on Stoker" in capsys.readouterr().err
     assert not isinstance(iter(make()), LoaderIterator)
 
 
@@ -191,16 +220,36 @@ def test_what_has_taken_over_torchs_internals_stays_torchs(replaced, capsys):
         def _get_iterator(self):
             return iter(["own"])
 
+    class Extending(TorchLoader):
+        def _get_iterator(self):
+            return super()._get_iterator()
+
+    class Uninitialised(TorchLoader):
+        def __init__(self, other):
+            vars(self).update({k: v for k, v in vars(other).items() if "stoker" not in k})
+
+        def __iter__(self):
+            return data.dataloader._SingleProcessDataLoaderIter(self)
+
     assert list(Own(TABLE)) == ["own"]
-    assert "stays torch's, as its class has its own _get_iterator" in capsys.readouterr().err
+    assert not isinstance(iter(Extending(TABLE)), LoaderIterator)
+    assert len(list(Uninitialised(TorchLoader(TABLE, 8)))) == 5
     pipe = data.datapipes.iter.IterableWrapper(range(4))
     assert [batch.tolist() for batch in TorchLoader(pipe, 2)] == [[0, 1], [2, 3]]
     assert [batch.tolist() for batch in stoker.DataLoader(pipe, 2)] == [[0, 1], [2, 3]]
+    replaced()
+    assert sorted(line.partition("stayed torch's, as ")[2] for line in lines_in(capsys)) == [
+        "Extending has its own _get_iterator.",
+        "Uninitialised makes its iterator itself.",
+        "it was never used, or Own loads without torch's iterator.",
+        "its Dataset is a DataPipe.",
+    ]
 
 
 def test_verify_still_compares_with_torch(replaced, capsys):
     assert stoker.verify(stoker.DataLoader(TABLE, 8, shuffle=True))
-    assert "runs on Stoker" not in capsys.readouterr().err
+    replaced()
+    assert lines_in(capsys) == []
 
 
 @pytest.mark.filterwarnings("ignore")
@@ -222,7 +271,7 @@ def test_lightning_rebuilds_a_subclass_and_trains_alike(capsys):
         assert_same(run(), want)
     finally:
         undo()
-    assert capsys.readouterr().err.count("runs on Stoker") >= 2
+    assert capsys.readouterr().err.count("ran on Stoker") >= 2
 
 
 def test_accelerates_shards_are_the_same(capsys):
@@ -245,4 +294,190 @@ def test_accelerates_shards_are_the_same(capsys):
         assert_same(shards(), want)
     finally:
         undo()
-    assert "runs on Stoker" in capsys.readouterr().err
+    assert "ran on Stoker" in capsys.readouterr().err
+
+
+def test_version():
+    assert CliRunner().invoke(app, ["--version"]).output == f"stoker {stoker.__version__}\n"
+
+
+@pytest.mark.parametrize(
+    ("option", "message"),
+    [
+        ("--workers=-1", "--workers takes a number or auto"),
+        ("--workers=many", "--workers takes a number or auto"),
+        ("--cache=lots", "--cache takes a size such as 8GB"),
+        ("--rng=numpy", "'numpy' is not one of"),
+    ],
+)
+def test_a_bad_option_is_refused(option, message):
+    result = CliRunner().invoke(app, ["run", option, __file__])
+    assert result.exit_code == 2
+    assert message in result.output
+
+
+def test_the_options_reach_the_script_and_it_ends_with_a_report(tmp_path):
+    source = """
+        import torch
+
+        class Noise(torch.utils.data.Dataset):
+            def __len__(self):
+                return 8
+
+            def __getitem__(self, i):
+                return torch.rand(())
+
+        def main(workers):
+            torch.manual_seed(0)
+            print(list(torch.utils.data.DataLoader(Noise(), 4, num_workers=workers)))
+            raise SystemExit(3)
+
+        main(int(__import__("sys").argv[1]))
+    """
+    write(tmp_path / "train.py", source)
+    options = ["--workers=0", "--rng=torch", "--cache=off", "--explain"]
+    got = python(tmp_path, "-m", "stoker", "run", *options, "train.py", "2")
+    torch.manual_seed(0)
+    want = list(TorchLoader(Samples(lambda _: torch.rand(()), 8), 4))
+    assert (got.returncode, got.stdout) == (3, f"{want}\n")
+    line = (
+        "Noise of 8 samples at train.py:13: ran on Stoker, not compiled, without workers; cache off"
+    )
+    assert line in got.stderr
+    assert "default_collate" in got.stderr
+
+
+def pids_in(loader):
+    return {pid for batch in loader for pid in batch[1].tolist()} - {os.getpid()}
+
+
+@pytest.mark.parametrize(("own", "option"), [(0, 2), (1, 2), (2, 0), (0, "auto"), (1, "auto")])
+def test_workers_replaces_the_scripts_number(own, option):
+    with running(workers=option), eager_workers(2):
+        loader = TorchLoader(Samples(with_pid), 4, num_workers=own, timeout=60 * own)
+        assert len(pids_in(loader)) == (2 if option else 0)
+        assert loader.num_workers == own
+
+
+def mark_ready(folder, number):
+    (folder / str(number)).touch()
+
+
+@pytest.mark.parametrize("own", [0, 1])
+def test_auto_calls_worker_init_fn_where_torch_would(own, tmp_path, capsys):
+    with running(workers="auto"), eager_workers(2):
+        init = partial(mark_ready, tmp_path)
+        assert len(
+            pids_in(TorchLoader(Samples(with_pid), 4, num_workers=own, worker_init_fn=init))
+        ) == (own or 2)
+    assert len(list(tmp_path.iterdir())) == own
+    assert ("--workers auto was not applied" in lines_in(capsys)[0]) == bool(own)
+
+
+class Counting(data.IterableDataset):
+    def __iter__(self):
+        return iter(range(4))
+
+
+def test_workers_does_not_repeat_an_iterable_dataset(capsys):
+    with running(workers=2):
+        assert [batch.tolist() for batch in TorchLoader(Counting(), 4)] == [[0, 1, 2, 3]]
+    assert "--workers was not applied" in lines_in(capsys)[0]
+
+
+@pytest.mark.parametrize("size", [None, "64MB", "off"])
+@pytest.mark.parametrize("arguments", [{}, {"num_workers": 1, "persistent_workers": True}])
+def test_the_line_adds_up_all_epochs(size, arguments, tmp_path, capsys):
+    from torchvision import datasets, transforms
+
+    (tmp_path / "cats").mkdir()
+    for number in range(8):
+        Image.new("RGB", (32, 32), (number, 0, 0)).save(tmp_path / "cats" / f"{number}.png")
+    settle()
+    dataset = datasets.ImageFolder(tmp_path, transforms.ToTensor())
+    with running(cache=size):
+        loader, hits, lookups = TorchLoader(dataset, 4, **arguments), 0, 0
+        for _ in range(3):
+            batches = iter(loader)
+            list(batches)
+            stats = loader._stoker_twin.stats()
+            hits, lookups = hits + stats.cache_hits, lookups + stats.cache_hits + stats.cache_misses
+    (line,) = lines_in(capsys)
+    assert "ran on Stoker, compiled" in line and "for 6 batches" in line
+    assert ("; cache off;" if size == "off" else f" {hits / lookups:.0%} hits") in line
+    assert size != "64MB" or loader._stoker_twin.cache.limit == 64_000_000
+
+
+def test_each_loader_has_a_line_and_one_that_is_made_again_shares_it(capsys):
+    def make():
+        return TorchLoader(TABLE, 8)
+
+    with running():
+        make()
+        for loader in (make(), make()):
+            list(loader)
+        for _ in range(3):
+            next(iter(make()))
+    first, second = lines_in(capsys)
+    assert "made" not in first and "for 5 batches" in first
+    assert "made 4 times" in second and "for 8 batches" in second
+    with running(quiet=True):
+        list(make())
+    assert lines_in(capsys) == []
+
+
+class Endless(TorchLoader):
+    """Keeps one iterator over a sampler that repeats, and asks torch's private method for it."""
+
+    def __init__(self, *arguments, **options):
+        super().__init__(*arguments, **options)
+        object.__setattr__(self, "batch_sampler", Repeating(self.batch_sampler))
+        self.iterator = self._get_iterator()
+
+    def __iter__(self):
+        return (next(self.iterator) for _ in range(len(self.batch_sampler.sampler)))
+
+    def restart(self):
+        if hasattr(self.iterator, "_workers"):
+            self.iterator._shutdown_workers()
+        self.iterator = self._get_iterator()
+
+
+class Repeating:
+    def __init__(self, sampler):
+        self.sampler = sampler
+
+    def __iter__(self):
+        while True:
+            yield from self.sampler
+
+
+@pytest.mark.parametrize(
+    "arguments", [{}, {"num_workers": 2}, {"num_workers": 2, "persistent_workers": True}]
+)
+def test_a_loader_that_calls_get_iterator_is_taken_over(arguments, monkeypatch, capsys):
+    def epochs():
+        seed_all()
+        loader = Endless(Samples(noisy), 5, True, **arguments)
+        before = [list(loader), list(loader)]
+        loader.restart()
+        return before, list(loader), torch.get_rng_state()
+
+    monkeypatch.setenv("STOKER_RNG", "torch")
+    want = epochs()
+    with running():
+        assert_same(epochs(), want)
+    (line,) = lines_in(capsys)
+    assert "ran on Stoker" in line
+    assert eventually(lambda: not workers_of(), 20)
+
+
+def test_an_omitted_worker_count_stays_auto_through_accelerate(capsys):
+    accelerate = pytest.importorskip("accelerate")
+    prepare = accelerate.Accelerator(cpu=True).prepare
+    with running(), eager_workers(2):
+        loader = prepare(TorchLoader(Samples(with_pid), 4))
+        assert pids_in(loader) and pids_in(accelerate.skip_first_batches(loader, 1))
+        assert not pids_in(prepare(TorchLoader(Samples(with_pid), 4, num_workers=0)))
+    first, second = lines_in(capsys)
+    assert "test_run.py" in first and "with 2 workers" in first and "without workers" in second

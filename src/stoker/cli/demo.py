@@ -32,7 +32,7 @@ def run(epochs: int, generated: bool) -> bool:
     dataset, origin = found or demo_data.generated()
     console.print(f"Data: {origin}. {len(dataset):,} samples, batches of {_BATCH_SIZE}.")
     if not kernels.loaded:
-        with console.status("Compiling Stoker's kernels, once for this machine"):
+        with console.status("Compiling Stoker's own code, once for this machine"):
             kernels.wait()
     loaders = {
         "torch": torch.utils.data.DataLoader(dataset, _BATCH_SIZE, shuffle=True),

@@ -2,11 +2,13 @@
 
 import os
 import sys
+from enum import Enum
 from pathlib import Path
 from typing import Annotated, NoReturn
 
 import typer
 
+from stoker import __version__
 from stoker.cli.script import NotAScript, Script
 
 # Everything from the script's name on is the script's, --help included.
@@ -20,8 +22,26 @@ IsModule = Annotated[bool, typer.Option("-m", help="SCRIPT is a module, as in `p
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
 
 
+class Rng(str, Enum):
+    stoker = "stoker"
+    torch = "torch"
+
+
+def _print_version(asked: bool) -> None:
+    if asked:
+        print(f"stoker {__version__}")
+        raise typer.Exit
+
+
 @app.callback()
-def main() -> None:
+def main(
+    version: Annotated[
+        bool,
+        typer.Option(
+            "--version", callback=_print_version, is_eager=True, help="Print the version."
+        ),
+    ] = False,
+) -> None:
     """Stoker: a drop-in PyTorch DataLoader that gives the same batches, faster."""
 
 
@@ -29,16 +49,42 @@ def main() -> None:
 def run_script(
     words: Words = None,
     module: IsModule = False,
+    workers: Annotated[
+        str | None,
+        typer.Option(metavar="N|auto", help="Use this in the place of the script's num_workers."),
+    ] = None,
+    cache: Annotated[
+        str | None,
+        typer.Option(metavar="SIZE|off", help="Memory for all loaders' cache, such as 8GB."),
+    ] = None,
+    rng: Annotated[
+        Rng | None,
+        typer.Option(help="torch: use the very random numbers that torch's loader would."),
+    ] = None,
+    explain: Annotated[
+        bool, typer.Option("--explain", help="At the end, print each loader's explain().")
+    ] = False,
     quiet: Annotated[
-        bool, typer.Option("--quiet", help="Do not say which loaders run on Stoker.")
+        bool, typer.Option("--quiet", help="Leave out the line for each loader at the end.")
     ] = False,
 ) -> None:
     """Run a script, unedited, with Stoker doing the work of torch's DataLoader."""
-    from stoker.cli.launch import become_python
+    from stoker.cli.launch import RunOptions, become_python
 
     if sys.flags.ignore_environment or sys.flags.no_site:
         _refuse("stoker run works through PYTHONPATH and site. Start Python without -E, -I and -S.")
-    raise typer.Exit(become_python(_script(words, module).words, quiet))
+    if workers not in (None, "auto") and not str(workers).isdecimal():
+        _refuse(f"--workers takes a number or auto, but got {workers!r}.")
+    if cache not in (None, "off"):
+        from stoker.cache.cache import Cache
+
+        try:
+            Cache(str(cache))
+        except ValueError:
+            _refuse(f"--cache takes a size such as 8GB, auto or off, but got {cache!r}.")
+    count = int(workers) if workers and workers != "auto" else workers
+    options = RunOptions(count, cache, explain, quiet)
+    raise typer.Exit(become_python(_script(words, module).words, options, rng and rng.value))
 
 
 @app.command(context_settings=_PASSES_ON)
