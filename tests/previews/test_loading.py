@@ -179,7 +179,9 @@ def test_opencvs_generator_stays(cls, workers):
     cv2.setRNGSeed(1)
     with warnings.catch_warnings():
         warnings.simplefilter("error")
-        stoker.preview(cls(Samples(opencv_draw), 4, num_workers=workers))
+        # This frame names torch's generator, which must not count as another thread's drawing.
+        rows = Samples(lambda _: torch.rand(2) + torch.from_numpy(opencv_draw()))
+        stoker.preview(cls(rows, 4, num_workers=workers))
     assert_same(opencv_draw(), want)
     assert not workers_of()
 
@@ -243,6 +245,7 @@ def test_what_can_be_read_only_once_is_refused_and_left_whole():
     for loader, message in [
         (data.DataLoader(Once()), "dataset.rows, an iterator"),
         (data.DataLoader(range(8), sampler=iter(range(8))), "use up the loader's sampler"),
+        (data.DataLoader(data.datapipes.iter.IterableWrapper(range(8))), "cannot copy a DataPipe"),
     ]:
         with pytest.raises(TypeError, match=message):
             stoker.preview(loader)

@@ -1,7 +1,7 @@
 """Decides how each field is drawn, if at all. That is a guess, and the page says so."""
 
-import re
 import dataclasses
+import re
 from typing import Literal
 
 import numpy as np

@@ -1,8 +1,10 @@
 """Reads a loader's first batches through a copy, and leaves the loader and the generators alone."""
 
+import threading
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
+from functools import partial
 from typing import Any
 
 import torch
@@ -70,8 +72,7 @@ class LoaderReader:
                 self._read(take)
             else:
                 # OpenCV's generator cannot be saved, but each thread has its own.
-                with ThreadPoolExecutor(1, "stoker-preview", _same_gpu()) as thread:
-                    thread.submit(self._read, take).result()
+                _call_on_new_thread(partial(self._read, take))
 
     def _read(self, take: Callable[[Iterator[Any]], None]) -> None:
         twin = self._copy_of_loader()
@@ -115,6 +116,11 @@ class LoaderReader:
                 "preview would use up the loader's sampler, which is an iterator. Pass a list or "
                 "a Sampler in its place."
             )
+        if isinstance(self.loader.dataset, data.IterDataPipe) and not self.loader.num_workers:
+            raise TypeError(
+                "preview cannot copy a DataPipe, and reading it would end an epoch that is under "
+                "way. Give the loader num_workers=1, so that a worker reads a copy."
+            )
         held = [("loader", vars(self._wrapper))] if self._wrapper is not None else []
         if isinstance(self.loader.dataset, data.IterableDataset) and not self.loader.num_workers:
             held += (each for each in self.reach.namespaces if each[0].startswith("dataset"))
@@ -155,6 +161,18 @@ def _new_generators_dropped(reach: Reach) -> Iterator[None]:
             if any(issubclass(type(value), DRAWING_TYPES) for value in new):
                 attributes.clear()
                 attributes.update(before)
+
+
+def _call_on_new_thread(work: Callable[[], None]) -> None:
+    caller = threading.current_thread()
+    # The loader warns of other threads whose code draws, unless their names mark them as its own.
+    # This one only waits.
+    name, caller.name = caller.name, "stoker-preview-caller"
+    try:
+        with ThreadPoolExecutor(1, "stoker-preview", _same_gpu()) as thread:
+            thread.submit(work).result()
+    finally:
+        caller.name = name
 
 
 def _same_gpu() -> Callable[[], None] | None:
