@@ -7,7 +7,9 @@ import os
 import re
 import shutil
 import subprocess
+import sys
 import time
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
@@ -37,10 +39,14 @@ from stoker.cli.main import app
 from stoker.doctor import Profile
 from stoker.doctor.examine import TrialOptions, examine
 from stoker.doctor.measure.loops import loops_of
+from stoker.doctor.measure.machine import OtherPrograms
 from stoker.doctor.measure.watch import Watch
+from stoker.doctor.measurements import Finding
 from stoker.doctor.source_lines import SourceLine
+from stoker.doctor.verdict import judge
 
 SAMPLE = Path(__file__).parents[1] / "formats" / "profile-1.json"
+FULL_SAMPLE = SAMPLE.with_name("profile-1-trials.json")
 TABLE = data.TensorDataset(torch.randn(48, 3), torch.randn(48, 1))
 HOSTILE = "<img src=x onerror=alert(1)>[bold red]\x1b[2J[/nothing]:smile:\udcff.jpg"
 
@@ -96,6 +102,8 @@ def test_per_sample_overhead_is_named_and_stoker_advised(request):
     best = report.advice[0]
     assert (best.trial.library, best.trial.arguments) == ("stoker", {"num_workers": "auto"})
     assert best.place.source == "loader = TorchLoader(table, 10_000)"
+    assert (report.trials[0].library, report.trials[0].arguments) == ("torch", {})
+    assert all(each.trial in report.trials for each in report.advice)
     assert [each.gain for each in report.advice] == sorted(
         (each.gain for each in report.advice), reverse=True
     )
@@ -316,6 +324,105 @@ def test_a_slow_validation_loader_inside_the_loop_is_examined_and_not_taken_for_
     assert "unshuffled" not in codes(report)
 
 
+def watched_script(script, batches):
+    def stop():
+        raise InterruptedError
+
+    watch = Watch(batches, 1000, when_full=stop)
+    watch.watch_all_loaders()
+    watch.watch_model()
+    try:
+        with suppress(InterruptedError):
+            script(torch.optim.SGD([torch.zeros(1)]))
+    finally:
+        watch.close()
+    return [loop for _, loop in loops_of(watch)]
+
+
+def test_a_long_validation_before_training_does_not_use_up_the_watch():
+    def script(optimiser):
+        with torch.no_grad():
+            for _ in TorchLoader(range(30)):
+                time.sleep(0.002)
+        for _ in TorchLoader(TABLE):
+            optimiser.step()
+
+    loops = watched_script(script, batches=20)
+    assert [(loop.dataset, loop.role) for loop in loops] == [
+        ("TensorDataset", "training"),
+        ("range", "validation"),
+    ]
+
+
+def test_validation_inside_the_loop_is_no_part_of_a_training_step():
+    def script(optimiser):
+        for step, _ in enumerate(TorchLoader(TABLE, 4)):
+            optimiser.step()
+            for _ in TorchLoader(range(2)) if step % 3 == 2 else ():
+                time.sleep(0.05)
+
+    training, validation = watched_script(script, batches=100)
+    assert validation.role == "validation"
+    assert training.step_seconds < max(tick.step for tick in training.timeline) / 6
+
+
+def test_a_script_that_ends_early_still_has_its_step_timed_behind_a_fast_loader():
+    loaded, ahead = [], []
+
+    def script(optimiser):
+        for step, _ in enumerate(TorchLoader(Samples(lambda i: loaded.append(i) or i, 30)), 1):
+            optimiser.step()
+            ahead.append(len(loaded) - step)
+
+    (loop,) = watched_script(script, batches=300)
+    assert ahead == [0] * 20 + list(range(9, -1, -1))
+    assert (loop.batches, loop.epoch_batches) == (20, 30)
+
+
+def test_workers_that_slow_the_step_are_not_blamed_on_the_model():
+    report = Profile.from_json(SAMPLE.read_text())
+    alone = replace(report.loop, wait_share=0.01, step_seconds=0.1, sprint_step_seconds=0.05)
+    assert judge(alone, report.breakdown)[0] == "model"
+    name, words = judge(replace(alone, num_workers=1000), report.breakdown)
+    assert name == "decoding"
+    assert "100 ms beside them, and 50 ms without" in words
+
+
+@pytest.mark.skipif(not hasattr(os, "sched_setaffinity"), reason="needs to choose a core")
+def test_another_program_on_the_only_core_is_noticed(request):
+    cores = os.sched_getaffinity(0)
+    request.addfinalizer(lambda: os.sched_setaffinity(0, cores))
+    os.sched_setaffinity(0, {min(cores)})
+    # Its parent ends at once, so that it is no child of this process.
+    source = (
+        "import os, time\nend = time.time() + 1\nif not os.fork():\n while time.time() < end: 0"
+    )
+    subprocess.run([sys.executable, "-S", "-c", source], check=True)
+    others = OtherPrograms()
+    time.sleep(0.6)
+    assert others.share() > 0.5
+
+
+@pytest.mark.parametrize(
+    ("change", "words"),
+    [
+        ({}, "Epochs after the first should then take about"),
+        ({"busy_share": 0.6}, "measure again when it is quiet"),
+        ({"advice": [], "bottleneck": "model"}, "Leave the loader alone"),
+        ({"advice": [], "findings": []}, "No other setting was clearly faster. Store the data"),
+        ({"advice": [], "trials": []}, "--trial-seconds"),
+        ({"findings": [Finding("same-shuffle", "Set it.", None)]}, "Fix this first. Set it."),
+    ],
+)
+def test_every_report_ends_with_a_next_step(change, words):
+    report = replace(Profile.from_json(FULL_SAMPLE.read_text()), **{"busy_share": 0, **change})
+    for shown in (" ".join(str(report).split()), report.to_html()):
+        body, _, ending = shown.rpartition("Next step")
+        assert words in ending
+        assert ("The machine was busy" in body) == ("busy_share" in change)
+        assert ("Your loader, unchanged" in body) == ("trials" not in change)
+
+
 def test_profiling_leaves_a_sampler_a_collator_and_a_batch_transform_as_they_were():
     class Buckets:
         def __init__(self):
@@ -398,6 +505,7 @@ def test_the_command_stops_an_endless_script_and_reports(tmp_path):
     options = ["--batches=10", "--skip=4", "--trial-seconds=0", "--json=p.json", "--html=p.html"]
     done = python(tmp_path, "-m", "stoker", "doctor", *options, "[b]train.py")
     assert done.returncode == 0, done.stderr
+    assert "get overwritten" in done.stderr.splitlines()[0]
     assert "[b]train.py:8" in done.stdout
     assert done.stdout.endswith("cleaned up\n")
     report = Profile.from_json((tmp_path / "p.json").read_text())
@@ -427,7 +535,11 @@ def test_a_script_that_fails_or_has_no_loader_is_told(tmp_path, source, code, wo
 def test_format_1_is_read_and_written_as_it_was():
     report = Profile.from_json(SAMPLE.read_text())
     assert report.advice[0].trial.arguments == {"num_workers": "auto"}
-    assert json.loads(report.to_json()) == json.loads(SAMPLE.read_text())
+    written, old = json.loads(report.to_json()), json.loads(SAMPLE.read_text())
+    written["loop"] = {key: written["loop"][key] for key in old["loop"]}
+    assert {key: written[key] for key in old} == old
+    full = FULL_SAMPLE.read_text()
+    assert json.loads(Profile.from_json(full).to_json()) == json.loads(full)
     result = CliRunner().invoke(app, ["doctor", "--load", str(SAMPLE)])
     assert result.exit_code == 0
     assert "Advice, by measured gain" in result.output
@@ -460,7 +572,7 @@ def hostile():
             return [spoil(each) for each in value]
         return HOSTILE if isinstance(value, str) and key != "kind" else value
 
-    report = Profile.from_json(json.dumps(spoil(json.loads(SAMPLE.read_text()))))
+    report = Profile.from_json(json.dumps(spoil(json.loads(FULL_SAMPLE.read_text()))))
     return replace(
         report, notes=[HOSTILE], loop=replace(report.loop, place=SourceLine(HOSTILE, 1, ""))
     )
@@ -492,7 +604,7 @@ def test_the_page_shows_in_a_browser_with_names_as_text(hostile, tmp_path):
     assert not re.search(r"<(img|script|link|iframe)|url\(", dom)
     assert "&lt;img src=x onerror=alert(1)&gt;" in dom
     assert dom.count("<rect") == 2 * len(hostile.loop.timeline)
-    for heading in ("Timeline", "What one batch costs", "Sweep"):
+    for heading in ("Trials", "Timeline", "What one batch costs", "Sweep"):
         assert f"</span>{heading}" in dom
 
 

@@ -6,6 +6,8 @@ from collections.abc import Callable, Iterable, Iterator
 from itertools import islice
 from typing import Any
 
+from torch.utils import data
+
 from stoker.doctor.examine import TrialOptions, examine
 from stoker.doctor.measure.copies import (
     as_itself,
@@ -92,7 +94,8 @@ class _WatchedCopy:
     """A copy of a loader whose epochs are watched. It takes the loader's place in a wrapper."""
 
     def __init__(self, loader: Any, origin: Origin, watch: Watch) -> None:
-        self._twin, self._origin, self._watch = as_itself(loader), origin, watch
+        self._twin: data.DataLoader[Any] = as_itself(loader)
+        self._origin, self._watch = origin, watch
         self._original = loader
         self._kept: Iterator[Any] | None = None
 

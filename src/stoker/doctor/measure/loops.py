@@ -89,14 +89,6 @@ def _loop(watched: WatchedLoader, every: dict[WatchedEpoch, _Times]) -> Loop:
     if len(sprinted) < 3 * _WARM_UP:
         sprints, sprinted = epochs, []
     on_cores, elapsed = sum(e.on_cores for e in sprints), sum(e.elapsed for e in sprints)
-    if sprinted:
-        sprint_step = min(_usual(sprinted), step)
-    else:
-        # The script ended before the sprint, so take off what the workers took from the step.
-        shares_cores = elapsed and _workers(loader) != 0 and not gpu.in_use()
-        sprint_step = (
-            step * max(1 - sum(e.queued for e in epochs) / elapsed, 0.25) if shares_cores else step
-        )
     wrapper = watched.wrapper
     return Loop(
         library="stoker" if isinstance(loader, DataLoader) else "torch",
@@ -109,7 +101,7 @@ def _loop(watched: WatchedLoader, every: dict[WatchedEpoch, _Times]) -> Loop:
         epoch_batches=epoch_batches,
         wait_seconds=wait,
         step_seconds=step,
-        sprint_step_seconds=sprint_step,
+        sprint_step_seconds=min(_usual(sprinted), step) if sprinted else step,
         step_cores=on_cores / elapsed if elapsed else 1.0,
         first_waits=first_waits,
         turnover_seconds=max(first_wait - wait, 0) + closing,

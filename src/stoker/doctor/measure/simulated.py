@@ -1,4 +1,4 @@
-"""Simulates the model's step, as a trial must not train, and slow storage."""
+"""Simulates the model's step, because a trial must not train, and slow storage."""
 
 import time
 import timeit
@@ -12,6 +12,7 @@ import torch
 from torch.utils import data
 
 from stoker.doctor.measure import gpu
+from stoker.doctor.measure.sizes import LARGE_BYTES, bytes_in, touch_pages
 from stoker.doctor.measurements import Loop
 
 # hashlib releases the GIL from 2 kB up, as torch's operations do.
@@ -40,10 +41,15 @@ class SimulatedStep:
             share = min((loop.step_cores - 1) / (threads - 1), 1)
             self._operations = int(seconds * share / each)
             parallel = self._operations * each
+        self._is_large: bool | None = None
         self._busy = (seconds - parallel) * min(loop.step_cores, 1)
         self._idle = seconds - parallel - self._busy
 
     def __call__(self, batch: Any) -> None:
+        if self._is_large is None:
+            self._is_large = bytes_in(batch) >= LARGE_BYTES
+        if self._is_large:
+            touch_pages(batch)
         gpu.transfer(batch)
         for _ in range(self._operations):
             self._operate()

@@ -15,14 +15,13 @@ from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from stoker.doctor.measure import gpu
 from stoker.doctor.measure.machine import OtherPrograms, wait_for_idle_workers
-from stoker.doctor.measure.sizes import bytes_in
+from stoker.doctor.measure.sizes import bytes_in, touch_pages
 from stoker.doctor.measure.wrappers import WrapperClock
 from stoker.doctor.origins.flags import CommandLine
 from stoker.doctor.origins.registry import Origins
 from stoker.doctor.origins.trace import Origin
 from stoker.doctor.source_lines import SourceLine, place_of, users_frames
 from stoker.order.checkpoints import length_of
-from stoker.run.timing import Clock
 
 OPEN, BATCH, END = range(3)
 # Reading the CPU clock is a system call, so only one step in this many is measured with it.
@@ -67,7 +66,6 @@ class WatchedEpoch:
     complete: bool = False
     on_cores: float = 0.0  # CPU seconds during some of the steps
     elapsed: float = 0.0  # wall seconds during the same steps
-    queued: float = 0.0  # how many of those the loop waited for a free core
 
 
 class Watch:
@@ -75,6 +73,7 @@ class Watch:
 
     The last batches are a sprint: they are loaded beforehand, to time the step as it would run
     behind a fast loader. A short step takes far longer after a wait, or beside busy workers.
+    A script may end before that, so the end of its first epoch is a sprint too.
     """
 
     def __init__(
@@ -97,6 +96,7 @@ class Watch:
         self.other_programs: OtherPrograms | None = None  # from the first batch on
         self._began: float | None = None  # when the batches that count towards the limits did
         self._passed_over = 0
+        self._watches_script = False
         self._patches = ExitStack()
 
     def watch_model(self) -> None:
@@ -106,7 +106,7 @@ class Watch:
             self._patch(torch.nn.DataParallel, name, self._noting_data_parallel)
 
     def watch_all_loaders(self, command_line: CommandLine | None = None) -> None:
-        self._origins = Origins(command_line or CommandLine())
+        self._origins, self._watches_script = Origins(command_line or CommandLine()), True
         base: type = torch.utils.data.DataLoader
         patched = {base}
 
@@ -145,7 +145,16 @@ class Watch:
         watched.after_training |= self.optimiser_steps > 0
         watched.sampler_epochs.append(getattr(loader.sampler, "epoch", None))
         self.other_programs = self.other_programs or OtherPrograms()
-        return WatchedIterator(self, WatchedEpoch(watched), start)
+        return WatchedIterator(self, WatchedEpoch(watched), start, self._early_sprint(watched))
+
+    def _early_sprint(self, watched: WatchedLoader) -> range:
+        """Which batches of the epoch that is beginning."""
+        is_stream = isinstance(watched.loader.dataset, torch.utils.data.IterableDataset)
+        if not self._watches_script or watched.batches or is_stream:
+            return range(0)
+        length = length_of(watched.loader) or 0
+        count = min(self._longest_sprint, length // 3)
+        return range(length - count, length) if count >= _LEAST_BATCHES else range(0)
 
     def count(self, watched: WatchedLoader) -> None:
         if torch.is_grad_enabled():
@@ -223,12 +232,12 @@ class Watch:
 
 class WatchedIterator:
     def __init__(
-        self, watch: Watch, epoch: WatchedEpoch, start: Callable[[], Iterator[Any]]
+        self, watch: Watch, epoch: WatchedEpoch, start: Callable[[], Iterator[Any]], sprint: range
     ) -> None:
-        self._watch, self._epoch = watch, epoch
+        self._watch, self._epoch, self._sprint, self._taken = watch, epoch, sprint, 0
         # An evaluation inside the training loop must not be credited with the next step.
         self._enclosing = watch.latest
-        self._left: tuple[float, float, float] | None = None
+        self._left: tuple[float, float] | None = None
         self._steps = watch.optimiser_steps
         self._iterator: Any = self._timed(OPEN, start)
         self._next = self._iterator.__next__
@@ -245,16 +254,18 @@ class WatchedIterator:
         if self._left:
             epoch.on_cores += process_time() - self._left[0]
             epoch.elapsed += perf_counter() - self._left[1]
-            epoch.queued += Clock().seconds_queued() - self._left[2]
             self._left = None
-        if watch.full or (watch.sprint and not epoch.is_sprint):
+        is_early = self._taken in self._sprint[:1] and epoch.watched.trains and not watch.skip
+        is_last = watch.sprint and epoch.watched is watch.sprinter
+        self._taken += 1
+        if watch.full or ((is_early or is_last) and not epoch.is_sprint):
             # An empty call, which marks the end of the last step.
             self._timed(END, object)
             if watch.full:
                 watch.when_full()
-            elif epoch.watched is watch.sprinter:
+            else:
                 epoch = self._epoch = WatchedEpoch(epoch.watched, is_sprint=True)
-                self._next = _in_bursts(self._iterator, watch.sprint).__next__
+                self._next = _in_bursts(self._iterator, watch.sprint or len(self._sprint)).__next__
         batch = self._timed(BATCH, self._next)
         if watch.skip:
             watch.skip -= 1
@@ -263,8 +274,7 @@ class WatchedIterator:
         elif not watch.closed:
             watch.count(epoch.watched)
             if epoch.is_sprint or epoch.watched.batches % _CPU_EVERY == 3:
-                queued = Clock().seconds_queued()
-                self._left = (process_time(), perf_counter(), queued)
+                self._left = (process_time(), perf_counter())
             elif wrapper and epoch.watched.batches % _CPU_EVERY == 5:
                 wrapper.start()
         return batch
@@ -298,11 +308,14 @@ class WatchedIterator:
 
 def _in_bursts(batches: Iterator[Any], count: int) -> Iterator[Any]:
     """Load several batches, and then hand them over without a pause."""
+    burst: list[Any] = []
     while True:
-        burst, size = [], 0
+        # The last batch is held for one more round, or the next step would pay for freeing it.
+        _held, burst, size = burst[-1:], [], 0
         # Not `iter(batches)`, which some iterators take as a call to start over.
         for batch in map(next, repeat(batches, count)):
             burst.append(batch)
+            touch_pages(batch)
             if (size := size + bytes_in(batch)) > _BURST_BYTES:
                 break
         if not burst:

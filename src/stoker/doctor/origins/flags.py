@@ -3,7 +3,7 @@
 import argparse
 import re
 import sys
-from collections.abc import Callable, Container, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -15,7 +15,7 @@ class Flag:
     prefix: str  # what comes before a value, such as "--workers " or "data.workers="
     given: str | None = None  # how the command line has it now
     is_switch: bool = False  # it takes no value, and means True
-    choices: Container[Any] | None = None
+    choices: Iterable[Any] | None = None
 
     def takes(self, value: object) -> bool:
         if self.is_switch:
