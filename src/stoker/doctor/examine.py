@@ -18,6 +18,8 @@ from stoker.doctor.measure import gpu
 from stoker.doctor.measure.breakdown import break_down
 from stoker.doctor.measure.copies import generators_kept, has_one_shot_sampler, is_stream
 from stoker.doctor.measure.loops import loops_of
+from stoker.doctor.measure.machine import wait_for_idle_workers
+from stoker.doctor.measure.simulated import SimulatedStep
 from stoker.doctor.measure.trials import Change, TrialRunner
 from stoker.doctor.measure.watch import Watch, WatchedLoader
 from stoker.doctor.measurements import Advice, Breakdown, Finding, Loop, MemoryUse, Trial
@@ -118,6 +120,7 @@ class _Examiner:
 
     def __init__(self, watched: WatchedLoader, loop: Loop, options: TrialOptions) -> None:
         self._loader, self._origin = watched.loader, watched.origin
+        self._parameter_tensors = watched.parameter_tensors
         self._loop, self._options = loop, options
         self._tried: list[tuple[Instruction, Trial]] = []
         self.breakdown: Breakdown | None = None
@@ -150,7 +153,9 @@ class _Examiner:
             return
         stages = self.breakdown.stages if self.breakdown else []
         transfer = sum(stage.seconds for stage in stages if stage.kind == "transfer")
-        self._runner = TrialRunner(loader, loop, transfer, seconds)
+        wait_for_idle_workers(seconds)
+        step = SimulatedStep(loop, transfer, self._parameter_tensors)
+        self._runner = TrialRunner(loader, loop, step, seconds)
         waits = verdict.loading_matters(loop)
         if waits or loop.num_workers:
             self.baseline = self._trial(Change(loop.library, {}))

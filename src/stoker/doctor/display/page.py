@@ -106,8 +106,7 @@ def _breakdown(breakdown: Breakdown, step: float) -> Iterator[str]:
     rows.append([_cell("The step"), _number(step), _bar(longest, step=step), _cell("")])
     yield _heading("What one batch costs", wait="on the CPU", io="waiting for I/O", step="step")
     yield _table(("Stage", "Time>", "", "Where"), rows)
-    usual = duration(breakdown.median_sample_seconds)
-    yield _heading(f"Slowest of {breakdown.samples:,} samples (the median takes {usual})")
+    yield _heading(words.slowest_title(breakdown))
     yield _table(
         ("Time>", "Index", "File" if any(each.file for each in breakdown.slowest) else ""),
         ([_number(s.seconds), _cell(s.index), _cell(s.file or "")] for s in breakdown.slowest),

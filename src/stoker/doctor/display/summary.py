@@ -75,8 +75,7 @@ def _breakdown(breakdown: Breakdown, step: float) -> Iterator[RenderableType]:
         table.add_row(*cells, _bar(stage.seconds / longest, "yellow"), where)
     table.add_row(_text("The step"), _text(duration(step)), "", _bar(step / longest, "blue"))
     yield table
-    usual = duration(breakdown.median_sample_seconds)
-    yield _heading(f"Slowest of {breakdown.samples:,} samples (the median takes {usual})")
+    yield _heading(words.slowest_title(breakdown))
     table = _table("Index", "Time>", "File" if any(s.file for s in breakdown.slowest) else "")
     for sample in breakdown.slowest:
         table.add_row(*map(_text, (sample.index, duration(sample.seconds), sample.file or "")))

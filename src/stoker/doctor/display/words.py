@@ -115,6 +115,14 @@ def cpu_against_io(breakdown: Breakdown) -> str:
     )
 
 
+def slowest_title(breakdown: Breakdown) -> str:
+    usual = duration(breakdown.median_sample_seconds)
+    # A Dataset with `__getitems__` is given a whole list of indices.
+    if all(each.index.startswith("[") for each in breakdown.slowest):
+        return f"Slowest batches, which the Dataset loads whole (the median takes {usual})"
+    return f"Slowest of {breakdown.samples:,} samples (the median takes {usual})"
+
+
 def sweep_title(profile: Diagnosis) -> str:
     latency = profile.sweep_latency_seconds
     return f"Sweep, with {duration(latency)} added to each sample" if latency else "Sweep"
@@ -138,9 +146,13 @@ def facts(profile: Diagnosis) -> list[tuple[str, str]]:
         ("Epoch", f"{epoch}; {loop.batches:,} batches were watched"),
         (
             "Each batch",
-            f"{wait} waiting, {step} in the step" + wrapped * bool(loop.wrapper_seconds),
+            f"{wait} waiting, {step} in the step"
+            + wrapped * (loop.wrapper_seconds > loop.step_seconds / 100),
         ),
-        ("First batch", f"comes after {', '.join(starts)}{more} (epoch by epoch)"),
+        (
+            "First batch",
+            f"comes after {', '.join(starts)}{more}" + " in the epochs watched" * (len(starts) > 1),
+        ),
         *([("Loading", cpu_against_io(breakdown))] if breakdown else []),
         ("Memory", f"{', '.join(used)}; {spell_bytes(memory.available_bytes)} available"),
     ]

@@ -19,27 +19,33 @@ from stoker.doctor.measurements import Loop
 _WORK = bytes(8192)
 # Sleeping overshoots by about this much.
 _LEAST_SLEEP = 2e-4
-# For each thread. An operation then takes about as long as a small layer.
-_ELEMENTS = 1 << 18
-_CALIBRATIONS = 200
+# Counted in five models, from an MLP to a ResNet and a ViT, a step has 4 to 6 operations on all
+# threads for each tensor of parameters.
+_OPERATIONS_PER_TENSOR = 5
+# For each thread. torch does not split fewer elements.
+_LEAST_ELEMENTS, _USUAL_ELEMENTS, _MOST_ELEMENTS = 1 << 12, 1 << 18, 1 << 22
+_CALIBRATIONS = 30
 
 
 class SimulatedStep:
     """Takes as long as the measured step and as much of the cores, so workers compete with it.
 
-    It does a fixed amount of work. With several threads, each operation waits for the slowest,
-    as the model's do when a worker has taken a core from one of them.
+    It does a fixed amount of work. With several threads, every operation waits for the one that
+    has lost its core to a worker, so the step also has about as many operations as the model's.
     """
 
-    def __init__(self, loop: Loop, transfer_seconds: float) -> None:
+    def __init__(self, loop: Loop, transfer_seconds: float, parameter_tensors: int) -> None:
         # The real step made the copy to the GPU, and so does this one, pinned or not.
         seconds = max(loop.sprint_step_seconds - transfer_seconds, 0)
         threads, self._operations, parallel = torch.get_num_threads(), 0, 0.0
         if threads > 1 and loop.step_cores > 1.25:
-            self._array = torch.ones(threads * _ELEMENTS, device="cpu")
-            each = median(timeit.repeat(self._operate, number=1, repeat=_CALIBRATIONS))
-            share = min((loop.step_cores - 1) / (threads - 1), 1)
-            self._operations = int(seconds * share / each)
+            parallel = seconds * min((loop.step_cores - 1) / (threads - 1), 1)
+            each = self._resize(threads * _USUAL_ELEMENTS)
+            if parameter_tensors:
+                wanted = parallel / (parameter_tensors * _OPERATIONS_PER_TENSOR)
+                elements = int(_USUAL_ELEMENTS * wanted / each)
+                each = self._resize(threads * min(max(elements, _LEAST_ELEMENTS), _MOST_ELEMENTS))
+            self._operations = int(parallel / each)
             parallel = self._operations * each
         self._is_large: bool | None = None
         self._busy = (seconds - parallel) * min(loop.step_cores, 1)
@@ -63,6 +69,11 @@ class SimulatedStep:
         if self._idle > _LEAST_SLEEP:
             time.sleep(self._idle - _LEAST_SLEEP / 2)
         _spin_until(end)
+
+    def _resize(self, elements: int) -> float:
+        """Returns how long an operation then takes."""
+        self._array = torch.ones(elements, dtype=torch.float32, device="cpu")
+        return median(timeit.repeat(self._operate, number=1, repeat=_CALIBRATIONS))
 
     def _operate(self) -> None:
         self._array.cos_()

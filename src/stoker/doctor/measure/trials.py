@@ -20,7 +20,6 @@ from stoker.doctor.measure.copies import (
     shut_down,
     wait_for_kernels,
 )
-from stoker.doctor.measure.machine import wait_for_idle_workers
 from stoker.doctor.measure.simulated import SimulatedStep, delayed
 from stoker.doctor.measurements import Loop, Trial
 from stoker.loader import DataLoader
@@ -64,10 +63,9 @@ class _TimedPass:
 class TrialRunner:
     """Times copies of a loader with other settings. One pass takes about `seconds`."""
 
-    def __init__(self, loader: Any, loop: Loop, transfer_seconds: float, seconds: float) -> None:
+    def __init__(self, loader: Any, loop: Loop, step: SimulatedStep, seconds: float) -> None:
         self._loader, self._batches, self._usual_seconds = loader, loop.span, seconds
-        wait_for_idle_workers(seconds)
-        self._step = SimulatedStep(loop, transfer_seconds)
+        self._step = step
         self._keeps_iterator = keeps_iterator(loader)
         self._runs = 0
 

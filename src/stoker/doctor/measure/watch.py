@@ -48,6 +48,7 @@ class WatchedLoader:
     spans_steps: bool = False  # or at least between two of them
     has_gradients: bool = False  # they were enabled when the loop asked for a batch
     after_training: bool = False  # one of its epochs began once an optimiser had stepped
+    parameter_tensors: int = 0  # of the largest optimiser that stepped
     sampler_epochs: list[Any] = field(default_factory=list)
 
     @property
@@ -224,10 +225,12 @@ class Watch:
 
         return noting
 
-    def _saw_optimiser(self, *_: object) -> None:
+    def _saw_optimiser(self, optimiser: torch.optim.Optimizer, *_: object) -> None:
         self.optimiser_steps += 1
         if self.latest:
             self.latest.trains = True
+            tensors = sum(len(group["params"]) for group in optimiser.param_groups)
+            self.latest.parameter_tensors = max(self.latest.parameter_tensors, tensors)
 
 
 class WatchedIterator:
