@@ -84,6 +84,13 @@ class Data:
             "In the dictionary at train.py:2, set `num_workers=2`.",
         ),
         (
+            PARSER + "args = p.parse_args()\nshared = dict(num_workers=args.jobs)\n"
+            "other = dict(num_workers=0)\noptions = {}\noptions.update(shared)\n"
+            "loader = DataLoader(rows, **options)",
+            [],
+            "Add `--jobs 2` at the end of the command.",
+        ),
+        (
             "class Mine(DataLoader):\n  def __init__(self, *a, **k):\n"
             "    super().__init__(*a, **k)\n"
             "loader = Mine(rows)",
@@ -149,6 +156,15 @@ def test_auto_is_not_passed_through_a_flag(advise):
 def test_no_workers_are_not_advised_where_torch_would_refuse(advise):
     instruction = advise("loader = DataLoader(rows, num_workers=1, prefetch_factor=4)")
     assert instruction(Change("torch", {"num_workers": 0})) is None
+
+
+def test_workers_are_removed_only_from_the_loader_that_is_made_not_persistent(advise):
+    source = PARSER + WITH_FLAG.replace("args.jobs", "args.jobs, persistent_workers=True")
+    how = advise(source, "-j", "1")(
+        Change("torch", {"num_workers": 0, "persistent_workers": False})
+    )
+    assert how.text.endswith("at train.py:4, set `num_workers=0, persistent_workers=False`.")
+    assert "command" not in how.text
 
 
 def test_an_installed_librarys_line_is_never_named(advise, tmp_path, monkeypatch):

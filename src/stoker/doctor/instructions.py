@@ -8,7 +8,7 @@ from torch.utils import data
 from stoker.doctor.display.words import keywords
 from stoker.doctor.measure.trials import Change
 from stoker.doctor.origins.flags import Flag
-from stoker.doctor.origins.trace import Keyword, Origin
+from stoker.doctor.origins.trace import Keyword, LoaderOrigin
 from stoker.doctor.source_lines import SourceLine
 from stoker.loader import DataLoader
 
@@ -22,7 +22,9 @@ class Instruction(NamedTuple):
 class Instructor:
     """`script` is what follows `python` in the command, without the script's own arguments."""
 
-    def __init__(self, loader: Any, origin: Origin, script: str | None, ranks: int = 1) -> None:
+    def __init__(
+        self, loader: Any, origin: LoaderOrigin, script: str | None, ranks: int = 1
+    ) -> None:
         self._loader, self._origin, self._script, self._ranks = loader, origin, script, ranks
         self._is_stokers = isinstance(loader, DataLoader)
 
@@ -34,7 +36,7 @@ class Instructor:
             found = self._other_class(change) or self._under_stoker_run(change)
         else:
             found = self._arguments(change)
-        if found and (change.arguments.get("persistent_workers") or "overlap_epochs" in change[1]):
+        if found and any(map(change.arguments.get, ("persistent_workers", "overlap_epochs"))):
             caveat = " This is safe only if the Dataset does not change between epochs."
             return found._replace(text=found.text + caveat)
         return found
@@ -51,8 +53,10 @@ class Instructor:
                     change = Change(change.library, wanted | {"persistent_workers": persistent})
         steps: list[str] = []
         calls: dict[tuple[str | None, SourceLine | None], dict[str, Any]] = defaultdict(dict)
+        # A flag may also reach another loader, whose persistent workers torch would then refuse.
+        stays_local = wanted.get("persistent_workers") is False
         for name, value in wanted.items():
-            control = self._control(name, value)
+            control = self._control(name, value, stays_local)
             if control is None:
                 return None
             if isinstance(control, Keyword):
@@ -64,12 +68,14 @@ class Instructor:
             else:
                 steps.append(f"Add `{control.spelled(value)}` at the end of the command.")
         for (function, place), values in calls.items():
-            where = f"the call of `{function}`" if function else "the dictionary"
-            steps.append(f"In {where}{_at(place)}, set `{keywords(values)}`.")
+            what = f"the call of `{function}`" if function else "the dictionary"
+            where = f"In {what} at {place}" if place else "Where the loader is made"
+            steps.append(f"{where}, set `{keywords(values)}`.")
         return Instruction(" ".join(steps), next((place for _, place in calls), None), change)
 
-    def _control(self, name: str, value: object) -> Flag | Keyword | None:
-        for control in self._origin.controls.get(name, ()):
+    def _control(self, name: str, value: object, stays_local: bool) -> Flag | Keyword | None:
+        controls = self._origin.controls.get(name, [])
+        for control in reversed(controls) if stays_local else controls:
             if isinstance(control, Flag):
                 if control.takes(value):
                     return control
@@ -79,14 +85,15 @@ class Instructor:
         return None
 
     def _other_class(self, change: Change) -> Instruction | None:
-        call = self._origin.controls.get("num_workers", [None])[-1:]
-        if not (call and isinstance(call[0], Keyword) and call[0].loader_class is data.DataLoader):
+        call = next(reversed(self._origin.controls.get("num_workers", [])), None)
+        if not isinstance(call, Keyword) or call.loader_class is not data.DataLoader:
             return None
-        function, place = call[0].function, call[0].place
+        function, place = call.function, call.place
+        where = f"at {place}" if place else "where the loader is made"
         # An omitted number means "auto" to Stoker's loader, so the number is always stated.
         values = {"num_workers": self._loader.num_workers, **change.arguments}
         text = (
-            f"Add `import stoker`, replace `{function}`{_at(place)} with `stoker.DataLoader`, and "
+            f"Add `import stoker`, replace `{function}` {where} with `stoker.DataLoader`, and "
             f"set `{keywords(values)}` there."
         )
         return Instruction(text, place, change)
@@ -121,7 +128,3 @@ class Instructor:
             text += " Keep the Trainer in a variable named `trainer` for that."
         is_stream = isinstance(self._loader.dataset, data.IterableDataset)
         return Instruction(text, place, change._replace(without_init=not is_stream))
-
-
-def _at(place: SourceLine | None) -> str:
-    return f" at {place}" if place else ""

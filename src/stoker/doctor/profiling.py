@@ -1,6 +1,6 @@
 """`stoker.profile`: the doctor, called from code."""
 
-import os
+import shlex
 import sys
 from collections.abc import Callable, Iterable, Iterator
 from itertools import islice
@@ -18,7 +18,7 @@ from stoker.doctor.measure.copies import (
 )
 from stoker.doctor.measure.watch import Watch
 from stoker.doctor.measure.wrappers import loader_in, with_loader
-from stoker.doctor.origins.trace import Origin, origin_of_existing
+from stoker.doctor.origins.trace import LoaderOrigin, origin_of_existing
 from stoker.doctor.report import Profile
 
 _MOST_EPOCHS = 10
@@ -59,8 +59,7 @@ def profile(
         raise ValueError(
             f"batches should be at least 2 and seconds above 0, but got {batches} and {seconds}"
         )
-    script = getattr(sys.modules["__main__"], "__file__", None) and os.path.basename(sys.argv[0])
-    options = TrialOptions(trial_seconds, sweep, latency, script=script)
+    options = TrialOptions(trial_seconds, sweep, latency, script=_script())
     if has_one_shot_sampler(inner):
         raise TypeError("profile needs a sampler that can be read more than once, not an iterator")
     watch = Watch(batches, seconds)
@@ -90,10 +89,19 @@ def profile(
     return report
 
 
+def _script() -> str | None:
+    """What follows `python` in the command, without its arguments. None in a notebook."""
+    main = sys.modules["__main__"]
+    if not hasattr(main, "__file__"):
+        return None
+    spec = getattr(main, "__spec__", None)
+    return f"-m {spec.name.removesuffix('.__main__')}" if spec else shlex.quote(sys.argv[0])
+
+
 class _WatchedCopy:
     """A copy of a loader whose epochs are watched. It takes the loader's place in a wrapper."""
 
-    def __init__(self, loader: Any, origin: Origin, watch: Watch) -> None:
+    def __init__(self, loader: Any, origin: LoaderOrigin, watch: Watch) -> None:
         self._twin: data.DataLoader[Any] = as_itself(loader)
         self._origin, self._watch = origin, watch
         self._original = loader

@@ -125,7 +125,7 @@ def _trials(profile: Diagnosis) -> Iterator[str]:
         ]
         for trial in profile.trials
     )
-    yield _heading("Trials: the time of an epoch with each setting")
+    yield _heading("Trials: the time of an epoch with each setting", good="advised")
     yield _table(("Setting", "First epoch>", "Later>", ""), rows)
 
 

@@ -8,7 +8,7 @@ from stoker.units import duration
 
 _LEFT, _TOP, _WIDTH, _HEIGHT = 62, 22, 810, 150
 _MOST_COLUMNS = 400
-_LABEL_WIDTH = 120
+_LABEL_WIDTH = 70
 
 
 def timeline(ticks: Sequence[Tick]) -> str:
@@ -48,7 +48,7 @@ def _shapes(ticks: Sequence[Tick]) -> Iterator[str]:
         if starts and free <= x <= _LEFT + _WIDTH - _LABEL_WIDTH:
             free = x + _LABEL_WIDTH
             yield f'<path d="M{x:.1f} 4V{floor}" stroke="var(--dim)" stroke-dasharray="2 3"/>'
-            yield f'<text x="{x + 4:.1f}" y="14">epoch {tick.epoch}: {duration(tick.wait)}</text>'
+            yield f'<text x="{x + 4:.1f}" y="14">epoch {tick.epoch + 1}</text>'
     yield f'<text x="{_LEFT}" y="{floor + 17}">batch 1</text>'
     end = f"batch {len(ticks):,}, at {duration(ticks[-1].at)}"
     yield f'<text x="{_LEFT + _WIDTH}" y="{floor + 17}" text-anchor="end">{end}</text>'

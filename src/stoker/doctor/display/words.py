@@ -82,6 +82,8 @@ def _for_speed(profile: Diagnosis) -> str:
             "trial_seconds) above 0, after fixing anything that the notes name."
         )
     tried = "No other setting was clearly faster."
+    if len(profile.trials) == 1:
+        tried = "No other setting could be tried."
     if costly:
         return f"{tried} {_with_place(costly[-1])}"
     return f"{tried} {_WITHOUT_ADVICE.get(profile.bottleneck, _WITHOUT_ADVICE['loading'])}"

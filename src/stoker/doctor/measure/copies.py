@@ -2,6 +2,7 @@
 
 import copy
 import sys
+from collections import defaultdict, deque
 from collections.abc import Iterator, Sized
 from contextlib import ExitStack, contextmanager
 from typing import Any
@@ -13,9 +14,11 @@ from torch.utils import data
 from stoker.arguments import is_pipe
 from stoker.compiler.steps import CACHED, COMPILED, FUSED
 from stoker.doctor.measure import gpu
+from stoker.doctor.source_lines import is_users_file
 from stoker.kernels.native import all_ready, kernels, photo_kernels
 from stoker.loader import Auto, DataLoader
-from stoker.order.generators import Generators
+from stoker.order.generators import DRAWING_TYPES, Generators
+from stoker.order.snapshots import chain_of
 from stoker.state.kinds import Kind, kind_of
 from stoker.state.walk import walk
 
@@ -50,7 +53,20 @@ def is_stream(loader: data.DataLoader[Any]) -> bool:
 
 
 def has_one_shot_sampler(loader: data.DataLoader[Any]) -> bool:
-    return any(isinstance(each, Iterator) for each in (loader.sampler, loader.batch_sampler))
+    """Whether the sampler is an iterator, or holds one that it does not make anew."""
+    samplers = chain_of(loader._index_sampler)
+    if any(isinstance(each, Iterator) for each in (loader.sampler, loader.batch_sampler)):
+        return True
+    held = (item for each in samplers for item in getattr(each, "__dict__", {}).items())
+    names = {name for name, value in held if isinstance(value, Iterator)}
+    return bool(names and names - walk(sampler=loader._index_sampler).stored)
+
+
+def copied_samplers(loader: data.DataLoader[Any]) -> dict[str, Any]:
+    """A sampler may count its epochs or shuffle its own lists. These read the same Dataset."""
+    copies = {id(loader.dataset): loader.dataset}
+    names = ("sampler", "batch_sampler")
+    return {name: _detached(getattr(loader, name), copies, deep=True) for name in names}
 
 
 def keeps_iterator(loader: data.DataLoader[Any]) -> bool:
@@ -167,15 +183,33 @@ def _detached(value: object, copies: dict[int, Any], deep: bool = False) -> Any:
     for name, each in vars(value).items():
         if isinstance(each, _WRAPPERS) or name in ("dataset", "sampler", "batch_sampler"):
             each = _detached(each, copies, deep and not isinstance(each, data.Dataset))
-        elif deep and type(each) is np.ndarray:
-            each = each.copy()
-        elif deep and type(each) is list and each and type(each[0]) in (list, np.ndarray):
-            each = list(map(copy.copy, each))
-        elif deep and type(each) is dict:
-            each = {key: copy.copy(v) if type(v) is list else v for key, v in each.items()}
         elif type(each) is list and each and isinstance(each[0], _WRAPPERS):
-            each = [_detached(part, copies) for part in each]
+            each = [
+                _detached(part, copies, deep and isinstance(part, data.Sampler)) for part in each
+            ]
+        elif deep:
+            each = _part_of_sampler(each, copies)
         elif type(each) in (list, dict, set):
             each = copy.copy(each)
         vars(twin)[name] = each
     return twin
+
+
+def _part_of_sampler(value: Any, copies: dict[int, Any]) -> Any:
+    """A copy of arrays, containers and the user's own helper objects. Generators stay shared."""
+    cls = type(value)
+    if id(value) in copies or cls in (int, float, str):
+        return copies.get(id(value), value)
+    if cls is np.ndarray or (cls is torch.Tensor and not value.requires_grad):
+        copies[id(value)] = value.copy() if cls is np.ndarray else value.clone()
+    elif cls in (list, deque, dict, defaultdict, set):
+        twin = copies[id(value)] = copy.copy(value)
+        if cls is not set:
+            for key, each in value.items() if isinstance(value, dict) else enumerate(value):
+                if type(each) not in (int, float, str):
+                    twin[key] = _part_of_sampler(each, copies)
+    elif not isinstance(value, (type, torch.nn.Module, data.DataLoader, *DRAWING_TYPES)):
+        file = getattr(sys.modules.get(cls.__module__), "__file__", None) or ""
+        if cls.__module__ == "__main__" or (file and is_users_file(file)):
+            return _detached(value, copies, deep=not isinstance(value, data.Dataset))
+    return copies.get(id(value), value)

@@ -28,15 +28,17 @@ class OtherPrograms:
         return min(max(1 - (idle + own) / elapsed / cores(), 0.0), 1.0)
 
 
-def wait_for_idle_workers(most_seconds: float) -> None:
+def wait_for_idle_workers(most_seconds: float) -> bool:
     """Workers go on until their queues are full, and would slow what is timed next."""
-    workers, deadline = psutil.Process().children(True), time.perf_counter() + most_seconds
-    used = _cpu_seconds(workers)
-    while workers and time.perf_counter() < deadline:
+    process, deadline = psutil.Process(), time.perf_counter() + most_seconds
+    family = [process, *process.children(True)]
+    used = _cpu_seconds(family)
+    while time.perf_counter() < deadline:
         time.sleep(_POLL_SECONDS)
-        before, used = used, _cpu_seconds(workers)
-        if used <= before:
-            return
+        before, used = used, _cpu_seconds(family)
+        if used - before < _POLL_SECONDS / 4:
+            return True
+    return False
 
 
 def _idle_seconds() -> float:

@@ -13,13 +13,14 @@ from typing import Any
 import torch
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
+from stoker.arguments import is_auto
 from stoker.doctor.measure import gpu
 from stoker.doctor.measure.machine import OtherPrograms, wait_for_idle_workers
 from stoker.doctor.measure.sizes import bytes_in, touch_pages
 from stoker.doctor.measure.wrappers import WrapperClock
 from stoker.doctor.origins.flags import CommandLine
 from stoker.doctor.origins.registry import Origins
-from stoker.doctor.origins.trace import Origin
+from stoker.doctor.origins.trace import LoaderOrigin
 from stoker.doctor.source_lines import SourceLine, place_of, users_frames
 from stoker.order.checkpoints import length_of
 
@@ -41,7 +42,7 @@ class WatchedLoader:
     """A loader, or a series of them that one line makes anew for each epoch."""
 
     loader: Any
-    origin: Origin
+    origin: LoaderOrigin
     wrapper: WrapperClock | None = None
     batches: int = 0
     trains: bool = False  # an optimiser stepped right after one of its batches
@@ -129,7 +130,7 @@ class Watch:
         self._patch(base, "__init__", noting_place)
 
     def iterate(
-        self, loader: Any, origin: Origin, start: Callable[[], Any], stand_in: object = None
+        self, loader: Any, origin: LoaderOrigin, start: Callable[[], Any], stand_in: object = None
     ) -> Iterator[Any]:
         """`stand_in` is what a wrapper holds, if that is not the loader itself."""
         # One helper may make both the training and the validation loader, for different loops.
@@ -268,7 +269,9 @@ class WatchedIterator:
                 watch.when_full()
             else:
                 epoch = self._epoch = WatchedEpoch(epoch.watched, is_sprint=True)
-                self._next = _in_bursts(self._iterator, watch.sprint or len(self._sprint)).__next__
+                count, workers = watch.sprint or len(self._sprint), epoch.watched.loader.num_workers
+                has_workers = is_auto(workers) or workers > 0
+                self._next = _in_bursts(self._iterator, count, has_workers).__next__
         batch = self._timed(BATCH, self._next)
         if watch.skip:
             watch.skip -= 1
@@ -309,7 +312,7 @@ class WatchedIterator:
             watch.calls.append((self._epoch, kind, began, ended, before, after))
 
 
-def _in_bursts(batches: Iterator[Any], count: int) -> Iterator[Any]:
+def _in_bursts(batches: Iterator[Any], count: int, has_workers: bool) -> Iterator[Any]:
     """Load several batches, and then hand them over without a pause."""
     burst: list[Any] = []
     while True:
@@ -323,5 +326,6 @@ def _in_bursts(batches: Iterator[Any], count: int) -> Iterator[Any]:
                 break
         if not burst:
             return
-        wait_for_idle_workers(_MOST_IDLE_WAIT)
+        # If they are never idle, something else is running, and waiting again would not help.
+        has_workers = has_workers and wait_for_idle_workers(_MOST_IDLE_WAIT)
         yield from burst

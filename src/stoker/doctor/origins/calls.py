@@ -3,6 +3,7 @@
 import ast
 import inspect
 import linecache
+import re
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
@@ -17,7 +18,7 @@ _FUNCTIONS = (ast.FunctionDef, ast.AsyncFunctionDef)
 
 
 @dataclass(frozen=True)
-class CallSite:
+class SourceCall:
     file: str
     node: ast.Call
     variables: Mapping[str, Any]
@@ -41,7 +42,8 @@ class CallSite:
     def value_of(self, node: ast.expr) -> Any:
         """The value of a constant or of a dotted name; None for any other expression."""
         if isinstance(node, ast.Attribute):
-            return getattr(self.value_of(node.value), node.attr, None)
+            with suppress(Exception):  # a property may raise anything
+                return getattr(self.value_of(node.value), node.attr)
         if isinstance(node, ast.Name):
             return self.variables.get(node.id)
         return node.value if isinstance(node, ast.Constant) else None
@@ -80,26 +82,44 @@ class CallSite:
         stores = (n for n in nodes if isinstance(n, ast.Name) and isinstance(n.ctx, ast.Store))
         return [values.get(each) for each in stores if each.id == name]
 
-    def entries(self, key: str) -> Iterator[ast.expr]:
-        """Each value that the function puts in some dictionary under this key."""
-        for node in ast.walk(self.scope):
-            if isinstance(node, ast.Dict):
-                pairs = zip(node.keys, node.values, strict=True)
-                yield from (value for each, value in pairs if getattr(each, "value", None) == key)
-            elif isinstance(node, ast.Call) and last_name(node.func) in ("dict", "update"):
-                yield from (each.value for each in node.keywords if each.arg == key)
-            elif isinstance(node, ast.Assign) and ast.unparse(node.targets[0]).endswith(
-                f"[{key!r}]"
-            ):
-                yield node.value
+    def entries(self, key: str) -> list[ast.expr]:
+        """Each value that the function puts under this key in the call's `**mappings`."""
+        names = {each.id for each in self.unpacked if isinstance(each, ast.Name)}
+        # One mapping may be filled from another, as in `options.update(extra)`.
+        names |= {
+            node.id
+            for statement in self._statements_on(names)
+            for node in ast.walk(statement)
+            if isinstance(node, ast.Name) and isinstance(self.value_of(node), dict)
+        }
+        nodes = (node for each in self._statements_on(names) for node in ast.walk(each))
+        return [value for node in nodes for value in _entries_in(node, key)]
+
+    def _statements_on(self, variables: set[str]) -> Iterator[ast.stmt]:
+        """Those that begin with one of the variables: assignments, and calls of its methods."""
+        for node in ast.walk(self.scope) if variables else ():
+            if not isinstance(node, (ast.Assign, ast.AnnAssign, ast.AugAssign, ast.Expr)):
+                continue
+            if re.split(r"\W", ast.unparse(node), maxsplit=1)[0] in variables:
+                yield node
 
 
-def running_call(frame: FrameType, called: FrameType) -> CallSite | None:
+def _entries_in(node: ast.AST, key: str) -> Iterator[ast.expr]:
+    if isinstance(node, ast.Dict):
+        pairs = zip(node.keys, node.values, strict=True)
+        yield from (value for each, value in pairs if getattr(each, "value", None) == key)
+    elif isinstance(node, ast.Call) and last_name(node.func) in ("dict", "update"):
+        yield from (each.value for each in node.keywords if each.arg == key)
+    elif isinstance(node, ast.Assign) and ast.unparse(node.targets[0]).endswith(f"[{key!r}]"):
+        yield node.value
+
+
+def running_call(frame: FrameType, called: FrameType) -> SourceCall | None:
     """The call in `frame` that led to `called`. None without source, or if it is in doubt."""
     file, variables = frame.f_code.co_filename, variables_of(frame)
     linecache.lazycache(file, frame.f_globals)
     calls = [
-        CallSite(file, node, variables)
+        SourceCall(file, node, variables)
         for node in calls_in(syntax_tree(file))
         if node.lineno <= frame.f_lineno <= (node.func.end_lineno or 0)
     ]

@@ -17,7 +17,7 @@ from typing import Any
 from torch.utils import data
 
 from stoker.doctor.origins.calls import (
-    CallSite,
+    SourceCall,
     calls_in,
     last_name,
     parameters_of,
@@ -56,7 +56,7 @@ Control = Flag | Keyword
 
 
 @dataclass(frozen=True)
-class Origin:
+class LoaderOrigin:
     """Where a loader was made, and what the user can change about it."""
 
     place: SourceLine | None = None
@@ -68,7 +68,7 @@ class Origin:
     trainer: tuple[str | None, SourceLine] | None = None
 
 
-def origin_of_new(loader: Any, keywords: dict[str, Any], flags: CommandLine) -> Origin:
+def origin_of_new(loader: Any, keywords: dict[str, Any], flags: CommandLine) -> LoaderOrigin:
     """Call it from the loader's `__init__`, which was given `keywords`."""
     frames = list(frames_from(sys._getframe()))
     # Stoker's own frames change no argument's name.
@@ -77,7 +77,7 @@ def origin_of_new(loader: Any, keywords: dict[str, Any], flags: CommandLine) -> 
     stack = _Stack(pairs)
     names = (*_TORCHS, *(_STOKERS if isinstance(loader, DataLoader) else ()))
     controls = {name: list(tracer.parameter(name, stack)) for name in names}
-    return Origin(
+    return LoaderOrigin(
         maker_of_loader(),
         controls,
         tracer.persists_with_workers(controls["num_workers"]),
@@ -86,7 +86,7 @@ def origin_of_new(loader: Any, keywords: dict[str, Any], flags: CommandLine) -> 
     )
 
 
-def origin_of_existing(given: object, loader: Any) -> Origin:
+def origin_of_existing(given: object, loader: Any) -> LoaderOrigin:
     """For `stoker.profile`: from the latest call in the caller's code that can have made it."""
     names = (*_TORCHS, *(_STOKERS if isinstance(loader, DataLoader) else ()))
     needs_workers = bool(loader.timeout or loader.prefetch_factor not in (None, 2))
@@ -95,10 +95,10 @@ def origin_of_existing(given: object, loader: Any) -> Origin:
         if _loader_class(call) or "num_workers" in takes:
             known = [name for name in names if name in takes or _loader_class(call)]
             controls: dict[str, list[Control]] = {n: [_keyword(call, n)] for n in known}
-            return Origin(call.place_of(call.node), controls, needs_workers=needs_workers)
+            return LoaderOrigin(call.place_of(call.node), controls, needs_workers=needs_workers)
     cls = type(loader)
     controls = {name: [Keyword(name, cls.__name__, None, cls)] for name in names}
-    return Origin(None, controls, needs_workers=needs_workers)
+    return LoaderOrigin(None, controls, needs_workers=needs_workers)
 
 
 def frames_from(frame: FrameType | None) -> Iterator[FrameType]:
@@ -113,7 +113,7 @@ class _Stack:
 
     pairs: Sequence[tuple[FrameType, FrameType]] = ()
 
-    def pop(self) -> tuple[CallSite | None, "_Stack"]:
+    def pop(self) -> tuple[SourceCall | None, "_Stack"]:
         if not self.pairs:
             return None, self
         called, caller = self.pairs[0]
@@ -125,7 +125,7 @@ class _Tracer:
 
     def __init__(self, frames: list[FrameType], flags: CommandLine) -> None:
         self._frames, self._flags = frames, flags
-        self._conditional: tuple[CallSite, bool] | None = None
+        self._conditional: tuple[SourceCall, bool] | None = None
         self._workers: set[str] = set()  # each expression that the number of workers goes through
         self._name = ""
 
@@ -145,14 +145,14 @@ class _Tracer:
         if call:
             yield from self._argument(call, name, rest, hops)
 
-    def _argument(self, call: CallSite, name: str, stack: _Stack, hops: int) -> Iterator[Control]:
+    def _argument(self, call: SourceCall, name: str, stack: _Stack, hops: int) -> Iterator[Control]:
         if (given := call.argument(name)) is not None:
             yield from self._value(call, given, stack, hops - 1)
             if call.is_users:
                 yield _keyword(call, name)
             return
         mappings = [call.value_of(each) for each in call.unpacked]
-        entries = list(call.entries(name)) if mappings else []
+        entries = call.entries(name)
         if call.hands_on_keywords() and not entries:
             yield from self._from_caller(name, stack, hops)
         elif all(isinstance(each, dict) and name not in each for each in mappings):
@@ -163,7 +163,9 @@ class _Tracer:
             if call.is_users:
                 yield Keyword(name, None, call.place_of(entries[0]))
 
-    def _value(self, call: CallSite, node: ast.expr, stack: _Stack, hops: int) -> Iterator[Control]:
+    def _value(
+        self, call: SourceCall, node: ast.expr, stack: _Stack, hops: int
+    ) -> Iterator[Control]:
         if self._name == "num_workers":
             self._workers.add(ast.unparse(node))
         if hops <= 0:
@@ -185,7 +187,7 @@ class _Tracer:
         elif isinstance(node, ast.Attribute):
             yield from self._attribute(call, node, hops)
 
-    def _parameter(self, call: CallSite, name: str, stack: _Stack, hops: int) -> list[Control]:
+    def _parameter(self, call: SourceCall, name: str, stack: _Stack, hops: int) -> list[Control]:
         if controls := list(self._from_caller(name, stack, hops)):
             return controls
         # Libraries such as Click call the user's function with the options as its arguments.
@@ -197,7 +199,7 @@ class _Tracer:
         tests = {form.format(workers) for form in forms for workers in self._workers}
         return ast.unparse(node) in tests
 
-    def _attribute(self, call: CallSite, node: ast.Attribute, hops: int) -> Iterator[Control]:
+    def _attribute(self, call: SourceCall, node: ast.Attribute, hops: int) -> Iterator[Control]:
         holder: ast.expr = node
         # `self.hparams.workers` is set by the constructor of `hparams`, or else by that of `self`.
         while isinstance(holder, ast.Attribute):
@@ -212,16 +214,16 @@ class _Tracer:
         if flag := self._flags.flag_for(node.attr, call.value_of(node)):
             yield flag
 
-    def _only_construction(self, cls: type) -> tuple[CallSite, _Stack] | None:
+    def _only_construction(self, cls: type) -> tuple[SourceCall, _Stack] | None:
         """The user's call of a class, in the files that are running, unless there are several."""
-        found: dict[ast.Call, tuple[CallSite, _Stack]] = {}
+        found: dict[ast.Call, tuple[SourceCall, _Stack]] = {}
         for number, frame in enumerate(self._frames):
             file, code = frame.f_code.co_filename, frame.f_code
             if not is_users_file(file):
                 continue
             variables = variables_of(frame)
             for node in calls_in(syntax_tree(file)):
-                call = CallSite(file, node, variables)
+                call = SourceCall(file, node, variables)
                 # By name first, as looking up any other attribute could run the user's code.
                 name = last_name(node.func) or ""
                 if (
@@ -231,7 +233,7 @@ class _Tracer:
                 if getattr(call.scope, "name", "<module>") == code.co_name:
                     found[node] = call, _Stack(list(pairwise(self._frames[number:])))
                 else:
-                    found.setdefault(node, (CallSite(file, node, frame.f_globals), _Stack()))
+                    found.setdefault(node, (SourceCall(file, node, frame.f_globals), _Stack()))
         return next(iter(found.values())) if len(found) == 1 else None
 
 
@@ -261,11 +263,11 @@ def _single_assignments(statement: ast.Assign) -> list[tuple[ast.expr, ast.expr]
     return [(target, value)]
 
 
-def _keyword(call: CallSite, name: str) -> Keyword:
+def _keyword(call: SourceCall, name: str) -> Keyword:
     return Keyword(name, ast.unparse(call.node.func), call.place_of(call.node), _loader_class(call))
 
 
-def _loader_class(call: CallSite) -> type | None:
+def _loader_class(call: SourceCall) -> type | None:
     cls = call.callee
     # A variable may hold another class in another run.
     is_variable = isinstance(call.node.func, ast.Name) and call.assigned(call.node.func.id)
@@ -276,6 +278,10 @@ def _loader_class(call: CallSite) -> type | None:
 def _start_of_trainer(frames: list[FrameType]) -> tuple[str | None, SourceLine] | None:
     """The user's call of a Trainer's method, if that is what is making the loader."""
     cls = getattr(sys.modules.get("transformers.trainer"), "Trainer", None)
+    maker = next(frame for frame in frames if not is_stokers_file(frame.f_code.co_filename))
+    # A subclass that makes its own loader has a line of the user's to change.
+    if is_users_file(maker.f_code.co_filename):
+        return None
     for called, caller in reversed(list(pairwise(frames))):
         if cls and isinstance(trainer := called.f_locals.get("self"), cls):
             call = running_call(caller, called)
@@ -291,7 +297,7 @@ def _start_of_trainer(frames: list[FrameType]) -> tuple[str | None, SourceLine] 
     return None
 
 
-def _assignments_of(value: object) -> Iterator[CallSite]:
+def _assignments_of(value: object) -> Iterator[SourceCall]:
     """The calls whose results the callers gave to the variables that hold this, latest first."""
     for frame in users_frames():
         file, variables = frame.f_code.co_filename, variables_of(frame)
@@ -306,4 +312,4 @@ def _assignments_of(value: object) -> Iterator[CallSite]:
             if isinstance(call, ast.Call)
         ]
         for call in sorted(calls, key=lambda each: -each.lineno):
-            yield CallSite(file, call, variables)
+            yield SourceCall(file, call, variables)
