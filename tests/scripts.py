@@ -23,3 +23,10 @@ def python(folder, *arguments, **environment):
 def write(path, source):
     path.parent.mkdir(exist_ok=True)
     path.write_text(textwrap.dedent(source))
+
+
+# Two ranks, which meet on this machine alone.
+TORCHRUN = (
+    *("-m", "torch.distributed.run", "--nproc-per-node=2", "--local-addr=127.0.0.1"),
+    *("--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0"),
+)

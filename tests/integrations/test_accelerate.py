@@ -1,20 +1,24 @@
 """Accelerate's own functions keep a Stoker loader, and its samplers are read ahead."""
 
+import copy
 import inspect
 from itertools import islice
 
 import accelerate
 import pytest
 import torch
+import transformers
 from accelerate import Accelerator, skip_first_batches
 from accelerate.data_loader import prepare_data_loader
-from scripts import python, write
+from scripts import TORCHRUN, python, write
 from support import Samples, TorchLoader, assert_same, eager_workers, noisy
 from torch.utils import data
 from transformers.trainer_pt_utils import BatchRebalanceSampler, LengthGroupedSampler
 
 import stoker
 from stoker import DataLoader
+from stoker.integrations import use_in_trainer
+from stoker.order.stateful.budget import SavingBudget
 
 
 @pytest.fixture
@@ -161,3 +165,142 @@ def test_verify_takes_a_prepared_loader_and_leaves_it_as_it_was(way, accelerator
     assert_same(list(loader), want)
     with pytest.raises(TypeError, match="from stoker import DataLoader"):
         stoker.verify(accelerator.prepare(TorchLoader(range(4))))
+
+
+def test_set_epoch_holds_before_prepare_after_a_break_and_in_a_copy(accelerator):
+    def make(epoch):
+        (loader := DataLoader(range(40), 8, True, seed=0)).set_epoch(epoch)
+        return loader
+
+    loader = accelerator.prepare(make(3))
+    assert_same(next(iter(loader)), next(iter(make(3))))
+    for each in (loader, loader, copy.deepcopy(loader)):
+        each.set_epoch(0)
+        assert_same(next(iter(each)), next(iter(make(0))))
+    loader.set_epoch(5)
+    assert loader.state_dict()["epoch"] == 5
+    assert next(iter(skip_first_batches(loader, 9)), None) is None
+
+
+@pytest.mark.parametrize("steps", [2, None])
+@pytest.mark.parametrize(
+    "arguments",
+    [
+        {"dataset": Samples(noisy)},
+        {"dataset": Samples(noisy), "rng": "torch", "num_workers": 2},
+        {"dataset": range(24), "rng": "torch"},
+    ],
+)
+def test_a_run_whose_steps_draw_resumes_exactly(arguments, steps, tmp_path):
+    def start():
+        accelerator = Accelerator(cpu=True)
+        loader = accelerator.prepare(DataLoader(**arguments, batch_size=4, shuffle=True))
+        accelerator.register_for_checkpointing(loader)
+        return accelerator, loader
+
+    def train(batches):
+        return [(batch, torch.rand(())) for batch in batches]
+
+    accelerator, loader = start()
+    train(islice(batches := iter(loader), steps))
+    accelerator.save_state(tmp_path)
+    want = train(batches) + train(loader)
+    accelerator, loader = start()
+    accelerator.load_state(tmp_path)
+    assert_same((train(loader) if steps else []) + train(loader), want)
+
+
+def test_a_resume_says_so_if_torchs_random_numbers_were_drawn_early(accelerator):
+    first, second = (accelerator.prepare(DataLoader(Samples(noisy), 4, rng="torch")) for _ in "ab")
+    next(batches := iter(first))
+    state, want = first.state_dict(), list(batches)
+    with pytest.warns(RuntimeWarning, match="Accelerate had read the next batch"):
+        second.load_state_dict(state)
+    assert_same(list(second), want)
+
+
+class Weighty(data.Dataset):
+    """Its state takes long to save."""
+
+    def __len__(self):
+        return 40
+
+    def __getitem__(self, index):
+        return index
+
+    def state_dict(self):
+        return {"sum": sum(range(1_000_000))}
+
+    def load_state_dict(self, state):
+        pass
+
+
+def test_a_costly_state_is_saved_at_every_step_only_once_it_is_wanted(accelerator, monkeypatch):
+    monkeypatch.setattr(SavingBudget, "allows", lambda _: False)
+    first, second = (accelerator.prepare(DataLoader(Weighty(), 4)) for _ in "ab")
+    list(islice(batches := iter(first), 3))
+    with pytest.warns(RuntimeWarning, match="repeats the last 2 steps"):
+        first.state_dict()
+    next(batches)
+    second.load_state_dict(first.state_dict())
+    assert_same(list(second), list(batches))
+
+
+def test_two_ranks_resume_where_they_were(tmp_path):
+    source = """
+        import torch
+        from accelerate import Accelerator
+        from accelerate.utils import DataLoaderConfiguration
+        from stoker import DataLoader
+
+        def start(dispatches):
+            configuration = DataLoaderConfiguration(dispatch_batches=dispatches)
+            accelerator = Accelerator(cpu=True, dataloader_config=configuration)
+            generator = torch.Generator().manual_seed(1)
+            loader = accelerator.prepare(DataLoader(range(38), 2, True, generator=generator))
+            accelerator.register_for_checkpointing(loader)
+            return accelerator, loader
+
+        for dispatches in (False, True):
+            accelerator, loader = start(dispatches)
+            batches = iter(loader)
+            next(batches), next(batches)
+            accelerator.save_state("saved")
+            accelerator.wait_for_everyone()
+            want = torch.cat([*batches, *loader])
+            accelerator, loader = start(dispatches)
+            accelerator.load_state("saved")
+            assert torch.equal(torch.cat([*loader, *loader]), want)
+            accelerator.wait_for_everyone()
+    """
+    write(tmp_path / "train.py", source)
+    done = python(tmp_path, *TORCHRUN, "train.py")
+    assert done.returncode == 0, done.stderr
+
+
+@pytest.mark.filterwarnings("error")
+def test_a_disabled_loader_is_prepared_without_a_warning(accelerator, monkeypatch):
+    monkeypatch.setenv("STOKER_DISABLE", "1")
+    loader = accelerator.prepare(DataLoader(range(4), 4, batch_transform=doubled))
+    assert [batch.tolist() for batch in loader] == [[0, 2, 4, 6]]
+
+
+class OwnLoader(TorchLoader):
+    pass
+
+
+@pytest.mark.parametrize("prepares", [False, True])
+@pytest.mark.parametrize("cls", [TorchLoader, DataLoader, OwnLoader])
+def test_a_trainer_that_makes_its_own_loader_gets_the_options_or_a_warning(cls, prepares, tmp_path):
+    class Own(transformers.Trainer):
+        def get_train_dataloader(self):
+            loader = cls(range(4), 4)
+            return self.accelerator.prepare(loader) if prepares else loader
+
+    arguments = transformers.TrainingArguments(tmp_path, use_cpu=True, report_to="none")
+    trainer = use_in_trainer(Own(torch.nn.Linear(1, 1), arguments), batch_transform=doubled)
+    if cls is OwnLoader and not prepares:
+        with pytest.warns(RuntimeWarning, match="no effect on the OwnLoader"):
+            trainer.get_train_dataloader()
+    else:
+        assert [batch.tolist() for batch in trainer.get_train_dataloader()] == [[0, 2, 4, 6]]

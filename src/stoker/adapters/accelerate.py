@@ -22,6 +22,14 @@ def inner_loader(loader: Any) -> Any:
     return getattr(wrapper_in(loader), "__dict__", {}).get("base_dataloader", loader)
 
 
+def batches_a_step(wrapper: Any) -> int:
+    """How many of the loader's batches the wrapper reads for each that it gives."""
+    # Only the wrapper that loads on rank 0 for all ranks has these attributes.
+    own = vars(wrapper)
+    reads_for_all = "split_batches" in own and not (own["split_batches"] or own.get("submesh_tp"))
+    return int(wrapper.state.num_processes) if reads_for_all else 1
+
+
 def intercept_rebuilding() -> None:
     """Have Accelerate leave the rebuilding of a loader to its `_stoker_rebuild`, if it has one.
 

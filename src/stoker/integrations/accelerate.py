@@ -8,8 +8,10 @@ from torch.utils import data
 
 from stoker.adapters.accelerate import inner_loader, wrapper_in
 from stoker.arguments import Extras
+from stoker.integrations.wrapper import WrapperMethods
 from stoker.loader import DataLoader
 from stoker.notices import warn
+from stoker.run.disabled import is_disabled
 
 # Accelerate reads "auto" as 0 workers, and torch then refuses any values but these.
 _FOR_WORKERS = {
@@ -31,6 +33,10 @@ class _InnerLoader(DataLoader[Any]):
     _iteration: int | None = None
 
     def __iter__(self) -> Any:
+        self._follow_wrapper()
+        return super().__iter__()
+
+    def _follow_wrapper(self) -> None:
         if self._wrapper and (wrapper := self._wrapper()) is not None:
             # The wrapper does not count an epoch that the loop broke off, but Stoker does. So its
             # number is taken only when the user has changed it.
@@ -38,12 +44,11 @@ class _InnerLoader(DataLoader[Any]):
             if last is None or wrapper.iteration != last + bool(progress and progress.complete):
                 self._schedule.set_epoch(wrapper.iteration)
             self._iteration = wrapper.iteration
-        return super().__iter__()
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         super().load_state_dict(state)
         if self._wrapper and (wrapper := self._wrapper()) is not None:
-            wrapper.iteration, wrapper.dl_state_dict = state["epoch"], self.state_dict()
+            wrapper.iteration = state["epoch"]
 
     def __getstate__(self) -> dict[str, Any]:
         return {**super().__getstate__(), "_wrapper": None}
@@ -67,15 +72,14 @@ def skip_first_batches(loader: data.DataLoader[Any], count: int) -> Any:
 def rebuild(given: Any, build: Callable[[Any], Any]) -> Any:
     """What Accelerate's `build` makes of a Stoker loader, prepared or not, with Stoker's inside."""
     loader, wrapper = inner_loader(given), wrapper_in(given)
-    options = {name: getattr(loader, name) for name in ("num_workers", *_FOR_WORKERS)}
-    options |= loader._extras._asdict()
+    options, schedule = options_of(loader), loader._schedule
     if loader is not given:
         wrapper.base_dataloader = _for_accelerate(loader)
         try:
             built = build(given)
         finally:
             wrapper.base_dataloader = loader
-    elif loader._schedule.was_loaded:
+    elif schedule.was_loaded:
         raise ValueError(
             "Accelerate builds a new loader from this one, which would lose the state that it was "
             "given. Call load_state_dict on the loader that prepare returns."
@@ -95,7 +99,14 @@ def rebuild(given: Any, build: Callable[[Any], Any]) -> Any:
             warn(message)
         built = take_over(built, options | {"shard": None})
         # Older versions of Accelerate start again from epoch 0 when they skip batches.
-        wrapper_in(built).iteration = getattr(wrapper, "iteration", 0)
+        count = wrapper_in(built).iteration = getattr(wrapper, "iteration", 0)
+        if schedule.progress is None and (
+            loader is given or vars(loader).get("_iteration") == count
+        ):
+            # This number was set before the loader was prepared, and the wrapper does not know it.
+            inner = inner_loader(built)
+            inner._schedule.set_epoch(schedule.next_epoch)
+            inner._iteration = count
         return built
     # Batches are being skipped in a loader that was never prepared, so nothing counts its epochs.
     if options["shard"]:
@@ -104,8 +115,13 @@ def rebuild(given: Any, build: Callable[[Any], Any]) -> Any:
             "loader's state_dict() and load_state_dict() instead."
         )
     built = take_over(built, options)
-    inner_loader(built)._schedule.set_epoch(loader._schedule.next_epoch)
+    inner_loader(built)._schedule.set_epoch(schedule.next_epoch)
     return built
+
+
+def options_of(loader: DataLoader[Any]) -> dict[str, Any]:
+    names = ("num_workers", *_FOR_WORKERS)
+    return {name: getattr(loader, name) for name in names} | loader._extras._asdict()
 
 
 def refuse_shard(shard: str | None) -> None:
@@ -128,8 +144,11 @@ def take_over(built: Any, options: Mapping[str, Any]) -> Any:
     vars(inner).update(sampler=base.sampler, batch_size=base.batch_size, drop_last=base.drop_last)
     if base is built:
         return inner
-    inner._wrapper = weakref.ref(wrapper) if hasattr(wrapper, "iteration") else None
-    wrapper.base_dataloader, wrapper.dl_state_dict = inner, inner.state_dict()
+    wrapper.base_dataloader = inner
+    if hasattr(wrapper, "iteration"):
+        inner._wrapper = weakref.ref(wrapper)
+        WrapperMethods(wrapper).install()
+    wrapper.dl_state_dict = None if is_disabled() else inner.state_dict()
     return built
 
 
