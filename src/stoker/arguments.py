@@ -1,6 +1,7 @@
 """The arguments that Stoker adds to torch's, and the errors for bad ones."""
 
 import os
+import threading
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -74,6 +75,12 @@ def is_auto(num_workers: Any) -> bool:
 
 def is_pipe(dataset: Any) -> bool:
     return isinstance(dataset, (data.IterDataPipe, data.MapDataPipe))
+
+
+def makes_threads(context: Any) -> bool:
+    """Whether a `multiprocessing_context` makes threads, as one of MONAI's does."""
+    process = getattr(context, "Process", None)
+    return isinstance(process, type) and issubclass(process, threading.Thread)
 
 
 class Extras(NamedTuple):

@@ -14,7 +14,7 @@ from functools import partial
 import pytest
 import torch
 from PIL import Image
-from scripts import ENVIRONMENT, python, write
+from scripts import ENVIRONMENT, TORCHRUN, python, write
 from support import (
     Samples,
     TorchLoader,
@@ -122,9 +122,7 @@ def test_processes_that_torchrun_starts_use_stoker(tmp_path):
         pathlib.Path(f"{rank}.txt").write_text(seen)
     """
     write(tmp_path / "train.py", source)
-    torchrun = ["-m", "torch.distributed.run", "--nproc-per-node=2", "--local-addr=127.0.0.1"]
-    meeting = ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0"]
-    done = python(tmp_path, "-m", "stoker", "run", *torchrun, *meeting, "train.py")
+    done = python(tmp_path, "-m", "stoker", "run", *TORCHRUN, "train.py")
     assert done.returncode == 0, done.stderr
     assert (tmp_path / "0.txt").read_text() == "stoker.run.iterator [0, 2, 4, 6]"
     assert (tmp_path / "1.txt").read_text() == "stoker.run.iterator [1, 3, 5, 7]"
@@ -399,7 +397,8 @@ def test_the_line_adds_up_all_epochs(size, arguments, tmp_path, capsys):
         loader, hits, lookups = TorchLoader(dataset, 4, **arguments), 0, 0
         for _ in range(3):
             batches = iter(loader)
-            list(batches)
+            # As Lightning does, it stops short of the end, and holds the iterator.
+            next(batches), next(batches)
             stats = loader._stoker_twin.stats()
             hits, lookups = hits + stats.cache_hits, lookups + stats.cache_hits + stats.cache_misses
     (line,) = lines_in(capsys)
@@ -481,3 +480,46 @@ def test_an_omitted_worker_count_stays_auto_through_accelerate(capsys):
         assert not pids_in(prepare(TorchLoader(Samples(with_pid), 4, num_workers=0)))
     first, second = lines_in(capsys)
     assert "test_run.py" in first and "with 2 workers" in first and "without workers" in second
+
+
+def test_workers_that_are_threads_stay_torchs(capsys):
+    from monai.data import ThreadDataLoader
+
+    with running():
+        loader = ThreadDataLoader(range(8), batch_size=4, num_workers=1, use_thread_workers=True)
+        assert len(list(loader)) == 2
+    assert "as its workers are threads" in lines_in(capsys)[0]
+    context = loader.multiprocessing_context
+    with pytest.raises(ValueError, match='executor="threads"'):
+        iter(stoker.DataLoader(range(8), num_workers=1, multiprocessing_context=context))
+
+
+def test_a_rank_that_multiprocessing_spawns_has_workers_for_the_scripts_dataset(tmp_path):
+    source = """
+        import collections, functools, torch
+
+        Pair, OFFSET = collections.namedtuple("Pair", "x y"), [0]
+
+        @functools.lru_cache
+        def square(i):
+            return i * i
+
+        class Squares(torch.utils.data.Dataset):
+            def __len__(self):
+                return 4
+
+            def __getitem__(self, i):
+                return Pair(i, square(i) + OFFSET[0])
+
+        def main(rank):
+            OFFSET[0] = 10
+            (batch,) = torch.utils.data.DataLoader(Squares(), 4, num_workers=1)
+            print(type(batch) is Pair, batch.y.tolist())
+
+        if __name__ == "__main__":
+            torch.multiprocessing.spawn(main)
+    """
+    write(tmp_path / "train.py", source)
+    done = python(tmp_path, "-m", "stoker", "run", "train.py")
+    assert done.stdout == "True [10, 11, 14, 19]\n", done.stderr
+    assert "ran on Stoker, not compiled, with 1 worker;" in done.stderr

@@ -23,6 +23,7 @@ from stoker.units import duration, spell_bytes
 
 # A loop that waits for more of its time than this, with no workers, is told how to get some.
 _LONG_WAIT = 0.2
+_TELLING_APART = ("sampler", "batch_size", "num_workers")
 
 
 class LoaderLine:
@@ -40,9 +41,11 @@ class LoaderLine:
     def follow(self, twin: DataLoader[Any]) -> Any:
         """`iter(twin)`. The epoch is added to the totals once its iterator is let go."""
         for run, end in list(self._open.items()):
-            # The new epoch resets the cache's counts, and restarts a persistent iterator.
-            if run.source is None or run is getattr(twin._iterator, "_run", None):
+            # The new epoch restarts a persistent iterator, and resets the cache's counts.
+            if run is getattr(twin._iterator, "_run", None):
                 end()
+            else:
+                self._add_lookups(twin, run)
         batches = iter(twin)
         self._open[batches._run] = Finalizer(batches, partial(self._add, twin, batches._run), True)
         return batches
@@ -54,17 +57,13 @@ class LoaderLine:
     def _add(self, twin: DataLoader[Any], run: EpochRun) -> None:
         if self._open.pop(run, None) is None or os.getpid() != self._process:
             return
-        resources, total, stats = twin._resources, self._total, run.stats
+        total, stats = self._total, run.stats
         # Closing would count the time since the last batch, which the loop spent elsewhere.
         total.seconds += stats.seconds
         run.close()
         total.batches += stats.batches
         total.wait_seconds += stats.wait_seconds
-        if resources.stats is stats:
-            stats = twin.stats()
-            total.cache_hits += stats.cache_hits
-            total.cache_misses += stats.cache_misses
-            total.cache_bytes = max(total.cache_bytes, stats.cache_bytes)
+        self._add_lookups(twin, run)
         if self._how and not stats.batches:
             return
         self._how, self._cache_is_on = _how_it_ran(twin, stats), twin.cache is not False
@@ -73,10 +72,19 @@ class LoaderLine:
         if self._explains:
             self.explanation = str(twin.explain())
 
+    def _add_lookups(self, twin: DataLoader[Any], run: EpochRun) -> None:
+        if twin._resources.stats is run.stats:
+            total, stats = self._total, twin.stats()
+            total.cache_hits += stats.cache_hits
+            total.cache_misses += stats.cache_misses
+            total.cache_bytes = max(total.cache_bytes, stats.cache_bytes)
+
     def __str__(self) -> str:
         subject = self.subject + (f", made {self.loaders:,} times" if self.loaders > 1 else "")
         if not self._how:
             return f"{subject}: stayed torch's, as {self.why_not}."
+        if not self._total.batches:
+            return f"{subject}: ran on Stoker, and gave no batch."
         total, cache = self._total, "nothing cached" if self._cache_is_on else "cache off"
         if lookups := total.cache_hits + total.cache_misses:
             cache = f"cache {spell_bytes(total.cache_bytes)}, {total.cache_hits / lookups:.0%} hits"
@@ -133,8 +141,8 @@ class RunReport:
         tracked = self._track(loader)
         if tracked.line is None:
             self._unseen.pop(id(loader), None)
-            sampler, size = (getattr(loader, name, None) for name in ("sampler", "batch_size"))
-            key = (subject := _subject(loader), type(loader), type(sampler), size)
+            sampler, *sizes = (getattr(loader, name, None) for name in _TELLING_APART)
+            key = (subject := _subject(loader), type(loader), type(sampler), *sizes)
             line = self._latest.get(key)
             # Loaders that were both made before either was used are two, however alike.
             if line is None or line.first_used > tracked.made:

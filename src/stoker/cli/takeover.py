@@ -6,7 +6,7 @@ from typing import Any
 
 from torch.utils import data
 
-from stoker.arguments import Auto, is_pipe
+from stoker.arguments import Auto, is_pipe, makes_threads
 from stoker.cache.cache import Cache
 from stoker.cli.launch import RunOptions
 from stoker.cli.run_report import RunReport
@@ -80,8 +80,10 @@ class Takeover:
             return "--workers was not applied, as it would change an IterableDataset's samples."
         if wanted != "auto":
             twin.num_workers, twin.timeout = int(wanted), twin.timeout if wanted else 0
+            if own and not wanted and twin.worker_init_fn:
+                return "With --workers 0, worker_init_fn was not called."
         elif own and twin._options(quiet=True).custom_init:
-            return "--workers auto was not applied, as worker_init_fn needs a number of workers."
+            return "--workers auto was not applied, as it would skip worker_init_fn. Give a number."
         else:
             # Without workers, torch's loader does not call worker_init_fn either.
             twin.num_workers, twin.worker_init_fn = Auto(), twin.worker_init_fn if own else None
@@ -127,4 +129,6 @@ def _why_not(loader: Any) -> str | None:
         return "STOKER_DISABLE is set"
     if own := _own_internal(loader):
         return f"{type(loader).__name__} has its own {own}"
+    if makes_threads(getattr(loader, "multiprocessing_context", None)):
+        return "its workers are threads"
     return "its Dataset is a DataPipe" if is_pipe(loader.dataset) else None

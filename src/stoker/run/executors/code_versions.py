@@ -11,7 +11,7 @@ from xxhash import xxh3_64_intdigest
 
 from stoker.compiler.frontend.source import essence
 from stoker.run.executors.defaults import defaults_of
-from stoker.run.executors.definitions import Name, functions_at, name_of
+from stoker.run.executors.definitions import SCRIPT, Name, functions_at, name_of
 from stoker.state.code import names_in
 from stoker.state.kinds import ATOMS
 from stoker.state.reach import Reach
@@ -56,7 +56,7 @@ class CodeVersions:
 
 def _file_of(module: str) -> str | None:
     file = getattr(sys.modules.get(module), "__dict__", {}).get("__file__")
-    return file if type(file) is str and module != "__main__" else None
+    return file if type(file) is str and module not in SCRIPT else None
 
 
 def _digests(found: Reach) -> dict[Name, set[int | None]]:

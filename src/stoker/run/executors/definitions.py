@@ -8,6 +8,8 @@ from stoker.state.kinds import WRAPPERS
 
 Name = tuple[str, str]  # a module's, and a qualified name in it
 _MOST_DECORATORS = 20
+# The second is the script's name in a process that multiprocessing has spawned, such as a rank.
+SCRIPT = ("__main__", "__mp_main__")
 
 
 def name_of(function: FunctionType) -> Name:
@@ -15,7 +17,7 @@ def name_of(function: FunctionType) -> Name:
 
 
 def look_up(module: str, qualified_name: str) -> Any:
-    found = sys.modules.get(module) if module != "__main__" else None
+    found = sys.modules.get(module) if module not in SCRIPT else None
     for name in qualified_name.split("."):
         found = getattr(found, "__dict__", {}).get(name)
     return found

@@ -14,7 +14,7 @@ from stoker import patches
 from stoker.adapters.torch import collate
 from stoker.run.executors.code_versions import CodeVersions
 from stoker.run.executors.defaults import Defaults, is_plain
-from stoker.run.executors.definitions import look_up
+from stoker.run.executors.definitions import SCRIPT, look_up
 from stoker.state.code import is_users, package_of
 from stoker.state.kinds import Kind, kind_of
 from stoker.state.reach import Reach
@@ -130,9 +130,7 @@ def _is_users_function(value: Any) -> bool:
         return False
     # By its package, as what `dataclass` and the like generate is in no file.
     package = getattr(sys.modules.get(package_of(value.__module__)), "__file__", None)
-    return value.__module__ == "__main__" or bool(
-        package and is_users(value.__module__, package, "")
-    )
+    return value.__module__ in SCRIPT or bool(package and is_users(value.__module__, package, ""))
 
 
 def is_imported(owner: Any) -> bool:
@@ -141,7 +139,7 @@ def is_imported(owner: Any) -> bool:
         # A named tuple that a function made has no "<locals>" in its name.
         found = look_up(owner.__module__, owner.__qualname__)
         return found is owner or owner.__module__ == "builtins"
-    return bool(owner.__name__ != "__main__")
+    return owner.__name__ not in SCRIPT
 
 
 def _is_definition(owner: Any, name: str) -> bool:

@@ -16,6 +16,7 @@ import torch
 from stoker.adapters.cpython import registered_reducer
 from stoker.adapters.torch import untyped_storage
 from stoker.order.generators import GLOBALS
+from stoker.run.executors.definitions import SCRIPT
 from stoker.run.executors.environment import is_imported
 from stoker.state.handles import handle_for
 from stoker.state.kinds import LRU_CACHE
@@ -27,6 +28,8 @@ class SetupPickler(cloudpickle.Pickler):  # type: ignore[misc]
     def __init__(self, classes: list[type]) -> None:
         """It adds to `classes` those that go by value, which both sides then know by number."""
         self.file, self.classes = io.BytesIO(), classes
+        # cloudpickle does this by itself only where the script is called `__main__`.
+        cloudpickle.register_pickle_by_value(sys.modules["__main__"])
         super().__init__(self.file, pickle.HIGHEST_PROTOCOL)
 
     def reducer_override(self, value: Any) -> Any:
@@ -50,9 +53,7 @@ class SetupPickler(cloudpickle.Pickler):  # type: ignore[misc]
             return handle.reduce(value)
         if isinstance(value, threading.local):
             return _thread_local, (type(value), dict(vars(value)))
-        if type(value) is LRU_CACHE and (
-            value.__module__ == "__main__" or "<" in value.__qualname__
-        ):
+        if type(value) is LRU_CACHE and (value.__module__ in SCRIPT or "<" in value.__qualname__):
             return _memoised, (value.__wrapped__, value.cache_parameters())
         if type(value) is torch.Generator:
             return _generator, (value.device, value.get_state())
