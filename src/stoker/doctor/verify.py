@@ -14,7 +14,13 @@ from stoker.adapters.accelerate import inner_loader
 from stoker.adapters.torch import fetcher_for
 from stoker.cache.scope import CacheScope, current
 from stoker.compiler.steps import printable
-from stoker.doctor.measure.copies import base_copy, has_one_shot_sampler, wait_for_kernels
+from stoker.doctor.measure.copies import (
+    base_copy,
+    copied_samplers,
+    has_one_shot_sampler,
+    wait_for_kernels,
+)
+from stoker.kernels.intraop import OneThread
 from stoker.loader import Auto, DataLoader
 from stoker.order.generators import Generators, seed_opencv
 from stoker.order.seeds import OPENCV
@@ -24,6 +30,10 @@ from stoker.state.walk import walk
 
 _END = object()
 _OWN_ORDER = "With seed= the order is Stoker's own, so it was left out for the rest of the check. "
+_THREADS = (
+    ". They are equal when torch's loader is limited to one thread, as Stoker's samples are: sums "
+    "of floats round differently on several. This is the one difference that Stoker allows"
+)
 _OWN_DRAWS = (
     "The samples are random, and Stoker uses other random numbers than torch's, so these are not "
     "torch's batches. With rng=\"torch\" they were compared too, and equal torch's bit for bit."
@@ -76,7 +86,10 @@ def verify(loader: DataLoader[Any], *, batches: int | None = None) -> Verdict:
         raise ValueError(f"batches should be at least 1, but got {batches}")
     wait_for_kernels(loader)
     if has_one_shot_sampler(loader):
-        raise TypeError("verify needs a sampler that can be read more than once, not an iterator")
+        raise TypeError(
+            "verify needs a sampler that can be read more than once, and this one is an iterator "
+            "or holds one. Pass a list, or a Sampler that starts anew in __iter__."
+        )
     comparer = _Comparer(loader)
     fast, plain, torchs = comparer.stoker(), comparer.stoker(plain=True), comparer.torch()
     try:
@@ -119,24 +132,23 @@ class _Comparer:
             twin.compile = twin.cache = False
             if twin.executor:
                 vars(twin).update(executor=None, num_workers=twin.num_workers or Auto())
-        vars(twin).update(changes, **self._fresh_samplers())
+        vars(twin).update(changes, **copied_samplers(self._loader))
         return twin
 
     def torch(self, **changes: Any) -> data.DataLoader[Any]:
         twin: data.DataLoader[Any] = object.__new__(data.DataLoader)
         workers = self._loader.num_workers
         vars(twin).update(
-            vars(self._loader), _iterator=None, in_order=True, **changes, **self._fresh_samplers()
+            vars(self._loader),
+            _iterator=None,
+            in_order=True,
+            **changes,
+            **copied_samplers(self._loader),
         )
         vars(twin).update(num_workers=0 if self._loader.executor else int(workers))
         if not twin.num_workers:
             twin.timeout = 0
         return twin
-
-    def _fresh_samplers(self) -> dict[str, Any]:
-        """Copies, as a sampler may count its own epochs."""
-        names = ("sampler", "batch_sampler")
-        return {name: _copy_of_sampler(getattr(self._loader, name)) for name in names}
 
     def compare(self, got: Any, want: Any, limit: int | None, name: str) -> tuple[int, str | None]:
         """Step through both, each with generators of its own, holding one batch of each."""
@@ -168,7 +180,9 @@ class _Comparer:
             if found is None:
                 return None, f"{own_order}They equal torch's too."
             if self._stream or loader.rng == "torch" or not self._is_random(limit):
-                return found, ""
+                with OneThread():
+                    again = self.compare(self.stoker(**same), self.torch(**same), limit, "torch")
+                return found + ("" if again[1] else _THREADS), ""
             as_torch = self.stoker(**same, rng="torch", executor=None)
             as_torch.num_workers = 0 if loader.executor else loader.num_workers
             name = 'torch, with rng="torch"'
@@ -221,15 +235,6 @@ class _Comparer:
                 if isinstance(loader, DataLoader):
                     loader._iterator = None
                     loader._schedule = copy.copy(self._loader._schedule)
-
-
-def _copy_of_sampler(sampler: Any) -> Any:
-    twin = copy.copy(sampler)
-    if isinstance(twin, data.BatchSampler):
-        # Accelerate's are BatchSamplers around another.
-        for name in vars(twin).keys() & {"sampler", "batch_sampler"}:
-            setattr(twin, name, _copy_of_sampler(getattr(twin, name)))
-    return twin
 
 
 @contextmanager

@@ -113,8 +113,8 @@ class LoaderReader:
     def _refuse_what_would_be_used_up(self) -> None:
         if has_one_shot_sampler(self.loader):
             raise TypeError(
-                "preview would use up the loader's sampler, which is an iterator. Pass a list or "
-                "a Sampler in its place."
+                "preview would use up the loader's sampler, which is an iterator or holds one. "
+                "Pass a list, or a Sampler that starts anew in __iter__."
             )
         if isinstance(self.loader.dataset, data.IterDataPipe) and not self.loader.num_workers:
             raise TypeError(
