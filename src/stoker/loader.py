@@ -12,18 +12,22 @@ from typing import Any, Literal, TypeVar
 import torch
 from torch.utils import data
 
+from stoker.adapters import accelerate
 from stoker.arguments import Auto as Auto
-from stoker.arguments import Extras, is_auto, is_pipe, rng_for
+from stoker.arguments import Extras, is_auto, is_pipe, makes_threads, rng_for
 from stoker.cache.cache import Cache
 from stoker.compiler.datasets.rows import expected_index_type
 from stoker.compiler.steps import Explanation
+from stoker.imports import after_import
 from stoker.order import checkpoints, damage
 from stoker.order.lightning import FitLoop
 from stoker.order.progress import Progress
 from stoker.order.ranks import shard_for, world
-from stoker.order.samplers import Sampling, torch_sampler_in
+from stoker.order.samplers import Sampling
 from stoker.order.schedule import Schedule
 from stoker.order.seeds import OPENCV
+from stoker.order.stateful.datasets import loaded_on_trial
+from stoker.order.stateful.loaded import for_this_rank
 from stoker.order.torch_draws import warn_inexact
 from stoker.plan.errors import Skipped
 from stoker.plan.plain import Workload
@@ -41,28 +45,38 @@ from stoker.state.dataset import DatasetState
 
 T_co = TypeVar("T_co", covariant=True)
 
+after_import(accelerate.MODULE, accelerate.intercept_rebuilding)
+
 
 class DataLoader(data.DataLoader[T_co]):
     """torch's `DataLoader`, with the same batches, faster. It takes all of torch's arguments, and:
 
     Args:
-        num_workers: `"auto"` measures the work and starts as many workers as help. A number is
-            that many for code that is not compiled; 0 is the calling thread.
-        device: delivers batches there, the copy overlapped with the step.
-        seed: makes order and samples depend on `(seed, epoch)` alone.
-        compile: `False` takes the plain path only, as does `STOKER_COMPILE=0`.
-        cache: keeps decoded files in memory. `False`, a size such as `"8GB"`, or a `stoker.Cache`.
-        overlap_epochs: `True` starts on the next epoch early, and declares the data frozen.
-            `"auto"` does so only for compiled plans over files, whose work it can check.
-        batch_transform: called on each batch, after the move to the device.
+        num_workers: `"auto"` times the samples and starts as many workers as help. A number starts
+            that many, unless Stoker has compiled the whole Dataset and needs no processes. With 0,
+            samples load in the thread that iterates.
+        device: moves each batch to this device, while the step before it runs.
+        seed: makes the order and the samples' random numbers depend only on this seed and the
+            epoch's number.
+        compile: `False` turns off compiling and caching, so that Stoker calls `dataset[i]` for
+            each sample. `STOKER_COMPILE=0` does so for every loader.
+        cache: keeps decoded files in memory. Pass `False` to turn it off, a size such as `"8GB"`,
+            or a `stoker.Cache`.
+        overlap_epochs: whether to begin loading the next epoch before this one ends. `"auto"` does
+            for compiled Datasets that read files, and checks that the files have not changed.
+            `True` does for any Dataset. Those batches may then miss a write to its files or large
+            arrays, so pass it only if the data does not change while you train.
+        batch_transform: is called on each batch, after the move to the device.
         on_error: `"skip"` drops a sample that raises, warns, and lists it in `skipped`.
-        shard: gives each rank its share. `"even"` repeats samples so that batch counts are equal,
-            unless `drop_last`. `"exact"` gives each sample once, for evaluation.
-        executor: `"threads"` declares the code thread-safe and not random, and runs it on threads.
-            `"ray"` runs it on the actors of a Ray cluster.
+        shard: gives each rank its share, in place of a `DistributedSampler`. `"even"` gives every
+            rank as many batches, and for that repeats samples unless `drop_last` is set. `"exact"`
+            gives each sample once, for evaluation.
+        executor: `"threads"` uses threads as workers. Pass it only if your code is thread-safe and
+            draws no random numbers. `"ray"` uses the actors of a Ray cluster.
         progress: draws a progress bar on standard error.
-        rng: `"stoker"` seeds each sample, so that batches do not depend on the workers. `"torch"`
-            gives the very draws of torch's loader. The default is `STOKER_RNG`, or `"stoker"`.
+        rng: `"stoker"` seeds the random generators for each sample, so that batches do not depend
+            on the workers. `"torch"` gives the same random numbers as torch's loader. The default
+            is `STOKER_RNG`, or else `"stoker"`.
     """
 
     device: torch.device | str | int | None
@@ -170,6 +184,11 @@ class DataLoader(data.DataLoader[T_co]):
             raise AssertionError(
                 'timeout needs workers: pass num_workers="auto" or a number above 0'
             )
+        if makes_threads(options.context):
+            raise ValueError(
+                "This multiprocessing_context makes threads, and Stoker's workers are processes. "
+                'Leave it out, and pass executor="threads" to load on threads.'
+            )
         if options.workers != 0 and options.prefetch <= 0:
             raise AssertionError("prefetch_factor must be greater than 0")
         if self._persistent is not None:
@@ -178,8 +197,9 @@ class DataLoader(data.DataLoader[T_co]):
         self._set_delivery(options)
         resources.begin_epoch(self._schedule.next_epoch)
         length, sampling = None, self._sampling(options)
-        if not options.stream and (options.progress or sampling.inner is not None):
-            with suppress(TypeError, OverflowError):
+        if not options.stream and (options.progress or sampling.is_known):
+            # Accelerate's sampler has a negative length if it skips more batches than there are.
+            with suppress(TypeError, OverflowError, ValueError):
                 length = len(self)
         promised = None if self._is_pipe else self._IterableDataset_len_called
         open_source = partial(self._open, options, sampling, length)
@@ -205,10 +225,14 @@ class DataLoader(data.DataLoader[T_co]):
                 sampler.set_epoch(epoch)  # type: ignore[union-attr]
 
     def state_dict(self) -> dict[str, Any]:
-        """The loader's place: after the last batch handed over, or before the next epoch."""
+        """A checkpoint: after the last batch that you have received, or before the next epoch.
+
+        It includes the sampler's and the Dataset's own `state_dict()`, if they have one.
+        """
         holds_one = bool(self._fit_loop and self._fit_loop.holds_a_batch)
         options = self._options(quiet=True)
-        state = self._schedule.state(self._sampling(options), holds_one)
+        under_lightning = self._fit_loop is not None
+        state = self._schedule.state(self._sampling(options), holds_one, under_lightning)
         if disabled.is_disabled():
             disabled.warn_ignored("state_dict() does not hold the loader's place")
         draws = self._draws_at(state["place"], options, holds_one) if options.torch_rng else None
@@ -224,21 +248,27 @@ class DataLoader(data.DataLoader[T_co]):
         return self._schedule.draws.state(found.reach.generators, place, options.persistent, lost)
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        """Have the next `iter()` go on from where `state_dict()` was taken."""
+        """Make the next loop over the loader go on from where `state_dict()` was taken.
+
+        Raises a ValueError if the checkpoint is damaged, or is from another Dataset or seed.
+        """
         state = checkpoints.read(state)
         loop = FitLoop.calling()
         sampling = self._sampling(options := self._options(quiet=True))
-        if loop and not loop.is_mid_epoch:
+        state, moves_on = for_this_rank(state, bool(sampling.shard)), loop and not loop.is_mid_epoch
+        if loop and moves_on:
             # Lightning saves before the iterator has run out, and then resumes with a new epoch.
-            state = checkpoints.at_the_start_of(loop.epoch, state)
-        else:
-            checkpoints.check_origin(state, self.dataset, sampling.seed)
-        held = self._held_generators() if options.torch_rng else {}
-        checkpoints.check_generators(state, sampling.sampler, sampling.generator, held)
-        # Only now is anything changed, so that a checkpoint that is refused leaves no trace.
+            state = checkpoints.at_the_start_of(loop.epoch, state, self.dataset)
+        is_same_class = state["dataset"]["class"] == type(self.dataset).__name__
+        with loaded_on_trial(self.dataset, state["own"]["dataset"] if is_same_class else None):
+            if not moves_on:
+                checkpoints.check_origin(state, self.dataset, sampling.seed)
+            held = self._held_generators() if options.torch_rng else {}
+            checkpoints.check_generators(state, sampling.sampler, sampling.generator, held)
+        # Only now is the loader changed, so that a checkpoint that is refused leaves no trace.
         for run in list(self._resources.runs):
             run.close()
-        if options.keeps_streams:
+        if options.keeps_streams or state["own"]["dataset"]:
             self._resources.keep(None)
         self._schedule.load(state, sampling)
         self._load_draws(state)
@@ -251,7 +281,8 @@ class DataLoader(data.DataLoader[T_co]):
         if is_torch != (draws is not None):
             warnings.warn(
                 f'This checkpoint was saved with rng="{"torch" if draws else "stoker"}", but the '
-                f'loader has rng="{self._extras.rng}". The order goes on, with other random draws.',
+                f'loader has rng="{self._extras.rng}". The order goes on, but samples draw '
+                "other random numbers. To keep them, give the loader the checkpoint's rng.",
                 RuntimeWarning,
                 stacklevel=3,
             )
@@ -284,17 +315,17 @@ class DataLoader(data.DataLoader[T_co]):
         return disabled.TorchIteratorWrapper(batches, device, extras.batch_transform)
 
     def explain(self) -> Explanation:
-        """Each step, how it runs, and why not faster. It runs none of the Dataset's code."""
+        """How each step of loading runs, and what holds it back. It loads no sample."""
         if disabled.is_disabled():
             where = "processes" if self.num_workers else "calling thread"
             return Explanation((), int(self.num_workers), where, disabled.REASON)
-        ordered = torch_sampler_in(*self._sampling_basis()) is not None
-        options = self._options(quiet=True)
+        sampling = self._sampling(options := self._options(quiet=True))
+        ordered = sampling.inner is not None or (sampling.is_known and not options.overlap)
         self._set_delivery(self._options(quiet=not self._resources.delivery))
         return explain(self._resources, self._work(), options, ordered, self.stats())
 
     def stats(self) -> Stats:
-        """Waits, rates and workers of the current or last epoch."""
+        """The waiting time, speed, workers and cache use of the current or last epoch."""
         stats, cache_client = copy.copy(self._resources.stats), self._resources.cache_client
         if cache_client:
             stats.cache_hits, stats.cache_misses = cache_client.hits, cache_client.misses
@@ -317,6 +348,12 @@ class DataLoader(data.DataLoader[T_co]):
 
     def check_worker_number_rationality(self) -> None:
         """More workers than cores is right for slow storage, so it draws no warning."""
+
+    def _stoker_rebuild(self, given: Any, build: Callable[[Any], Any]) -> Any:
+        """Called when Accelerate is about to build torch's loader in the place of this one."""
+        from stoker.integrations.accelerate import rebuild
+
+        return rebuild(given, build)
 
     @property  # type: ignore[override]
     def _iterator(self) -> Any:
@@ -377,8 +414,9 @@ class DataLoader(data.DataLoader[T_co]):
         source: BatchSource
         if self._is_pipe:
             # DataPipes shard and seed themselves through torch's iterators.
-            progress = self._schedule.begin_elsewhere(sampling)
-            source = DataPipeSource(super()._get_iterator, progress)
+            drawing, progress = self._schedule.drawing(), self._schedule.begin_elsewhere(sampling)
+            with drawing:
+                source = DataPipeSource(super()._get_iterator, progress)
         else:
             draws = self._schedule.draws
             if options.torch_rng and draws.is_loaded and not options.stream:

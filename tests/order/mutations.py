@@ -49,6 +49,42 @@ class Bookmarked(data.IterableDataset):
         self.read = int(state["read"])
 
 
+class Bookmarking:
+    read = passes = 0
+
+    def __iter__(self):
+        while self.read < 9:
+            self.read += 1
+            yield (self.read + self.passes) % 9
+        self.read, self.passes = 0, self.passes + 1
+
+    def state_dict(self):
+        return {"read": self.read, "passes": self.passes}
+
+    def load_state_dict(self, state):
+        vars(self).update(state)
+
+
+class Tallying:
+    """Each sample tells how many this copy of the Dataset has given."""
+
+    def __init__(self, length=9):
+        self.length, self.given = length, 0
+
+    def __len__(self):
+        return self.length
+
+    def __getitem__(self, index):
+        self.given += 1
+        return index, self.given
+
+    def state_dict(self):
+        return dict(vars(self))
+
+    def load_state_dict(self, state):
+        vars(self).update(state)
+
+
 def loader_of(dataset=None, **arguments):
     dataset = Samples(noisy, 9) if dataset is None else dataset
     return DataLoader(dataset, 2, **{"num_workers": 0, "compile": False, **arguments})
@@ -68,6 +104,9 @@ KINDS = {
     "epoch's end": Kind(
         lambda: loader_of(shuffle=True, generator=torch.Generator().manual_seed(5)), None
     ),
+    "next epoch": Kind(partial(loader_of, shuffle=True), None),
+    "sampler's state": Kind(lambda: loader_of(sampler=Bookmarking())),
+    "Dataset's state in workers": Kind(lambda: loader_of(Tallying(), num_workers=2), 3),
     "replayed stream": Kind(lambda: loader_of(Lines())),
     "stream": Kind(lambda: loader_of(Bookmarked())),
     "stream's end": Kind(lambda: loader_of(Bookmarked()), None),
@@ -94,8 +133,7 @@ def checkpoint_of(kind):
 
 def without_checksum(state):
     """The checkpoint in format 1, or with rng="torch" in format 2."""
-    rank = int(state["rank"].partition(":")[0])
-    return {**state, "rank": rank, "format": 2 if "draws" in state else 1}
+    return {**state, "rank": state["rank"][0], "format": 2 if "draws" in state else 1}
 
 
 def mutations(value, rng, path=()):

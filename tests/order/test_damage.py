@@ -15,7 +15,15 @@ import pytest
 import torch
 import torch.distributed.checkpoint as dcp
 from hypothesis import settings
-from mutations import KINDS, Bookmarked, checkpoint_of, loader_of, mutations, without_checksum
+from mutations import (
+    KINDS,
+    Bookmarked,
+    Bookmarking,
+    checkpoint_of,
+    loader_of,
+    mutations,
+    without_checksum,
+)
 from support import assert_same, full_text, global_states, seed_all
 
 from stoker import DataLoader
@@ -23,7 +31,7 @@ from stoker.order import schedule
 from stoker.order.plain_data import digest
 from stoker.state.compare import difference
 
-FORMAT_3 = Path(__file__).parents[1] / "formats" / "checkpoint-3.pt"
+FORMATS = Path(__file__).parents[1] / "formats"
 ADVICE = "set_epoch|Upgrade Stoker|Give it the same|takes what a stoker.DataLoader's state_dict"
 
 
@@ -60,7 +68,7 @@ def is_possible(path, how):
     return how in ("changed", "blanked") or "own" in path or in_generators
 
 
-@pytest.mark.parametrize("name", KINDS)
+@pytest.mark.parametrize("name", [name for name in KINDS if "'s state" not in name])
 def test_without_a_checksum_only_a_possible_value_goes_unnoticed(name):
     def outcome(state):
         with warnings.catch_warnings(record=True) as caught:
@@ -112,8 +120,8 @@ READER = ("place", "streams", "readers", 0)
         ("seed", ("epoch",), 2, "do not go together"),
         ("shard", ("place", "base_seed"), 2, "do not go together"),
         ("stream", (*READER, "batches"), 1, "ahead of its place"),
-        ("stream", (*READER, "saved", "own"), {}, "a stream's state is missing"),
-        ("stream in workers", READER[:-1], [None], "1 places in the stream, not 2"),
+        ("stream", (*READER, "saved", "own"), {}, "the Dataset's state is missing"),
+        ("stream in workers", READER[:-1], [None], "1 places in the Dataset, not 2"),
         ("torch's draws", ("format",), 1, "which format 1 does not"),
         ("torch's draws", ("draws", "generators", "<numpy>", "state", "pos"), 625, "position"),
     ],
@@ -142,8 +150,9 @@ def saved_and_loaded(state, **options):
         lambda state: {**state, "_iterator_finished": False},
     ],
 )
-def test_storing_is_no_damage(store):
-    assert_same(resumed("seed", store(real("seed"))), resumed("seed", real("seed")))
+@pytest.mark.parametrize("name", ["seed", "shuffled", "next epoch", "own sampler", "stream"])
+def test_storing_is_no_damage(store, name):
+    assert_same(resumed(name, store(real(name))), resumed(name, real(name)))
 
 
 class ByShard(Bookmarked):
@@ -170,6 +179,18 @@ def test_torchs_distributed_checkpoint_loads_between_epochs(tmp_path, written):
     assert_same(list(again), list(loader))
 
 
+@pytest.mark.filterwarnings("ignore:torch.distributed is")
+def test_torchs_distributed_checkpoint_carries_the_next_order_and_a_samplers_state(tmp_path):
+    def make():
+        return loader_of(sampler=Bookmarking())
+
+    list(loader := make())
+    dcp.save({"loader": loader}, checkpoint_id=tmp_path)
+    want = list(loader)
+    dcp.load({"loader": (again := make())}, checkpoint_id=tmp_path)
+    assert_same(list(again), want)
+
+
 def test_each_field_may_come_from_another_rank_between_epochs(monkeypatch):
     """So `torch.distributed.checkpoint` shares out the writing."""
     list(loader := sharded())
@@ -186,7 +207,7 @@ def test_a_change_after_loading_has_no_effect():
     loader, state = KINDS["shuffled"].make(), copy.deepcopy(real("shuffled"))
     loader.load_state_dict(state)
     state["place"]["done"] = 0
-    state["place"]["outset"]["torch"].zero_()
+    state["place"]["outset"]["torch"].reverse()
     assert_same(list(loader), resumed("shuffled", real("shuffled")))
 
 
@@ -208,20 +229,40 @@ def test_values_that_differ_have_other_checksums():
     assert len({digest(each) for each in values}) == len(values)
 
 
+SINCE_FORMAT_4 = ("next epoch", "sampler's state", "Dataset's state in workers")
 PINNED = {
     "odd state": (lambda: loader_of(Odd()), 2),
     **{name: KINDS[name] for name in ("shuffled", "own sampler", "torch's draws")},
+    **{name: KINDS[name] for name in SINCE_FORMAT_4},
 }
+
+
+def written_run(name):
+    """`checkpoint-4.pt` holds this for each name."""
+    make, taken = PINNED[name]
+    seed_all()
+    list(islice(batches := iter(loader := make()), taken))
+    state = saved_and_loaded(loader.state_dict())
+    return {"state": state, "rest": list(batches if taken else loader)}
 
 
 @pytest.mark.filterwarnings("error::RuntimeWarning")
 @pytest.mark.parametrize("name", PINNED)
-def test_format_3_opens_as_it_was_stored_and_as_it_is_written(name):
-    make, taken = PINNED[name]
-    seed_all()
-    list(islice(batches := iter(loader := make()), taken))
-    written = {"state": saved_and_loaded(loader.state_dict()), "rest": list(batches)}
-    for run in written, torch.load(FORMAT_3, weights_only=True)[name]:
-        assert run["state"]["format"] == 3
-        (loader := make()).load_state_dict(run["state"])
+def test_formats_3_and_4_open_as_they_were_stored_and_as_they_are_written(name):
+    runs = [(4, written_run(name))]
+    for version in (4,) if name in SINCE_FORMAT_4 else (3, 4):
+        stored = torch.load(FORMATS / f"checkpoint-{version}.pt", weights_only=True)
+        runs.append((version, stored[name]))
+    for version, run in runs:
+        seed_all(9)
+        assert run["state"]["format"] == version
+        (loader := PINNED[name][0]()).load_state_dict(run["state"])
         assert_same(list(loader), run["rest"])
+
+
+def test_a_change_to_format_3_is_refused():
+    state = torch.load(FORMATS / "checkpoint-3.pt", weights_only=True)["own sampler"]["state"]
+    loader = KINDS["own sampler"].make()
+    for *_, mutated in mutations(state, random.Random(0)):
+        with pytest.raises(ValueError, match=ADVICE):
+            loader.load_state_dict(mutated)

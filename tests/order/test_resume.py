@@ -282,7 +282,7 @@ def test_a_sampler_that_cannot_repeat_itself_is_announced():
     [
         (Samples(noisy, 24), {}, {}, "another Dataset: a 'Samples' of 23 samples.*24"),
         (CROPS, {}, {}, "another Dataset.*CIFAR10"),
-        (NOISY, {}, {"format": 4}, "format 4.*Upgrade Stoker"),
+        (NOISY, {}, {"format": 5}, "format 5.*Upgrade Stoker"),
         (NOISY, {}, {"format": None}, "takes what a stoker.DataLoader's state_dict"),
         (NOISY, {"seed": 1}, {}, "seed=None, but the loader has seed=1"),
         (NOISY, {"shuffle": False}, {}, "'RandomSampler', but.*'SequentialSampler'"),
@@ -368,9 +368,9 @@ def test_a_streams_persistent_workers_resume_exactly_or_say_why_not(stop, seed):
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         resumed = three_epochs(make, {stop})
-    # After 5 batches a worker has ended, and after 7 one has not begun its second epoch.
-    is_exact = seed is not None or stop in (2, 8)
-    assert any("stream's persistent workers" in str(each.message) for each in caught) != is_exact
+    # After 5 batches a worker has ended. After 7, one has not begun its second epoch.
+    is_exact = seed is not None or stop != 5
+    assert any("its persistent workers" in str(each.message) for each in caught) != is_exact
     if is_exact:
         assert_same(resumed, three_epochs(make))
 
@@ -390,7 +390,9 @@ def test_workers_that_replace_a_streams_persistent_ones_do_not_repeat_their_draw
             warnings.simplefilter("always")
             for _, drawn in islice(loader, 3 if "break" in cause else None):
                 draws += drawn.tolist()
-        assert any("has restarted" in str(each.message) for each in caught) == (epoch in (1, 3))
+        # A checkpoint after a whole epoch has the workers' generators.
+        are_lost = epoch in (1, 3) and cause != "resume"
+        assert any("has restarted" in str(each.message) for each in caught) == are_lost
     assert len(set(draws)) == len(draws) >= 60
 
 
@@ -445,6 +447,76 @@ def test_a_streams_state_carries_over_from_one_epoch_to_the_next(cls):
         return DataLoader(cls(), 4)
 
     assert_same(three_epochs(make, ends=True), three_epochs(make))
+
+
+class CountingPasses(Bookmarked):
+    passes = 0
+
+    def __iter__(self):
+        for line in super().__iter__():
+            yield *line, self.passes
+        self.passes += 1
+
+    def state_dict(self):
+        return {**super().state_dict(), "passes": self.passes}
+
+    def load_state_dict(self, state):
+        super().load_state_dict(state)
+        self.passes = state["passes"]
+
+
+@pytest.mark.parametrize("cls", [CountingPasses, Lines])
+@pytest.mark.parametrize("seed", [None, 3])
+@pytest.mark.filterwarnings("error::RuntimeWarning")
+def test_persistent_workers_carry_state_and_generators_through_a_checkpoint(cls, seed):
+    def make():
+        return DataLoader(cls(), 4, num_workers=2, persistent_workers=True, seed=seed)
+
+    # After 7 batches, only one worker has begun its second epoch.
+    stops = {7} if cls is CountingPasses else ()
+    assert_same(three_epochs(make, stops, ends=True), three_epochs(make))
+
+
+class OwnIterator(data.IterableDataset):
+    """`__iter__` resets it, so its state has to be loaded after that."""
+
+    def __iter__(self):
+        self.lines = {"read": 0}
+        return self
+
+    def __next__(self):
+        if self.lines["read"] == 10:
+            raise StopIteration
+        self.lines["read"] += 1
+        return self.lines["read"]
+
+    def state_dict(self):
+        return dict(self.lines)
+
+    def load_state_dict(self, state):
+        self.lines.update(state)
+
+
+class ReadyEarly(OwnIterator):
+    def __init__(self):
+        self.lines = {}
+
+
+@pytest.mark.parametrize("cls", [OwnIterator, ReadyEarly])
+@pytest.mark.parametrize("workers", [0, 1])
+def test_a_dataset_that_is_its_own_iterator_resumes(cls, workers):
+    def make():
+        return DataLoader(cls(), 4, num_workers=workers)
+
+    assert_same(three_epochs(make, {1, 5}, ends=True), three_epochs(make))
+
+
+def test_a_resumed_streams_checkpoint_is_that_of_the_unbroken_run():
+    first, second = (DataLoader(Bookmarked(), 2, num_workers=2) for _ in range(2))
+    list(islice(batches := iter(first), 3))
+    second.load_state_dict(first.state_dict())
+    assert_same(list(islice(second, 2)), list(islice(batches, 2)))
+    assert second.state_dict() == first.state_dict()
 
 
 def test_a_stream_needs_its_workers_and_its_length():

@@ -362,12 +362,13 @@ def test_a_checkpoint_says_what_it_cannot_restore(dataset, before, after, said):
         assert len(list(resumed)) == len(list(batches))
 
 
-def test_a_streams_persistent_workers_are_said_to_be_lost_between_epochs():
+@pytest.mark.filterwarnings("error::RuntimeWarning")
+def test_a_streams_persistent_workers_keep_their_generators_between_epochs():
     loader = DataLoader(Stream(), 2, num_workers=2, persistent_workers=True, rng="torch")
     list(loader)
-    loader.load_state_dict(loader.state_dict())
-    with pytest.warns(RuntimeWarning, match="a stream's persistent workers"):
-        list(loader)
+    state, want = loader.state_dict(), list(loader)
+    loader.load_state_dict(state)
+    assert_same(list(loader), want)
 
 
 class OneSided(data.IterableDataset):

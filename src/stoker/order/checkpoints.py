@@ -1,6 +1,8 @@
 """The format of `state_dict()`, and whether a checkpoint fits a loader.
 
 Its "place" is where an unfinished epoch stands, or None between epochs: see `Progress.place`.
+"own" has what the user's sampler and Dataset save, and the generators that the next order is to be
+drawn from.
 `damage.SCHEMAS` lists the fields of each format.
 """
 
@@ -14,6 +16,7 @@ from torch.utils.data import IterableDataset
 
 from stoker.order import damage
 from stoker.order.snapshots import SamplerSources
+from stoker.order.stateful.samplers import without_place
 from stoker.order.streams import batches_to_replay, carried_over
 from stoker.order.torch_draws import with_globals
 
@@ -61,6 +64,7 @@ def check_generators(
     """Whether the loader's generators take their saved states. `held` are the Dataset's."""
     place, draws = state["place"], state["draws"]
     of_order = [state["held"], place and place["outset"]]
+    of_order += [state["own"]["globals"]]
     readers = place["streams"]["readers"] if place and place["streams"] else []
     of_order += [each["saved"]["generators"] for each in readers if each and each["saved"]]
     for states in filter(None, of_order):
@@ -86,10 +90,15 @@ def check_origin(state: Mapping[str, Any], dataset: Any, seed: int | None) -> No
         )
 
 
-def at_the_start_of(epoch: int, state: Mapping[str, Any]) -> dict[str, Any]:
+def at_the_start_of(epoch: int, state: Mapping[str, Any], dataset: Any) -> dict[str, Any]:
     """The checkpoint, without what was left of its own epoch."""
     carried = carried_over(state["place"]["streams"]) if state["place"] else state["carried"]
-    return {**state, "epoch": epoch, "place": None, "carried": carried}
+    sampler = state["own"]["sampler"]
+    own = {**state["own"], "sampler": sampler and without_place(sampler)}
+    if state["dataset"]["class"] != type(dataset).__name__:
+        # Lightning may have been given other data for the new epoch.
+        own["dataset"] = own["workers"] = None
+    return {**state, "epoch": epoch, "place": None, "carried": carried, "own": own}
 
 
 def fitted(place: dict[str, Any], layout: dict[str, Any]) -> dict[str, Any]:
@@ -106,20 +115,20 @@ def fitted(place: dict[str, Any], layout: dict[str, Any]) -> dict[str, Any]:
     require("order", "the sampler")
     require("sharded", "sharding set to")
     if not layout["sharded"]:
-        require("ranks", "a rank count of", "Only shard= resumes on other ranks: use as many")
+        require("ranks", "a rank count of", "Without shard=, resume on as many ranks")
     if place["beyond"]:
         for name in ("rank", "ranks", "batch_size"):
             require(name, f"in_order=False and {name}")
     if place["streams"]:
-        require("readers", "a stream's worker count of")
-        require("batch_size", "a stream's batch size of")
+        require("readers", "an IterableDataset and a worker count of")
+        require("batch_size", "an IterableDataset and a batch size of")
     if place["rank"] != layout["rank"] and not layout["sharded"]:
         place = _from_another_rank(place, layout)
     if place["streams"] and (count := batches_to_replay(place["streams"])):
         warnings.warn(
-            f"Resuming a stream by reading {count:,} batches again and dropping them. That is "
-            "exact only if it repeats itself. To skip them, give the IterableDataset a "
-            "state_dict() of plain data, and load_state_dict().",
+            f"Resuming an IterableDataset by reading {count:,} batches again and dropping them. "
+            "That is exact only if it gives the same samples as before. To skip that reading, give "
+            "it state_dict() and load_state_dict() methods.",
             RuntimeWarning,
             stacklevel=2,
         )

@@ -62,10 +62,34 @@ _DRAWS = {
     "workers": Maybe({"states": [Maybe(dict)], "turn": _COUNT}),
     "lost": [str],
 }
+_SAMPLER = {
+    "class": str,
+    "start": dict,  # its state before the epoch
+    "broken_off": bool,  # that state is from the middle of an earlier epoch
+    "place": Maybe(
+        {
+            "position": _COUNT,  # it may lie before the loader's place
+            "steps": _COUNT,
+            "ended": bool,
+            "state": dict,
+            "moves": Maybe(bool),
+            "draws": bool,
+            "drawn": dict,
+            "head": list,
+        }
+    ),
+}
+_OWN = {
+    "globals": Maybe(dict),
+    "sampler": Maybe(_SAMPLER),
+    "dataset": Maybe(dict),
+    "workers": Maybe([Maybe(dict)]),
+}
 SCHEMAS: dict[int, dict[str, Any]] = {
     1: _FIELDS,
     2: {**_FIELDS, "draws": _DRAWS},
     3: {**_FIELDS, "draws": Maybe(_DRAWS)},  # once `without_checksum` has taken that out
+    4: {**_FIELDS, "draws": Maybe(_DRAWS), "own": _OWN},  # likewise
 }
 _MT19937_WORDS = 624
 _RANK_AND_CHECKSUM = re.compile(r"([0-9]{1,18}):(.*)")
@@ -79,24 +103,23 @@ def damaged(fault: str) -> ValueError:
 
 
 def with_checksum(state: dict[str, Any]) -> dict[str, Any]:
-    """The checksum shares the field of the rank, for the sake of `torch.distributed.checkpoint`.
+    """The checksum and "own" share the rank's field, because of `torch.distributed.checkpoint`.
 
-    That takes each field from a rank of its own choice, and would part the two. It also loads only
+    That takes each field from a rank of its own choice, but keeps a tuple whole. It also loads only
     what has every field of a new loader's state, so there must be none that format 1 lacks.
     """
-    fields = {name: value for name, value in state.items() if name in _FIELDS or value is not None}
-    return {**fields, "rank": f"{state['rank']}:{_checksum_of(state)}"}
+    fields = {name: state[name] for name in _FIELDS}
+    draws = {"draws": state["draws"]} if state["draws"] else {}
+    return {**fields, **draws, "rank": (state["rank"], _checksum_of(state), state["own"])}
 
 
 def without_checksum(state: Mapping[str, Any]) -> dict[str, Any]:
     """The fields of an intact checkpoint of a known format."""
     version, fields = state["format"], {"draws": None, **state}
+    fields["own"] = dict.fromkeys(_OWN)
     if version >= 3:
-        _check_schema(state, {"rank": str}, "state")
-        if not (parts := _RANK_AND_CHECKSUM.fullmatch(state["rank"])):
-            raise damaged("its checksum is missing")
-        fields["rank"] = int(parts[1])
-        if parts[2] != _checksum_of(fields):
+        fields["rank"], checksum, fields["own"] = _parts_of_rank(state)
+        if checksum != _checksum_of(fields):
             _check_schema(fields, SCHEMAS[version], "state")
             raise damaged("its contents do not match its checksum")
         return fields
@@ -107,9 +130,19 @@ def without_checksum(state: Mapping[str, Any]) -> dict[str, Any]:
     return fields
 
 
+def _parts_of_rank(state: Mapping[str, Any]) -> tuple[Any, ...]:
+    field = state.get("rank")
+    if state["format"] > 3 and isinstance(field, (tuple, list)) and len(field) == 3:
+        _check_schema(field[1], str, "its checksum")
+        return tuple(field)
+    if state["format"] == 3 and (parts := _RANK_AND_CHECKSUM.fullmatch(str(field))):
+        return int(parts[1]), parts[2], dict.fromkeys(_OWN)
+    raise damaged("its checksum is missing")
+
+
 def _checksum_of(state: Mapping[str, Any]) -> str:
     """Of Stoker's own fields only, as Accelerate adds one."""
-    return digest({name: state[name] for name in (*_FIELDS, "draws") if name in state})
+    return digest({name: state[name] for name in SCHEMAS[state["format"]] if name in state})
 
 
 def check_generators(states: Mapping[str, Any], generators: Mapping[str, Any]) -> None:
@@ -140,7 +173,9 @@ def _try_state(generator: Any, state: Any) -> None:
     # NumPy and Python make up for missing parts, and convert those of other types.
     taken = state_of(generator)
     spare = getattr(generator, "gauss_next", None)  # Python takes anything for it
-    if digest(flatten(taken)) != digest(state) or not isinstance(spare, float | None):
+    if digest(flatten(taken)) != digest(flatten(revive(state))) or not isinstance(
+        spare, float | None
+    ):
         raise ValueError("a part is missing or of another type")
     is_mt19937 = isinstance(taken, dict) and taken.get("bit_generator") == "MT19937"
     if is_mt19937 and not 0 <= taken["state"]["pos"] <= _MT19937_WORDS:
@@ -184,7 +219,7 @@ def _check_consistent(state: Mapping[str, Any]) -> None:
     elif place:
         _check_order(state, place)
     if state["carried"]:
-        _require(state["carried"]["saved"], "the stream's state is missing")
+        _require(state["carried"]["saved"], "the Dataset's state is missing")
         _check_reader(state["carried"])
     if draws:
         workers = draws["workers"] or {"states": [], "turn": 0}
@@ -205,18 +240,18 @@ def _check_order(state: Mapping[str, Any], place: Mapping[str, Any]) -> None:
     has_drawn = place["outset"] is not None or (place["done"] and place["order"] == "RandomSampler")
     if has_drawn and state["seed"] is None and not place["sharded"]:
         _require("torch" in (place["outset"] or ()), "the generator of its order is missing")
-    _require(place["streams"] is None, "it has a place in a stream, and no stream")
+    _require(place["streams"] is None, "it has a place in an IterableDataset, but is not from one")
     beyond = place["beyond"]
     is_ahead = beyond == sorted(set(beyond)) and min(beyond, default=place["done"]) >= place["done"]
     _require(is_ahead, "the batches that came early do not lie ahead of its place")
 
 
 def _check_streams(place: Mapping[str, Any]) -> None:
-    _require(place["streams"], "its place in the stream is missing")
+    _require(place["streams"], "its place in the IterableDataset is missing")
     readers = place["streams"]["readers"]
     # A DataPipe has no seed of Stoker's, and one place for all of its workers.
     count = 1 if place["seed"] == 0 else place["readers"]
-    _require(len(readers) == count, f"it has {len(readers)} places in the stream, not {count}")
+    _require(len(readers) == count, f"it has {len(readers)} places in the Dataset, not {count}")
     _require(place["streams"]["turn"] <= count, "it is a missing worker's turn")
     for reader in filter(None, readers):
         _check_reader(reader)
@@ -226,11 +261,11 @@ def _check_reader(reader: Mapping[str, Any]) -> None:
     if not (saved := reader["saved"]):
         return
     own = saved["own"]
-    _require(saved["batches"] <= reader["batches"], "a stream's state is ahead of its place")
+    _require(saved["batches"] <= reader["batches"], "the Dataset's state is ahead of its place")
     is_whole = own.keys() <= {"dataset", "iterator"} and (own or not saved["batches"])
-    _require(is_whole, "a stream's state is missing")
+    _require(is_whole, "the Dataset's state is missing")
     _require(saved["generators"].keys() in (set(), set(GLOBAL_NAMES)), "a generator is missing")
     try:
         revive(own)
     except (TypeError, ValueError, IndexError) as error:
-        raise damaged(f"an array in a stream's state cannot be read ({error})") from error
+        raise damaged(f"an array in the Dataset's state cannot be read ({error})") from error

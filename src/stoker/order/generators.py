@@ -26,7 +26,7 @@ GLOBALS: tuple[Any, ...] = (
 
 Restore = Callable[[], object]
 
-# The C half of `random.seed`: the same stream for an int, a tenth cheaper.
+# The C half of `random.seed`: the same numbers for an int, a tenth cheaper.
 _seed_python = random.Random.__mro__[1].seed  # type: ignore[attr-defined]
 _PCG_SPREAD = 0x2360ED051FC65DA44385DF649FCCF645
 _PCG_INCREMENT = 0x5851F42D4C957F2D14057B7EF767814F
@@ -79,7 +79,7 @@ class Generators:
         """Return a function that puts every generator back in its present state."""
         restores = list(map(save, self._all))
         if OPENCV in self.rng_ids:
-            restores.append(_fork_opencv_stream())
+            restores.append(_save_opencv())
         return lambda: [restore() for restore in restores]
 
     def states(self) -> list[Any]:
@@ -108,7 +108,7 @@ def seed_opencv(seed: int) -> None:
     _opencv().setRNGSeed(seed - (seed >> 31 << 32))
 
 
-def _fork_opencv_stream() -> Restore:
+def _save_opencv() -> Restore:
     """OpenCV's state cannot be read, so it is restored by seeding it with a number drawn now."""
     drawn = _opencv().randu(np.zeros(1, np.int32), 0, (1 << 31) - 1)
     return partial(seed_opencv, int(drawn.flat[0]))
@@ -131,11 +131,15 @@ def state_of(generator: Any) -> Any:
 
 
 def assign(generator: Any, state: Any) -> None:
-    """Undoes `state_of`."""
+    """Undoes `state_of`. For JSON, it takes lists in place of tuples and of torch's tensor."""
     if isinstance(generator, np.random.BitGenerator):
         generator.state = state
+    elif isinstance(generator, random.Random):
+        generator.setstate(tuple(tuple(part) if type(part) is list else part for part in state))
+    elif isinstance(generator, torch.Generator) and type(state) is list:
+        generator.set_state(torch.tensor(state, dtype=torch.int64, device="cpu").view(torch.uint8))
     else:
-        (generator.setstate if isinstance(generator, random.Random) else generator.set_state)(state)
+        generator.set_state(state)
 
 
 class StateAccessor(NamedTuple):

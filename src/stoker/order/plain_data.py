@@ -2,6 +2,7 @@
 
 import json
 import struct
+from base64 import b64decode, b64encode
 from collections.abc import Mapping
 from contextlib import suppress
 from numbers import Integral
@@ -20,7 +21,7 @@ class NotPlain(Exception):
 
 
 def flatten(value: Any) -> Any:
-    """A deep copy, with NumPy's arrays and scalars as tagged tuples."""
+    """A deep copy, with NumPy's arrays and scalars as tagged tuples, which JSON takes too."""
     cls = type(value)
     if cls in _SCALARS:
         return value
@@ -36,7 +37,7 @@ def flatten(value: Any) -> Any:
         return value.detach().clone()
     if isinstance(value, (np.ndarray, np.generic)) and value.dtype.kind in "biufcSU":
         shape = value.shape if isinstance(value, np.ndarray) else None
-        return _ARRAY, value.dtype.str, shape, value.tobytes() or None
+        return _ARRAY, value.dtype.str, shape, b64encode(value.tobytes()).decode()
     raise NotPlain(f"a {cls.__name__}")
 
 
@@ -44,7 +45,9 @@ def revive(value: Any) -> Any:
     cls = type(value)
     if cls in (list, tuple) and len(value) == 4 and type(value[0]) is str and value[0] == _ARRAY:
         _, dtype, shape, content = value
-        array = np.frombuffer(content or b"", dtype).copy()
+        # Up to format 3, the content is bytes or None.
+        content = b64decode(content, validate=True) if type(content) is str else content or b""
+        array = np.frombuffer(content, dtype).copy()
         return array[0] if shape is None else array.reshape(shape)
     if cls is str and value == _NO_BYTES:
         return b""
@@ -111,7 +114,3 @@ def _tensor_as_text(tensor: torch.Tensor) -> str:
     except TypeError:  # NumPy has no bfloat16
         array = tensor.double().numpy(force=True)
     return f"{array.shape},{xxh3_64_hexdigest(array.tobytes())}"
-
-
-def is_stateful(value: object) -> bool:
-    return all(callable(getattr(value, name, None)) for name in ("state_dict", "load_state_dict"))

@@ -17,6 +17,9 @@ class Progress:
         self.carried: dict[str, Any] | None = None  # a stream's state from the epoch before
         self.last: Task | None = None  # it and all before it have been handed over
         self.streams: Callable[[], dict[str, Any] | None] = lambda: None
+        # At a position: the sampler's own state, and that of a map-style Dataset in each worker.
+        self.sampler: Callable[[int], dict[str, Any] | None] = lambda _: None
+        self.copies: Callable[[int], list[Any] | None] = lambda _: None
         self.on_complete: Callable[[], None] = lambda: None
         self.resumed: dict[str, Any] = {"done": 0, "mark": "", "beyond": []}
         # For a consumer that takes each batch a step early: the place before the latest.
@@ -51,7 +54,8 @@ class Progress:
         "outset" is the sampler's state before it drew the order, "done" counts positions, "mark"
         names the last index, and "beyond" lists the later batches that came out of order.
         """
-        done = self.done
+        # An IterableDataset's place is in "streams" alone.
+        done = 0 if self.layout["readers"] else self.done
         # A resumed epoch may not have reached those that its checkpoint listed.
         beyond = {*self._beyond, *(start for start in self.resumed["beyond"] if start >= done)}
         return {

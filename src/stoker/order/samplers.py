@@ -11,14 +11,16 @@ from typing import Any
 import torch
 from torch.utils import data
 
+from stoker.adapters.samplers import ORDERING, SEEDABLE, SKIPPING, WRAPPING, is_one_of, unwrapped
 from stoker.adapters.torch import function_modes
 from stoker.order.generators import Generators
-from stoker.order.progress import Progress
+from stoker.order.progress import Progress, mark_of
 from stoker.order.ranks import ALL, Shard, world
 from stoker.order.seeds import SAMPLER, mix
-from stoker.order.sharding import ShardedTasks, as_batches, as_tasks
+from stoker.order.sharding import Entrance, ShardedTasks, as_batches, as_tasks
 from stoker.order.snapshots import SamplerSnapshot, SamplerSources, chain_of, epochs_of
-from stoker.order.tasks import ArrayCursor, Cursor, SamplerCursor, Task
+from stoker.order.stateful.samplers import SamplerReader
+from stoker.order.tasks import ArrayCursor, Cursor, SamplerCursor, Task, each_within
 from stoker.patches import patch_on
 
 _RANDOM_SAMPLERS = (data.RandomSampler, data.SubsetRandomSampler, data.WeightedRandomSampler)
@@ -51,6 +53,11 @@ class Sampling:
         """See `torch_sampler_in`."""
         return torch_sampler_in(self.sampler, self.batched)
 
+    @cached_property
+    def is_known(self) -> bool:
+        """Whether the sampler is torch's, or one of a framework's that is known as well."""
+        return self.inner is not None or _draws_at_its_ends(self.sampler)
+
     @property
     def may_shuffle(self) -> bool:
         """Whether the order can depend on the epoch's seed."""
@@ -72,6 +79,12 @@ class Sampling:
         shard, size = self.shard or ALL, self.batch_size
         count = len(self.sampler.sampler if self.batched and size else self.sampler)
         return shard.batches(count, size or 1, self.drop_last)
+
+    def globals_to_save(self) -> SamplerSources:
+        """The global generators that an epoch's seed and order are drawn from."""
+        is_own = not (self.seeded or self.readers) and self.inner is None
+        drawn_from = 0 if self.seed is not None or self.torch_rng else 3 if is_own else 1
+        return SamplerSources(None, drawn_from)
 
     def sources(self) -> SamplerSources:
         # Of the global generators, torch's samplers use only the first, and others may use all.
@@ -111,8 +124,27 @@ def torch_sampler_in(sampler: Any, batched: bool) -> Any:
     return None
 
 
+def _draws_at_its_ends(sampler: Any) -> bool:
+    """Whether all of its effects fall in its first step, and in the step in which it runs out."""
+    sampler = unwrapped(sampler, WRAPPING)
+    sampler = sampler.sampler if _batches_as_torch(sampler) else sampler
+    if isinstance(sampler, data.RandomSampler) and not _is_one_draw(sampler):
+        return False
+    if is_one_of(sampler, SEEDABLE + ORDERING):
+        return not patch_on(sampler)
+    return torch_sampler_in(sampler, False) is not None
+
+
+def _is_one_draw(sampler: data.RandomSampler) -> bool:
+    return not sampler.replacement and 0 < sampler.num_samples <= len(sampler.data_source)
+
+
 def with_inner(sampler: Any, batched: bool, **changes: Any) -> Any:
     """A copy of one of torch's samplers, whose inner sampler has other attributes."""
+    if is_one_of(sampler, SKIPPING):
+        outer = copy.copy(sampler)
+        outer.batch_sampler = with_inner(sampler.batch_sampler, batched, **changes)
+        return outer
     if batched:
         outer = copy.copy(sampler)
         outer.sampler = with_inner(sampler.sampler, False, **changes)
@@ -123,47 +155,68 @@ def with_inner(sampler: Any, batched: bool, **changes: Any) -> Any:
 
 
 def open_cursor(
-    sampling: Sampling, progress: Progress, key: int, begun: Iterator[Any] | None
-) -> tuple[Cursor, Any]:
-    """A cursor where the epoch begins or resumes, and the index before that place."""
+    sampling: Sampling,
+    progress: Progress,
+    key: int,
+    begun: Iterator[Any] | None,
+    own_place: tuple[SamplerReader, dict[str, Any]] | None,
+) -> tuple[Cursor, str | None]:
+    """A cursor where the epoch begins or resumes, and the mark of the index before that place.
+
+    `own_place` is for a sampler that resumes by its own state. The mark may then be unknown.
+    """
     sampler, batched, snapshot = sampling.sampler, sampling.batched, progress.snapshot
     if sampling.readers:
         # Batches that persistent workers load ahead change their later draws.
         reads_ahead = not sampling.persistent
         return SamplerCursor(as_tasks(as_batches(iter(sampler), batched), key), reads_ahead), None
     inner, start = sampling.inner, progress.done
-    if sampling.seeded and type(inner) in _RANDOM_SAMPLERS:
+    # What is left of an epoch after Accelerate has skipped batches must be in that epoch's order.
+    whole = unwrapped(sampler, SKIPPING)
+    if sampling.seeded and type(drawing := torch_sampler_in(whole, batched)) in _RANDOM_SAMPLERS:
         private = torch.Generator().manual_seed(mix(progress.seed, SAMPLER))
-        is_weighted = type(inner) is data.WeightedRandomSampler
-        weights = {"weights": inner.weights.cpu()} if is_weighted else {}
+        is_weighted = type(drawing) is data.WeightedRandomSampler
+        weights = {"weights": drawing.weights.cpu()} if is_weighted else {}
         sampler = with_inner(sampler, batched, generator=private, **weights)
-        inner = sampler.sampler if batched else sampler
+        inner = torch_sampler_in(sampler, batched)
     shard, size, beyond = sampling.shard or ALL, sampling.batch_size, progress.resumed["beyond"]
     resumes = bool(start or beyond or (begun is None and progress.resumed.get("outset")))
     shuffles = type(inner) is data.RandomSampler
-    one_draw = (
-        shuffles and not inner.replacement and 0 < inner.num_samples <= len(inner.data_source)
-    )
+    one_draw = shuffles and _is_one_draw(inner)
     # A change of batch size in mid-epoch is followed, unless ranks have agreed on the size or a
     # checkpoint holds batches that came out of order.
     followed = sampling.sampler if batched and size and shard.ranks == 1 and not beyond else None
-    with snapshot.rewound() if resumes else nullcontext():
+    unknown, entrance = inner is None and sampling.seeded, Entrance()
+    if own_place:
+        reader, saved = own_place
+
+        def begin_again() -> Iterator[Any]:
+            snapshot.rewind()
+            if unknown:
+                return _seeded(sampler, progress.seed, snapshot, reader)
+            return snapshot.follow(sampler)
+
+    with sampling.sources().globals_kept() if resumes else nullcontext():
+        if own_place:
+            begun, entrance = reader.resume(saved, begin_again)
+        elif resumes:
+            snapshot.rewind()
         if size and not beyond and (one_draw or type(inner) is data.SequentialSampler):
             array = ArrayCursor(
                 inner, size, sampling.drop_last, key, snapshot.note, shard, followed
             )
             array.batches_before = start // size // shard.ranks
-            return array, array.begin(start) if resumes else None
+            return array, mark_of(array.begin(start)) if resumes else None
         if begun is None:
-            unknown = inner is None and sampling.seeded
             begun = (
                 _seeded(sampler, progress.seed, snapshot) if unknown else snapshot.follow(sampler)
             )
+        # torch's samplers draw on the default device, and the generator of `seed=` is the CPU's.
         # A default device is a function mode. torch 2.6's `get_default_device` misses a `with`.
         if sampling.seeded and inner is not None and function_modes():
-            begun = _on_the_cpu(begun)
+            begun = each_within(torch.device("cpu"), begun)
         batches = as_batches(begun, batched)
-        sharded = ShardedTasks(key, shard, start, sampling.drop_last)
+        sharded = ShardedTasks(key, shard, start, sampling.drop_last, entrance)
         if not (resumes or sampling.shard):
             tasks = as_tasks(batches, key)
         else:
@@ -171,12 +224,17 @@ def open_cursor(
     # This sampler draws from the user's generator as it goes, so it must not be read ahead.
     visible = shuffles and inner.generator is not None and not sampling.seeded
     tasks = _not_yet_handed(tasks, progress) if beyond else tasks
-    reads_ahead = inner is not None and not visible
+    reads_ahead = sampling.is_known and not visible
+    if inner is None and (beyond or sampling.shard):
+        reads_ahead = False
     # Batches need cutting again only if they are not read from the BatchSampler just when due.
     rebatches = (reads_ahead or resumes or sampling.shard) and not sampling.drop_last
     cursor = SamplerCursor(tasks, reads_ahead, followed if rebatches else None)
     cursor.batches_before = (start // size if size else sharded.batches_passed) // shard.ranks
-    return cursor, sharded.passed
+    if reads_ahead and inner is None:
+        # The last step moves the sampler's generator or its epoch, so it waits until it is due.
+        cursor.early_limit = sampler.__len__() - cursor.batches_before - 1
+    return cursor, mark_of(sharded.passed) if entrance.is_checked else None
 
 
 def own_rank(sampler: Any) -> int | None:
@@ -197,23 +255,19 @@ def _not_yet_handed(tasks: Iterator[Task], progress: Progress) -> Iterator[Task]
             yield task
 
 
-def _on_the_cpu(source: Iterator[Any]) -> Iterator[Any]:
-    """torch's samplers draw on the default device, and the generator of `seed=` is the CPU's."""
-    end = object()
-    while True:
-        with torch.device("cpu"):
-            indices = next(source, end)
-        if indices is end:
-            return
-        yield indices
+def _seeded(
+    sampler: Any, seed: int, snapshot: SamplerSnapshot, reader: SamplerReader | None = None
+) -> Iterator[Any]:
+    """Run an unknown sampler with the global generators seeded for each of its steps.
 
-
-def _seeded(sampler: Any, seed: int, snapshot: SamplerSnapshot) -> Iterator[Any]:
-    """Run an unknown sampler with the global generators seeded for each of its steps."""
+    `reader` numbers the steps of one that has resumed by its own state. The first after that has
+    the seeds of step 0, as the sampler may draw its order again.
+    """
     generators = Generators({})
     source = None
     end = object()
-    for step in count():
+    for made in count():
+        step = reader.steps if reader and made else made
         with generators:
             generators.seed(generators.seeds(seed, SAMPLER, range(step, step + 1))[0])
             if source is None:

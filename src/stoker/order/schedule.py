@@ -3,6 +3,7 @@
 import copy
 import warnings
 from collections.abc import Mapping
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
@@ -16,7 +17,16 @@ from stoker.order.progress import Progress, mark_of
 from stoker.order.ranks import SeedAgreement, world
 from stoker.order.samplers import Sampling, open_cursor, with_inner
 from stoker.order.seeds import epoch_seed, mix
-from stoker.order.snapshots import SamplerSnapshot, SamplerSources, epochs_of
+from stoker.order.snapshots import SamplerSnapshot, SamplerSources, StandIn, epochs_of
+from stoker.order.stateful.datasets import (
+    KeptCopies,
+    LoadedCopies,
+    dataset_state,
+    for_checkpoint,
+    has_map_state,
+)
+from stoker.order.stateful.loaded import LoadedStates
+from stoker.order.stateful.samplers import SamplerReader, between_epochs
 from stoker.order.streams import carried_over
 from stoker.order.tasks import Cursor, draw_seed
 from stoker.order.torch_draws import TorchDraws, WorkerDraws
@@ -26,11 +36,14 @@ from stoker.order.torch_draws import TorchDraws, WorkerDraws
 class Epoch:
     cursor: Cursor
     progress: Progress
+    kept: KeptCopies
     worker_draws: WorkerDraws | None = None
     # Pulls to make once the workers have started. torch's workers copy the Dataset before the
     # sampler runs, and the two may share a generator.
     pulls_due: int = 0
     reuses_workers: bool = False  # torch's would be those of the last epoch, and not be reseeded
+    loaded_copies: LoadedCopies | None = None  # for the workers, from a checkpoint
+    is_resumed: bool = False  # it goes on from a checkpoint's place
 
 
 @dataclass(frozen=True)
@@ -55,13 +68,18 @@ class Schedule:
         self._agreement: SeedAgreement | None = None
         self._reminded = False
         self.draws = TorchDraws()
+        self.kept = KeptCopies()
+        self._states: LoadedStates | None = None
+        self._reader: SamplerReader | None = None  # of the latest epoch
 
     def __getstate__(self) -> dict[str, Any]:
         own = {"progress": None, "_agreement": None, "draws": copy.copy(self.draws)}
-        return {**vars(self), **own, "_loaded": self._unused()}
+        loaded = {"_loaded": self._unused(), "_states": self._unused_states(), "_reader": None}
+        return {**vars(self), **own, **loaded, "kept": KeptCopies()}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update({"draws": TorchDraws(), **state})
+        # Released loaders were pickled without the newer attributes.
+        vars(self).update({**vars(Schedule()), **state})
 
     @property
     def resumes(self) -> bool:
@@ -72,6 +90,9 @@ class Schedule:
         loaded = self._unused()
         resumes = self.progress.number if self.progress else self.next_epoch
         self._loaded = loaded if number == resumes else None
+        self._states = states = self._unused_states()
+        if states and number != resumes:
+            self._states = states.for_another_epoch()
         if self.progress and self.progress.asked:
             self._carried = None
         self.next_epoch, self.progress = number, None
@@ -86,7 +107,7 @@ class Schedule:
             self.next_epoch = self.progress.number
 
     def begin_elsewhere(self, sampling: Sampling) -> Progress:
-        """For an epoch whose order is drawn by torch's own iterator."""
+        """For an epoch whose order is drawn by torch's own iterator, inside `drawing()`."""
         place = self._place_to_resume(sampling)
         snapshot = SamplerSnapshot(SamplerSources(None))
         progress = self.progress = Progress(self.next_epoch, 0, 0, snapshot)
@@ -94,18 +115,44 @@ class Schedule:
         self.next_epoch += 1
         return progress
 
+    def drawing(self) -> AbstractContextManager[Any]:
+        """In this context, the global generators are those of a checkpoint that has them."""
+        return self._stand_in() or nullcontext()
+
     def begin(self, sampling: Sampling) -> Epoch:
         place = self._place_to_resume(sampling)
-        number = self.next_epoch
+        stand_in = self._stand_in()
+        with stand_in or nullcontext():
+            return self._begin(sampling, place, stand_in)
+
+    def _stand_in(self) -> StandIn | None:
+        states = self._unused_states()
+        return states.globals.stand_in() if states and states.globals else None
+
+    def _begin(
+        self, sampling: Sampling, place: dict[str, Any] | None, stand_in: StandIn | None
+    ) -> Epoch:
+        number, states = self.next_epoch, self._states
         snapshot = SamplerSnapshot(sampling.sources(), place and place["outset"])
         agreement = self._agree(sampling)
         reuses_workers = sampling.persistent and self.persistent_seed is not None
+        was_read, own_place = bool(self._reader and self._reader.steps), None
+        reader = self._reader = self._reader_for(sampling)
+        if reader:
+            snapshot.open = reader.open
+            saved = states and states.sampler_for(sampling.sampler, bool(place), was_read)
+            if saved and saved["place"]:
+                own_place = reader, saved
+            elif saved:
+                reader.begin_from(saved)
         if place:
             early, seed, base_seed = None, place["seed"], place["base_seed"]
         else:
             early, seed, base_seed = self._draw(sampling, snapshot, agreement)
         progress = Progress(number, seed, base_seed, snapshot)
         progress.layout = sampling.layout()
+        if reader:
+            reader.attach(progress)
         progress.resumed = place or progress.resumed
         if self.progress and self.progress.asked:
             self._carried = None
@@ -113,12 +160,15 @@ class Schedule:
         if agreement:
             progress.on_complete = partial(agreement.complete, number, sampling.may_shuffle)
         key = mix(seed, 0 if sampling.shard else progress.layout["rank"])
-        cursor, passed = open_cursor(sampling, progress, key, early)
-        if place and place["mark"] not in ("", mark_of(passed)):
+        cursor, mark = open_cursor(sampling, progress, key, early, own_place)
+        if stand_in:
+            cursor.draw_within(stand_in)
+        if place and mark is not None and place["mark"] not in ("", mark):
             warnings.warn(
                 "The sampler does not give the order that it gave before the checkpoint, so the "
-                "rest of this epoch may repeat or miss samples. Pass seed=, or put the sampler "
-                "back in its state from the epoch's start.",
+                "rest of this epoch may repeat or miss samples. Pass seed=, or give the sampler "
+                "state_dict() and load_state_dict() methods that hold all that its order depends "
+                "on, with its position.",
                 RuntimeWarning,
                 stacklevel=2,
             )
@@ -140,7 +190,25 @@ class Schedule:
         if not self.alone:
             self._remind_of_set_epoch(sampling)
         self.next_epoch, self.progress = number + 1, progress
-        return Epoch(cursor, progress, worker_draws, pulls_due, reuses_workers)
+        copies = states.copies if states else None
+        return Epoch(
+            cursor,
+            progress,
+            self.kept,
+            worker_draws,
+            pulls_due,
+            reuses_workers,
+            copies,
+            bool(place),
+        )
+
+    def _reader_for(self, sampling: Sampling) -> SamplerReader | None:
+        """For a sampler that may have a state of its own, or whose iterator may."""
+        if sampling.readers or sampling.is_known:
+            return None
+        ranks = sampling.shard.ranks if sampling.shard else 1
+        broken_off = bool(self._reader and self._reader.is_broken_off)
+        return SamplerReader(sampling.sampler, sampling.batched, ranks, broken_off, self.was_loaded)
 
     def guess_next(self, sampling: Sampling) -> Cursor | None:
         """The next epoch's order if nothing draws before it begins. Leaves no trace."""
@@ -154,7 +222,7 @@ class Schedule:
         generators = (torch.default_generator, sampling.generator, own)
         restores = [save(generator) for generator in generators if generator is not None]
         trial = copy.copy(self)
-        trial.alone, trial._loaded = True, None
+        trial.alone, trial._loaded, trial._states = True, None, None
         try:
             cursor = trial.begin(sampling).cursor
             cursor.pull()
@@ -163,10 +231,13 @@ class Schedule:
                 restore()
         return cursor if cursor.reads_ahead else None
 
-    def state(self, sampling: Sampling, one_back: bool = False) -> dict[str, Any]:
-        """With `one_back`, the latest batch counts as not handed over."""
+    def state(self, sampling: Sampling, one_back: bool, may_move_on: bool) -> dict[str, Any]:
+        """With `one_back`, the latest batch counts as not handed over.
+
+        With `may_move_on`, a resume may leave out the rest of this epoch.
+        """
         progress, loaded = self.progress, self._unused()
-        epoch, place = self.next_epoch, loaded and loaded.place
+        epoch, place = self.next_epoch, loaded.place if loaded else None
         if progress and not progress.complete:
             epoch = progress.number
             place = place or (one_back and progress.last_place) or progress.place()
@@ -184,10 +255,40 @@ class Schedule:
             "held": held.capture(with_globals=False),
             "place": place,
             "carried": carried,
+            "own": self._own_states(sampling, place, may_move_on),
+        }
+
+    def _own_states(
+        self, sampling: Sampling, place: dict[str, Any] | None, may_move_on: bool
+    ) -> dict[str, Any]:
+        """The checkpoint's "own" field."""
+        states, progress, reader = self._unused_states(), self.progress, self._reader
+        drawn_from = {}
+        is_drawn = place and (place["readers"] or place["done"] or place["outset"] is not None)
+        if may_move_on or not is_drawn:
+            drawn_from = sampling.globals_to_save().capture()
+            drawn_from |= states.globals.in_force() if states and states.globals else {}
+        if states:
+            sampler, workers = states.sampler, states.copies.states if states.copies else None
+        elif place and progress:
+            sampler, workers = progress.sampler(place["done"]), progress.copies(place["done"])
+        else:
+            sampler, workers = None, self.kept.states()
+        if not (sampler or place or sampling.readers):
+            sampler = between_epochs(sampling.sampler, bool(reader and reader.is_broken_off))
+        dataset = dataset_state(sampling.dataset) if has_map_state(sampling.dataset) else None
+        return {
+            "globals": drawn_from or None,
+            "sampler": sampler,
+            "dataset": for_checkpoint(dataset),
+            "workers": workers and [for_checkpoint(each) for each in workers],
         }
 
     def load(self, state: Mapping[str, Any], sampling: Sampling) -> None:
-        if state["rank"] == world()[0] or sampling.shard:
+        is_own_rank = state["rank"] == world()[0]
+        self._states = LoadedStates.load(state, sampling, is_own_rank)
+        self._reader = None
+        if is_own_rank or sampling.shard:
             held = SamplerSources(sampling.sampler, 0, sampling.generator)
             held.restore(state["held"], told_epochs=False)
             self.persistent_seed, self._carried = state["persistent_seed"], state["carried"]
@@ -206,7 +307,11 @@ class Schedule:
         """The loaded checkpoint, until a batch is asked for, however often `iter()` is called."""
         return None if self.progress and self.progress.asked else self._loaded
 
+    def _unused_states(self) -> LoadedStates | None:
+        return None if self.progress and self.progress.asked else self._states
+
     def _place_to_resume(self, sampling: Sampling) -> dict[str, Any] | None:
+        self._states = self._unused_states()
         loaded = self._loaded = self._unused()
         if loaded is None:
             return None
@@ -214,7 +319,7 @@ class Schedule:
             self.next_epoch, self.progress = self.progress.number, None
         if epochs_of(sampling.sampler) not in (loaded.told, loaded.place["told"]):
             # The user has moved the sampler on to another epoch.
-            self._loaded = None
+            self._loaded, self._states = None, self._states and self._states.for_another_epoch()
             self.next_epoch += 1
             return None
         return checkpoints.fitted(loaded.place, sampling.layout())

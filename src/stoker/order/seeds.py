@@ -1,7 +1,7 @@
 """Every seed as a function of the epoch's seed and a position.
 
-This file defines the random stream that users see. It must never change; `test_seeds.py`
-pins it.
+This file defines the random numbers that users see. They must never change; `test_seeds.py`
+pins them.
 """
 
 import zlib

@@ -1,11 +1,20 @@
 """Cuts any sampler's output into one rank's tasks, from any position on."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from itertools import chain, cycle, islice
-from typing import Any
+from typing import Any, NamedTuple
 
 from stoker.order.ranks import Shard
 from stoker.order.tasks import GlobalBatch, Task, last_of
+
+
+class Entrance(NamedTuple):
+    """Where in the epoch a sampler's iterator begins."""
+
+    position: int = 0
+    steps: int = 0  # the batches before that
+    head: Sequence[Any] = ()  # the epoch's first batches, if it does not begin with them
+    is_checked: bool = True  # the index before the checkpoint's place is known, and must match
 
 
 def as_batches(source: Iterator[Any], batched: bool) -> Iterator[Any]:
@@ -29,26 +38,30 @@ def as_tasks(batches: Iterable[Any], key: int) -> Iterator[Task]:
 class ShardedTasks:
     """`samples` and `batches` skip to position `start` at once, and return the tasks from there."""
 
-    def __init__(self, key: int, shard: Shard, start: int, drop_last: bool) -> None:
+    def __init__(
+        self, key: int, shard: Shard, start: int, drop_last: bool, entrance: Entrance
+    ) -> None:
         self.passed: Any = None  # the last index before `start`
-        self.batches_passed = 0  # by `batches`, over all ranks
+        self.batches_passed = entrance.steps  # by `batches`, over all ranks
+        self._entrance = entrance
         self._key, self._shard, self._start, self._drop_last = key, shard, start, drop_last
 
     def samples(self, batches: Iterator[Any], batch_size: int) -> Iterator[Task]:
         indices: Iterator[Any] = chain.from_iterable(batches)
         head = list(islice(indices, self._shard.ranks))
         indices = chain(head, indices)
-        self.passed = last_of(islice(indices, self._start))
+        self.passed = last_of(islice(indices, self._start - self._entrance.position))
+        head = list(islice(chain.from_iterable(self._entrance.head), self._shard.ranks)) or head
         return self._by_sample(indices, head, batch_size)
 
     def batches(self, batches: Iterator[Any]) -> Iterator[Task]:
         """For a batch sampler of the user's own, whose batches stay whole."""
         head = list(islice(batches, self._shard.ranks))
-        batches, position = chain(head, batches), 0
+        batches, position = chain(head, batches), self._entrance.position
         while position < self._start and (indices := next(batches, None)) is not None:
             position += len(indices)
             self.passed, self.batches_passed = last_of(indices), self.batches_passed + 1
-        return self._by_batch(batches, head)
+        return self._by_batch(batches, list(self._entrance.head) or head)
 
     def _by_sample(self, indices: Iterator[Any], head: list[Any], size: int) -> Iterator[Task]:
         shard, start = self._shard, self._start

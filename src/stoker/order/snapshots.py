@@ -1,14 +1,17 @@
 """All that a sampler draws from, as it was when an epoch's order was drawn."""
 
 import inspect
-from collections.abc import Iterator
+import random
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from typing import Any
 
 import numpy as np
+import torch
 
-from stoker.order.generators import GENERATOR_TYPES, GLOBALS, assign, save, state_of
-from stoker.order.plain_data import flatten, revive
+from stoker.adapters.samplers import WRAPPING, is_one_of
+from stoker.order.generators import GENERATOR_TYPES, GLOBALS, access_to, assign, save, state_of
+from stoker.order.plain_data import digest, flatten, revive
 
 GLOBAL_NAMES = ("torch", "numpy", "random")
 
@@ -23,17 +26,21 @@ def chain_of(sampler: Any) -> list[Any]:
     return chain
 
 
-def epochs_of(sampler: Any) -> list[int]:
-    """The epoch numbers that the user has given the samplers."""
+def told_epochs(sampler: Any) -> list[tuple[Any, int]]:
+    """The samplers that the user gives an epoch's number, each with its number."""
     told = (each for each in chain_of(sampler) if hasattr(each, "set_epoch"))
-    return [each.epoch for each in told if type(getattr(each, "epoch", None)) is int]
+    return [(each, each.epoch) for each in told if type(getattr(each, "epoch", None)) is int]
+
+
+def epochs_of(sampler: Any) -> list[int]:
+    return [epoch for _, epoch in told_epochs(sampler)]
 
 
 class SamplerSources:
     """The state that a sampler's order comes from: its generators and its epoch number.
 
-    `shared` says how many of the global generators count. A sampler's own `state_dict` cannot serve
-    to draw the order again, as most keep their position in it.
+    `shared` says how many of the global generators count. For a sampler's own `state_dict`, see
+    `stateful.samplers`.
     """
 
     def __init__(self, sampler: Any, shared: int = 0, generator: Any = None) -> None:
@@ -55,7 +62,10 @@ class SamplerSources:
         state = {}
         for name, generator in (self.generators if with_globals else self._held).items():
             with suppress(NotImplementedError):  # random.SystemRandom has no state
-                state[name] = flatten(state_of(generator))
+                value = state_of(generator)
+                # Not as a tensor, so that a checkpoint can be written as JSON.
+                as_words = generator is torch.default_generator
+                state[name] = value.view(torch.int64).tolist() if as_words else flatten(value)
         for depth, each in enumerate(self._chain):
             if type(getattr(each, "__dict__", {}).get("epoch")) is int:
                 state[f"{depth}:epoch"] = each.epoch
@@ -69,12 +79,22 @@ class SamplerSources:
             if f"{depth}:epoch" in state and (told_epochs or not hasattr(each, "set_epoch")):
                 each.epoch = state[f"{depth}:epoch"]
 
+    @contextmanager
+    def globals_kept(self) -> Iterator[None]:
+        restores = [save(generator) for generator in self.globals.values()]
+        try:
+            yield
+        finally:
+            for restore in restores:
+                restore()
+
 
 class SamplerSnapshot:
     """Their state just before the order was drawn, so that a resume can draw it again."""
 
     def __init__(self, sources: SamplerSources, state: dict[str, Any] | None = None) -> None:
         self.state = state  # None until the order has been drawn
+        self.open: Callable[[Any], Iterator[Any]] = iter
         self._sources, self._replays = sources, state is not None
 
     def note(self) -> None:
@@ -83,23 +103,100 @@ class SamplerSnapshot:
 
     def follow(self, sampler: Any) -> Iterator[Any]:
         """`iter(sampler)`, noting the state just before the sampler's first draw."""
-        if inspect.isgeneratorfunction(getattr(type(sampler), "__iter__", None)):
+        is_lazy = inspect.isgeneratorfunction(getattr(type(sampler), "__iter__", None))
+        if is_lazy or is_one_of(sampler, WRAPPING):
             return self._lazily(sampler)
         self.note()
-        source: Iterator[Any] = iter(sampler)
-        return source
+        return self.open(sampler)
 
     def _lazily(self, sampler: Any) -> Iterator[Any]:
         self.note()
-        yield from sampler
+        yield from self.open(sampler)
+
+    def rewind(self) -> None:
+        self._sources.restore(self.state or {})
 
     @contextmanager
     def rewound(self) -> Iterator[None]:
         """Draw as the epoch did. The global generators are then put back."""
-        restores = [save(generator) for generator in self._sources.globals.values()]
-        try:
-            self._sources.restore(self.state or {})
+        with self._sources.globals_kept():
+            self.rewind()
             yield
-        finally:
-            for restore in restores:
-                restore()
+
+
+class SavedGlobals:
+    """The global generators of a checkpoint that was taken before its epoch's order was drawn.
+
+    They stand in for the program's while that order is drawn. A generator that the program restores
+    or reseeds itself is left to it: it then draws as in the unbroken run, and moves on as there.
+    """
+
+    def __init__(self, states: dict[str, Any]) -> None:
+        self.states = states
+        self._at_load: dict[str, str] | None = _digests_of_globals()
+        self._seed_at_load = torch.initial_seed()
+
+    def in_force(self) -> dict[str, Any]:
+        """The states that the next epoch is to draw from, in place of the program's."""
+        if self._at_load is None:
+            return self.states
+        now, states = _digests_of_globals(), {}
+        for name, generator in zip(GLOBAL_NAMES, GLOBALS, strict=True):
+            is_reseeded = now[name] != self._at_load[name] and _is_just_seeded(generator)
+            is_reseeded |= name == "torch" and torch.initial_seed() != self._seed_at_load
+            is_restored = digest(self.states.get(name)) in (now[name], self._at_load[name])
+            if name in self.states and not (is_reseeded or is_restored):
+                states[name] = self.states[name]
+        return states
+
+    def stand_in(self) -> "StandIn | None":
+        """At `iter()`. What it finds then holds for any further `iter()` of the same epoch."""
+        self.states, self._at_load = self.in_force(), None
+        return StandIn(self.states) if self.states else None
+
+
+class StandIn:
+    """Inside this context, global generators have other states. They go on from use to use."""
+
+    def __init__(self, states: dict[str, Any]) -> None:
+        sources = SamplerSources(None, shared=3)
+        self._accessors = [access_to(sources.globals[name]) for name in states]
+        with sources.globals_kept():
+            sources.restore(states)
+            self._other = [each.read() for each in self._accessors]
+        self._depth = 0
+
+    def __enter__(self) -> None:
+        self._depth += 1
+        if self._depth == 1:
+            self._swap()
+
+    def __exit__(self, *_: object) -> None:
+        self._depth -= 1
+        if self._depth == 0:
+            self._swap()
+
+    def _swap(self) -> None:
+        present = [each.read() for each in self._accessors]
+        for each, state in zip(self._accessors, self._other, strict=True):
+            each.write(state)
+        self._other = present
+
+
+def _digests_of_globals() -> dict[str, str]:
+    return {name: digest(state) for name, state in SamplerSources(None, 3).capture().items()}
+
+
+def _is_just_seeded(generator: Any) -> bool:
+    """Whether a global generator has drawn nothing since it was given a seed."""
+    state = state_of(generator)
+    if isinstance(generator, torch.Generator):
+        return torch.equal(state, torch.Generator().manual_seed(torch.initial_seed()).get_state())
+    if isinstance(generator, random.Random):
+        # Seeding leaves this first word, and the position behind the last.
+        return bool(state[1][0] == 1 << 31 and state[1][-1] == len(state[1]) - 1)
+    if state["bit_generator"] != "MT19937":
+        return False
+    # Seeding with a number leaves that number as the first word.
+    seeded = state_of(np.random.RandomState(state["state"]["key"][0]))
+    return digest(flatten(seeded["state"])) == digest(flatten(state["state"]))

@@ -2,17 +2,16 @@
 
 from collections.abc import Callable
 from contextlib import nullcontext
-from time import perf_counter, thread_time
+from functools import partial
 from typing import Any
 
 from stoker.adapters.datasets import forget_loaded_place, may_have_shuffle_buffer
 from stoker.adapters.torch import fetcher_for
-from stoker.errors import add_note
-from stoker.order.plain_data import flatten, is_stateful, revive
+from stoker.order.plain_data import digest
 from stoker.order.snapshots import SamplerSnapshot, SamplerSources
-
-# A worker saves a costly state less often, and a resume then replays the batches since.
-_FREE_SECONDS, _TIME_SHARE = 0.25, 0.05
+from stoker.order.stateful.budget import SavingBudget
+from stoker.order.stateful.datasets import dataset_state
+from stoker.order.stateful.holders import Unsaved, is_stateful, load_state, save_states
 
 
 class Stream:
@@ -31,25 +30,40 @@ class Stream:
         self._indices = None if batch_size is None else range(batch_size)
         self._sources = SamplerSources(None, shared=3)
         self._saved = (place and place["saved"]) or self._without_own_state()
-        self._sent, self._began, self._spent = False, perf_counter(), 0.0
-        self._batches, self._is_saved = self._saved["batches"], True
-        own = revive(self._saved["own"])
+        self._sent, self._budget = False, SavingBudget()
+        self._batches, own = self._saved["batches"], self._saved["own"]
+        self._open = partial(fetcher_for, dataset, batch_size is not None, drop_last=drop_last)
         self._loaded = "dataset" in own
-        if self._loaded:
-            _load(dataset, own["dataset"])
+        self._may_restart = self._loaded and not (place and place["batches"])
+        is_late = self._loaded and not _loads_before_iter(dataset, own["dataset"])
         snapshot = SamplerSnapshot(self._sources, self._saved["generators"])
         if place and in_worker:
-            self._sources.restore(snapshot.state or {})
+            snapshot.rewind()
+        # The program's generators are put back, unless it is the user's own state that sets them.
         with snapshot.rewound() if place and not in_worker else nullcontext():
-            self.fetcher = fetcher_for(dataset, batch_size is not None, collate, drop_last)
-            if "iterator" in own:
-                _load(self.fetcher.dataset_iter, own["iterator"])
-            if place:
+            self.fetcher = self._open(collate)
+            if place and not own:
                 self._catch_up(place)
+        if place and own:
+            self._load_after_iter(own, is_late)
+            with self._sources.globals_kept() if not in_worker else nullcontext():
+                self._catch_up(place)
+        # Until its first batch, a Dataset's state may still be that of the epoch before.
+        self._is_saved = bool(place) or not is_stateful(self.fetcher.dataset_iter)
 
     def fetch(self) -> Any:
         self._is_saved = False
+        may_restart, self._may_restart = self._may_restart, False
         try:
+            batch = self.fetcher.fetch(self._indices)
+        except StopIteration:
+            if not may_restart:
+                raise
+            # The loaded state stood at the last epoch's end, so the Dataset is read from its start.
+            forget_loaded_place(self._dataset)
+            self._sources.restore(self._saved["generators"] if self._in_worker else {})
+            self._saved, self._sent = self._without_own_state(), False
+            self.fetcher = self._open(self.fetcher.collate_fn)
             batch = self.fetcher.fetch(self._indices)
         finally:
             if self._loaded:
@@ -59,14 +73,30 @@ class Stream:
 
     def place(self) -> dict[str, Any]:
         """In a worker, `saved` is None where it is the same as the last time."""
-        budget = _FREE_SECONDS + _TIME_SHARE * (perf_counter() - self._began)
-        if not self._in_worker or self._spent < budget:
-            began = thread_time()
-            self._save()
-            self._spent += thread_time() - began
+        if not self._in_worker or self._budget.allows():
+            with self._budget:
+                self._save()
         saved = None if self._sent else self._saved
         self._sent = self._in_worker
         return {"batches": self._batches, "ended": self.fetcher.ended, "saved": saved}
+
+    def next_epochs_start(self) -> dict[str, Any]:
+        """What a persistent worker takes into the next epoch, once it has run out."""
+        own = {} if may_have_shuffle_buffer(self._dataset) else dataset_state(self._dataset)
+        own = {} if isinstance(own, Unsaved) else own
+        return {"batches": 0, "own": own, "generators": self._sources.capture()}
+
+    def _load_after_iter(self, own: dict[str, Any], is_late: bool) -> None:
+        dataset, iterator = self._dataset, self.fetcher.dataset_iter
+        if "iterator" in own:
+            load_state(iterator, own["iterator"])
+        if is_late:
+            load_state(dataset, own["dataset"])
+        elif self._loaded and iterator is dataset:
+            # `__iter__` may have reset it. Between epochs, it is meant to.
+            is_due = self._batches or (self._saved["generators"] and not self._in_worker)
+            if is_due and digest(dataset_state(dataset)) != digest({"dataset": own["dataset"]}):
+                load_state(dataset, own["dataset"])
 
     def _without_own_state(self) -> dict[str, Any]:
         return {"batches": 0, "own": {}, "generators": self._sources.capture()}
@@ -78,8 +108,8 @@ class Stream:
                 self.fetch()
             except StopIteration:
                 raise RuntimeError(
-                    f"The checkpoint is {place['batches']} batches into a stream that now ends "
-                    f"after {self._batches}. Resume with the data that it was saved with."
+                    f"The checkpoint is {place['batches']} batches into an IterableDataset that "
+                    f"now ends after {self._batches}. Resume with the data that it was saved with."
                 ) from None
         self._batches = place["batches"]
 
@@ -91,27 +121,24 @@ class Stream:
         holders = {"dataset": self._dataset}
         if iterator is not self._dataset:
             holders["iterator"] = iterator
-        try:
-            own = {name: flatten(h.state_dict()) for name, h in holders.items() if is_stateful(h)}
-        except Exception:
-            # Loading must not depend on it. A resume replays, and says so.
-            own = {}
-        if own:
+        own = save_states({name: each for name, each in holders.items() if is_stateful(each)})
+        # Loading must not depend on it. A resume replays, and says so.
+        if own and not isinstance(own, Unsaved):
             generators = self._sources.capture() if self._in_worker else {}
+            generators = generators if self._batches else self._saved["generators"]
             self._saved = {"batches": self._batches, "own": own, "generators": generators}
             self._sent = False
 
 
-def _load(holder: Any, state: Any) -> None:
+def _loads_before_iter(dataset: Any, state: Any) -> bool:
+    """A Dataset that is its own iterator may be ready for its state only after `__iter__`."""
     try:
-        holder.load_state_dict(state)
-    except Exception as error:
-        add_note(
-            error,
-            f"{type(holder).__name__} cannot load its state from the loader's checkpoint. Resume "
-            "with the code that saved it, or load one that is not damaged.",
-        )
-        raise
+        load_state(dataset, state)
+    except Exception:
+        if not hasattr(dataset, "__next__"):
+            raise
+        return False
+    return True
 
 
 class StreamPlaces:
@@ -120,6 +147,13 @@ class StreamPlaces:
     def __init__(self, count: int, resumed: dict[str, Any] | None) -> None:
         self.readers: list[Any] = list(resumed["readers"]) if resumed else [None] * count
         self.turn: int = resumed["turn"] if resumed else 0
+
+    def begin_with(self, carried: list[Any], with_generators: bool) -> None:
+        """Take in what persistent workers bring from the last epoch. `seed=` reseeds them."""
+        for worker, saved in enumerate(carried):
+            if saved and not self.readers[worker] and (saved["own"] or with_generators):
+                saved = saved if with_generators else {**saved, "generators": {}}
+                self.readers[worker] = {"batches": 0, "ended": False, "saved": saved}
 
     def note(self, worker: int, place: dict[str, Any]) -> None:
         self.readers[worker] = {**place, "saved": place["saved"] or self.readers[worker]["saved"]}

@@ -1,8 +1,10 @@
 """Turns a sampler into tasks, touching it at the same moments as torch's loader does."""
 
+import math
 import operator
 from collections import deque
 from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -63,6 +65,8 @@ class Cursor:
         self.reads_ahead = reads_ahead
         self.may_withdraw = True  # no task that was taken early has reached the user
         self.batches_before = 0  # in a resumed epoch, those that this rank has had already
+        self.early_limit: float = math.inf  # only this many of the first tasks may be read early
+        self._reads = 0
         self._batch_sampler = batch_sampler
         self._batch_size: int = getattr(batch_sampler, "batch_size", 0)
         self._ready: deque[Task] = deque()  # read, and not yet taken
@@ -78,14 +82,14 @@ class Cursor:
         self._pull()
 
     def take(self) -> Task | None:
-        if not self._ready and self.reads_ahead and self._begun:
+        if not self._ready and self._may_read_early():
             self._read_early()
         return self._ready.popleft() if self._ready else None
 
     def upcoming(self, samples: int) -> list[Task]:
         """The tasks that `take` will give next, for about this many samples, if they are known."""
         count = sum(len(task.positions) for task in self._ready)
-        while count < samples and self.reads_ahead and self._begun and not self._ended:
+        while count < samples and self._may_read_early() and not self._ended:
             self._read_early()
             count += len(self._ready[-1].positions) if self._ready else 0
         return list(self._ready)
@@ -93,6 +97,13 @@ class Cursor:
     def peek(self) -> Task | None:
         """The first task, if the sampler could draw it differently on each rank."""
         return None
+
+    def draw_within(self, context: AbstractContextManager[Any]) -> None:
+        """Have all of the sampler's draws from the global generators happen in this context."""
+        raise NotImplementedError
+
+    def _may_read_early(self) -> bool:
+        return self.reads_ahead and self._begun and self._reads < self.early_limit
 
     def _pull(self) -> Task | None:
         sampler = self._batch_sampler
@@ -145,16 +156,22 @@ class SamplerCursor(Cursor):
         self._read_early()
         return self._ready[0] if self._ready else None
 
+    def draw_within(self, context: AbstractContextManager[Any]) -> None:
+        self._source = each_within(context, self._source)
+
     def _resize(self, batch_size: int) -> None:
         super()._resize(batch_size)
         self._rebatches = True
+        if self.early_limit < math.inf:
+            # It was counted in batches of the old size.
+            self.early_limit = 0
 
     def _put_back(self, tasks: deque[Task]) -> None:
         self._leftover = tasks + self._leftover
 
     def _read(self) -> Task | None:
         task = self._rebatch() if self._rebatches else next(self._source, None)
-        self._ended = task is None
+        self._ended, self._reads = task is None, self._reads + 1
         return task
 
     def _rebatch(self) -> Task | None:
@@ -200,6 +217,11 @@ class ArrayCursor(Cursor):
             self._draws_again = False
             generator = self._sampler.generator
             torch.randperm(self._count, generator=generator, device=generator.device)
+
+    def draw_within(self, context: AbstractContextManager[Any]) -> None:
+        if self._count < 0 and getattr(self._sampler, "generator", None) is None:
+            with context:
+                self.begin(0)
 
     def begin(self, start: int) -> Any:
         """Draw the order, go to `start`, and return the index before it."""
@@ -254,6 +276,17 @@ class ArrayCursor(Cursor):
     def _before(self, position: int) -> int:
         position = min(position, self._count) - 1
         return position if self._order is None else int(self._order[position])
+
+
+def each_within(context: AbstractContextManager[Any], source: Iterator[Any]) -> Iterator[Any]:
+    """Make each of the iterator's steps inside the context."""
+    end = object()
+    while True:
+        with context:
+            item = next(source, end)
+        if item is end:
+            return
+        yield item
 
 
 def last_of(indices: Any) -> Any:

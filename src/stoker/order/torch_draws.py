@@ -43,7 +43,10 @@ def warn_inexact(what: str) -> None:
 
 
 class WorkerDraws:
-    """Each worker's generators after its last batch that the user has got; None before any."""
+    """Each worker's state after its last batch that the user has got; None before any.
+
+    One of these follows the workers' generators, and another their copies of a map-style Dataset.
+    """
 
     def __init__(self, states: list[States | None], turn: int = 0) -> None:
         self.states, self.turn = states, turn  # `turn` is the next worker
@@ -67,6 +70,9 @@ class WorkerDraws:
             self.note(*report)
         self.turn = 0
         self.begin_epoch(0)
+
+    def at(self, position: int) -> list[States | None]:
+        return self._by_position.get(position, (self.states, self.turn))[0]
 
     def saved(self, position: int | None) -> dict[str, Any]:
         """At a position, or with None at the end of the epoch."""

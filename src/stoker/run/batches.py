@@ -68,7 +68,7 @@ class Batches:
                 raise RuntimeError(
                     f"All of the samples {task.index_list()!r:.200} were skipped, so this rank "
                     'would have a batch fewer than the others under shard="even", and they would '
-                    "wait for it. Mend or remove those samples, or pass drop_last=True."
+                    "wait for it. Fix or remove those samples, or pass drop_last=True."
                 )
 
     def peek(self) -> Peek | None:

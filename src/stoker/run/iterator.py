@@ -182,4 +182,6 @@ class LoaderIterator:
             resources.keep(None)
 
     def __getstate__(self) -> NoReturn:
-        raise NotImplementedError("A DataLoader's iterator cannot be pickled")
+        raise NotImplementedError(
+            "A DataLoader's iterator cannot be pickled. For its place, save loader.state_dict()."
+        )

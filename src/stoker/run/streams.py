@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import nullcontext
-from functools import partial
 from itertools import islice
 from typing import Any
 
@@ -23,30 +22,20 @@ class InlineStream:
     ) -> None:
         """With `pinned`, tensors are stacked straight into that memory."""
         is_stock = pinned and work.compile and work.batched and not why_not_stock(work.collate_fn)
-        self._collator = Collator(pinned) if pinned and is_stock else None
+        collator = Collator(pinned) if pinned and is_stock else None
         self.samples, self._size = 0, progress.layout["batch_size"]
-        self._progress, self._may_restart = progress, progress.carried is not None
-        size = self._size if work.batched else None
-        self._open = partial(Stream, work.dataset, size, work.collate_fn, options.drop_last)
-        self._begin(StreamPlaces(1, progress.resumed.get("streams")).readers[0] or progress.carried)
+        self._progress, size = progress, self._size if work.batched else None
+        place = StreamPlaces(1, progress.resumed.get("streams")).readers[0] or progress.carried
+        stream = self._stream = Stream(
+            work.dataset, size, work.collate_fn, options.drop_last, place, in_worker=False
+        )
+        stream.fetcher.collate_fn = collator or stream.fetcher.collate_fn
+        progress.streams = lambda: {"readers": [stream.place()], "turn": 0}
 
     def next(self) -> Any:
-        may_restart, self._may_restart = self._may_restart, False
-        try:
-            batch = self._stream.fetch()
-        except StopIteration:
-            if not may_restart:
-                raise
-            # The Dataset resumed at the last epoch's end, so it is read from its start.
-            self._begin(None)
-            batch = self._stream.fetch()
+        batch = self._stream.fetch()
         self.samples += self._size
         return batch
-
-    def _begin(self, place: dict[str, Any] | None) -> None:
-        stream = self._stream = self._open(place, in_worker=False)
-        stream.fetcher.collate_fn = self._collator or stream.fetcher.collate_fn
-        self._progress.streams = lambda: {"readers": [stream.place()], "turn": 0}
 
     def peek(self) -> None:
         return None

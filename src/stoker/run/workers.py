@@ -7,11 +7,13 @@ from threading import get_ident
 from typing import Any
 
 from stoker.order.schedule import Epoch
+from stoker.order.stateful.datasets import IN_REPORT, has_map_state
 from stoker.order.streams import StreamPlaces
 from stoker.order.tasks import Cursor, Task
+from stoker.order.torch_draws import WorkerDraws
 from stoker.plan.plain import Workload
 from stoker.run.executors.pool import WorkerPool
-from stoker.run.executors.protocol import Job, Status
+from stoker.run.executors.protocol import Job, Resume, Status, WorkerState
 from stoker.run.options import Options
 from stoker.run.placement import place
 from stoker.run.resources import LoaderResources
@@ -39,9 +41,13 @@ class EpochWorkers:
         self._has_guessed = self._lost_streams = False
         self._restarts = 0
         self._places: StreamPlaces | None = None
+        self._copies: WorkerDraws | None = None  # a map-style Dataset's state in each worker
         if options.stream:
             if epoch.progress.carried:
-                message = "The stream's saved state is not used: it was read without workers."
+                message = (
+                    "The IterableDataset's saved state is not used, as it was saved without "
+                    "workers. To go on from it, pass num_workers=0."
+                )
                 warnings.warn(message, RuntimeWarning, stacklevel=2)
             self._places = StreamPlaces(options.workers or 1, epoch.progress.resumed.get("streams"))
             epoch.progress.streams = self._places.state
@@ -72,7 +78,10 @@ class EpochWorkers:
         if placement.workers != 0:
             return None
         if options.timeout and choice.unknown:
-            message = f"timeout cannot stop work in the calling thread: {placement.reason}."
+            message = (
+                f"timeout cannot stop work in the calling thread: {placement.reason}. To have it "
+                "apply, load in worker processes by giving num_workers a number above 0."
+            )
             warnings.warn(message, RuntimeWarning, stacklevel=2)
         return None if self.limits_threads or self._work.skip_errors else plan.run
 
@@ -81,28 +90,68 @@ class EpochWorkers:
         return [] if self.count else [*self.tasks.returned, *self.epoch.cursor.upcoming(samples)]
 
     def start(self) -> None:
-        if not (self.count or self.is_tuned):
+        pool = None
+        if self.count or self.is_tuned:
+            pool = self.resources.take_pool(self.plan, self.options)
+        else:
             self.resources.keep(None)
-        elif pool := self.resources.take_pool(self.plan, self.options):
-            self.count = pool.executor.count
+        self.count = pool.executor.count if pool else self.count
+        self._follow_copies(pool)
+        if pool:
             finished = pool.finish_owed(self.options.timeout)
             if self.epoch.worker_draws:
-                self.epoch.worker_draws.catch_up(finished)
+                self.epoch.worker_draws.catch_up([(n, _draws_in(each)) for n, each in finished])
+            if self._copies:
+                self._copies.catch_up([(n, each[IN_REPORT]) for n, each in finished])
+        if pool or self.count:
             self.open_window(pool, self.epoch.pulls_due)
-        elif self.count:
-            self.open_window(None, self.epoch.pulls_due)
+
+    def _follow_copies(self, pool: WorkerPool | None) -> None:
+        """Find the state that each worker's copy of the Dataset begins with, for checkpoints."""
+        options, progress, dataset = self.options, self.epoch.progress, self._work.dataset
+        count = 0 if options.auto or options.threads or options.ray else self.count
+        states = None
+        if pool:
+            states, pool.carried = pool.carried, None
+        elif loaded := self.epoch.loaded_copies:
+            is_kept = options.keeps_workers and (
+                options.has_torchs_workers or not loaded.is_outdated(dataset)
+            )
+            if is_kept or self.epoch.is_resumed:
+                states = loaded.for_workers(count, dataset)
+        if self._places and states:
+            self._places.begin_with(states, with_generators=self.epoch.reuses_workers)
+        elif count and has_map_state(dataset):
+            copies = self._copies = WorkerDraws(states or [None] * count)
+            copies.begin_epoch(progress.done)
+            progress.copies = copies.at if options.in_order else lambda _: copies.states
+
+    def _resume_for_new_workers(self) -> Resume | None:
+        draws, copies = self.epoch.worker_draws, self._copies
+        if self._places:
+            return self._places.readers, self._places.turn
+        if not copies:
+            return (draws.states, draws.turn) if draws else None
+        drawn = draws.states if draws else [None] * len(copies.states)
+        pairs = zip(drawn, copies.states, strict=True)
+        states = [{**(each or {}), IN_REPORT: copy} if copy else each for each, copy in pairs]
+        return states, draws.turn if draws else 0
 
     def open_window(self, pool: WorkerPool | None = None, pulls_due: int = 0) -> Window:
         """Without a `pool`, it starts new workers."""
         if self._lost_streams:
-            raise RuntimeError("The workers' streams were lost. Start the epoch again.")
+            raise RuntimeError(
+                "The workers were ended, and their places in the IterableDataset are lost. Call "
+                "iter(loader) to start the epoch again."
+            )
         resources, options, tuner = self.resources, self.options, self.resources.tuner
         if options.keeps_streams and self.epoch.reuses_workers:
             self._choose_streams_seed(pool)
-        base_seed, draws = self.epoch.progress.base_seed, self.epoch.worker_draws
-        resume = (draws.states, draws.turn) if draws and pool is None else None
-        if self._places:
-            resume = (self._places.readers, self._places.turn)
+        base_seed = self.epoch.progress.base_seed
+        resume = self._resume_for_new_workers() if pool is None else None
+        if pool and self._places:
+            # They have their own state, and must not be sent what an earlier resume left over.
+            resume = ([None] * self.count, 0)
         pool = pool or resources.new_pool(self.plan, options, self.count, base_seed)
         tuner.keeps_workers = options.keeps_workers or pool.is_kept_by_auto
         pool.executor.begin_epoch(self.plan, base_seed, resume)
@@ -128,16 +177,16 @@ class EpochWorkers:
         if pool:
             progress.base_seed = pool.base_seed
             return
-        if progress.number and not progress.resumed.get("streams"):
+        if progress.number and not (progress.resumed.get("streams") or any(readers)):
             progress.base_seed = progress.seed
-        # A checkpoint has the generators only of workers that are in mid-stream.
+        # A checkpoint has the generators only of workers that have not run out in mid-epoch.
         is_lost = any(place["ended"] if place else progress.number for place in readers)
         if is_lost and self.plan.state.rng_ids:
             warnings.warn(
-                "A resume or a change to the Dataset has restarted a stream's persistent workers, "
-                "without the random generators that they carry between epochs. If the stream "
-                "draws, its numbers differ from an unbroken run's. Leave out persistent_workers "
-                "for the same numbers either way.",
+                "A resume or a change to the IterableDataset has restarted its persistent workers, "
+                "without the random generators that they carry between epochs. If it draws random "
+                "numbers, they differ from an unbroken run's. Leave out persistent_workers for the "
+                "same numbers either way.",
                 RuntimeWarning,
                 stacklevel=2,
             )
@@ -162,8 +211,12 @@ class EpochWorkers:
 
     def note(self, job: Job) -> None:
         """Take in what a job cost, and how far its worker has come, as it is handed over."""
-        if self.epoch.worker_draws and job.worker_state:
-            self.epoch.worker_draws.note(*job.worker_state, job.task.span.stop)
+        if job.worker_state and not self._places:
+            (worker, state), position = job.worker_state, job.task.span.stop
+            if self.epoch.worker_draws:
+                self.epoch.worker_draws.note(worker, _draws_in(state), position)
+            if self._copies:
+                self._copies.note(worker, state[IN_REPORT], position)
         if job.status is Status.DONE:
             self.resources.tuner.saw_load(job.cost, len(job.task.positions), self.count)
             if self._places and job.worker_state:
@@ -204,4 +257,15 @@ class EpochWorkers:
         elif options.overlap and not options.stream:
             # Without a seed, the guess is better now than it was before the last steps.
             window.look_ahead(self._guess_next())
+        if self._copies:
+            window.pool.carried = self._copies.states
+        elif options.keeps_streams and complete:
+            # The jobs that gave no batch are those that found a worker at its end.
+            ends = dict(job.worker_state for job in window.pool.owed if job.worker_state)
+            window.pool.carried = [ends.get(worker) for worker in range(self.count)]
+        self.epoch.kept.follow(window.pool.carried_if_current)
         self.resources.keep(window.pool)
+
+
+def _draws_in(report: WorkerState) -> WorkerState:
+    return {name: state for name, state in report.items() if name != IN_REPORT}

@@ -4,6 +4,7 @@ import os
 from collections import deque
 from operator import attrgetter
 from time import perf_counter
+from typing import Any
 
 from stoker.memory.limits import available_bytes
 from stoker.order.torch_draws import warn_inexact
@@ -34,6 +35,8 @@ class WorkerPool:
         plan, options, self.estimates = arguments.plan, arguments.options, arguments.estimates
         self.ahead: deque[Job] = deque()  # begun for the next epoch
         self.owed: list[Job] = []  # what torch's workers would finish after a `break`
+        # Between epochs: what each worker's copy of the Dataset takes into the next one.
+        self.carried: list[Any] | None = None
         self.base_seed = arguments.base_seed
         self.most_bytes = available_bytes() // _MEMORY_SHARE
         self._process, self._renewals = os.getpid(), _renewals(plan)
@@ -79,6 +82,10 @@ class WorkerPool:
         is_alike = (self._renewals, self._twins) == (_renewals(plan), plan.twins)
         return is_alike and self.copy is not None and self.copy.is_current()
 
+    def carried_if_current(self) -> list[Any] | None:
+        """None if the Dataset has changed, so that these workers will be replaced."""
+        return self.carried if self.carried and (not self.copy or self.copy.is_current()) else None
+
     def finish_owed(self, timeout: float) -> list[tuple[int, WorkerState]]:
         """Wait for those batches. Returns each one's worker, and its generators' states."""
         for job in self.owed:
@@ -92,7 +99,7 @@ class WorkerPool:
         owed, self.owed = self.owed, []
         if self._options.torch_rng and {Status.ENDED, Status.DONE} <= {job.status for job in owed}:
             # How far torch's other workers would have read depends on when it learnt of that end.
-            warn_inexact("torch's draws after a break, as one worker's stream had run out")
+            warn_inexact("torch's draws after a break, as one worker had run out of samples")
         for job in owed:
             self.executor.cancel(job)
         return [job.worker_state for job in owed if job.worker_state]
@@ -102,6 +109,7 @@ class WorkerPool:
             self.executor.cancel(self.ahead.pop())
 
     def close(self) -> None:
+        self.carried = None
         self.ahead.extend(self.owed)
         self.drop_ahead()
         self.executor.close()

@@ -14,7 +14,8 @@ from stoker.run.timing import Cost
 if TYPE_CHECKING:
     from stoker.run.executors.base import Part
 
-# How far one worker has come: in its stream, or in torch's random draws.
+# How far one worker has come: in its IterableDataset, in torch's random draws, or in the state of a
+# map-style Dataset.
 WorkerState = dict[str, Any]
 # Where an epoch resumes: each worker's state, and the number of the worker whose turn is next.
 Resume = tuple[Sequence[WorkerState | None], int]

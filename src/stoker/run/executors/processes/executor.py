@@ -15,6 +15,7 @@ from numpy.typing import NDArray
 
 from stoker.errors import add_note
 from stoker.memory.arena import Arena, Block
+from stoker.order.stateful.datasets import has_map_state
 from stoker.plan.plan import Plan
 from stoker.run.executors.base import BaseExecutor, Crash, ExecutorArguments, Part, Share
 from stoker.run.executors.environment import Environment
@@ -37,6 +38,7 @@ class ProcessExecutor(BaseExecutor):
         self._setup = _setup_for(arguments, self._arena)
         # Code that knows which worker it is in gets the same batches there as under torch.
         knows_worker = options.stream or options.custom_init or options.draws_in_workers
+        knows_worker = knows_worker or has_map_state(arguments.plan.work.dataset)
         knows_worker = (knows_worker or "get_worker_info" in self._reach.names) and not options.auto
         self._takes_turns = knows_worker and options.in_order
         self._board = self._arena.mapping.view(self._setup.board).view(np.int64)
@@ -258,6 +260,7 @@ def _setup_for(arguments: ExecutorArguments, arena: Arena) -> ProcessSetup:
         board=arena.take_board(),
         stream=options.stream,
         drop_last=options.drop_last,
+        keeps_streams=options.keeps_streams,
     )
     if not launch.forks(options.context):
         return replace(setup, environment=Environment(found))
@@ -269,5 +272,7 @@ def _setup_for(arguments: ExecutorArguments, arena: Arena) -> ProcessSetup:
             RuntimeWarning,
             stacklevel=2,
         )
-    proxies = ContainerProxies(found, watching=auto, packing=not options.stream)
+    # A Dataset's `state_dict` must find its own containers.
+    may_pack = not (options.stream or (has_map_state(plan.work.dataset) and not auto))
+    proxies = ContainerProxies(found, watching=auto, packing=may_pack)
     return replace(setup, classes=found.classes, proxies=proxies)

@@ -17,6 +17,8 @@ from stoker.memory.pages import keep_freed_memory
 from stoker.order import torch_draws
 from stoker.order.generators import Generators
 from stoker.order.seeds import OPENCV, SAMPLE
+from stoker.order.stateful.datasets import IN_REPORT, dataset_state, has_map_state
+from stoker.order.stateful.holders import Unsaved, load_state
 from stoker.order.streams import Stream
 from stoker.plan.plan import Plan
 from stoker.plan.reseeding import digests_of
@@ -46,6 +48,7 @@ class ProcessSetup(Setup):
     board: Block  # shared int64s, one for each worker: the position that it is loading
     stream: bool
     drop_last: bool
+    keeps_streams: bool = False
     inherited: dict[int, Opened] = field(default_factory=dict)  # descriptors to let go of
     proxies: ContainerProxies | None = None
 
@@ -82,6 +85,7 @@ class ProcessWorker(Worker):
         self._protection: Protection | None = None
         self._reseeded: dict[str, int] | None = None
         self._reports_draws = work.torch_rng and not (setup.auto or setup.stream)
+        self._reports_dataset = has_map_state(work.dataset) and not setup.auto
         self._answered = 0
         if setup.environment:
             setup.environment.apply()
@@ -123,7 +127,7 @@ class ProcessWorker(Worker):
         if cache_client := self.setup.work.cache_client:
             cache_client.follow_epoch(request.epoch_began)
         if self._reports_draws and request.state and not self._answered:
-            self._restore_draws(request.state)
+            self._restore_draws({n: s for n, s in request.state.items() if n != IN_REPORT})
         reply = self.answer(request, lambda: self._board[CANCELLED_UP_TO] < request.serial)
         self._answered += 1
         if self._reports_draws:
@@ -131,6 +135,8 @@ class ProcessWorker(Worker):
             if self._answered.bit_count() == 1:
                 self._dataset_state.refresh()
             self._state = torch_draws.capture(self._dataset_state.reach.generators)
+        if self._reports_dataset:
+            self._state = {**(self._state or {}), IN_REPORT: dataset_state(self.setup.work.dataset)}
         reseeded, self._reseeded = self._reseeded, None
         has_more = self._state or reseeded
         return reply._replace(state=self._state, reseeded=reseeded) if has_more else reply
@@ -140,11 +146,16 @@ class ProcessWorker(Worker):
             self._init_error = None
             raise error
         if not self.setup.stream:
+            if self._reports_dataset and request.state and not self._answered:
+                self._restore_dataset(request.state.get(IN_REPORT))
             return super().run(request, is_wanted)
+        stream = None
         try:
             stream = self._stream_for(request)
             batch = stream.fetch()
         except StopIteration:
+            if self.setup.keeps_streams:
+                self._state = stream.next_epochs_start() if stream else None
             return Status.ENDED, None
         self._state = stream.place()
         return Status.DONE, batch
@@ -208,6 +219,12 @@ class ProcessWorker(Worker):
         lost += ["OpenCV's generator"] * (OPENCV in self._dataset_state.rng_ids)
         if lost:
             self.setup.spot_check.notices.give("lost", torch_draws.inexact(f"a worker's {lost[0]}"))
+
+    def _restore_dataset(self, state: Any) -> None:
+        if state and self.plan and not isinstance(state, Unsaved):
+            load_state(self.setup.work.dataset, state["dataset"])
+            # The plan was made for the Dataset as the worker received it.
+            self.make_plan(self.plan.work)
 
     def _stream_for(self, request: Request) -> Stream:
         if request.epoch != self._stream_epoch:
