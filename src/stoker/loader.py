@@ -3,7 +3,6 @@
 import copy
 import operator
 import os
-import warnings
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
 from functools import partial
@@ -19,6 +18,7 @@ from stoker.cache.cache import Cache
 from stoker.compiler.datasets.rows import expected_index_type
 from stoker.compiler.steps import Explanation
 from stoker.imports import after_import
+from stoker.notices import warn
 from stoker.order import checkpoints, damage
 from stoker.order.lightning import FitLoop
 from stoker.order.progress import Progress
@@ -279,12 +279,10 @@ class DataLoader(data.DataLoader[T_co]):
         draws, is_torch = state.get("draws"), self._extras.rng == "torch"
         self._schedule.draws.forget_loaded()
         if is_torch != (draws is not None):
-            warnings.warn(
+            warn(
                 f'This checkpoint was saved with rng="{"torch" if draws else "stoker"}", but the '
                 f'loader has rng="{self._extras.rng}". The order goes on, but samples draw '
-                "other random numbers. To keep them, give the loader the checkpoint's rng.",
-                RuntimeWarning,
-                stacklevel=3,
+                "other random numbers. To keep them, give the loader the checkpoint's rng."
             )
         elif draws and state["rank"] != world()[0]:
             warn_inexact(f"this rank's generators from rank {state['rank']}'s checkpoint")

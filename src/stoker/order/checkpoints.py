@@ -6,7 +6,6 @@ drawn from.
 `damage.SCHEMAS` lists the fields of each format.
 """
 
-import warnings
 from collections.abc import Mapping
 from contextlib import suppress
 from copy import deepcopy
@@ -14,6 +13,7 @@ from typing import Any
 
 from torch.utils.data import IterableDataset
 
+from stoker.notices import warn
 from stoker.order import damage
 from stoker.order.snapshots import SamplerSources
 from stoker.order.stateful.samplers import without_place
@@ -125,12 +125,10 @@ def fitted(place: dict[str, Any], layout: dict[str, Any]) -> dict[str, Any]:
     if place["rank"] != layout["rank"] and not layout["sharded"]:
         place = _from_another_rank(place, layout)
     if place["streams"] and (count := batches_to_replay(place["streams"])):
-        warnings.warn(
+        warn(
             f"Resuming an IterableDataset by reading {count:,} batches again and dropping them. "
             "That is exact only if it gives the same samples as before. To skip that reading, give "
-            "it state_dict() and load_state_dict() methods.",
-            RuntimeWarning,
-            stacklevel=2,
+            "it state_dict() and load_state_dict() methods."
         )
     return place
 
@@ -139,12 +137,10 @@ def _from_another_rank(place: dict[str, Any], layout: dict[str, Any]) -> dict[st
     """Only the number of batches carries over, and the order if the sampler knows its rank."""
     if layout["ranked"]:
         return {**place, "mark": ""}
-    warnings.warn(
+    warn(
         f"Rank {layout['rank']} is resuming from rank {place['rank']}'s checkpoint, without "
         "shard=. It skips as many batches, of an order that may not be the one it had. Save "
-        "state_dict() on each rank.",
-        RuntimeWarning,
-        stacklevel=2,
+        "state_dict() on each rank."
     )
     streams = place["streams"] and {
         **place["streams"],

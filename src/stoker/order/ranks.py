@@ -1,7 +1,6 @@
 """A rank's shard of an epoch, and how the ranks agree on a seed."""
 
 import os
-import warnings
 from collections import Counter
 from dataclasses import dataclass
 from datetime import timedelta
@@ -10,6 +9,7 @@ from typing import Any
 import torch
 
 from stoker.adapters.torch import default_store
+from stoker.notices import warn
 
 # How many sharded loaders of each name have begun, which is how ranks tell them apart.
 _begun: Counter[str] = Counter()
@@ -127,12 +127,10 @@ class SeedAgreement:
             if decides_order:
                 self._warn_unchecked()
         elif first != str(epoch):
-            warnings.warn(
+            warn(
                 f"This rank has run epoch {epoch} of a sharded loader where another ran epoch "
                 f"{first}, so their shares may overlap. One has called iter(loader) more often: "
-                "call loader.set_epoch(epoch) before each epoch.",
-                RuntimeWarning,
-                stacklevel=2,
+                "call loader.set_epoch(epoch) before each epoch."
             )
         elif self._waits and epoch in self._seeded:
             self._wait_until_all_began(epoch)
@@ -144,23 +142,19 @@ class SeedAgreement:
             default_store().wait(keys, timedelta(seconds=_PATIENCE_SECONDS))
         except RuntimeError:
             self._waits = False
-            warnings.warn(
+            warn(
                 f"Rank 0 has ended epoch {epoch} of a sharded loader, and has waited "
                 f"{_PATIENCE_SECONDS} s for the other ranks to begin it and take its seed. It goes "
-                "on without them. With seed=, no rank waits for another.",
-                RuntimeWarning,
-                stacklevel=2,
+                "on without them. With seed=, no rank waits for another."
             )
 
     def _warn_unchecked(self) -> None:
         if not self._has_warned:
             self._has_warned = True
-            warnings.warn(
+            warn(
                 f"The process group has ended before rank {self._rank} has, so it cannot compare "
                 "its sharded loader with the other ranks'. If they differ in length, seed or "
-                f"epoch, their shares overlap. To have that checked, {_STAY}.",
-                RuntimeWarning,
-                stacklevel=2,
+                f"epoch, their shares overlap. To have that checked, {_STAY}."
             )
 
     def _differing(self, topic: str, value: object) -> str | None:

@@ -1,7 +1,6 @@
 """Numbers a loader's epochs, draws each one's seed as torch's iterators do, and resumes them."""
 
 import copy
-import warnings
 from collections.abc import Mapping
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, replace
@@ -11,6 +10,7 @@ from typing import Any
 import torch
 from torch.utils.data import DistributedSampler
 
+from stoker.notices import warn
 from stoker.order import checkpoints
 from stoker.order.generators import save
 from stoker.order.progress import Progress, mark_of
@@ -164,13 +164,11 @@ class Schedule:
         if stand_in:
             cursor.draw_within(stand_in)
         if place and mark is not None and place["mark"] not in ("", mark):
-            warnings.warn(
+            warn(
                 "The sampler does not give the order that it gave before the checkpoint, so the "
                 "rest of this epoch may repeat or miss samples. Pass seed=, or give the sampler "
                 "state_dict() and load_state_dict() methods that hold all that its order depends "
-                "on, with its position.",
-                RuntimeWarning,
-                stacklevel=2,
+                "on, with its position."
             )
         if agreement and not place and (first := cursor.peek()):
             agreement.compare_order(number, mark_of(first.span.last))
@@ -367,9 +365,7 @@ class Schedule:
             return
         if last and last.complete and last.layout["told"] == [inner.epoch]:
             self._reminded = True
-            warnings.warn(
+            warn(
                 f"The DistributedSampler is still at epoch {inner.epoch}, so this epoch has the "
-                'order of the last. Call loader.set_epoch(epoch), or use shard="even" instead.',
-                RuntimeWarning,
-                stacklevel=2,
+                'order of the last. Call loader.set_epoch(epoch), or use shard="even" instead.'
             )

@@ -1,9 +1,9 @@
 """Under `rng="torch"`, a place in an epoch includes the state of every generator."""
 
-import warnings
 from collections.abc import Mapping
 from typing import Any
 
+from stoker.notices import warn
 from stoker.order.generators import GLOBALS, Generators, assign, state_of
 from stoker.order.plain_data import flatten, revive
 from stoker.order.progress import Progress
@@ -39,7 +39,7 @@ def inexact(what: str) -> str:
 
 
 def warn_inexact(what: str) -> None:
-    warnings.warn(inexact(what), RuntimeWarning, stacklevel=3)
+    warn(inexact(what))
 
 
 class WorkerDraws:
@@ -117,12 +117,10 @@ class TorchDraws:
         if self._loaded and resumes:
             self._restore(held)
         elif self._left_at and self._left_at != _comparable(held):
-            warnings.warn(
+            warn(
                 "The random generators have been drawn from or reseeded since load_state_dict "
                 'restored them. With rng="torch" the run resumes exactly only if the saved run did '
-                "the same at this point: call load_state_dict last, after the model is built.",
-                RuntimeWarning,
-                stacklevel=3,
+                "the same at this point: call load_state_dict last, after the model is built."
             )
         self._left_at = None
 

@@ -1,7 +1,6 @@
 """The iterator that the user holds, and the last steps of each batch: transfer and transform."""
 
 import os
-import warnings
 import weakref
 from collections.abc import Callable
 from time import perf_counter
@@ -9,6 +8,7 @@ from typing import Any, NoReturn, Protocol
 
 from stoker.adapters.torch import may_be_profiling
 from stoker.memory.finalizers import Finalizer
+from stoker.notices import warn
 from stoker.order.progress import Progress
 from stoker.order.schedule import Schedule
 from stoker.ranges import stage
@@ -169,7 +169,7 @@ class LoaderIterator:
         if run.bar:
             run.bar.show(stats)
         if run.promised is not None and stats.batches > run.promised:
-            warnings.warn(run.length_warning(), stacklevel=2)
+            warn(run.length_warning(), UserWarning)
         return batch
 
     def __len__(self) -> int:

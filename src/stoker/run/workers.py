@@ -1,11 +1,11 @@
 """One epoch's workers: starts them or takes the last epoch's, and ends or keeps them."""
 
-import warnings
 from collections.abc import Callable
 from dataclasses import replace
 from threading import get_ident
 from typing import Any
 
+from stoker.notices import warn
 from stoker.order.schedule import Epoch
 from stoker.order.stateful.datasets import IN_REPORT, has_map_state
 from stoker.order.streams import StreamPlaces
@@ -48,7 +48,7 @@ class EpochWorkers:
                     "The IterableDataset's saved state is not used, as it was saved without "
                     "workers. To go on from it, pass num_workers=0."
                 )
-                warnings.warn(message, RuntimeWarning, stacklevel=2)
+                warn(message)
             self._places = StreamPlaces(options.workers or 1, epoch.progress.resumed.get("streams"))
             epoch.progress.streams = self._places.state
 
@@ -82,7 +82,7 @@ class EpochWorkers:
                 f"timeout cannot stop work in the calling thread: {placement.reason}. To have it "
                 "apply, load in worker processes by giving num_workers a number above 0."
             )
-            warnings.warn(message, RuntimeWarning, stacklevel=2)
+            warn(message)
         return None if self.limits_threads or self._work.skip_errors else plan.run
 
     def _tasks_ahead(self, samples: int) -> list[Task]:
@@ -182,13 +182,11 @@ class EpochWorkers:
         # A checkpoint has the generators only of workers that have not run out in mid-epoch.
         is_lost = any(place["ended"] if place else progress.number for place in readers)
         if is_lost and self.plan.state.rng_ids:
-            warnings.warn(
+            warn(
                 "A resume or a change to the IterableDataset has restarted its persistent workers, "
                 "without the random generators that they carry between epochs. If it draws random "
                 "numbers, they differ from an unbroken run's. Leave out persistent_workers for the "
-                "same numbers either way.",
-                RuntimeWarning,
-                stacklevel=2,
+                "same numbers either way."
             )
 
     def resize(self, count: int) -> None:

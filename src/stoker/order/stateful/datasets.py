@@ -1,6 +1,5 @@
 """The state of a Dataset in the loader's process, and of each worker's copy of it."""
 
-import warnings
 import weakref
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -8,6 +7,7 @@ from typing import Any
 
 from torch.utils.data import IterableDataset
 
+from stoker.notices import warn
 from stoker.order.plain_data import digest
 from stoker.order.stateful.holders import Unsaved, is_stateful, load_state, save_states
 
@@ -79,11 +79,9 @@ class LoadedCopies:
         if count == len(self.states):
             return list(self.states)
         if self._have_changed:
-            warnings.warn(
+            warn(
                 f"The checkpoint holds the state of {type(dataset).__name__} in each of "
                 f"{len(self.states)} worker processes, but this epoch has {count}, so that state "
-                f"is not restored. To restore it, pass num_workers={len(self.states)}.",
-                RuntimeWarning,
-                stacklevel=2,
+                f"is not restored. To restore it, pass num_workers={len(self.states)}."
             )
         return None

@@ -1,12 +1,12 @@
 """Calls the user's `state_dict` and `load_state_dict`."""
 
-import warnings
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 
 from stoker.errors import add_note
+from stoker.notices import warn
 from stoker.order.plain_data import NotPlain, flatten, revive
 
 
@@ -17,11 +17,9 @@ class Unsaved:
     reason: str
 
     def warn(self) -> None:
-        warnings.warn(
+        warn(
             f"{self.reason}, so the loader's checkpoint leaves that state out. Have it return "
-            "only numbers, strings, lists, tuples, dicts, tensors and arrays.",
-            RuntimeWarning,
-            stacklevel=2,
+            "only numbers, strings, lists, tuples, dicts, tensors and arrays."
         )
 
 

@@ -1,10 +1,10 @@
 """What a checkpoint holds beside its place, from `load_state_dict` until the first batch."""
 
-import warnings
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
+from stoker.notices import warn
 from stoker.order.ranks import world
 from stoker.order.samplers import Sampling
 from stoker.order.snapshots import SavedGlobals, told_epochs
@@ -57,11 +57,9 @@ def for_this_rank(state: dict[str, Any], is_sharded: bool) -> dict[str, Any]:
     if is_sharded or state["rank"] == rank:
         return state
     if own["sampler"] or own["dataset"]:
-        warnings.warn(
+        warn(
             f"Rank {rank} is resuming from rank {state['rank']}'s checkpoint, without shard=, so "
             f"the state of its {'sampler' if own['sampler'] else 'Dataset'} is not restored. Save "
-            "the loader's state_dict() on each rank.",
-            RuntimeWarning,
-            stacklevel=3,
+            "the loader's state_dict() on each rank."
         )
     return {**state, "own": dict.fromkeys(own)}

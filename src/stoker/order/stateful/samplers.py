@@ -6,7 +6,6 @@ generators that their state may lack. So an epoch watches what a step does. The 
 resumed directly, and the others are run again from the state that they had at the epoch's start.
 """
 
-import warnings
 import weakref
 from collections import deque
 from collections.abc import Callable, Iterator
@@ -16,6 +15,7 @@ from typing import Any
 
 from torch.utils.data import BatchSampler
 
+from stoker.notices import warn
 from stoker.order.generators import access_to
 from stoker.order.plain_data import NotPlain, digest, flatten, revive
 from stoker.order.progress import Progress
@@ -318,12 +318,10 @@ class SamplerReader:
         assert self._jump
         yield from source
         if self._counts()[self._unit] - self._jump[self._unit] == length:
-            warnings.warn(
+            warn(
                 f"{type(self._holder).__name__} gave a whole epoch after its state was loaded in "
                 "mid-epoch, so the samples before the checkpoint may have come twice. Have its "
-                "state_dict() hold its position, and its __iter__ go on from there.",
-                RuntimeWarning,
-                stacklevel=2,
+                "state_dict() hold its position, and its __iter__ go on from there."
             )
 
     def _length(self) -> int | None:

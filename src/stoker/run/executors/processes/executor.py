@@ -5,7 +5,6 @@ It has no thread of its own. Each worker holds a short queue, so all stay busy d
 
 import pickle
 import time
-import warnings
 from dataclasses import replace
 from typing import Any
 
@@ -15,6 +14,7 @@ from numpy.typing import NDArray
 
 from stoker.errors import add_note
 from stoker.memory.arena import Arena, Block
+from stoker.notices import warn
 from stoker.order.stateful.datasets import has_map_state
 from stoker.plan.plan import Plan
 from stoker.run.executors.base import BaseExecutor, Crash, ExecutorArguments, Part, Share
@@ -224,7 +224,7 @@ class ProcessExecutor(BaseExecutor):
             add_note(error, message)
             raise
         if is_news:
-            warnings.warn(message, RuntimeWarning, stacklevel=2)
+            warn(message)
 
     def _remove(self, child: Child, crash: Crash | None) -> None:
         """Let go of a worker that has ended. Only the part that it was at can have killed it."""
@@ -266,11 +266,9 @@ def _setup_for(arguments: ExecutorArguments, arena: Arena) -> ProcessSetup:
         return replace(setup, environment=Environment(found))
     shared = next((hazard for hazard in found.hazards if hazard.shares_offset), None)
     if shared and not options.custom_init and (count > 1 or not options.persistent):
-        warnings.warn(
+        warn(
             f"{shared}. Forked workers share its file offset, so they can read each other's "
-            'data. Open it in __getitem__ or in worker_init_fn, or use num_workers="auto".',
-            RuntimeWarning,
-            stacklevel=2,
+            'data. Open it in __getitem__ or in worker_init_fn, or use num_workers="auto".'
         )
     # A Dataset's `state_dict` must find its own containers.
     may_pack = not (options.stream or (has_map_state(plan.work.dataset) and not auto))

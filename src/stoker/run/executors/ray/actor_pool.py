@@ -1,6 +1,5 @@
 """The actors of this process. An actor takes seconds to start, so all loaders share them."""
 
-import warnings
 import weakref
 from concurrent.futures import Future
 from dataclasses import dataclass
@@ -11,6 +10,7 @@ import torch
 from xxhash import xxh3_128
 
 from stoker.cache.cache import Cache
+from stoker.notices import warn
 from stoker.run.executors.ray import connection
 from stoker.run.executors.ray.actor import Actor
 from stoker.run.executors.ray.bundle import Bundle
@@ -111,10 +111,8 @@ def warn_of_other_processors(actors: list[ActorHandle]) -> None:
     own = torch.backends.cpu.get_cpu_capability()
     for actor in actors:
         if actor.ready and actor.started.result() != own:
-            warnings.warn(
+            warn(
                 f"torch runs its {actor.started.result()} code on {actor.node} and its {own} code "
                 "here, so the last bits of floats may differ. Set ATEN_CPU_CAPABILITY to the "
-                "lower of the two everywhere.",
-                RuntimeWarning,
-                stacklevel=2,
+                "lower of the two everywhere."
             )

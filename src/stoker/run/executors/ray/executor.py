@@ -1,7 +1,6 @@
 """The Ray executor: carries parts to actors and their replies back, and replaces lost actors."""
 
 import time
-import warnings
 from collections import Counter
 from concurrent.futures import Future
 from contextlib import suppress
@@ -17,6 +16,7 @@ from stoker.compiler.collation.default import added_types, why_not_stock
 from stoker.errors import add_note
 from stoker.kernels.intraop import OneThread
 from stoker.memory.leases import Buffers
+from stoker.notices import warn
 from stoker.run.executors.base import BaseExecutor, Crash, ExecutorArguments, Part, Share
 from stoker.run.executors.inline import loads_inline
 from stoker.run.executors.messages import Mode, Reply
@@ -131,7 +131,7 @@ class RayExecutor(BaseExecutor):
             if not skipped.crashed and loads_inline(plan, task, skipped.position):
                 node = next(part.affinity for part in parts if skipped.position in part.positions)
                 message = f"Samples that fail on {node} load in this process, so their batches are "
-                warnings.warn(f"{message}loaded here, slowly. {_SAME_FILES}", RuntimeWarning, 2)
+                warn(f"{message}loaded here, slowly. {_SAME_FILES}", RuntimeWarning, 2)
                 return self._load_inline(job)
         if job.status is Status.RAISED or parts[0].mode is not Mode.LOAD:
             return super().result(job)
@@ -229,7 +229,7 @@ class RayExecutor(BaseExecutor):
             reply = Reply(Status.FAILED, f'DataLoader: {reply.content}. Leave out executor="ray".')
         elif change and not self._has_warned:
             self._has_warned = True
-            warnings.warn(change, RuntimeWarning, stacklevel=2)
+            warn(change)
         self._accept(part, reply)
 
     def _replace_lost(self, crashed: set[ActorHandle]) -> None:
