@@ -193,6 +193,18 @@ def test_timm_gets_its_own_call_and_keeps_its_workers_by_itself(advise):
     assert instruction(AUTO).text == RUN
 
 
+def test_stoker_run_gets_auto_past_a_librarys_worker_init_fn(advise):
+    pytest.importorskip("timm")
+    instruction = advise(
+        "import timm.data, torchvision\nimages = torchvision.datasets.FakeData(4, (3, 8, 8))\n"
+        "make = timm.data.create_loader\n"
+        "loader = make(images, 8, 2, num_workers=1, use_prefetcher=False)"
+    )
+    how = instruction(AUTO)
+    assert how.text == f"{RUN} In the call of `make` at train.py:5, set `num_workers=0`."
+    assert how.trial.without_init
+
+
 def test_a_loader_that_accelerate_rebuilds_keeps_its_line(advise):
     pytest.importorskip("accelerate")
     instruction = advise(

@@ -6,9 +6,10 @@ from typing import Any
 
 from stoker.doctor.instructions import Instruction
 from stoker.doctor.measure import gpu
-from stoker.doctor.measure.copies import as_stoker, keeps_iterator
+from stoker.doctor.measure.copies import has_worker_init, keeps_iterator
 from stoker.doctor.measure.trials import Change
 from stoker.doctor.measurements import Advice, Breakdown, Loop, Trial
+from stoker.doctor.source_lines import is_users_file
 from stoker.memory.limits import cores
 
 # Smaller gains are within the noise of a short trial.
@@ -18,16 +19,16 @@ _MOST_WORKERS = 32
 
 
 def changes_to_try(
-    loader: Any, loop: Loop, breakdown: Breakdown | None, can_split: bool, in_trainer: bool
+    loader: Any, loop: Loop, breakdown: Breakdown | None, can_split: bool
 ) -> Iterator[Change]:
     """`can_split` is false for an IterableDataset that every worker would read in full."""
     workers, persistent = loop.num_workers, loader.persistent_workers
     # A trial that cannot gain could only win by noise.
     starts_matter = loop.turnover_seconds > loop.epoch_seconds / 20 and not keeps_iterator(loader)
-    # Without workers, a worker_init_fn would no longer be called. The Trainer's only seeds.
-    has_workers = workers not in (0, "auto")
-    has_init = as_stoker(loader)._options(quiet=True).custom_init and not in_trainer
-    may_go_without = not (has_workers and has_init) and (can_split or workers in (0, 1))
+    has_workers, has_init = workers not in (0, "auto"), has_worker_init(loader)
+    # Without workers, worker_init_fn would no longer be called. A library's is written for that.
+    needs_workers = has_workers and has_init and not _is_librarys(loader.worker_init_fn)
+    may_go_without = not needs_workers and (can_split or workers in (0, 1))
     # Another number of workers would change what such a Dataset gives.
     counts = _counts(loop, breakdown) if can_split else [1] if not has_workers else []
     counts = [count for count in dict.fromkeys(counts) if count != workers]
@@ -35,7 +36,7 @@ def changes_to_try(
         yield Change("stoker", {})
     if workers != "auto" and may_go_without:
         yield Change("stoker", {"num_workers": "auto"})
-    if loop.library == "torch" and counts and has_init:
+    if loop.library == "torch" and counts and has_init and not has_workers:
         yield Change("stoker", {"num_workers": counts[-1]})
     if loop.library == "stoker":
         extras = loader._extras
@@ -52,6 +53,11 @@ def changes_to_try(
         yield Change("torch", {"num_workers": 0, **unset})
     if gpu.in_use() and not loader.pin_memory:
         yield Change(loop.library, {"pin_memory": True})
+
+
+def _is_librarys(function: Any) -> bool:
+    code = getattr(getattr(function, "func", function), "__code__", None)
+    return code is not None and not is_users_file(code.co_filename)
 
 
 def with_persistent_workers(loader: Any, loop: Loop, trials: list[Trial]) -> Iterator[Change]:

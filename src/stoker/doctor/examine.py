@@ -78,6 +78,7 @@ def examine(watch: Watch, subject: str, options: TrialOptions) -> Profile | None
     found += findings.about_stream(loop, examiner.repeats, waits=bottleneck != "model")
     found += verdict.about_own_code(bottleneck, examiner.breakdown)
     found += findings.about_wrapper(loop)
+    found += verdict.about_cores(loop)
     in_workers = examiner.baseline.worker_bytes if examiner.baseline else None
     return Profile(
         subject=subject,
@@ -170,8 +171,8 @@ class _Examiner:
             self.sweep = list(filter(None, swept))
 
     def _find_advice(self, baseline: Trial, can_split: bool) -> None:
-        loader, loop, in_trainer = self._loader, self._loop, bool(self._origin.trainer)
-        self._try(advice.changes_to_try(loader, loop, self.breakdown, can_split, in_trainer))
+        loader, loop = self._loader, self._loop
+        self._try(advice.changes_to_try(loader, loop, self.breakdown, can_split))
         self._try(advice.with_persistent_workers(loader, loop, self.trials))
         self.advice = advice.ranked(loop, baseline, self._tried)
         # The best of several short trials is likely to have been lucky.

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 from torch.utils import data
 
 from stoker.doctor.display.words import keywords
+from stoker.doctor.measure.copies import has_worker_init
 from stoker.doctor.measure.trials import Change
 from stoker.doctor.origins.flags import Flag
 from stoker.doctor.origins.trace import Keyword, LoaderOrigin
@@ -111,8 +112,15 @@ class Instructor:
             old, new = "", f"-m {new}"
         before = f"{old} {self._script}".strip()
         text = f"In the command, change `{before}` to `{new} {self._script}`."
-        drops_init = workers == "auto" and not own
-        return Instruction(text, None, change._replace(without_init=drops_init))
+        if workers == "auto" and own and has_worker_init(loader):
+            # It keeps the workers of such a loader, unless the script asks for none.
+            unset = {"persistent_workers": False} if loader.persistent_workers else {}
+            first = self._arguments(Change("torch", {"num_workers": 0, **unset}))
+            if first is None:
+                return None
+            trial = Change("stoker", change.arguments | unset, without_init=True)
+            return Instruction(f"{text} {first.text}", first.place, trial)
+        return Instruction(text, None, change._replace(without_init=workers == "auto" and not own))
 
     def _in_trainer(self, change: Change) -> Instruction | None:
         """The Trainer builds torch's loader itself, and only its own arguments reach that."""

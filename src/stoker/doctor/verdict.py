@@ -88,6 +88,16 @@ def _cause(loop: Loop, breakdown: Breakdown | None) -> tuple[str, str]:
     return "dataset code", f"The Dataset's own code is {part}, above all {top.name}."
 
 
+def about_cores(loop: Loop) -> list[Finding]:
+    if not _workers_slow_the_step(loop) or loop.step_cores <= 1.25:
+        return []
+    text = (
+        "The model's threads and the workers want more cores than there are. Give the model fewer "
+        "threads, as with OMP_NUM_THREADS or torch.set_num_threads, and run the doctor again."
+    )
+    return [Finding("crowded-cores", text, None)]
+
+
 def about_own_code(bottleneck: str, breakdown: Breakdown | None) -> list[Finding]:
     """Advice on what only a change to the Dataset can cure. No trial has measured it."""
     kind, fix = _FIXES.get(bottleneck, (None, ""))

@@ -52,6 +52,11 @@ def is_stream(loader: data.DataLoader[Any]) -> bool:
     return isinstance(loader.dataset, data.IterableDataset)
 
 
+def has_worker_init(loader: data.DataLoader[Any]) -> bool:
+    """Other than Lightning's, which Stoker does without."""
+    return as_stoker(loader)._options(quiet=True).custom_init
+
+
 def has_one_shot_sampler(loader: data.DataLoader[Any]) -> bool:
     """Whether the sampler is an iterator, or holds one that it does not make anew."""
     samplers = chain_of(loader._index_sampler)

@@ -1,6 +1,7 @@
 """Notes when a loop asks for each batch and when it gets it. All arithmetic is left for later."""
 
 import os
+import shutil
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack
@@ -22,6 +23,7 @@ from stoker.doctor.origins.flags import CommandLine
 from stoker.doctor.origins.registry import Origins
 from stoker.doctor.origins.trace import LoaderOrigin
 from stoker.doctor.source_lines import SourceLine, place_of, users_frames
+from stoker.memory.limits import available_bytes, ranks_on_host
 from stoker.order.checkpoints import length_of
 
 OPEN, BATCH, END = range(3)
@@ -31,8 +33,7 @@ _CPU_EVERY = 8
 _LEAST_BATCHES = 8
 _SPRINT_BATCHES = 32
 _MOST_IDLE_WAIT = 3.0
-# Workers' batches lie in /dev/shm, which may be small.
-_BURST_BYTES = 16 << 20
+_BURST_BYTES = 128 << 20
 # A script that validates before it trains is watched for up to this many times as long.
 _PATIENCE = 3
 
@@ -315,6 +316,9 @@ class WatchedIterator:
 def _in_bursts(batches: Iterator[Any], count: int, has_workers: bool) -> Iterator[Any]:
     """Load several batches, and then hand them over without a pause."""
     burst: list[Any] = []
+    # Workers' batches lie in /dev/shm, which may be small, and which all ranks share.
+    shared = shutil.disk_usage("/dev/shm").free if os.path.isdir("/dev/shm") else available_bytes()
+    most = min(_BURST_BYTES, shared // 4 // ranks_on_host())
     while True:
         # The last batch is held for one more round, or the next step would pay for freeing it.
         _held, burst, size = burst[-1:], [], 0
@@ -322,7 +326,7 @@ def _in_bursts(batches: Iterator[Any], count: int, has_workers: bool) -> Iterato
         for batch in map(next, repeat(batches, count)):
             burst.append(batch)
             touch_pages(batch)
-            if (size := size + bytes_in(batch)) > _BURST_BYTES:
+            if (size := size + bytes_in(batch)) > most:
                 break
         if not burst:
             return
