@@ -131,7 +131,7 @@ class RayExecutor(BaseExecutor):
             if not skipped.crashed and loads_inline(plan, task, skipped.position):
                 node = next(part.affinity for part in parts if skipped.position in part.positions)
                 message = f"Samples that fail on {node} load in this process, so their batches are "
-                warn(f"{message}loaded here, slowly. {_SAME_FILES}", RuntimeWarning, 2)
+                warn(f"{message}loaded here, slowly. {_SAME_FILES}")
                 return self._load_inline(job)
         if job.status is Status.RAISED or parts[0].mode is not Mode.LOAD:
             return super().result(job)
