@@ -2,6 +2,7 @@
 
 import pickle
 import random
+from contextlib import nullcontext
 from itertools import islice
 
 import lightning
@@ -126,6 +127,27 @@ def test_a_program_that_restores_the_generator_first_may_draw_before_the_epoch()
     torch.set_rng_state(generator)
     (second := shuffled()).load_state_dict(state)
     assert_same((torch.rand(3), list(second), list(second)), want)
+
+
+@pytest.mark.parametrize("order", ["shuffled", "as it goes"])
+@pytest.mark.parametrize("count", [3, 2_000])
+@pytest.mark.parametrize("is_short", [False, True])
+def test_a_program_that_restores_the_generators_afterwards_may_draw_too(order, count, is_short):
+    def draw(count):
+        return torch.rand(count), np.random.rand(count), random.getrandbits(32 * count)
+
+    first, second = (DataLoader(NOISY, num_workers=0, **SEEDLESS[order]()) for _ in range(2))
+    seed_all()
+    list(first), draw(1 if is_short else 2_000_000)
+    state, generators = first.state_dict(), global_states()
+    want = draw(count), list(first), list(first)
+    seed_all()
+    second.load_state_dict(state)
+    torch.set_rng_state(generators[0]), np.random.set_state(generators[1])
+    random.setstate(generators[2])
+    # After a short run, the same state could have been reached without restoring it.
+    with pytest.warns(RuntimeWarning, match="if you have restored") if is_short else nullcontext():
+        assert_same((draw(count), list(second), list(second)), want)
 
 
 @pytest.mark.parametrize(("number", "repeats"), [(1, True), (2, False)])

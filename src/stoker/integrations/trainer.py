@@ -45,7 +45,7 @@ def _taking_over(make: Any, options: dict[str, Any]) -> Any:
                 return prepared
             warn(
                 f"use_in_trainer has no effect on the {type(base).__name__} that this Trainer "
-                "makes, as it is not torch's DataLoader itself. Derive that class from "
+                "makes, which is not torch's DataLoader itself. Derive that class from "
                 "stoker.DataLoader and give it the options, or start the script with `stoker run`."
             )
             return prepared

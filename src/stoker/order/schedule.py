@@ -17,7 +17,7 @@ from stoker.order.progress import Progress, mark_of
 from stoker.order.ranks import SeedAgreement, world
 from stoker.order.samplers import Sampling, open_cursor, with_inner
 from stoker.order.seeds import epoch_seed, mix
-from stoker.order.snapshots import SamplerSnapshot, SamplerSources, StandIn, epochs_of
+from stoker.order.snapshots import SamplerSnapshot, SamplerSources, epochs_of
 from stoker.order.stateful.datasets import (
     KeptCopies,
     LoadedCopies,
@@ -25,6 +25,7 @@ from stoker.order.stateful.datasets import (
     for_checkpoint,
     has_map_state,
 )
+from stoker.order.stateful.generators import StandIn
 from stoker.order.stateful.loaded import LoadedStates
 from stoker.order.stateful.samplers import SamplerReader, between_epochs
 from stoker.order.streams import carried_over

@@ -1,7 +1,6 @@
 """All that a sampler draws from, as it was when an epoch's order was drawn."""
 
 import inspect
-import random
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from typing import Any
@@ -10,8 +9,8 @@ import numpy as np
 import torch
 
 from stoker.adapters.samplers import WRAPPING, is_one_of
-from stoker.order.generators import GENERATOR_TYPES, GLOBALS, access_to, assign, save, state_of
-from stoker.order.plain_data import digest, flatten, revive
+from stoker.order.generators import GENERATOR_TYPES, GLOBALS, assign, save, state_of
+from stoker.order.plain_data import flatten, revive
 
 GLOBAL_NAMES = ("torch", "numpy", "random")
 
@@ -122,81 +121,3 @@ class SamplerSnapshot:
         with self._sources.globals_kept():
             self.rewind()
             yield
-
-
-class SavedGlobals:
-    """The global generators of a checkpoint that was taken before its epoch's order was drawn.
-
-    They stand in for the program's while that order is drawn. A generator that the program restores
-    or reseeds itself is left to it: it then draws as in the unbroken run, and moves on as there.
-    """
-
-    def __init__(self, states: dict[str, Any]) -> None:
-        self.states = states
-        self._at_load: dict[str, str] | None = _digests_of_globals()
-        self._seed_at_load = torch.initial_seed()
-
-    def in_force(self) -> dict[str, Any]:
-        """The states that the next epoch is to draw from, in place of the program's."""
-        if self._at_load is None:
-            return self.states
-        now, states = _digests_of_globals(), {}
-        for name, generator in zip(GLOBAL_NAMES, GLOBALS, strict=True):
-            is_reseeded = now[name] != self._at_load[name] and _is_just_seeded(generator)
-            is_reseeded |= name == "torch" and torch.initial_seed() != self._seed_at_load
-            is_restored = digest(self.states.get(name)) in (now[name], self._at_load[name])
-            if name in self.states and not (is_reseeded or is_restored):
-                states[name] = self.states[name]
-        return states
-
-    def stand_in(self) -> "StandIn | None":
-        """At `iter()`. What it finds then holds for any further `iter()` of the same epoch."""
-        self.states, self._at_load = self.in_force(), None
-        return StandIn(self.states) if self.states else None
-
-
-class StandIn:
-    """Inside this context, global generators have other states. They go on from use to use."""
-
-    def __init__(self, states: dict[str, Any]) -> None:
-        sources = SamplerSources(None, shared=3)
-        self._accessors = [access_to(sources.globals[name]) for name in states]
-        with sources.globals_kept():
-            sources.restore(states)
-            self._other = [each.read() for each in self._accessors]
-        self._depth = 0
-
-    def __enter__(self) -> None:
-        self._depth += 1
-        if self._depth == 1:
-            self._swap()
-
-    def __exit__(self, *_: object) -> None:
-        self._depth -= 1
-        if self._depth == 0:
-            self._swap()
-
-    def _swap(self) -> None:
-        present = [each.read() for each in self._accessors]
-        for each, state in zip(self._accessors, self._other, strict=True):
-            each.write(state)
-        self._other = present
-
-
-def _digests_of_globals() -> dict[str, str]:
-    return {name: digest(state) for name, state in SamplerSources(None, 3).capture().items()}
-
-
-def _is_just_seeded(generator: Any) -> bool:
-    """Whether a global generator has drawn nothing since it was given a seed."""
-    state = state_of(generator)
-    if isinstance(generator, torch.Generator):
-        return torch.equal(state, torch.Generator().manual_seed(torch.initial_seed()).get_state())
-    if isinstance(generator, random.Random):
-        # Seeding leaves this first word, and the position behind the last.
-        return bool(state[1][0] == 1 << 31 and state[1][-1] == len(state[1]) - 1)
-    if state["bit_generator"] != "MT19937":
-        return False
-    # Seeding with a number leaves that number as the first word.
-    seeded = state_of(np.random.RandomState(state["state"]["key"][0]))
-    return digest(flatten(seeded["state"])) == digest(flatten(state["state"]))

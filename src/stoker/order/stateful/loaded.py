@@ -7,9 +7,10 @@ from typing import Any
 from stoker.notices import warn
 from stoker.order.ranks import world
 from stoker.order.samplers import Sampling
-from stoker.order.snapshots import SavedGlobals, told_epochs
+from stoker.order.snapshots import told_epochs
 from stoker.order.stateful import samplers
 from stoker.order.stateful.datasets import LoadedCopies
+from stoker.order.stateful.generators import SavedGlobals
 
 
 @dataclass(frozen=True)

@@ -99,7 +99,7 @@ class WorkerPool:
         owed, self.owed = self.owed, []
         if self._options.torch_rng and {Status.ENDED, Status.DONE} <= {job.status for job in owed}:
             # How far torch's other workers would have read depends on when it learnt of that end.
-            warn_inexact("torch's draws after a break, as one worker had run out of samples")
+            warn_inexact("the generators after a break, as one worker had run out of samples")
         for job in owed:
             self.executor.cancel(job)
         return [job.worker_state for job in owed if job.worker_state]
