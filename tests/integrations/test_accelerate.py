@@ -272,6 +272,7 @@ def test_two_ranks_resume_where_they_were(tmp_path):
             accelerator.load_state("saved")
             assert torch.equal(torch.cat([*loader, *loader]), want)
             accelerator.wait_for_everyone()
+        accelerator.end_training()
     """
     write(tmp_path / "train.py", source)
     done = python(tmp_path, *TORCHRUN, "train.py")

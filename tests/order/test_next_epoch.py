@@ -150,6 +150,17 @@ def test_a_program_that_restores_the_generators_afterwards_may_draw_too(order, c
         assert_same((draw(count), list(second), list(second)), want)
 
 
+def test_a_program_may_save_the_generator_later_than_the_loader():
+    list(first := shuffled())
+    state = first.state_dict()
+    list(data.DataLoader(range(4)))  # validation
+    generator, want = torch.get_rng_state(), list(first)
+    torch.set_rng_state(generator)
+    (second := shuffled()).load_state_dict(state)
+    with pytest.warns(RuntimeWarning, match="if you have restored"):
+        assert_same(list(second), want)
+
+
 @pytest.mark.parametrize(("number", "repeats"), [(1, True), (2, False)])
 def test_set_epoch_keeps_the_order_only_for_the_checkpoints_epoch(number, repeats):
     state, want = saved_at("between epochs", loader := DataLoader(range(40), 40, True))

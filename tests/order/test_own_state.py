@@ -386,7 +386,8 @@ def test_a_state_that_moves_but_has_no_position_is_announced():
                 yield index
 
     list(islice(first := DataLoader(ROWS, 4, sampler=Counting()), 3))
-    (second := DataLoader(ROWS, 4, sampler=Counting())).load_state_dict(first.state_dict())
+    # With the same batch size, its first batch would be recognised.
+    (second := DataLoader(ROWS, 5, sampler=Counting())).load_state_dict(first.state_dict())
     with pytest.warns(RuntimeWarning, match="Counting gave a whole epoch.*hold its position"):
         list(second)
 

@@ -1,7 +1,7 @@
 """Accelerate wraps a torch loader that it builds itself. This swaps in one of Stoker's."""
 
 import weakref
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 from torch.utils import data
@@ -11,6 +11,8 @@ from stoker.arguments import Extras
 from stoker.integrations.wrapper import WrapperMethods
 from stoker.loader import DataLoader
 from stoker.notices import warn
+from stoker.order.plain_data import digest
+from stoker.order.stateful.datasets import dataset_state, has_map_state
 from stoker.run.disabled import is_disabled
 
 # Accelerate reads "auto" as 0 workers, and torch then refuses any values but these.
@@ -31,10 +33,19 @@ class _InnerLoader(DataLoader[Any]):
 
     _wrapper: "weakref.ref[Any] | None" = None
     _iteration: int | None = None
+    # A digest of the Dataset's own state. None if the wrapper has not saved it before this batch.
+    state_after_reading: str | None = None
 
     def __iter__(self) -> Any:
         self._follow_wrapper()
-        return super().__iter__()
+        batches = super().__iter__()
+        return self._noting_state(batches) if has_map_state(self.dataset) else batches
+
+    def _noting_state(self, batches: Iterator[Any]) -> Iterator[Any]:
+        for batch in batches:
+            if self.state_after_reading is not None:
+                self.state_after_reading = digest(dataset_state(self.dataset))
+            yield batch
 
     def _follow_wrapper(self) -> None:
         if self._wrapper and (wrapper := self._wrapper()) is not None:

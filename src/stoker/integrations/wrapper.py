@@ -8,10 +8,10 @@ from typing import Any
 from stoker.adapters.accelerate import MODULE, batches_a_step
 from stoker.notices import warn
 from stoker.order import damage
-from stoker.order.plain_data import flatten
+from stoker.order.plain_data import digest, flatten
 from stoker.order.snapshots import chain_of
 from stoker.order.stateful.budget import SavingBudget
-from stoker.order.stateful.datasets import has_map_state
+from stoker.order.stateful.datasets import dataset_state, for_checkpoint, has_map_state
 from stoker.order.stateful.holders import is_stateful
 from stoker.order.torch_draws import capture
 from stoker.run.disabled import is_disabled
@@ -66,8 +66,30 @@ class WrapperMethods:
                 "at each step. From now on it is. To have that from the start, call the prepared "
                 "loader's state_dict() once before the loop."
             )
-        state = wrapper.dl_state_dict
-        return _with_present_generators(state, loader) if state.get("draws") else state
+        # It was saved before the next batch was read, and the step has run since.
+        fields = damage.without_checksum(wrapper.dl_state_dict)
+        if fields["draws"]:
+            fields["draws"] = _with_present_generators(fields["draws"], loader)
+        if fields["place"] and not self.batches_behind:
+            fields["own"] = self._with_the_steps_changes(fields["own"], fields["place"], loader)
+        return damage.with_checksum(fields)
+
+    def _with_the_steps_changes(self, own: Any, place: Any, loader: Any) -> dict[str, Any]:
+        own = dict(own)
+        if (saved := own["sampler"]) and saved["place"]:
+            now = loader._schedule.progress.sampler(place["done"])
+            own["sampler"] = now if now and now["place"] else saved
+        if own["dataset"] and loader.state_after_reading:
+            now = for_checkpoint(dataset_state(loader.dataset))
+            if digest(own["dataset"]) == loader.state_after_reading:
+                own["dataset"] = now
+            elif digest(now) != loader.state_after_reading:
+                warn(
+                    "Both loading and your loop change the Dataset's state, and Accelerate has "
+                    "read the next batch early. So this checkpoint lacks what the last step has "
+                    "changed. Save that yourself, and set it after load_state_dict."
+                )
+        return own
 
     def _update_state_dict(self) -> None:
         """The wrapper reads one step ahead, and so saves the state before each read."""
@@ -80,27 +102,22 @@ class WrapperMethods:
         is_needed = is_end or self._was_asked or wrapper.use_stateful_dataloader
         if self._is_costly and not (is_needed or self._budget.allows()):
             self.batches_behind += 1
+            loader.state_after_reading = None
             return
         began = thread_time()
         with self._budget:
             type(wrapper)._update_state_dict(wrapper)
         self._is_costly = thread_time() - began > _COSTLY_SECONDS and _has_own_state(loader)
-        self.batches_behind = 0
+        self.batches_behind, loader.state_after_reading = 0, ""
 
 
 def _has_own_state(loader: Any) -> bool:
     return has_map_state(loader.dataset) or any(map(is_stateful, chain_of(loader._index_sampler)))
 
 
-def _with_present_generators(state: dict[str, Any], loader: Any) -> dict[str, Any]:
-    """Under rng="torch" a resume sets the generators, and the step has drawn since the saving."""
-    fields, found = (
-        damage.without_checksum(state),
-        DatasetState.of(loader.dataset, loader.collate_fn),
-    )
-    draws = dict(fields["draws"])
+def _with_present_generators(draws: dict[str, Any], loader: Any) -> dict[str, Any]:
+    """Under rng="torch" a resume sets the generators, and the step may have drawn from them."""
+    found = DatasetState.of(loader.dataset, loader.collate_fn)
     if loader.num_workers or not (found.rng_ids or found.reach.generators):
-        draws["generators"] = flatten(capture(found.reach.generators))
-    else:
-        draws["lost"] = [*draws["lost"], _READ_EARLY]
-    return damage.with_checksum({**fields, "draws": draws})
+        return {**draws, "generators": flatten(capture(found.reach.generators))}
+    return {**draws, "lost": [*draws["lost"], _READ_EARLY]}

@@ -75,6 +75,7 @@ _SAMPLER = {
             "moves": Maybe(bool),
             "draws": bool,
             "drawn": dict,
+            "first": str,
             "head": list,
         }
     ),

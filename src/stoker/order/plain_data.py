@@ -3,8 +3,10 @@
 import json
 import struct
 from base64 import b64decode, b64encode
+from collections import Counter, OrderedDict, defaultdict
 from collections.abc import Mapping
 from contextlib import suppress
+from functools import partial
 from numbers import Integral
 from typing import Any
 
@@ -13,6 +15,13 @@ import torch
 from xxhash import xxh3_64_hexdigest
 
 _ARRAY, _NO_BYTES = "stoker.array", "stoker.no bytes"
+_MAPPING, _FACTORIES = "stoker.mapping", (int, float, str, bool, list, dict, tuple)
+_MAPPINGS: dict[str, Any] = {
+    "Counter": Counter,
+    "OrderedDict": OrderedDict,
+    "defaultdict": partial(defaultdict, None),
+    **{factory.__name__: partial(defaultdict, factory) for factory in _FACTORIES},
+}
 _SCALARS = (type(None), bool, int, float, str)
 
 
@@ -31,8 +40,12 @@ def flatten(value: Any) -> Any:
     if cls in (list, tuple):
         plain = set(map(type, value)).issubset(_SCALARS)
         return cls(value if plain else map(flatten, value))
-    if isinstance(value, dict):
+    if cls is dict:
         return {flatten(name): flatten(part) for name, part in value.items()}
+    if cls in (Counter, OrderedDict, defaultdict):
+        factory = getattr(value, "default_factory", None)
+        if factory in (None, *_FACTORIES):
+            return _MAPPING, (factory or cls).__name__, flatten(list(value.items()))
     if cls is torch.Tensor:
         return value.detach().clone()
     if isinstance(value, (np.ndarray, np.generic)) and value.dtype.kind in "biufcSU":
@@ -49,6 +62,8 @@ def revive(value: Any) -> Any:
         content = b64decode(content, validate=True) if type(content) is str else content or b""
         array = np.frombuffer(content, dtype).copy()
         return array[0] if shape is None else array.reshape(shape)
+    if cls in (list, tuple) and len(value) == 3 and type(value[0]) is str and value[0] == _MAPPING:
+        return _MAPPINGS[value[1]](dict(revive(value[2])))
     if cls is str and value == _NO_BYTES:
         return b""
     if cls in (list, tuple):

@@ -25,7 +25,7 @@ from stoker.order.stateful.datasets import (
     for_checkpoint,
     has_map_state,
 )
-from stoker.order.stateful.generators import StandIn
+from stoker.order.stateful.generators import StandIn, note_later_epoch
 from stoker.order.stateful.loaded import LoadedStates
 from stoker.order.stateful.samplers import SamplerReader, between_epochs
 from stoker.order.streams import carried_over
@@ -68,6 +68,7 @@ class Schedule:
         self._carried: dict[str, Any] | None = None
         self._agreement: SeedAgreement | None = None
         self._reminded = False
+        self._was_saved = False  # with the global generators
         self.draws = TorchDraws()
         self.kept = KeptCopies()
         self._states: LoadedStates | None = None
@@ -266,6 +267,7 @@ class Schedule:
         is_drawn = place and (place["readers"] or place["done"] or place["outset"] is not None)
         if may_move_on or not is_drawn:
             drawn_from = sampling.globals_to_save().capture()
+            self._was_saved |= bool(drawn_from)
             drawn_from |= states.globals.in_force() if states and states.globals else {}
         if states:
             sampler, workers = states.sampler, states.copies.states if states.copies else None
@@ -311,6 +313,8 @@ class Schedule:
 
     def _place_to_resume(self, sampling: Sampling) -> dict[str, Any] | None:
         self._states = self._unused_states()
+        if self._was_saved and not (self.alone or self._states):
+            note_later_epoch()
         loaded = self._loaded = self._unused()
         if loaded is None:
             return None

@@ -7,7 +7,7 @@ from typing import Any
 
 from stoker.notices import warn
 from stoker.order.schedule import Epoch
-from stoker.order.stateful.datasets import IN_REPORT, has_map_state
+from stoker.order.stateful.datasets import IN_REPORT, dataset_state, has_map_state
 from stoker.order.streams import StreamPlaces
 from stoker.order.tasks import Cursor, Task
 from stoker.order.torch_draws import WorkerDraws
@@ -124,7 +124,11 @@ class EpochWorkers:
         elif count and has_map_state(dataset):
             copies = self._copies = WorkerDraws(states or [None] * count)
             copies.begin_epoch(progress.done)
-            progress.copies = copies.at if options.in_order else lambda _: copies.states
+            # A worker that has given no batch yet has what the Dataset holds now, not later.
+            at_start, in_order = dataset_state(dataset), options.in_order
+            progress.copies = lambda done: [
+                each or at_start for each in (copies.at(done) if in_order else copies.states)
+            ]
 
     def _resume_for_new_workers(self) -> Resume | None:
         draws, copies = self.epoch.worker_draws, self._copies

@@ -14,6 +14,17 @@ from stoker.order.snapshots import GLOBAL_NAMES, SamplerSources
 # All three global generators are Mersenne Twisters, which make this many words at a time.
 _BLOCK = 624
 _MOST_BLOCKS = 2_000  # how far one state is followed in search of another
+_AMBIGUOUS = (
+    "The global generator is a little past the state that the checkpoint holds, so it decides this "
+    "epoch's order. That is right if you have restored it. If not, call load_state_dict once the "
+    "model is built, and use no more random numbers before that than the saved run did."
+)
+# torch's generator when a loader that had been saved in this process last began an epoch.
+_at_later_epoch: dict[str, Any] = {}
+
+
+def note_later_epoch() -> None:
+    _at_later_epoch.update(SamplerSources(None, 1).capture())
 
 
 class SavedGlobals:
@@ -27,6 +38,7 @@ class SavedGlobals:
         self.states = states
         self._at_load: dict[str, Any] | None = _present_states()
         self._seed_at_load = torch.initial_seed()
+        self._ran_on = _has_run_on(states.get("torch"), _present_states()["torch"])
 
     def in_force(self) -> dict[str, Any]:
         """The states that the next epoch is to draw from, in place of the program's."""
@@ -40,7 +52,7 @@ class SavedGlobals:
             is_reseeded = has_moved and _is_just_seeded(generators[name])
             is_reseeded |= name == "torch" and torch.initial_seed() != self._seed_at_load
             is_restored = digest(saved) in (digest(now), digest(at_load))
-            if not (is_reseeded or is_restored or (has_moved and _went_past(saved, at_load, now))):
+            if not (is_reseeded or is_restored or _went_past(saved, at_load, now, self._ran_on)):
                 states[name] = saved
         return states
 
@@ -82,20 +94,24 @@ def _present_states() -> dict[str, Any]:
     return SamplerSources(None, 3).capture()
 
 
-def _went_past(saved: Any, at_load: Any, now: Any) -> bool:
-    """Whether the program has restored the saved state since the load, and then drawn from it."""
+def _went_past(saved: Any, at_load: Any, now: Any, has_run_on: bool) -> bool:
+    """Whether the program has restored the saved state or a later one, and may have drawn since."""
     if not _follows(now, saved):
         return False
     if not _follows(now, at_load):
         return True
-    # It may also have got there by drawing alone.
-    if is_past := _follows(saved, at_load):
-        warn(
-            "Random numbers have been drawn since load_state_dict, so this epoch's order comes "
-            "from the global generator's present state. That is right if you have restored it. If "
-            "not, call load_state_dict after the model is built, to repeat the checkpoint's epoch."
-        )
-    return is_past
+    if not has_run_on:
+        # It may also have got there by drawing alone.
+        warn(_AMBIGUOUS)
+    return not has_run_on
+
+
+def _has_run_on(saved: Any, at_load: Any) -> bool:
+    """Whether the process that saved torch's generator has run another epoch, and not rewound."""
+    later = _at_later_epoch.get("torch")
+    if saved is None or later is None or digest(later) == digest(at_load):
+        return False
+    return _follows(later, saved) and _follows(at_load, later)
 
 
 def _is_just_seeded(generator: Any) -> bool:

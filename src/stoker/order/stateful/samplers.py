@@ -110,10 +110,12 @@ class SamplerReader:
         self._jump: dict[str, Any] | None = None  # the same, if the sampler goes straight there
         self._places: deque[dict[str, Any]] = deque()
         self._head: list[Any] = []  # the first steps, which shard="even" pads with
+        self._first = ""  # a digest of the epoch's first step
         self._drawn: dict[str, Any] = {}  # the sampler's generators after its first step
         self._position, self._ended = 0, False
         self._is_at_rest = False  # nothing has been asked of it since its last batch
         self._moves: bool | None = None  # whether a step changes the state; None before the second
+        self._moved_at_end = False  # whether running out has changed it
         self._draws = False  # whether a step other than the first has drawn random numbers
         self._progress: Any = None
 
@@ -136,9 +138,12 @@ class SamplerReader:
             place: dict[str, Any] | None = self._place()
         else:
             place = last_of(each for each in self._places if each["position"] <= done)
+        if place and self._moves is False and not self._moved_at_end:
+            # Reading ahead has not changed it, and the loop may have.
+            place = {**place, "state": save_states(self._holders)}
         if place:
             kind = {"moves": self._moves, "draws": self._draws, "drawn": self._drawn}
-            place = {**place, **kind, "head": []}
+            place = {**place, **kind, "first": self._first, "head": []}
             with suppress(NotPlain):
                 place["head"] = flatten(self._head)
         return _saved(self._holder, self._start, self._was_broken_off, place)
@@ -173,7 +178,7 @@ class SamplerReader:
         """Go to a checkpoint's place. `begin` puts the generators back, and leads to `open`."""
         place = self._loaded = saved["place"]
         self._start, self._was_broken_off = saved["start"], saved["broken_off"]
-        self._moves, self._draws = place["moves"], place["draws"]
+        self._moves, self._draws, self._first = place["moves"], place["draws"], place["first"]
         length, position = self._length(), place["position"]
         entrance = Entrance(position, place["steps"], revive(place["head"]), is_checked=False)
         if place["ended"]:
@@ -192,13 +197,24 @@ class SamplerReader:
             is_same = digest(save_states(self._holders)) == digest(place["state"])
             if not (is_same or self._moves):
                 # The program changed the state during the epoch, as it may change weights.
-                for name in self._holders.keys() & place["state"].keys():
-                    load_state(self._holders[name], place["state"][name])
+                self._load(place)
             # With another batch size it stops elsewhere, and the states cannot be compared.
             if is_same or not self._moves or self._position > position:
                 return source, replayed._replace(is_checked=not is_at_end)
         self._jump, self._head, self._drawn = place, list(entrance.head), place["drawn"]
-        return self._checked(begin(), length), entrance
+        source = self._checked(begin(), length)
+        following = list(islice(source, 1))
+        if not following or _digest_of(following[0]) != self._first:
+            return chain(following, source), entrance
+        # It has begun the epoch again, so what changes in its state is a count and no position.
+        self._jump = None
+        source, replayed = self._replay(saved, begin, position)
+        self._load(place)
+        return source, replayed
+
+    def _load(self, place: dict[str, Any]) -> None:
+        for name in self._holders.keys() & place["state"].keys():
+            load_state(self._holders[name], place["state"][name])
 
     def _replay(
         self, saved: dict[str, Any], begin: Callable[[], Iterator[Any]], position: int
@@ -248,16 +264,17 @@ class SamplerReader:
         if self._batched and not hasattr(step, "__len__"):
             step = list(step)
         size = len(step) if self._batched else 1
+        if not (self.steps or self._first):
+            self._first = _digest_of(step)
         if self.steps < self._head_steps and not self._jump:
             self._head.append(list(step) if self._batched else [step])
         self._position, self.steps, self._is_at_rest = self._position + size, self.steps + 1, True
-        # torch's BatchSampler gives a short batch only once the sampler has run out.
-        self._ended = self._is_wrapped and len(step) < self._sampler.batch_size
+        self._ended = self._is_short(step)
         return step
 
     def _watched_step(self, source: Iterator[Any], readers: list[Callable[[], Any]]) -> Any:
         places, is_second = self._places, self._moves is None
-        if is_second or self._budget.allows():
+        if is_noted := is_second or self._budget.allows():
             with self._budget:
                 places.append(self._place())
         done = progress.done if (progress := self._progress and self._progress()) else 0
@@ -269,7 +286,14 @@ class SamplerReader:
             self._draws = self._draws or before != [read() for read in readers]
             if is_second:
                 self._moves = digest(save_states(self._holders)) != digest(places[-1]["state"])
+        if self._moves is False and (step is _END or self._is_short(step)):
+            now = digest(save_states(self._holders))
+            self._moved_at_end |= not is_noted or now != digest(places[-1]["state"])
         return step
+
+    def _is_short(self, step: Any) -> bool:
+        """torch's BatchSampler gives a short batch only once the sampler has run out."""
+        return self._is_wrapped and len(step) < self._sampler.batch_size
 
     def _place(self) -> dict[str, Any]:
         return {**self._counts(), "ended": self._ended, "state": save_states(self._holders)}
@@ -334,6 +358,10 @@ class SamplerReader:
 
     def _sources(self) -> SamplerSources:
         return SamplerSources(self._sampler, shared=3)
+
+
+def _digest_of(step: Any) -> str:
+    return digest(repr(step.tolist() if hasattr(step, "tolist") else step))
 
 
 def _has_state(generator: Any) -> bool:
