@@ -66,6 +66,7 @@ class Data:
     [
         ("loader = DataLoader(rows)", [], DIRECT.format(2)),
         (PARSER + WITH_FLAG, [], "Add `--jobs 2` at the end of the command."),
+        (PARSER + WITH_FLAG.replace("\n", "; vars(args).update(jobs=0)\n"), [], DIRECT.format(4)),
         (PARSER + WITH_FLAG, ["-j", "0"], "In the command, change `-j 0` to `-j 2`."),
         (PARSER + WITH_FLAG, ["--jobs=0"], "In the command, change `--jobs=0` to `--jobs=2`."),
         # Flags that would have no effect, or another one.

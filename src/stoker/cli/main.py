@@ -95,7 +95,7 @@ def doctor(
     seconds: Annotated[float, typer.Option(min=0, help="The longest to watch.")] = 20.0,
     skip: Annotated[int, typer.Option(min=0, help="Batches to let pass before watching.")] = 0,
     trial_seconds: Annotated[
-        float, typer.Option(min=0, help="About how long each other setting runs, twice; 0: none.")
+        float, typer.Option(min=0, help="About how long each pass of a setting runs. 0 tries none.")
     ] = 1.5,
     sweep: Annotated[
         bool, typer.Option("--sweep", help="Measure torch's loader over its settings, and Stoker.")
@@ -110,7 +110,10 @@ def doctor(
         typer.Option(exists=True, dir_okay=False, help="Show saved JSON, in place of a script."),
     ] = None,
 ) -> None:
-    """Watch a script's loaders, tell where the time goes, and measure what would help."""
+    """Watch a script's loaders, tell where the time goes, and measure what would help.
+
+    The script really runs, so it overwrites the outputs of an earlier run.
+    """
     from stoker.cli.doctor import DoctorOptions, diagnose, show
     from stoker.doctor.report import Profile
 

@@ -200,6 +200,8 @@ class _Tracer:
         return ast.unparse(node) in tests
 
     def _attribute(self, call: SourceCall, node: ast.Attribute, hops: int) -> Iterator[Control]:
+        if call.is_users and _is_written_by_name(ast.unparse(node.value), call.file):
+            return
         holder: ast.expr = node
         # `self.hparams.workers` is set by the constructor of `hparams`, or else by that of `self`.
         while isinstance(holder, ast.Attribute):
@@ -235,6 +237,16 @@ class _Tracer:
                 else:
                     found.setdefault(node, (SourceCall(file, node, frame.f_globals), _Stack()))
         return next(iter(found.values())) if len(found) == 1 else None
+
+
+def _is_written_by_name(holder: str, file: str) -> bool:
+    """Whether the file sets attributes of that object from a dictionary, such as a config's."""
+    updates = (f"vars({holder}).update", f"{holder}.__dict__.update")
+    for node in calls_in(syntax_tree(file)):
+        function, first = ast.unparse(node.func), [ast.unparse(each) for each in node.args[:1]]
+        if function in updates or (function == "setattr" and first == [holder]):
+            return True
+    return False
 
 
 def _parameter_behind(cls: type, attribute: str) -> str | None:
