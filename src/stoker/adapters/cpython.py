@@ -160,3 +160,8 @@ def installed_opener() -> Any:
 
 def has_ssl_context(handlers: list[Any]) -> bool:
     return any(getattr(each, "_context", None) is not None for each in handlers)
+
+
+def actions_of(parser: Any) -> list[Any]:
+    """The arguments of an `argparse` parser."""
+    return getattr(parser, "_actions", [])

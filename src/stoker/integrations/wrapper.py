@@ -74,8 +74,8 @@ class WrapperMethods:
             fields["own"] = self._with_the_steps_changes(fields["own"], fields["place"], loader)
         return damage.with_checksum(fields)
 
-    def _with_the_steps_changes(self, own: Any, place: Any, loader: Any) -> dict[str, Any]:
-        own = dict(own)
+    def _with_the_steps_changes(self, before: Any, place: Any, loader: Any) -> dict[str, Any]:
+        own: dict[str, Any] = dict(before)
         if (saved := own["sampler"]) and saved["place"]:
             now = loader._schedule.progress.sampler(place["done"])
             own["sampler"] = now if now and now["place"] else saved

@@ -64,6 +64,10 @@ class LoaderReader:
                 stack.enter_context(torch.random.fork_rng([device], device_type=device.type))
             if OPENCV not in rng_ids_in(self.reach):
                 self._read(take)
+            elif self.loader.num_workers:
+                # The samples draw in the workers, which may hang if another thread forks them.
+                self._note_opencv_outside_workers()
+                self._read(take)
             elif hazard := walk(dataset=self.loader.dataset).hazard():
                 self.notes.append(
                     "If the Dataset draws from OpenCV's generator, the preview has moved it on. "
@@ -73,6 +77,14 @@ class LoaderReader:
             else:
                 # OpenCV's generator cannot be saved, but each thread has its own.
                 _call_on_new_thread(partial(self._read, take))
+
+    def _note_opencv_outside_workers(self) -> None:
+        transform = getattr(self.loader, "batch_transform", None)
+        if OPENCV in rng_ids_in(walk(batch_transform=transform)):
+            self.notes.append(
+                "If batch_transform uses OpenCV's random numbers, the preview has moved its "
+                "generator on."
+            )
 
     def _read(self, take: Callable[[Iterator[Any]], None]) -> None:
         twin = self._copy_of_loader()

@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from stoker.adapters.cpython import actions_of
 from stoker.memory.ranks import ranks_on_host
 
 
@@ -58,7 +59,7 @@ class CommandLine:
             namespace, rest = parse(parser, None if args is None else words, *more, **keywords)
             if args is None or self._is_command_line(words):
                 self._left_over = list(rest)
-                for action in parser._actions:
+                for action in actions_of(parser):
                     if action.option_strings and hasattr(namespace, action.dest):
                         value = getattr(namespace, action.dest)
                         flag = _flag_of(action, value, words, parser)
@@ -89,7 +90,7 @@ def _flag_of(action: argparse.Action, value: object, words: list[str], parser: A
         name, equals, _ = given[-1].partition("=")
         return Flag(name + (equals or " "), f"{name}{equals or ' '}{value}", False, action.choices)
     # Words that are added at the end would go to a subcommand, or be handed on.
-    takes_rest = any(a.nargs in (argparse.PARSER, argparse.REMAINDER) for a in parser._actions)
+    takes_rest = any(a.nargs in (argparse.PARSER, argparse.REMAINDER) for a in actions_of(parser))
     if given or takes_rest or not (action.type is int or action.const is True):
         return None
     return Flag(f"{name} ", None, action.const is True, action.choices)
