@@ -19,7 +19,6 @@ MEMBERS = ("_parameters", "_buffers", SUBMODULES)
 FORWARD_HOOKS = ("_forward_hooks", "_forward_pre_hooks")
 CALL_HOOKS = (*FORWARD_HOOKS, "_compiled_call_impl")
 
-base_iterator = Private("torch", "torch.utils.data.dataloader:_BaseDataLoaderIter")
 default_store = Private("torch", "torch.distributed.distributed_c10d:_get_default_store")
 pin_memory = Private("torch", "torch.utils.data._utils.pin_memory:pin_memory")
 tree_leaves = Private("torch", "torch.utils._pytree:tree_leaves")

@@ -14,17 +14,19 @@ from typing import Any
 from torch.utils import data
 
 from stoker.adapters.accelerate import inner_loader
-from stoker.adapters.torch import base_iterator
+from stoker.adapters.selftest import Private
 from stoker.cli.launch import RunOptions
 
 _WORKERS_POSITION = 5
+# Not in the adapter for torch, which may be what is importing torch.
+_BASE_ITERATOR = Private("torch", "torch.utils.data.dataloader:_BaseDataLoaderIter")
 
 
 def install(options: RunOptions | None = None) -> Callable[[], None]:
     """Returns a function that undoes it, and prints the report that is otherwise left for exit."""
     options = options or RunOptions.inherited()
     cls: Any = data.DataLoader
-    iterator_class: Any = base_iterator.get()
+    iterator_class: Any = _BASE_ITERATOR.get()
     torch_init, torch_get, torch_start = cls.__init__, cls._get_iterator, iterator_class.__init__
 
     @cache
