@@ -3,7 +3,10 @@
 import numpy as np
 import pytest
 from recording import assert_like_plain, dataset_of
+from support import photo_folder
+from torchvision import transforms
 
+from stoker import DataLoader
 from stoker.compiler.recorded import pacing
 from stoker.compiler.recorded.pacing import SampleRace
 
@@ -44,3 +47,15 @@ def test_an_empty_batch_is_left_out(monkeypatch):
     monkeypatch.setattr(pacing, "_CLEARLY", 1e9)
     dataset = dataset_of("return json.loads(str(i))")
     assert_like_plain(dataset, batch_size=1, batch_sampler=[[0, 1], [], [2], [], [3, 4], []])
+
+
+def test_samples_that_fill_the_cache_are_not_raced_as_warm_ones(tmp_path, monkeypatch):
+    raced = []
+    monkeypatch.setattr(SampleRace, "saw_fast", lambda _, *times: raced.append(times))
+    transform = transforms.Compose([transforms.RandomResizedCrop(96), transforms.ToTensor()])
+    dataset = photo_folder(tmp_path, transform)
+    loader = DataLoader(dataset, 4, num_workers=0, rng="torch", cache="64MB")
+    list(loader)
+    assert loader.stats().cache_misses == len(dataset) and not raced
+    list(loader)
+    assert raced

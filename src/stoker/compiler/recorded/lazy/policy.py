@@ -91,6 +91,7 @@ class LazyPolicy:
         is_marked = has_kept and not is_batch and samples.mark(index, DEFERRED) & DEFERRED
         graph.is_repeat = bool(is_marked)
         gains, kept, keeping = self._gain_count, graph.kept_bytes, graph.keeping_seconds
+        misses = samples.client and samples.client.misses
         sample = load(partial(self._deferrer.run, self._draw_test(is_batch), rows), index)
         seconds, overhead = perf_counter() - began, graph.keeping_seconds - keeping
         samples.allowance.account(seconds - overhead, overhead)
@@ -107,7 +108,9 @@ class LazyPolicy:
             # A race would download the samples that it times on the plain path.
             self._race.is_over = True
         elif graph.may_keep and has_gained and graph.kept_bytes == kept:
-            self._race.saw_fast(seconds, graph.saved_seconds)
+            # A sample may also fill the cache through a Dataset's own cached read, and is not warm.
+            if not samples.client or samples.client.misses == misses:
+                self._race.saw_fast(seconds, graph.saved_seconds)
         return sample
 
     @property
