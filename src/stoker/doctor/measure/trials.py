@@ -29,6 +29,7 @@ _LEAST_BATCHES = 6
 # Workers deliver in bursts, so a pass may run this many times over its time to see a few.
 _OVERTIME = 5
 _MOST_EPOCHS = 6
+_MOST_FILLS = 3
 # The trial that becomes the first advice is run again, for this many times as long.
 _CONFIRMING = 4
 
@@ -108,10 +109,16 @@ class TrialRunner:
         if first.is_whole or not used:
             return self._epochs(twin, first)
         # Later epochs would find the samples cached. Loading the same batches again imitates that.
-        twin._iterator = self._kept = None
-        twin.set_epoch(epoch)
-        cold = first.scaled_to(self._batches)
-        warm = self._pass(twin, len(first.ends)).scaled_to(self._batches)
+        for _ in range(_MOST_FILLS):
+            twin._iterator = self._kept = None
+            twin.set_epoch(epoch)
+            with generators_kept(twin):
+                again = self._pass(twin, len(first.ends))
+            # Where caching is costly, part of it is left for the second epoch.
+            before, used = used, max(used, again.cache_bytes)
+            if twin.stats().cache_hits >= 9 * twin.stats().cache_misses or used == before:
+                break
+        cold, warm = first.scaled_to(self._batches), again.scaled_to(self._batches)
         fits = min(room / (used * self._batches / len(first.ends)), 1)
         return cold, fits * warm + (1 - fits) * cold
 
