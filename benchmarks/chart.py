@@ -1,56 +1,95 @@
-"""`python -m benchmarks.chart [RESULTS]`: draws the README's chart from a run's JSON."""
+"""`python -m benchmarks.chart`: draws the README's chart from the tables of docs/benchmarks.md."""
 
-import json
 import math
-import sys
+import re
+import statistics
 from pathlib import Path
 
-from benchmarks.harness import warm
-
-ROWS = {
-    "mnist": "Fashion-MNIST",
-    "cifar": "CIFAR, crop and flip",
-    "table": "A table in a TensorDataset",
-    "big": "Long windows, your own class",
-    "photos": "ImageFolder, ImageNet recipe",
-    "frames": "OpenCV frames, your own class",
-    "video": "Video, with VideoFrames",
-    "dicom": "DICOM, with DicomVolumes",
+DOCS = Path(__file__).parents[1] / "docs"
+GROUPS = {
+    "Augmentation recipes": {
+        "timm": "timm, RandAugment",
+        "albumentations": "Albumentations",
+        "paired": "Joint transforms with a mask",
+        "multi-crop": "DINO's ten views",
+        "photos": "ImageFolder, ImageNet recipe",
+    },
+    "Where the costly work is not random, or the data is in memory": {
+        "volumes-monai": "MONAI volumes",
+        "frames": "OpenCV frames",
+        "text": "A tokenizer",
+        "audio": "librosa spectrograms",
+        "table": "A table in a TensorDataset",
+        "mnist": "Fashion-MNIST",
+    },
 }
-LEFT, WIDTH, TOP, ROW, DECADES = 225, 440, 44, 26, 2.6
+LEFT, WIDTH, ROW, LEAST, MOST = 215, 440, 22, 0.2, 400
+WARM, COLD = "#d9531e", "#27557b"
+
+
+def ratios_in(page):
+    """The warm and the cold ratio in each row of the tables that begin with those columns."""
+    found = {}
+    for table in re.findall(r"^\| \w+ \| Warm \| Cold \|.*\n((?:\|.*\n)+)", page, re.MULTILINE):
+        for row in table.splitlines()[1:]:
+            name, warm, cold = row.split("|")[1:4]
+            found[name.strip()] = [float(re.search(r"[\d.]+", each)[0]) for each in (warm, cold)]
+    return found
 
 
 def x_of(ratio):
-    return LEFT + WIDTH * math.log10(ratio) / DECADES
+    return round(LEFT + WIDTH * math.log(ratio / LEAST) / math.log(MOST / LEAST))
 
 
 def text(x, y, words, **attributes):
     more = "".join(f' {name.replace("_", "-")}="{value}"' for name, value in attributes.items())
-    return f'<text x="{x:.0f}" y="{y}"{more}>{words}</text>'
+    return f'<text x="{x}" y="{y + 4}"{more}>{words}</text>'
 
 
-def draw(workloads):
-    bottom = TOP + ROW * len(ROWS)
-    title = "Times as fast as torch's loader at its best settings (warm epochs, two cores)"
-    parts = [text(12, 24, title, font_weight="bold")]
+def dot(x, y, colour, opacity=1):
+    return f'<circle cx="{x}" cy="{y}" r="5" fill="{colour}" fill-opacity="{opacity}"/>'
+
+
+def times(ratio):
+    return f"{ratio:.{int(ratio < 10)}f}&#215;"
+
+
+def draw(page):
+    ratios = ratios_in(page)
+    # The project's own workloads are named in backticks.
+    own = {name.split("`")[1]: pair for name, pair in ratios.items() if name.startswith("`")}
+    public = [pair for name, pair in ratios.items() if not name.startswith("`")]
+    title = "Times as fast as torch's loader at its best settings, on two cores"
+    parts = [text(12, 20, title, font_weight="bold", font_size=15)]
+    parts += [dot(18, 44, WARM), text(28, 44, "Later epochs")]
+    parts += [dot(138, 44, COLD), text(148, 44, "First epoch")]
+    y = 74
+    parts.append(text(12, y, f"{len(public)} Datasets of public projects", font_weight="bold"))
+    for column, label, colour in ((0, "Later epochs", WARM), (1, "First epoch", COLD)):
+        y, values = y + ROW, [pair[column] for pair in public]
+        label += f", median {times(statistics.median(values))}"
+        parts.append(text(LEFT - 8, y, label, text_anchor="end"))
+        parts += [dot(x_of(value), y, colour, 0.55) for value in values]
+    for heading, rows in GROUPS.items():
+        y += ROW + 6
+        parts.append(text(12, y, heading, font_weight="bold"))
+        for name, label in rows.items():
+            y, (warm, cold) = y + ROW, own[name]
+            parts.append(text(LEFT - 8, y, label, text_anchor="end"))
+            parts.append(f'<path d="M{x_of(cold)} {y}H{x_of(warm)}" stroke="#999"/>')
+            parts += [dot(x_of(cold), y, COLD), dot(x_of(warm), y, WARM)]
+            parts.append(text(x_of(max(warm, cold)) + 10, y, times(warm)))
+    grid = []
     for tick in (1, 10, 100):
-        parts.append(f'<path d="M{x_of(tick):.0f} {TOP - 6}V{bottom}" stroke="#ccc"/>')
-        parts.append(text(x_of(tick), bottom + 16, f"{tick}&#215;", text_anchor="middle"))
-    for number, (name, label) in enumerate(ROWS.items()):
-        seconds, y = workloads[name]["seconds"], TOP + ROW * number
-        ratio = warm(seconds[workloads[name]["best_torch"]]) / warm(seconds["stoker"])
-        length = x_of(ratio) - LEFT
-        parts.append(text(LEFT - 8, y + 14, label, text_anchor="end"))
-        parts.append(f'<rect x="{LEFT}" y="{y}" width="{length:.0f}" height="19" fill="#d9531e"/>')
-        parts.append(text(LEFT + length + 6, y + 14, f"{ratio:.0f}&#215;"))
-    size = f'viewBox="0 0 700 {bottom + 28}" width="700"'
+        grid.append(f'<path d="M{x_of(tick)} 60V{y + 12}" stroke="#ddd"/>')
+        grid.append(text(x_of(tick), y + 24, f"{tick}&#215;", text_anchor="middle"))
+    size = f'viewBox="0 0 700 {y + 40}" width="700"'
     style = 'font-family="sans-serif" font-size="13" fill="#222"'
     ground = '<rect width="100%" height="100%" rx="6" fill="#fff"/>'
     head = f'<svg xmlns="http://www.w3.org/2000/svg" {size} {style}>'
-    return "\n".join([head, ground, *parts, "</svg>\n"])
+    return "\n".join([head, ground, *grid, *parts, "</svg>\n"])
 
 
 if __name__ == "__main__":
-    results = Path(sys.argv[1]) if sys.argv[1:] else Path(__file__).with_name("results.json")
-    chart = draw(json.loads(results.read_text())["workloads"])
-    (Path(__file__).parents[1] / "docs" / "images" / "speed.svg").write_text(chart)
+    page = (DOCS / "benchmarks.md").read_text(encoding="utf-8")
+    (DOCS / "images" / "speed.svg").write_text(draw(page))
