@@ -7,6 +7,7 @@ import warnings
 from pathlib import Path
 
 import pytest
+import torch
 from hypothesis import HealthCheck, settings
 from ray_cluster import driver, ray_folder  # noqa: F401
 from servers import bucket, s3_endpoint, server  # noqa: F401
@@ -63,6 +64,15 @@ def spot_check_off(request, monkeypatch):
     if "spot_checked" not in request.keywords:
         monkeypatch.setattr(SpotCheck, "is_new", lambda *_: False)
         monkeypatch.setattr(SpotCheck, "is_due", lambda *_: False)
+
+
+@pytest.fixture(autouse=True)
+def tensor_subclasses_forgotten():
+    """MONAI's collate_fn adds its tensor to torch's table of types. Nothing is compiled then."""
+    yield
+    table = torch.utils.data._utils.collate.default_collate_fn_map
+    for cls in set(table) & set(torch.Tensor.__subclasses__()):
+        del table[cls]
 
 
 @pytest.fixture(autouse=True)

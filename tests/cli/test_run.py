@@ -486,9 +486,7 @@ def test_workers_that_are_threads_stay_torchs(capsys):
     from monai.data import ThreadDataLoader
 
     with running():
-        # MONAI's own collate_fn would change torch's table of types for all later tests.
-        arguments = {"batch_size": 4, "num_workers": 1, "collate_fn": list}
-        loader = ThreadDataLoader(range(8), use_thread_workers=True, **arguments)
+        loader = ThreadDataLoader(range(8), batch_size=4, num_workers=1, use_thread_workers=True)
         assert len(list(loader)) == 2
     assert "as its workers are threads" in lines_in(capsys)[0]
     context = loader.multiprocessing_context

@@ -101,16 +101,16 @@ class LazyPolicy:
             samples.mark(index, GAINED)
             self._lucky += lacks_room
         self._fruitless = 0 if has_gained or not graph.may_keep else self._fruitless + 1
+        # A sample may also fill the cache through a Dataset's own cached read.
+        has_missed = samples.client and samples.client.misses != misses
         if self._fruitless >= _FRUITLESS:
             self._fruitless = 0
             self.stop(pacing.BACK_OFF * _FRUITLESS * min(seconds, 1e-3))
         elif self._gains.has_downloads:
             # A race would download the samples that it times on the plain path.
             self._race.is_over = True
-        elif graph.may_keep and has_gained and graph.kept_bytes == kept:
-            # A sample may also fill the cache through a Dataset's own cached read, and is not warm.
-            if not samples.client or samples.client.misses == misses:
-                self._race.saw_fast(seconds, graph.saved_seconds)
+        elif graph.may_keep and has_gained and graph.kept_bytes == kept and not has_missed:
+            self._race.saw_fast(seconds, graph.saved_seconds)
         return sample
 
     @property
