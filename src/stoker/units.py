@@ -1,4 +1,4 @@
-"""Sizes and times as people read them."""
+"""Sizes, times and counts as people read them."""
 
 
 def spell_bytes(size: float) -> str:
@@ -15,3 +15,7 @@ def duration(seconds: float) -> str:
     if seconds >= 0.9995:
         return f"{seconds:.3g} s"
     return f"{seconds * 1e3:.3g} ms" if seconds >= 0.9995e-3 else f"{seconds * 1e6:.3g} µs"
+
+
+def spell_count(number: int, one: str, several: str) -> str:
+    return f"{number:,} {one if number == 1 else several}"

@@ -19,7 +19,7 @@ from stoker.memory.finalizers import Finalizer
 from stoker.order.ranks import world
 from stoker.run.iterator import EpochRun
 from stoker.run.stats import Stats
-from stoker.units import duration, spell_bytes
+from stoker.units import duration, spell_bytes, spell_count
 
 # A loop that waits for more of its time than this, with no workers, is told how to get some.
 _LONG_WAIT = 0.2
@@ -91,7 +91,8 @@ class LoaderLine:
         remark = self.remark
         if self._may_gain_by_workers and total.wait_share > _LONG_WAIT and total.wait_seconds > 1:
             remark = "Try --workers auto."
-        wait = f"{duration(total.wait_seconds)} for {_count(total.batches, 'batch')}"
+        batches = spell_count(total.batches, "batch", "batches")
+        wait = f"{duration(total.wait_seconds)} for {batches}"
         return (
             f"{subject}: ran on Stoker, {self._how}; {cache}; "
             f"the loop waited {total.wait_share:.0%} of the time ({wait}). {remark}"
@@ -100,15 +101,12 @@ class LoaderLine:
 
 def _how_it_ran(twin: DataLoader[Any], stats: Stats) -> str:
     plan, recording = twin._resources._plan, twin._resources.spot_check.recording
-    where = f"with {_count(stats.workers, 'worker')}" if stats.workers else "without workers"
+    workers = spell_count(stats.workers, "worker", "workers")
+    where = f"with {workers}" if stats.workers else "without workers"
     if plan and plan.choice.compiled:
         return f"compiled, {where}"
     is_fused = any(step.how == FUSED for step in recording.steps.values())
     return f"{'partly' if is_fused else 'not'} compiled, {where}"
-
-
-def _count(number: int, noun: str) -> str:
-    return f"{number:,} {noun}" + ("" if number == 1 else "es" if noun.endswith("h") else "s")
 
 
 @dataclass
@@ -185,5 +183,5 @@ def _subject(loader: Any) -> str:
     dataset, size, place = loader.dataset, "", vars(loader).get("_stoker_place")
     if not isinstance(dataset, data.IterableDataset):
         with suppress(Exception):
-            size = f" of {_count(len(dataset), 'sample')}"
+            size = f" of {spell_count(len(dataset), 'sample', 'samples')}"
     return f"{type(dataset).__name__}{size}" + (f" at {place}" if place else "")

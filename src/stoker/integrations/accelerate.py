@@ -37,7 +37,13 @@ class _InnerLoader(DataLoader[Any]):
     state_after_reading: str | None = None
 
     def __iter__(self) -> Any:
-        self._follow_wrapper()
+        if self._wrapper and (wrapper := self._wrapper()) is not None:
+            # The wrapper does not count an epoch that the loop broke off, but Stoker does. So its
+            # number is taken only when the user has changed it.
+            last, progress = self._iteration, self._schedule.progress
+            if last is None or wrapper.iteration != last + bool(progress and progress.complete):
+                self._schedule.set_epoch(wrapper.iteration)
+            self._iteration = wrapper.iteration
         batches = super().__iter__()
         return self._noting_state(batches) if has_map_state(self.dataset) else batches
 
@@ -46,15 +52,6 @@ class _InnerLoader(DataLoader[Any]):
             if self.state_after_reading is not None:
                 self.state_after_reading = digest(dataset_state(self.dataset))
             yield batch
-
-    def _follow_wrapper(self) -> None:
-        if self._wrapper and (wrapper := self._wrapper()) is not None:
-            # The wrapper does not count an epoch that the loop broke off, but Stoker does. So its
-            # number is taken only when the user has changed it.
-            last, progress = self._iteration, self._schedule.progress
-            if last is None or wrapper.iteration != last + bool(progress and progress.complete):
-                self._schedule.set_epoch(wrapper.iteration)
-            self._iteration = wrapper.iteration
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         super().load_state_dict(state)

@@ -6,7 +6,7 @@ from time import perf_counter
 from stoker.compiler.tables import TextTable
 from stoker.notices import warn
 from stoker.plan.errors import Skipped
-from stoker.units import duration, spell_bytes
+from stoker.units import duration, spell_bytes, spell_count
 
 _MAX_SKIP_WARNINGS = 20
 
@@ -49,7 +49,10 @@ class Stats:
         """Rows about what did not happen are left out."""
         waited = f"{duration(self.wait_seconds)}, {self.wait_share:.0%} of the time"
         rows = [
-            ("Loaded", f"{_count(self.batches, 'batch', 'batches')}, {_samples(self.samples)}"),
+            (
+                "Loaded",
+                f"{spell_count(self.batches, 'batch', 'batches')}, {_samples(self.samples)}",
+            ),
             ("Time", f"{duration(self.seconds)}, {self.samples_per_second:,.0f} samples/s"),
             ("Waiting for data", waited),
             ("Wait for the first batch", duration(self.first_wait_seconds)),
@@ -61,7 +64,9 @@ class Stats:
         if self.skipped:
             rows.append(("Skipped", f"{_samples(self.skipped)}, listed in loader.skipped"))
         if self.batches_ahead:
-            rows.append(("Started an epoch early", _count(self.batches_ahead, "batch", "batches")))
+            rows.append(
+                ("Started an epoch early", spell_count(self.batches_ahead, "batch", "batches"))
+            )
         if self.peak_bytes_in_flight:
             rows.append(("Batches at workers", f"up to {spell_bytes(self.peak_bytes_in_flight)}"))
         if lookups := self.cache_hits + self.cache_misses:
@@ -71,12 +76,8 @@ class Stats:
         return TextTable((f"Epoch {self.epoch}", ""), rows)
 
 
-def _count(number: int, one: str, several: str) -> str:
-    return f"{number:,} {one if number == 1 else several}"
-
-
 def _samples(number: int) -> str:
-    return _count(number, "sample", "samples")
+    return spell_count(number, "sample", "samples")
 
 
 class SkipLog:

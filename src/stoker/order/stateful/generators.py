@@ -36,9 +36,10 @@ class SavedGlobals:
 
     def __init__(self, states: dict[str, Any]) -> None:
         self.states = states
-        self._at_load: dict[str, Any] | None = _present_states()
+        present = _present_states()
+        self._at_load: dict[str, Any] | None = present
         self._seed_at_load = torch.initial_seed()
-        self._ran_on = _has_run_on(states.get("torch"), _present_states()["torch"])
+        self._ran_on = _has_run_on(states.get("torch"), present["torch"])
 
     def in_force(self) -> dict[str, Any]:
         """The states that the next epoch is to draw from, in place of the program's."""
