@@ -11,7 +11,7 @@ import pytest
 import torch
 from PIL import Image
 from support import TorchLoader, assert_same, is_compiled, needs_fork, photo_folder, vision
-from torch.utils.data import TensorDataset
+from torch.utils.data import ConcatDataset, TensorDataset
 from torchvision import datasets
 from torchvision import transforms as v1
 
@@ -164,6 +164,48 @@ def test_a_plan_is_dropped_if_the_plain_path_measures_faster(compiled, plain, mo
         assert_same(list(loader), list(TorchLoader(loader.dataset, 4)))
     assert is_compiled(loader) == (compiled < plain)
     assert ("measured slower" in str(loader.explain())) == (plain < compiled)
+
+
+@pytest.mark.spot_checked
+@pytest.mark.budgeted
+def test_a_dropped_plan_of_many_parts_is_no_longer_guarded(planning, monkeypatch):
+    """Changes still show in the next batch, and new random code is seeded."""
+    monkeypatch.setattr(race.Race, "plain_wins", lambda *_: True)
+    monkeypatch.setattr(Budget, "allows", lambda _: True)
+
+    def run(**options):
+        parts = [Rows(2) for _ in range(60)] + [Rows(3000)]
+        loader = DataLoader(ConcatDataset(parts), 4, num_workers=0, seed=0, **options)
+        batches = list(islice(source := iter(loader), 40))
+        explanation = str(loader.explain())
+        planning.reset_mock()
+        for scale in (2.0, RandomScale()):
+            parts[-1].scale = scale
+            batches.append(next(source))
+        return batches, explanation
+
+    want, _ = run(compile=False)
+    with pytest.warns(RuntimeWarning, match="its batch is loaded a second time"):
+        got, explanation = run()
+    assert_same(got, want)
+    assert "measured slower" in explanation
+    assert planning.call_count == 0
+
+
+class RandomScale:
+    def __rmul__(self, other):
+        return other * np.random.rand()
+
+
+@pytest.mark.budgeted
+def test_a_slow_first_try_does_not_win_a_race_for_the_plan(monkeypatch):
+    plain_times, compiled_times = iter([5.2e-6, 2e-6, 2e-6]), iter([6.4e-6, *[5.5e-6] * 3])
+    monkeypatch.setattr(race, "_seconds_a_sample", lambda run, _: next(run))
+    task = SimpleNamespace(positions=range(1), part=lambda *_: None)
+    contest = race.Race()
+    for _ in range(8):
+        contest.is_over(task, 1e-5)
+    assert contest.plain_wins(compiled_times, SimpleNamespace(run=plain_times), task)
 
 
 def test_one_stall_does_not_lose_a_race(monkeypatch):

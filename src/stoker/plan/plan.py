@@ -27,7 +27,7 @@ from stoker.plan.plain import EmptyBatch, Workload
 from stoker.plan.race import Race
 from stoker.plan.reads import EpochReads
 from stoker.plan.reference import EVERY_ROW, FIRST_ROWS, LATER_ROWS, Reference, rows_of
-from stoker.plan.samples import SamplePath
+from stoker.plan.samples import QUICK_SECONDS, SamplePath
 from stoker.plan.seeding import twins_in
 from stoker.ranges import stage
 from stoker.state.dataset import DatasetState
@@ -93,10 +93,16 @@ class Plan:
                 self._plain = SamplePath(
                     work, self.choice, *shared, self._recorded_run(work), self.reads
                 )
-            if self.choice.writer is None and self.choice.traits.unknown:
+            if self.choice.writer is None and (self.choice.traits.unknown or self._is_burden()):
                 # The Dataset's own code runs, and a recorded run checks what it keeps.
                 self._guard = None
         return self._plain
+
+    def _is_burden(self) -> bool:
+        """Whether the guard is slow, and is that of traced code whose plan has been dropped."""
+        choice, guard = self.choice, self._guard
+        is_slow = guard is not None and guard.seconds >= QUICK_SECONDS and choice.traits.traced
+        return is_slow and self._spot_check.why_dropped(choice.root.signature) is not None
 
     def _recorded_run(self, work: Workload) -> RecordedRun | None:
         choice, traits = self.choice, self.choice.traits
@@ -309,8 +315,12 @@ class Plan:
             return self._spot_check.check(draft.writer.signature, compare)
 
     def _end_race(self, race: Race, draft: Draft, task: Task) -> None:
-        # One thread, as the plain path has: on a busy host, threads wait for each other.
-        self._race, write = None, partial(draft.writer.write, threads=1)
+        def write(task: Task) -> None:
+            self._is_outdated()  # a compiled batch cannot do without this check
+            # One thread, as the plain path has: on a busy host, threads wait for each other.
+            draft.writer.write(task, threads=1)
+
+        self._race = None
         with self.allocator.scratch():
             lost = not self.in_background and race.plain_wins(write, self.reference, task)
         if lost:

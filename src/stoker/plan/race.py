@@ -1,6 +1,7 @@
 """Times a new plan's batches against the plain path, which wins on small or scattered work."""
 
 from collections.abc import Callable
+from math import inf
 from time import perf_counter
 
 from stoker.order.tasks import Task
@@ -30,18 +31,16 @@ class Race:
         if not _CLOSE_SECONDS[0] < usual < _CLOSE_SECONDS[1]:
             return False
         try:
-            to_beat = min(usual, _seconds_a_sample(compiled, task))
+            to_beat, best = min(usual, _seconds_a_sample(compiled, task)), inf
             for attempt in range(_TRIES):
-                ratio = _seconds_a_sample(plain.run, rows) / to_beat
-                if ratio < _MARGIN:
-                    # A plan is dropped for good, so one stall on a busy host must not decide it.
-                    again = min(_seconds_a_sample(compiled, task) for _ in range(_TRIES))
-                    return ratio * to_beat < _MARGIN * again
-                if attempt and ratio > _CLEAR_MARGIN:
+                best = min(best, _seconds_a_sample(plain.run, rows))
+                if attempt and best > _CLEAR_MARGIN * to_beat:
                     return False
+            # A plan is dropped for good, so one stall on a busy host must not decide it.
+            again = (_seconds_a_sample(compiled, task) for _ in range(_TRIES))
+            return best < _MARGIN * to_beat and best < _MARGIN * min(again)
         except Exception:
             return False
-        return False
 
 
 def _seconds_a_sample(run: Callable[[Task], object], task: Task) -> float:

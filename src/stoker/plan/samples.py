@@ -24,7 +24,7 @@ from stoker.state.dataset import DatasetState
 from stoker.state.draws import EVERY_GLOBAL
 
 # A check of the Dataset's state that takes less than this is made before every batch.
-_QUICK_SECONDS = 2e-5
+QUICK_SECONDS = 2e-5
 
 
 class SamplePath(PlainPath):
@@ -165,7 +165,7 @@ class SamplePath(PlainPath):
         state = self._state
         # If only collate_fn is unknown, the plan's own guard watches the Dataset.
         is_watched = seeding.unseeded and self._choice.traits.unknown
-        is_watched = is_watched and state.snapshot.seconds < _QUICK_SECONDS
+        is_watched = is_watched and state.snapshot.seconds < QUICK_SECONDS
         if is_watched and (state.version != planned_version or state.snapshot.rebound()):
             seeding.widen()
         if (count := threading.active_count()) != self._threads_seen:
