@@ -91,6 +91,33 @@ def test_what_the_loop_writes_is_saved_although_batches_were_read_ahead(steps, w
     assert train(second, second) == train(first, batches)
 
 
+class Reported(Stateful):
+    def __init__(self):
+        self.position = self.reports = 0
+
+    def __iter__(self):
+        while self.position < 48:
+            self.position += 1
+            yield self.position - 1
+
+
+@pytest.mark.parametrize("steps", [1, 3, 10])
+@pytest.mark.parametrize(("workers", "writes"), [(0, True), (2, False), (2, True)])
+def test_a_checkpoint_warns_if_it_lacks_what_the_loop_told_a_sampler(steps, workers, writes):
+    first, second = (
+        DataLoader(range(48), 4, sampler=Reported(), num_workers=workers) for _ in "ab"
+    )
+    for _ in islice(batches := iter(first), steps):
+        first.sampler.reports += writes
+    if workers and writes:
+        with pytest.warns(RuntimeWarning, match="your loop change the state of Reported"):
+            first.state_dict()
+        return
+    second.load_state_dict(stored(first.state_dict()))
+    assert_same(list(iter(second)), list(batches))
+    assert vars(second.sampler) == vars(first.sampler)
+
+
 class Stamped(Curriculum):
     def __getitem__(self, index):
         return self.steps

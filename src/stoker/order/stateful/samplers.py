@@ -117,6 +117,8 @@ class SamplerReader:
         self._moves: bool | None = None  # whether a step changes the state; None before the second
         self._moved_at_end = False  # whether running out has changed it
         self._draws = False  # whether a step other than the first has drawn random numbers
+        self._after_step: str | None = None  # a digest of the state that the last step left
+        self._was_written = False  # whether the loop has changed the state between two steps
         self._progress: Any = None
 
     def attach(self, progress: Progress) -> None:
@@ -138,6 +140,13 @@ class SamplerReader:
             place: dict[str, Any] | None = self._place()
         else:
             place = last_of(each for each in self._places if each["position"] <= done)
+            if self._moves and self._is_written(save_states(self._holders)):
+                warn(
+                    f"Both loading and your loop change the state of {type(self._holder).__name__}"
+                    ", which the loader reads ahead. So this checkpoint lacks what the last few "
+                    "steps have told it. Save that yourself, and set it after load_state_dict, or "
+                    "pass num_workers=0."
+                )
         if place and self._moves is False and not self._moved_at_end:
             # Reading ahead has not changed it, and the loop may have.
             place = {**place, "state": save_states(self._holders)}
@@ -151,6 +160,7 @@ class SamplerReader:
     def open(self, _: Any) -> Iterator[Any]:
         """In place of `iter(sampler)`."""
         jump, self._is_at_rest, self._ended = self._jump, False, False
+        self._after_step = None
         self._places = deque([jump] if jump else [])
         self._position, self.steps = (jump["position"], jump["steps"]) if jump else (0, 0)
         if not self._loaded:
@@ -277,6 +287,7 @@ class SamplerReader:
         if is_noted := is_second or self._budget.allows():
             with self._budget:
                 places.append(self._place())
+                self._is_written(places[-1]["state"])
         done = progress.done if (progress := self._progress and self._progress()) else 0
         while len(places) > 1 and places[1]["position"] <= done:
             places.popleft()
@@ -289,7 +300,16 @@ class SamplerReader:
         if self._moves is False and (step is _END or self._is_short(step)):
             now = digest(save_states(self._holders))
             self._moved_at_end |= not is_noted or now != digest(places[-1]["state"])
+        self._after_step = None
+        if is_noted and self._moves and self._position > done and not self._was_written:
+            with self._budget:
+                self._after_step = digest(save_states(self._holders))
         return step
+
+    def _is_written(self, state: Any) -> bool:
+        """Take in the present state. True once the loop has changed it while it was read ahead."""
+        self._was_written |= self._after_step is not None and digest(state) != self._after_step
+        return self._was_written
 
     def _is_short(self, step: Any) -> bool:
         """torch's BatchSampler gives a short batch only once the sampler has run out."""
