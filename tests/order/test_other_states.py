@@ -3,6 +3,7 @@
 from collections import Counter, OrderedDict, defaultdict
 from itertools import islice
 
+import numpy as np
 import pytest
 import torch
 from accelerate import Accelerator
@@ -11,6 +12,7 @@ from test_resume import stored
 from torch.utils import data
 
 from stoker import DataLoader
+from stoker.order.stateful.budget import SavingBudget
 
 pytestmark = pytest.mark.filterwarnings("error::RuntimeWarning")
 
@@ -91,31 +93,104 @@ def test_what_the_loop_writes_is_saved_although_batches_were_read_ahead(steps, w
     assert train(second, second) == train(first, batches)
 
 
-class Reported(Stateful):
-    def __init__(self):
-        self.position = self.reports = 0
+class Told(Stateful):
+    """What the loop tells it decides the next epoch's order."""
 
+    def __init__(self):
+        self.position = self.told = self.seed = self.epoch = self.shard = 0
+
+    def __len__(self):
+        return 48
+
+    def order(self, *seed):
+        return np.random.default_rng(seed).permutation(48).tolist()
+
+
+class WithPosition(Told):
     def __iter__(self):
+        self.seed = self.seed if self.position else self.told
+        order = self.order(self.seed)
         while self.position < 48:
             self.position += 1
-            yield self.position - 1
+            yield order[self.position - 1]
+        self.position = 0
 
 
-@pytest.mark.parametrize("steps", [1, 3, 10])
-@pytest.mark.parametrize(("workers", "writes"), [(0, True), (2, False), (2, True)])
-def test_a_checkpoint_warns_if_it_lacks_what_the_loop_told_a_sampler(steps, workers, writes):
-    first, second = (
-        DataLoader(range(48), 4, sampler=Reported(), num_workers=workers) for _ in "ab"
-    )
-    for _ in islice(batches := iter(first), steps):
-        first.sampler.reports += writes
-    if workers and writes:
-        with pytest.warns(RuntimeWarning, match="your loop change the state of Reported"):
-            first.state_dict()
-        return
+class CountsEpochs(Told):
+    def __iter__(self):
+        yield from self.order(self.told, self.epoch)
+        self.epoch += 1
+
+
+class ByShard(Told):
+    def __iter__(self):
+        while self.shard < 3:
+            yield from (index for index in self.order(self.epoch) if index // 16 == self.shard)
+            self.shard += 1
+        self.shard, self.epoch = 0, self.epoch + 1
+
+
+READ_AHEAD = [(2, False), (0, True), (2, True)]
+
+
+def told_loader(sampler, workers, prepared):
+    loader = DataLoader(range(48), 4, sampler=sampler, num_workers=workers)
+    return sampler, Accelerator(cpu=True).prepare(loader) if prepared else loader
+
+
+def tell(sampler, batches):
+    for batch in batches:
+        sampler.told += 1
+        yield batch.tolist()
+
+
+@pytest.mark.parametrize("steps", [1, 4, 6, 11])
+@pytest.mark.parametrize(("workers", "prepared"), READ_AHEAD)
+@pytest.mark.parametrize("kind", [WithPosition, CountsEpochs, ByShard])
+def test_a_state_that_the_sampler_and_the_loop_both_write(kind, workers, prepared, steps):
+    (one, first), (two, second) = (told_loader(kind(), workers, prepared) for _ in "ab")
+    list(islice(batches := tell(one, first), steps))
     second.load_state_dict(stored(first.state_dict()))
-    assert_same(list(iter(second)), list(batches))
-    assert vars(second.sampler) == vars(first.sampler)
+    assert [*tell(two, second), *tell(two, second)] == [*batches, *tell(one, first)]
+    assert vars(two) == vars(one)
+
+
+@pytest.mark.parametrize("workers", [0, 2])
+@pytest.mark.parametrize("kind", [WithPosition, CountsEpochs, ByShard])
+def test_a_checkpoint_straight_after_a_resume(kind, workers):
+    (one, first), (_, second), (three, third) = (told_loader(kind(), workers, False) for _ in "abc")
+    list(islice(batches := tell(one, first), 5))
+    second.load_state_dict(stored(first.state_dict()))
+    begun = iter(second)
+    third.load_state_dict(stored(second.state_dict()))
+    del begun
+    assert [*tell(three, third), *tell(three, third)] == [*batches, *tell(one, first)]
+
+
+class Counting(Told):
+    def __iter__(self):
+        for index in range(48):
+            self.told += 1
+            yield index
+
+
+@pytest.mark.parametrize(("workers", "prepared"), READ_AHEAD)
+def test_only_a_checkpoint_warns_of_an_entry_that_both_write(workers, prepared):
+    sampler, loader = told_loader(Counting(), workers, prepared)
+    list(islice(batches := tell(sampler, loader), 3))
+    with pytest.warns(RuntimeWarning, match="changes to 'told' in the state of Counting"):
+        loader.state_dict()
+    assert len(list(batches)) == 9
+
+
+def test_a_checkpoint_warns_of_a_change_while_the_state_was_too_costly_to_watch(monkeypatch):
+    monkeypatch.setattr(SavingBudget, "allows", lambda _: False)
+    sampler, loader = told_loader(WithPosition(), 2, False)
+    list(islice(batches := iter(loader), 3))
+    loader.state_dict()
+    next(tell(sampler, batches))
+    with pytest.warns(RuntimeWarning, match="changes to 'told'"):
+        loader.state_dict()
 
 
 class Stamped(Curriculum):

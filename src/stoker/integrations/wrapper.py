@@ -13,6 +13,7 @@ from stoker.order.snapshots import chain_of
 from stoker.order.stateful.budget import SavingBudget
 from stoker.order.stateful.datasets import dataset_state, for_checkpoint, has_map_state
 from stoker.order.stateful.holders import is_stateful
+from stoker.order.stateful.writes import as_precaution
 from stoker.order.torch_draws import capture
 from stoker.run.disabled import is_disabled
 from stoker.state.dataset import DatasetState
@@ -105,7 +106,7 @@ class WrapperMethods:
             loader.state_after_reading = None
             return
         began = thread_time()
-        with self._budget:
+        with self._budget, as_precaution():
             type(wrapper)._update_state_dict(wrapper)
         self._is_costly = thread_time() - began > _COSTLY_SECONDS and _has_own_state(loader)
         self.batches_behind, loader.state_after_reading = 0, ""

@@ -23,6 +23,7 @@ from stoker.order.sharding import Entrance
 from stoker.order.snapshots import SamplerSources
 from stoker.order.stateful.budget import SavingBudget
 from stoker.order.stateful.holders import Unsaved, is_stateful, load_state, save_states
+from stoker.order.stateful.writes import StateWrites
 from stoker.order.tasks import last_of
 from stoker.patches import patch_on
 
@@ -115,10 +116,8 @@ class SamplerReader:
         self._position, self._ended = 0, False
         self._is_at_rest = False  # nothing has been asked of it since its last batch
         self._moves: bool | None = None  # whether a step changes the state; None before the second
-        self._moved_at_end = False  # whether running out has changed it
+        self._writes = StateWrites(type(self._holder).__name__)
         self._draws = False  # whether a step other than the first has drawn random numbers
-        self._after_step: str | None = None  # a digest of the state that the last step left
-        self._was_written = False  # whether the loop has changed the state between two steps
         self._progress: Any = None
 
     def attach(self, progress: Progress) -> None:
@@ -140,16 +139,9 @@ class SamplerReader:
             place: dict[str, Any] | None = self._place()
         else:
             place = last_of(each for each in self._places if each["position"] <= done)
-            if self._moves and self._is_written(save_states(self._holders)):
-                warn(
-                    f"Both loading and your loop change the state of {type(self._holder).__name__}"
-                    ", which the loader reads ahead. So this checkpoint lacks what the last few "
-                    "steps have told it. Save that yourself, and set it after load_state_dict, or "
-                    "pass num_workers=0."
-                )
-        if place and self._moves is False and not self._moved_at_end:
-            # Reading ahead has not changed it, and the loop may have.
-            place = {**place, "state": save_states(self._holders)}
+            if place:
+                state = self._writes.merged(place["state"], save_states(self._holders))
+                place = {**place, "state": state}
         if place:
             kind = {"moves": self._moves, "draws": self._draws, "drawn": self._drawn}
             place = {**place, **kind, "first": self._first, "head": []}
@@ -160,8 +152,8 @@ class SamplerReader:
     def open(self, _: Any) -> Iterator[Any]:
         """In place of `iter(sampler)`."""
         jump, self._is_at_rest, self._ended = self._jump, False, False
-        self._after_step = None
         self._places = deque([jump] if jump else [])
+        self._writes.miss_step()
         self._position, self.steps = (jump["position"], jump["steps"]) if jump else (0, 0)
         if not self._loaded:
             self._start = self._sampler_state()
@@ -196,6 +188,7 @@ class SamplerReader:
             load_start(without_place(saved), self._sampler)
             self._places, self.steps, self._ended = deque([place]), place["steps"], True
             self._head = list(entrance.head)
+            self._writes.before_step(place["state"])
             return iter(()), entrance
         if self._moves is None:
             # Only one step had been made. A second shows what kind of sampler this is.
@@ -258,7 +251,10 @@ class SamplerReader:
 
     def _step_after_jump(self, source: Iterator[Any]) -> Any:
         """A sampler whose state holds its order need not draw it again, as the first run did."""
+        assert self._jump
+        self._writes.before_step(self._jump["state"])
         before, step = self._held_generators(), next(source, _END)
+        self._writes.after_step(save_states(self._holders))
         after = self._held_generators()
         unused = [name for name in before if digest(before[name]) == digest(after.get(name))]
         if not self._draws:
@@ -287,7 +283,7 @@ class SamplerReader:
         if is_noted := is_second or self._budget.allows():
             with self._budget:
                 places.append(self._place())
-                self._is_written(places[-1]["state"])
+                self._writes.before_step(places[-1]["state"])
         done = progress.done if (progress := self._progress and self._progress()) else 0
         while len(places) > 1 and places[1]["position"] <= done:
             places.popleft()
@@ -295,21 +291,14 @@ class SamplerReader:
         step = next(source, _END)
         if step is not _END:
             self._draws = self._draws or before != [read() for read in readers]
-            if is_second:
-                self._moves = digest(save_states(self._holders)) != digest(places[-1]["state"])
-        if self._moves is False and (step is _END or self._is_short(step)):
-            now = digest(save_states(self._holders))
-            self._moved_at_end |= not is_noted or now != digest(places[-1]["state"])
-        self._after_step = None
-        if is_noted and self._moves and self._position > done and not self._was_written:
-            with self._budget:
-                self._after_step = digest(save_states(self._holders))
+        if not is_noted:
+            self._writes.miss_step(is_last=step is _END or self._is_short(step))
+            return step
+        with self._budget:
+            has_moved = self._writes.after_step(save_states(self._holders))
+        if is_second and step is not _END:
+            self._moves = has_moved
         return step
-
-    def _is_written(self, state: Any) -> bool:
-        """Take in the present state. True once the loop has changed it while it was read ahead."""
-        self._was_written |= self._after_step is not None and digest(state) != self._after_step
-        return self._was_written
 
     def _is_short(self, step: Any) -> bool:
         """torch's BatchSampler gives a short batch only once the sampler has run out."""
