@@ -74,7 +74,7 @@ def main():
                     cluster.add_node(num_cpus=1, **NODE)
                 rates[nodes], found = measure(dataset, nodes, arguments.seconds, want)
                 share = rates[nodes] / (nodes * rates[1])
-                verdict = found or "equal the plain path's"
+                verdict = found or "equal those of one process"
                 print(f"{nodes:5}  {rates[nodes]:9.0f}  {share:9.0%}  {verdict}", flush=True)
                 passed &= share >= TARGET and not found
         finally:
