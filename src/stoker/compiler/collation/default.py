@@ -92,11 +92,6 @@ class Collator:
             np.ndarray: _stack_arrays,
             _NUMPY_SCALARS: _stack_scalars,
         }
-        are_tuples = type(samples) is list and set(map(type, samples)) == {tuple}
-        if are_tuples and len(set(map(len, samples))) == 1:
-            # torch makes the same checks in Python, which takes a third of a small batch's time.
-            fields = zip(*samples, strict=True)
-            return [stock.collate(field, collate_fn_map=leaves) for field in fields]
         return stock.collate(samples, collate_fn_map=leaves)
 
     def stack_tensors(self, batch: Sequence[Any], *, collate_fn_map: Any = None) -> Any:

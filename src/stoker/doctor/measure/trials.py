@@ -116,7 +116,8 @@ class TrialRunner:
                 again = self._pass(twin, len(first.ends))
             # Where caching is costly, part of it is left for the second epoch.
             before, used = used, max(used, again.cache_bytes)
-            if twin.stats().cache_hits >= 9 * twin.stats().cache_misses or used == before:
+            stats = twin.stats()
+            if stats.cache_hits >= 9 * stats.cache_misses or used == before:
                 break
         cold, warm = first.scaled_to(self._batches), again.scaled_to(self._batches)
         fits = min(room / (used * self._batches / len(first.ends)), 1)

@@ -55,8 +55,10 @@ class StateWrites:
 
     def merged(self, earlier: States, present: States) -> States:
         """The earlier states, with what the loop has written since."""
-        if isinstance(earlier, Unsaved) or isinstance(present, Unsaved):
-            return earlier if isinstance(earlier, Unsaved) else present
+        if isinstance(earlier, Unsaved):
+            return earlier
+        if isinstance(present, Unsaved):
+            return present
         # After a resume at an epoch's end, the sampler's iterator is in the checkpoint alone.
         present = {name: present.get(name, state) for name, state in earlier.items()}
         changed = _differences(_digests(earlier), now := _digests(present))
@@ -81,8 +83,10 @@ class StateWrites:
 
 
 def _with_entries(earlier: Any, present: Any, keys: set[Entry]) -> Any:
-    if not keys or () in keys:
-        return present if keys else earlier
+    if not keys:
+        return earlier
+    if () in keys:  # the state is not a dict
+        return present
     kept = {key: value for key, value in earlier.items() if (key,) not in keys or key in present}
     return kept | {key: value for key, value in present.items() if (key,) in keys}
 
